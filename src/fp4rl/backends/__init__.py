@@ -1,0 +1,25 @@
+"""One protocol for the arithmetic, and its implementations."""
+
+from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, PagedCache
+from fp4rl.backends.layout import PackedLayout
+from fp4rl.backends.protocol import Backend, BackendName
+from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, Rotation, TokenScores
+from fp4rl.backends.selection import default_device, get_backend
+
+__all__ = [
+    "PAGE_TOKENS",
+    "Backend",
+    "BackendName",
+    "CacheWrite",
+    "DecodeBatch",
+    "Dispatch",
+    "Heads",
+    "Norm",
+    "PackedLayout",
+    "PagedCache",
+    "Quantized",
+    "Rotation",
+    "TokenScores",
+    "default_device",
+    "get_backend",
+]

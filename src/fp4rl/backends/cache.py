@@ -1,0 +1,64 @@
+"""The paged store of keys and values."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends.records import Heads
+from fp4rl.formats.elements import E4M3
+from fp4rl.recipes import CacheFormat
+
+PAGE_TOKENS = 16
+
+
+class PagedCache:
+    """Memory is held only between allocate() and release(), so that training can use it in between.
+
+    Kernels find it through `addresses`, which lets a captured CUDA graph outlive an allocation.
+    """
+
+    def __init__(self, layers: int, heads: Heads, cache_format: CacheFormat, device: torch.device) -> None:
+        self.heads = heads
+        self.is_fp8 = cache_format == "fp8"
+        self.dtype = E4M3 if self.is_fp8 else torch.bfloat16
+        self.addresses = torch.zeros(layers, 2, dtype=torch.int64, device=device)
+        self.entries: list[Tensor] = []
+        """For each layer, [pages, key heads then value heads, PAGE_TOKENS, dim]."""
+        self.scales: list[Tensor] = []
+        """For each layer of an FP8 cache, FP32 [pages, key heads then value heads, PAGE_TOKENS]."""
+
+    @property
+    def page_bytes(self) -> int:
+        head_bytes = self.heads.dim * self.dtype.itemsize + (4 if self.is_fp8 else 0)
+        return len(self.addresses) * 2 * self.heads.kv * PAGE_TOKENS * head_bytes
+
+    def allocate(self, pages: int) -> None:
+        self.release()
+        shape = (pages, 2 * self.heads.kv, PAGE_TOKENS)
+        addresses = []
+        for _ in range(len(self.addresses)):
+            self.entries.append(self.addresses.new_empty(*shape, self.heads.dim, dtype=self.dtype))
+            self.scales.append(self.addresses.new_empty(shape if self.is_fp8 else 0, dtype=torch.float32))
+            addresses.append([self.entries[-1].data_ptr(), self.scales[-1].data_ptr()])
+        self.addresses.copy_(torch.tensor(addresses))
+
+    def release(self) -> None:
+        self.entries, self.scales = [], []
+
+
+class CacheWrite(NamedTuple):
+    cache: PagedCache
+    layer: int
+    slots: Tensor
+    """[tokens]: page * PAGE_TOKENS + offset."""
+
+
+class DecodeBatch(NamedTuple):
+    """One new token for each sequence. A sequence's own tokens start on a fresh page after its prefix's."""
+
+    page_table: Tensor
+    """int32 [sequences, pages]."""
+    prefix_lengths: Tensor
+    positions: Tensor
+    """The new token's position, which is also the last one it attends to."""

@@ -1,0 +1,223 @@
+"""The formats' arithmetic as device functions. Each mirrors fp4rl.formats operation for operation."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fp4rl.backends.hopper.primitives import (
+    FP32_MAX,
+    as_bits,
+    as_float,
+    covering_exponent,
+    e8m0_value,
+    encode_scale,
+    magnitude_bits,
+    pair_sum,
+)
+from fp4rl.backends.records import Quantized
+from fp4rl.formats import scale_rules
+from fp4rl.formats.elements import E4M3
+from fp4rl.recipes import Operand
+
+ALMOST_ONE_SIXTH = tl.constexpr(scale_rules.ALMOST_ONE_SIXTH)
+
+# An FP8-exact scale is handled as its "rank": the FP32 exponent and top two mantissa bits.
+_LOWEST_RANK = tl.constexpr((127 - 8) * 4)
+_HIGHEST_RANK = tl.constexpr((127 + 6) * 4)
+
+
+class Encoding(NamedTuple):
+    """An operand as the constants that the kernels take."""
+
+    rule: str
+    peak: float
+    block: int
+
+
+class Pointers(NamedTuple):
+    """A Quantized as a kernel's argument. Triton's tuples keep the name `values` for themselves."""
+
+    expanded: tl.tensor
+    scale: tl.tensor
+    codes: tl.tensor
+    block_scales: tl.tensor
+    amax: tl.tensor
+
+
+def encoding(operand: Operand) -> Encoding:
+    rule = operand.scales if operand.format == "nvfp4" else operand.format
+    return Encoding(rule, operand.peak, 32 if operand.format == "mxfp8" else 16)
+
+
+def has_kernel(operand: Operand) -> bool:
+    return operand.block == "1x16" and operand.rounding == "nearest"
+
+
+def allocate(shape: tuple[int, ...], operand: Operand, pack: bool, device: torch.device) -> Quantized:
+    *leading, rows, width = shape
+
+    def empty(dtype: torch.dtype, *size: int) -> torch.Tensor:
+        return torch.empty(*leading, *size, dtype=dtype, device=device)
+
+    values = empty(E4M3 if operand.fits_e4m3 else torch.bfloat16, rows, width)
+    scale = amax = codes = block_scales = None
+    if operand.has_outer_scale:
+        scale, amax = (empty(torch.float32, rows if operand.outer == "row" else 1) for _ in range(2))
+    if pack and operand.format == "nvfp4":
+        codes, block_scales = empty(torch.uint8, rows, width // 2), empty(E4M3, rows, width // 16)
+    if pack and operand.format == "mxfp8":
+        codes, block_scales = empty(E4M3, rows, width), empty(torch.uint8, rows, width // 32)
+    return Quantized(values, scale, codes, block_scales, amax)
+
+
+@triton.jit
+def _round_e2m1(x: tl.tensor) -> tl.tensor:
+    x = tl.clamp(x, -6.0, 6.0)
+    binade = as_float(tl.maximum(as_bits(x) & 0x7F800000, 0x3F800000))
+    return tl.fma(binade, -6291456.0, tl.fma(binade, 6291456.0, x))
+
+
+@triton.jit
+def _round_e4m3(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float8e4nv).to(tl.float32)
+
+
+@triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.full(x.shape, 1.0, tl.float32), x)
+
+
+@triton.jit
+def _divided(x: tl.tensor, scales: tl.tensor, encode: tl.tensor) -> tl.tensor:
+    return x * tl.minimum(_reciprocal(scales * _reciprocal(encode)), FP32_MAX)[:, None]
+
+
+@triton.jit
+def _sum_in_order(total: tl.tensor, x: tl.tensor) -> tl.tensor:
+    if x.shape[1] == 1:
+        total += tl.reshape(x, [x.shape[0]])
+    else:
+        first, second = tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), (0, 2, 1)))
+        total = _sum_in_order(_sum_in_order(total, first), second)
+    return total
+
+
+@triton.jit
+def _decoding_error(x: tl.tensor, scales: tl.tensor, amax: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    elements = _round_e2m1(_divided(x, scales, encode_scale(amax, form.peak)))
+    misses = tl.div_rn(elements * scales[:, None] * amax, tl.full(x.shape, form.peak, tl.float32)) - x
+    errors = misses * misses if form.rule == "four_over_six_mse" else tl.abs(misses)
+    return _sum_in_order(tl.zeros_like(scales), errors)
+
+
+@triton.jit
+def _allowed_at_or_above(rank: tl.tensor) -> tl.tensor:
+    rank = tl.minimum(tl.maximum(rank, _LOWEST_RANK), _HIGHEST_RANK)
+    # The two lowest binades hold subnormal products, so they allow fewer significands.
+    step = tl.where(rank < _LOWEST_RANK + 4, 3, tl.where(rank < _LOWEST_RANK + 8, 1, (rank >> 1) & 1))
+    return (rank + step) & ~step
+
+
+@triton.jit
+def _allowed_below(rank: tl.tensor) -> tl.tensor:
+    rank = tl.maximum(rank - 1, _LOWEST_RANK)
+    return rank & ~tl.where(rank < _LOWEST_RANK + 4, 3, tl.where(rank < _LOWEST_RANK + 8, 1, (rank >> 1) & 1))
+
+
+@triton.jit
+def _rank_reciprocal(rank: tl.tensor) -> tl.tensor:
+    """FP32(1 / scale) without a division: the bits of 1, 1/1.25 or 1/1.5, less the exponent."""
+    significand = tl.where((rank & 3) == 0, 0x3F800000, tl.where((rank & 3) == 1, 0x3F4CCCCD, 0x3F2AAAAB))
+    return as_float(significand - (((rank >> 2) - 127) << 23))
+
+
+@triton.jit
+def _squared_error(scaled: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    divided = scaled * _rank_reciprocal(rank)[:, None]
+    misses = _round_e2m1(divided) - divided
+    scale = as_float(rank << 21)
+    return pair_sum(misses * misses) * (scale * scale)
+
+
+@triton.jit
+def _fp8_exact(scaled: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    ideal = tl.max(tl.abs(scaled), 1) * ALMOST_ONE_SIXTH
+    unclipped = _allowed_at_or_above((as_bits(ideal) + 0x1FFFFF) >> 21)
+    below, above = _allowed_below(unclipped), _allowed_at_or_above(unclipped + 1)
+    least, error = _squared_error(scaled, unclipped), _squared_error(scaled, below)
+    rank = tl.where(error < least, below, unclipped)
+    rank = tl.where(_squared_error(scaled, above) < tl.minimum(error, least), above, rank)
+    return as_float(rank << 21), scaled * _rank_reciprocal(rank)[:, None]
+
+
+@triton.jit
+def _choose_scales(x: tl.tensor, amax: tl.tensor, form: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    encode = encode_scale(amax, form.peak)
+    if form.rule == "fp8_exact":
+        scales, divided = _fp8_exact(x * encode)
+    else:
+        block_amax = tl.max(tl.abs(x), 1)
+        if form.rule == "nearest":
+            scales = _round_e4m3(block_amax * (encode * (1.0 / 6.0)))
+        else:
+            ideal = tl.div_rn(block_amax, tl.full(block_amax.shape, 6.0, tl.float32)) * encode
+            to_six, to_four = _round_e4m3(ideal), _round_e4m3(ideal * 1.5)
+            better = _decoding_error(x, to_four, amax, form) < _decoding_error(x, to_six, amax, form)
+            scales = tl.where(better, to_four, to_six)
+        divided = _divided(x, scales, encode)
+    return scales, divided
+
+
+@triton.jit
+def _store_codes(
+    elements: tl.tensor, negative: tl.tensor, codes: tl.tensor, valid: tl.tensor, changed: tl.tensor
+) -> None:
+    size = tl.abs(elements)
+    # Twice the code's value up to 2, then one a step, then one for two; 2^23 leaves it in the low bits.
+    index = as_bits(tl.minimum(tl.minimum(size * 2, size + 2), size * 0.5 + 4) + 8388608.0) & 7
+    low, high = tl.split(tl.reshape(index | tl.where(negative, 8, 0), [size.shape[0], 8, 2]))
+    packed = (low | (high << 4)).to(tl.uint8)
+    if changed is not None:
+        difference = tl.where(valid, tl.load(codes, valid) ^ packed, 0)
+        count = tl.sum(((difference & 15) != 0).to(tl.int32) + (difference > 15).to(tl.int32))
+        tl.atomic_add(changed, count.to(tl.int64), sem="relaxed")
+    tl.store(codes, packed, valid)
+
+
+@triton.jit
+def store_blocks(
+    x: tl.tensor,
+    amax: tl.tensor,
+    out: Pointers,
+    origin: tl.tensor,
+    first_block: tl.tensor,
+    length: tl.tensor,
+    changed: tl.tensor,
+    form: tl.constexpr,
+) -> None:
+    """Quantize FP32 blocks `x` and store them in a run of `length` elements that starts at `origin`."""
+    blocks = first_block + tl.arange(0, x.shape[0])
+    offsets = blocks[:, None] * form.block + tl.arange(0, form.block)[None, :]
+    in_range = blocks * form.block < length
+    if form.rule == "bf16":
+        values = x
+    elif form.rule == "fp8":
+        values = x * encode_scale(amax, form.peak)
+    elif form.rule == "mxfp8":
+        exponent = covering_exponent(tl.max(magnitude_bits(x), 1))
+        codes = (x * e8m0_value((254 - exponent) & 255)[:, None]).to(tl.float8e4nv)
+        values = codes.to(tl.float32) * e8m0_value(exponent)[:, None]
+        if out.codes is not None:
+            tl.store(out.codes + origin + offsets, codes, in_range[:, None])
+            tl.store(out.block_scales + origin // 32 + blocks, exponent.to(tl.uint8), in_range)
+    else:
+        scales, divided = _choose_scales(x, amax, form)
+        elements = _round_e2m1(divided)
+        values = elements * scales[:, None]
+        if out.codes is not None:
+            pairs = out.codes + origin // 2 + blocks[:, None] * 8 + tl.arange(0, 8)[None, :]
+            _store_codes(elements, divided < 0, pairs, in_range[:, None], changed)
+            tl.store(out.block_scales + origin // 16 + blocks, scales.to(tl.float8e4nv), in_range)
+    tl.store(out.expanded + origin + offsets, values.to(out.expanded.dtype.element_ty), offsets < length)

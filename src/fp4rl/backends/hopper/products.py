@@ -1,0 +1,105 @@
+"""Which kernel runs a product: ours, or the library's where that is faster and, if need be, bit-equal."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends.hopper.expert_gradients import expert_gradients
+from fp4rl.backends.hopper.gemm import gemm
+from fp4rl.backends.hopper.tiling import SHORT_ROWS
+from fp4rl.backends.records import Dispatch, Quantized
+from fp4rl.formats.elements import E4M3
+
+ROW_MULTIPLE = 128
+
+_LIBRARY_AGREES: dict[tuple[object, ...], bool] = {}
+
+
+def _is_plain_bf16(left: Quantized, right: Quantized) -> bool:
+    return left.scale is None and right.scale is None
+
+
+def _suits_fp8_library(left: Quantized, right: Quantized) -> bool:
+    a, b = left.expanded, right.expanded
+    one_weight_scale = right.scale is None or len(right.scale) == 1
+    return a.dtype == b.dtype == E4M3 and one_weight_scale and len(b) % 16 == 0 and len(a) > SHORT_ROWS
+
+
+@functools.cache
+def _ones(columns: int, device: torch.device) -> Tensor:
+    return torch.ones(1, columns, dtype=torch.float32, device=device)
+
+
+def _library_product(left: Quantized, right: Quantized) -> Tensor:
+    a, b = left.expanded, right.expanded
+    if left.scale is None:
+        return torch.mm(a, b.T)
+    # One factor for each row and none for columns: the library's order of applying them cannot matter.
+    factors = (left.scale if right.scale is None else left.scale * right.scale).expand(len(a)).contiguous()
+    ones = _ones(len(b), a.device)
+    return torch._scaled_mm(a, b.T, factors[:, None], ones, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def _library_agrees(left: Quantized, right: Quantized) -> bool:
+    """A library picks its kernel by shape and version, so each shape is compared with ours before use."""
+    a, b = left.expanded, right.expanded
+    if len(a) <= SHORT_ROWS or len(a) % ROW_MULTIPLE or torch.cuda.is_current_stream_capturing():
+        return False
+    key = (a.shape, b.shape, a.dtype, a.device)
+    if key not in _LIBRARY_AGREES:
+        generator = torch.Generator(a.device).manual_seed(0)
+
+        def random_like(operand: Quantized) -> Quantized:
+            values = torch.empty_like(operand.expanded, dtype=torch.bfloat16).normal_(generator=generator)
+            scale = (
+                None
+                if operand.scale is None
+                else torch.empty_like(operand.scale).uniform_(generator=generator)
+            )
+            return Quantized(values.to(a.dtype), scale)
+
+        probes = random_like(left), random_like(right)
+        _LIBRARY_AGREES[key] = torch.equal(_library_product(*probes), gemm(*probes, torch.bfloat16))
+    return _LIBRARY_AGREES[key]
+
+
+def _has_library_product(left: Quantized, right: Quantized, dtype: torch.dtype) -> bool:
+    usable = _is_plain_bf16(left, right) or _suits_fp8_library(left, right)
+    return usable and dtype == torch.bfloat16 and left.expanded.is_cuda
+
+
+def matmul(
+    x: Quantized,
+    weight: Quantized,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    dispatch: Dispatch | None,
+    exact: bool,
+) -> Tensor:
+    if dispatch is None and bias is None and _has_library_product(x, weight, dtype):
+        x = x._replace(values=x.expanded.contiguous())
+        if not exact or _library_agrees(x, weight):
+            return _library_product(x, weight)
+    return gemm(x, weight, dtype, bias, dispatch)
+
+
+def input_gradient(
+    gradient: Quantized, weight: Quantized, dtype: torch.dtype, counts: Tensor | None
+) -> Tensor:
+    if counts is None and _has_library_product(gradient, weight, dtype):
+        return _library_product(gradient, weight)
+    return gemm(gradient, weight, dtype, dispatch=None if counts is None else Dispatch(counts))
+
+
+def weight_gradient(gradient: Quantized, x: Quantized, counts: Tensor | None, into: Tensor | None) -> Tensor:
+    if counts is not None:
+        return expert_gradients(gradient, x, counts, into)
+    a, b = gradient.expanded, x.expanded
+    if not a.shape[1]:
+        return a.new_zeros(len(a), len(b), dtype=torch.float32) if into is None else into
+    if not (_is_plain_bf16(gradient, x) and a.is_cuda):
+        return gemm(gradient, x, torch.float32, into=into)
+    if into is None:
+        return torch.mm(a, b.T, out_dtype=torch.float32)
+    return torch.addmm(into, a, b.T, out_dtype=torch.float32, out=into)

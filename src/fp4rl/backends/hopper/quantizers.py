@@ -1,0 +1,138 @@
+"""Quantizing whole tensors, and decoding them again."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp4rl.backends.hopper.encoding import Pointers, allocate, encoding, has_kernel, store_blocks
+from fp4rl.backends.hopper.primitives import STABLE, e8m0_value, magnitude_bits
+from fp4rl.backends.hopper.rows import MAX_ROW_WIDTH, quantize_rows
+from fp4rl.backends.records import Quantized
+from fp4rl.backends.reference import quantizers as reference
+from fp4rl.formats.elements import E4M3
+from fp4rl.recipes import Operand
+
+_AMAX_SPAN = 16384
+_SPAN = 2048
+
+
+@triton.jit
+def _amax_kernel(x: tl.tensor, amax_bits: tl.tensor, length: tl.tensor, span: tl.constexpr) -> None:
+    matrix = tl.program_id(1).to(tl.int64)
+    start = tl.program_id(0).to(tl.int64) * span
+    offsets = tl.arange(0, span)
+    piece = tl.load(x + matrix * length + start + offsets, offsets < length - start, 0.0).to(tl.float32)
+    tl.atomic_max(amax_bits + matrix, tl.max(magnitude_bits(piece)), sem="relaxed")
+
+
+@triton.jit
+def _quantize_kernel(
+    x: tl.tensor, out: Pointers, changed: tl.tensor, length: tl.tensor, span: tl.constexpr, form: tl.constexpr
+) -> None:
+    matrix = tl.program_id(1).to(tl.int64)
+    start = tl.program_id(0).to(tl.int64) * span
+    # Spelled so that the compiler sees whole blocks, and keeps its accesses wide.
+    origin = matrix * (length // form.block) * form.block + start
+    remaining = tl.minimum(length - start, span).to(tl.int32) // form.block * form.block
+    offsets = tl.arange(0, span // form.block)[:, None] * form.block + tl.arange(0, form.block)[None, :]
+    blocks = tl.load(x + origin + offsets, offsets < remaining, 0.0).to(tl.float32)
+    amax = 0.0
+    if out.amax is not None:
+        amax = tl.load(out.amax + matrix)
+        tl.store(out.scale + matrix, amax * (1.0 / form.peak), start == 0)
+    store_blocks(blocks, amax, out, origin, 0, remaining, changed, form)
+
+
+@triton.jit
+def _dequantize_kernel(
+    source: Pointers, out: tl.tensor, length: tl.tensor, per_scale: tl.tensor, span: tl.constexpr
+) -> None:
+    runs = tl.program_id(0).to(tl.int64) * (span // 16) + tl.arange(0, span // 16)
+    valid = runs * 16 < length
+    offsets = runs[:, None] * 16 + tl.arange(0, 16)[None, :]
+    if source.expanded is not None:
+        values = tl.load(source.expanded + offsets, valid[:, None]).to(tl.float32)
+    elif source.codes.dtype.element_ty == tl.uint8:
+        pairs = tl.load(source.codes + runs[:, None] * 8 + tl.arange(0, 8)[None, :], valid[:, None]).to(
+            tl.int32
+        )
+        codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), [span // 16, 16])
+        # In these bits an E2M1 code is an FP16 number 2^14 times too small.
+        tiny = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.uint16).to(tl.float16, bitcast=True)
+        scales = tl.load(source.block_scales + runs, valid).to(tl.float32) * 16384.0
+        values = tiny.to(tl.float32) * scales[:, None]
+    else:
+        scales = e8m0_value(tl.load(source.block_scales + runs // 2, valid).to(tl.int32))
+        values = tl.load(source.codes + offsets, valid[:, None]).to(tl.float32) * scales[:, None]
+    if source.scale is not None:
+        values *= tl.load(source.scale + runs.to(tl.int32) // per_scale, valid)[:, None]
+    tl.store(out + offsets, values, valid[:, None])
+
+
+def _quantize_in_pytorch(
+    x: Tensor, operand: Operand, pack: bool, seed: int | None, amax: Tensor | None
+) -> Quantized:
+    result = reference.quantize(x, operand, pack=pack and operand.format != "fp8", seed=seed, amax=amax)
+    return result._replace(
+        values=result.expanded.to(E4M3 if operand.fits_e4m3 else torch.bfloat16).contiguous()
+    )
+
+
+def quantize(
+    x: Tensor,
+    operand: Operand,
+    *,
+    pack: bool = False,
+    seed: int | None = None,
+    amax: Tensor | None = None,
+    out: Quantized | None = None,
+    changed: Tensor | None = None,
+) -> Quantized:
+    if operand.format == "bf16":
+        return (
+            Quantized(x.bfloat16()) if out is None else reference.overwrite(out, Quantized(x), operand, None)
+        )
+    if not has_kernel(operand) or x.numel() == 0:
+        result = _quantize_in_pytorch(x, operand, pack or reference.is_packed(out), seed, amax)
+        return result if out is None else reference.overwrite(out, result, operand, changed)
+    x = x.contiguous()
+    out = allocate(x.shape, operand, pack, x.device) if out is None else out
+    by_row = operand.has_outer_scale and operand.outer == "row"
+    if by_row and (x.shape[-1] > MAX_ROW_WIDTH or changed is not None):
+        # Each row as a matrix of its own: the per-tensor kernels then serve any width.
+        _quantize_matrices(x.view(-1, x.shape[-1]), out, operand, None, changed)
+    elif by_row:
+        quantize_rows(x, out, operand)
+    else:
+        _quantize_matrices(x.view(-1, x.shape[-2] * x.shape[-1]), out, operand, amax, changed)
+    return out
+
+
+def _quantize_matrices(
+    flat: Tensor, out: Quantized, operand: Operand, amax: Tensor | None, changed: Tensor | None
+) -> None:
+    matrices, length = flat.shape
+    if out.amax is not None and amax is not None:
+        out.amax.copy_(amax)
+    elif out.amax is not None:
+        bits = out.amax.zero_().view(torch.int32)
+        _amax_kernel[(triton.cdiv(length, _AMAX_SPAN), matrices)](flat, bits, length, _AMAX_SPAN, num_warps=8)
+    grid = (triton.cdiv(length, _SPAN), matrices)
+    _quantize_kernel[grid](flat, Pointers(*out), changed, length, _SPAN, encoding(operand), **STABLE)
+
+
+def dequantize(quantized: Quantized) -> Tensor:
+    values, scale, codes, _, _ = quantized
+    if values is not None and scale is None and values.dtype == torch.bfloat16:
+        return values
+    stored = codes if values is None else values
+    assert stored is not None
+    width = stored.shape[-1] * (2 if stored.dtype == torch.uint8 else 1)
+    out = stored.new_empty(*stored.shape[:-1], width, dtype=torch.bfloat16)
+    if out.numel():
+        runs_per_scale = out.numel() // 16 // (1 if scale is None else scale.numel())
+        _dequantize_kernel[(triton.cdiv(out.numel(), _SPAN),)](
+            Pointers(*quantized), out, out.numel(), runs_per_scale, _SPAN
+        )
+    return out

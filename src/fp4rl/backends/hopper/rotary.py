@@ -1,0 +1,197 @@
+"""Per-head norms, rotary positions, the cache's rounding and the cache write, in one kernel."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp4rl.backends import cache
+from fp4rl.backends.cache import CacheWrite
+from fp4rl.backends.hopper.primitives import STABLE, covering_exponent, e8m0_value, magnitude_bits, pair_sum
+from fp4rl.backends.records import Heads, Rotation
+from fp4rl.formats import fp8
+
+PAGE_TOKENS = tl.constexpr(cache.PAGE_TOKENS)
+_EXPONENT_FLOOR = tl.constexpr(fp8.HEAD_EXPONENT_FLOOR)
+_HEADS_PER_PROGRAM = 16
+_TOKENS_PER_PROGRAM = 32
+
+
+class _Tables(NamedTuple):
+    positions: Tensor
+    cos: Tensor
+    sin: Tensor
+    query_gain: Tensor | None
+    key_gain: Tensor | None
+
+
+@triton.jit
+def cache_pointer(addresses: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(tl.load(addresses).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
+def regrouped(index: tl.tensor) -> tl.tensor:
+    """Triton regroups each 32 terms of a dot whose operand was loaded as 8 bits. Feeding term regrouped(i)
+    at place i restores the order of the BF16 full pass."""
+    return index // 32 * 32 + (index >> 1 & 1) * 16 + (index % 32 >> 2) * 2 + (index & 1)
+
+
+@triton.jit
+def _place_of(channel: tl.tensor) -> tl.tensor:
+    """The inverse of regrouped()."""
+    return channel // 32 * 32 + (channel % 16 >> 1) * 4 + (channel >> 4 & 1) * 2 + (channel & 1)
+
+
+@triton.jit
+def _gains(tables: _Tables, is_query: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    gains = tl.where(is_query, tl.load(tables.query_gain + channels), tl.load(tables.key_gain + channels))
+    return gains.to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["slots"])
+def _rotate_kernel(
+    qkv: tl.tensor,
+    tables: _Tables,
+    eps: tl.tensor,
+    out: tl.tensor,
+    addresses: tl.tensor,
+    layer: tl.tensor,
+    slots: tl.tensor,
+    round_to_fp8: tl.constexpr,
+    fp8_cache: tl.constexpr,
+    heads: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    half: tl.constexpr = heads.dim // 2
+    total: tl.constexpr = heads.query + 2 * heads.kv
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * block + tl.arange(0, block))[:, None]
+    channels = tl.arange(0, half)[None, :]
+    offsets = (token * total + head) * heads.dim + channels
+    is_query, is_value, present = head < heads.query, head >= heads.query + heads.kv, head < total
+    raw_low = tl.load(qkv + offsets, present, 0.0).to(tl.float32)
+    raw_high = tl.load(qkv + offsets + half, present, 0.0).to(tl.float32)
+    low, high = raw_low, raw_high
+    if tables.query_gain is not None:
+        factor = tl.rsqrt(pair_sum(low * low + high * high) * (1.0 / heads.dim) + eps)[:, None]
+        low = low * factor * _gains(tables, is_query, channels)
+        high = high * factor * _gains(tables, is_query, channels + half)
+    angles = tl.load(tables.positions + token) * half + channels
+    cos, sin = tl.load(tables.cos + angles), tl.load(tables.sin + angles)
+    low, high = (
+        tl.where(is_value, raw_low, low * cos - high * sin).to(tl.bfloat16).to(tl.float32),
+        tl.where(is_value, raw_high, high * cos + low * sin).to(tl.bfloat16).to(tl.float32),
+    )
+    stored_low, stored_high = low, high
+    if round_to_fp8 or fp8_cache:
+        amax = tl.max(tl.maximum(magnitude_bits(low), magnitude_bits(high)), 1, keep_dims=True)
+        exponent = tl.maximum(covering_exponent(amax), _EXPONENT_FLOOR)
+        scale, inverse = e8m0_value(exponent), e8m0_value((254 - exponent) & 255)
+        stored_low, stored_high = (low * inverse).to(tl.float8e4nv), (high * inverse).to(tl.float8e4nv)
+    if round_to_fp8:
+        low = tl.where(is_query, low, stored_low.to(tl.float32) * scale)
+        high = tl.where(is_query, high, stored_high.to(tl.float32) * scale)
+    tl.store(out + offsets, low, present)
+    tl.store(out + offsets + half, high, present)
+    if addresses is not None:
+        slot = tl.load(slots + token)
+        entry = (slot // PAGE_TOKENS * (2 * heads.kv) + head - heads.query) * PAGE_TOKENS + slot % PAGE_TOKENS
+        cached = present & ~is_query
+        if fp8_cache:
+            at = cache_pointer(addresses + 2 * layer, tl.float8e4nv) + entry * heads.dim
+            tl.store(at + tl.where(is_value, channels, _place_of(channels)), stored_low, cached)
+            tl.store(
+                at + tl.where(is_value, channels + half, _place_of(channels + half)), stored_high, cached
+            )
+            tl.store(cache_pointer(addresses + 2 * layer + 1, tl.float32) + entry, scale, cached)
+        else:
+            at = cache_pointer(addresses + 2 * layer, tl.bfloat16) + entry * heads.dim
+            tl.store(at + channels, low, cached)
+            tl.store(at + channels + half, high, cached)
+
+
+def rotate(qkv: Tensor, heads: Heads, rotation: Rotation, write: CacheWrite | None) -> Tensor:
+    out = qkv.new_empty(len(qkv), heads.total, heads.dim)
+    _rotate_kernel[(len(qkv), triton.cdiv(heads.total, _HEADS_PER_PROGRAM))](
+        qkv.contiguous(),
+        _Tables(*rotation[:5]),
+        rotation.eps,
+        out,
+        *((None, 0, None) if write is None else (write.cache.addresses, write.layer, write.slots)),
+        rotation.round_to_fp8,
+        write is not None and write.cache.is_fp8,
+        heads,
+        _HEADS_PER_PROGRAM,
+        num_warps=max(heads.dim // 32, 1),
+        **STABLE,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rotate_backward_kernel(
+    gradient: tl.tensor,
+    qkv: tl.tensor,
+    tables: _Tables,
+    eps: tl.tensor,
+    out: tl.tensor,
+    gain_partials: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    half: tl.constexpr = heads.dim // 2
+    total: tl.constexpr = heads.query + 2 * heads.kv
+    span, head = tl.program_id(0) // total, tl.program_id(0) % total
+    token = (span.to(tl.int64) * block + tl.arange(0, block))[:, None]
+    channels = tl.arange(0, half)[None, :]
+    offsets = (token * total + head) * heads.dim + channels
+    present = token < tokens
+    low = tl.load(gradient + offsets, present, 0.0).to(tl.float32)
+    high = tl.load(gradient + offsets + half, present, 0.0).to(tl.float32)
+    if head < heads.query + heads.kv:
+        angles = tl.load(tables.positions + token, present, 0) * half + channels
+        cos, sin = tl.load(tables.cos + angles), tl.load(tables.sin + angles)
+        low, high = low * cos + high * sin, high * cos - low * sin
+        if tables.query_gain is not None:
+            unit_low = tl.load(qkv + offsets, present, 0.0).to(tl.float32)
+            unit_high = tl.load(qkv + offsets + half, present, 0.0).to(tl.float32)
+            factor = tl.rsqrt(
+                tl.sum(unit_low * unit_low + unit_high * unit_high, 1)[:, None] / heads.dim + eps
+            )
+            unit_low, unit_high = unit_low * factor, unit_high * factor
+            partials = gain_partials + (span * (heads.query + heads.kv) + head) * heads.dim + channels
+            tl.store(partials, tl.sum(low * unit_low, 0, keep_dims=True))
+            tl.store(partials + half, tl.sum(high * unit_high, 0, keep_dims=True))
+            low *= _gains(tables, head < heads.query, channels)
+            high *= _gains(tables, head < heads.query, channels + half)
+            along = tl.sum(low * unit_low + high * unit_high, 1)[:, None] / heads.dim
+            low, high = (low - unit_low * along) * factor, (high - unit_high * along) * factor
+    tl.store(out + offsets, low, present)
+    tl.store(out + offsets + half, high, present)
+
+
+def rotate_backward(
+    gradient: Tensor, qkv: Tensor, heads: Heads, rotation: Rotation
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    out = qkv.new_empty(qkv.shape)
+    spans = triton.cdiv(len(qkv), _TOKENS_PER_PROGRAM)
+    partials = qkv.new_empty(spans, heads.query + heads.kv, heads.dim, dtype=torch.float32)
+    _rotate_backward_kernel[(spans * heads.total,)](
+        gradient.contiguous(),
+        qkv.contiguous(),
+        _Tables(*rotation[:5]),
+        rotation.eps,
+        out,
+        partials,
+        len(qkv),
+        heads,
+        _TOKENS_PER_PROGRAM,
+    )
+    if rotation.query_gain is None:
+        return out, None, None
+    per_head = partials.sum(0)
+    return out, per_head[: heads.query].sum(0), per_head[heads.query :].sum(0)

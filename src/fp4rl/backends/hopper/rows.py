@@ -1,0 +1,201 @@
+"""Kernels that hold one row in registers: produce it, find its maximum and quantize it in a single pass.
+
+A row is held as two power-of-two pieces, so that a width such as 2,560 or 9,728 idles few lanes.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp4rl.backends.hopper.encoding import Pointers, encoding, store_blocks
+from fp4rl.backends.hopper.primitives import STABLE, as_float, magnitude_bits, pair_total
+from fp4rl.backends.records import Norm, Quantized
+from fp4rl.recipes import Operand
+
+MAX_ROW_WIDTH = 32768
+ELEMENTS_PER_WARP = 512
+
+
+class RowShape(NamedTuple):
+    width: int
+    head: int
+    tail: int
+    """0 if the head covers the row."""
+
+
+@functools.cache
+def _launch_options(width: int, operand: Operand) -> dict[str, Any]:
+    form = encoding(operand)
+    head = max(1 << (width.bit_length() - 1), form.block)
+    tail = max(triton.next_power_of_2(width - head), form.block) if width > head else 0
+    warps = min(max(head // ELEMENTS_PER_WARP, 1), 32)
+    return {"shape": RowShape(width, head, tail), "form": form, "num_warps": warps, **STABLE}
+
+
+@triton.jit
+def _columns(start: tl.constexpr, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    return start + tl.arange(0, size // block)[:, None] * block + tl.arange(0, block)[None, :]
+
+
+@triton.jit
+def _load(row: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    return tl.load(row + columns, columns < width, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _rounded(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+    return x.to(like.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def _store_row(
+    head: tl.tensor,
+    tail: tl.tensor,
+    out: Pointers,
+    original: tl.tensor,
+    shape: tl.constexpr,
+    form: tl.constexpr,
+) -> None:
+    """`out.amax` may be given without `out.expanded`, for a second kernel that needs the tensor's maximum."""
+    row = tl.program_id(0).to(tl.int64)
+    origin = row * shape.width
+    if original is not None:
+        columns = _columns(0, shape.head, form.block)
+        tl.store(original + origin + columns, head, columns < shape.width)
+        if shape.tail > 0:
+            tail_columns = _columns(shape.head, shape.tail, form.block)
+            tl.store(original + origin + tail_columns, tail, tail_columns < shape.width)
+    amax = 0.0
+    if out.amax is not None:
+        bits = tl.max(magnitude_bits(head))
+        if shape.tail > 0:
+            bits = tl.maximum(bits, tl.max(magnitude_bits(tail)))
+        amax = as_float(bits)
+        tl.store(out.amax + row, amax)
+    if out.scale is not None:
+        tl.store(out.scale + row, amax * (1.0 / form.peak))
+    if out.expanded is not None:
+        store_blocks(head, amax, out, origin, 0, shape.width, None, form)
+        if shape.tail > 0:
+            store_blocks(tail, amax, out, origin, shape.head // form.block, shape.width, None, form)
+
+
+@triton.jit
+def _quantize_rows_kernel(x: tl.tensor, out: Pointers, shape: tl.constexpr, form: tl.constexpr) -> None:
+    row = x + tl.program_id(0).to(tl.int64) * shape.width
+    head = _load(row, _columns(0, shape.head, form.block), shape.width)
+    tail = head
+    if shape.tail > 0:
+        tail = _load(row, _columns(shape.head, shape.tail, form.block), shape.width)
+    _store_row(head, tail, out, None, shape, form)
+
+
+@triton.jit
+def _swiglu_piece(row: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    gate = _load(row, columns, width)
+    return _rounded(gate * tl.sigmoid(gate) * _load(row + width, columns, width), row)
+
+
+@triton.jit
+def _swiglu_kernel(
+    gate_up: tl.tensor, out: Pointers, original: tl.tensor, shape: tl.constexpr, form: tl.constexpr
+) -> None:
+    row = gate_up + tl.program_id(0).to(tl.int64) * (2 * shape.width)
+    head = _swiglu_piece(row, _columns(0, shape.head, form.block), shape.width)
+    tail = head
+    if shape.tail > 0:
+        tail = _swiglu_piece(row, _columns(shape.head, shape.tail, form.block), shape.width)
+    _store_row(head, tail, out, original, shape, form)
+
+
+@triton.jit
+def _stream_piece(
+    x: tl.tensor, residual: tl.tensor, stream: tl.tensor, columns: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    origin = tl.program_id(0).to(tl.int64) * width
+    piece = _load(x + origin, columns, width)
+    if residual is not None:
+        piece = _rounded(piece + _load(residual + origin, columns, width), x)
+        tl.store(stream + origin + columns, piece, columns < width)
+    return piece
+
+
+@triton.jit
+def _affine_piece(
+    unit: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    like: tl.tensor,
+    columns: tl.tensor,
+    width: tl.constexpr,
+) -> tl.tensor:
+    piece = unit * _rounded(_load(gain, columns, width), like)
+    if bias is not None:
+        piece += _rounded(_load(bias, columns, width), like)
+    return _rounded(piece, like)
+
+
+@triton.jit
+def _row_mean(head: tl.tensor, tail: tl.tensor, shape: tl.constexpr) -> tl.tensor:
+    total = pair_total(head)
+    if shape.tail > 0:
+        total += pair_total(tail)
+    return total * (1.0 / shape.width)
+
+
+@triton.jit
+def _norm_kernel(
+    x: tl.tensor,
+    residual: tl.tensor,
+    stream: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.tensor,
+    out: Pointers,
+    original: tl.tensor,
+    centered: tl.constexpr,
+    shape: tl.constexpr,
+    form: tl.constexpr,
+) -> None:
+    head_columns = _columns(0, shape.head, form.block)
+    head = _stream_piece(x, residual, stream, head_columns, shape.width)
+    tail_columns, tail = head_columns, head
+    if shape.tail > 0:
+        tail_columns = _columns(shape.head, shape.tail, form.block)
+        tail = _stream_piece(x, residual, stream, tail_columns, shape.width)
+    if centered:
+        mean = _row_mean(head, tail, shape)
+        head = tl.where(head_columns < shape.width, head - mean, 0.0)
+        tail = tl.where(tail_columns < shape.width, tail - mean, 0.0)
+    factor = tl.rsqrt(_row_mean(head * head, tail * tail, shape) + eps)
+    head = _affine_piece(head * factor, gain, bias, x, head_columns, shape.width)
+    tail = _affine_piece(tail * factor, gain, bias, x, tail_columns, shape.width)
+    _store_row(head, tail, out, original, shape, form)
+
+
+def quantize_rows(x: Tensor, out: Quantized, operand: Operand) -> None:
+    _quantize_rows_kernel[(x.numel() // x.shape[-1],)](
+        x, Pointers(*out), **_launch_options(x.shape[-1], operand)
+    )
+
+
+def swiglu_rows(gate_up: Tensor, out: Quantized, original: Tensor | None, operand: Operand) -> None:
+    options = _launch_options(gate_up.shape[1] // 2, operand)
+    _swiglu_kernel[(len(gate_up),)](gate_up, Pointers(*out), original, **options)
+
+
+def norm_rows(
+    x: Tensor, residual: Tensor | None, norm: Norm, out: Quantized, original: Tensor | None, operand: Operand
+) -> Tensor:
+    """Returns x + residual."""
+    stream = x if residual is None else torch.empty_like(x)
+    gain, bias, eps, centered = norm
+    options = _launch_options(x.shape[1], operand)
+    _norm_kernel[(len(x),)](
+        x, residual, stream, gain, bias, eps, Pointers(*out), original, centered, **options
+    )
+    return stream

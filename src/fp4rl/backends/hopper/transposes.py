@@ -1,0 +1,78 @@
+"""Transposed operands for the backward pass. Hopper's FP8 cores read both operands along the summed axis."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp4rl.backends.hopper.primitives import STABLE, encode_scale
+from fp4rl.backends.hopper.quantizers import quantize
+from fp4rl.backends.records import Quantized
+from fp4rl.backends.reference.quantizers import columns
+from fp4rl.formats.elements import E4M3, E4M3_MAX
+from fp4rl.recipes import Operand
+
+TILE = (128, 128)
+
+
+@triton.jit
+def _transpose_kernel(
+    x: tl.tensor,
+    rows: tl.tensor,
+    factor: tl.tensor,
+    amax: tl.tensor,
+    out: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    """Copies E4M3 values, or with `amax` scales them by `factor` and rounds them to E4M3 on the way."""
+    matrix = tl.program_id(2).to(tl.int64) * height * width
+    targets = tl.program_id(0) * tile[0] + tl.arange(0, tile[0])
+    across = tl.program_id(1) * tile[1] + tl.arange(0, tile[1])
+    sources = (
+        tl.where(targets < height, targets, -1)
+        if rows is None
+        else tl.load(rows + targets, targets < height, -1)
+    )
+    present = (sources >= 0)[:, None] & (across < width)[None, :]
+    values = tl.load(x + matrix + sources.to(tl.int64)[:, None] * width + across[None, :], present, 0.0)
+    if amax is not None:
+        wide = values.to(tl.float32)
+        if factor is not None:
+            wide *= tl.load(factor + sources, sources >= 0, 0.0)[:, None]
+        values = (wide * encode_scale(tl.load(amax), 448.0)).to(tl.float8e4nv)
+    offsets = matrix + across.to(tl.int64)[None, :] * height + targets[:, None]
+    tl.store(out + offsets, values, (targets < height)[:, None] & (across < width)[None, :])
+
+
+def _launch(x: Tensor, rows: Tensor | None, factor: Tensor | None, amax: Tensor | None) -> Tensor:
+    *leading, height, width = x.shape
+    height = height if rows is None else len(rows)
+    out = x.new_empty(*leading, width, height, dtype=E4M3)
+    grid = (triton.cdiv(height, TILE[0]), triton.cdiv(width, TILE[1]), leading[0] if leading else 1)
+    _transpose_kernel[grid](
+        x.contiguous(), rows, factor, amax, out, height, width, TILE, num_warps=8, **STABLE
+    )
+    return out
+
+
+def transpose(quantized: Quantized, rows: Tensor | None = None) -> Tensor:
+    return _launch(quantized.expanded, rows, None, None)
+
+
+def quantize_columns(
+    x: Tensor,
+    operand: Operand,
+    rows: Tensor | None,
+    *,
+    factor: Tensor | None = None,
+    row_amax: Tensor | None = None,
+    seed: int | None = None,
+) -> Quantized:
+    if operand.format != "fp8" or operand.outer != "tensor" or operand.hadamard or not len(x):
+        return quantize(columns(x, operand, rows, factor), operand, seed=seed)
+    if row_amax is None:
+        row_amax = torch.linalg.vector_norm(x, torch.inf, dim=1).float()
+    amax = (row_amax if factor is None else row_amax * factor).amax(0, keepdim=True)
+    return Quantized(_launch(x, rows, factor, amax), amax * (1 / E4M3_MAX), amax=amax)

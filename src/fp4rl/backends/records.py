@@ -1,0 +1,89 @@
+"""The small records that pass between layers and backends."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Quantized(NamedTuple):
+    """One operand of a matrix product, [..., rows, K], which stands for values * scale[..., None]."""
+
+    values: Tensor | None
+    """Each element times its block scale. Exact in BF16, and in E4M3 where a backend uses that."""
+    scale: Tensor | None = None
+    """FP32 outer scale, [..., rows] or [..., 1]."""
+    codes: Tensor | None = None
+    """The packed form, if it was asked for: uint8 pairs for NVFP4, E4M3 for MXFP8 and FP8."""
+    block_scales: Tensor | None = None
+    amax: Tensor | None = None
+    """The maximum behind `scale`, kept so that no consumer measures it again."""
+
+    @property
+    def expanded(self) -> Tensor:
+        assert self.values is not None, "a compacted operand must be expanded first"
+        return self.values
+
+    def compact(self) -> "Quantized":
+        """The smallest form that still decodes to the same numbers."""
+        return self if self.codes is None else self._replace(values=None)
+
+
+class Norm(NamedTuple):
+    """RMSNorm, or LayerNorm if `centered`. Gain and bias are rounded to the input's dtype."""
+
+    gain: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool = False
+
+
+class Heads(NamedTuple):
+    """A token's heads lie in one row: queries, then keys, then values."""
+
+    query: int
+    kv: int
+    dim: int
+    softmax_scale: float
+
+    @property
+    def total(self) -> int:
+        return self.query + 2 * self.kv
+
+    def split(self, rotated: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Views q, k and v, each [tokens, heads, dim], of [tokens, total, dim]."""
+        q, k, v = rotated.split([self.query, self.kv, self.kv], dim=1)
+        return q, k, v
+
+
+class Rotation(NamedTuple):
+    """What happens to heads between the projection and attention."""
+
+    positions: Tensor
+    cos: Tensor
+    """FP32 [positions, dim/2]; channel i pairs with channel i + dim/2."""
+    sin: Tensor
+    query_gain: Tensor | None
+    """Per-head RMSNorm before the rotation, for models that have one."""
+    key_gain: Tensor | None
+    eps: float
+    round_to_fp8: bool
+    """Round keys and values as an FP8 cache does."""
+
+
+class TokenScores(NamedTuple):
+    """FP32 [tokens] each, for the distribution softmax(logits / temperature)."""
+
+    logprobs: Tensor
+    log_normalizer: Tensor
+    entropy: Tensor
+
+
+class Dispatch(NamedTuple):
+    """Rows sorted by expert. All of it is int32 and stays on the device."""
+
+    counts: Tensor
+    """[experts]."""
+    sources: Tensor | None = None
+    """[rows]: the input row that each sorted row copies. None if the input is already sorted."""
+    places: Tensor | None = None
+    """[tokens, top_k]: the sorted row of each of a token's choices."""

@@ -1,0 +1,72 @@
+"""The backend in plain PyTorch. It runs anywhere, and every kernel is tested against it.
+
+Exact mode sums in FP64 and then rounds. The order of a sum can still change the last bit of the FP64 result,
+but that almost never survives the rounding.
+"""
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends.cache import DecodeBatch, PagedCache
+from fp4rl.backends.layout import PackedLayout
+from fp4rl.backends.records import Dispatch, Heads, Quantized
+from fp4rl.backends.reference import attention, experts, logprobs, producers, products, quantizers, rotary
+from fp4rl.recipes import Recipe
+
+
+class ReferenceBackend:
+    name = "reference"
+    supports_graphs = False
+    row_multiple = 1
+
+    quantize = staticmethod(quantizers.quantize)
+    quantize_columns = staticmethod(quantizers.quantize_columns)
+    transpose = staticmethod(quantizers.transpose)
+    dequantize = staticmethod(quantizers.dequantize)
+    norm = staticmethod(producers.norm)
+    norm_backward = staticmethod(producers.norm_backward)
+    swiglu = staticmethod(producers.swiglu)
+    swiglu_backward = staticmethod(producers.swiglu_backward)
+    input_gradient = staticmethod(products.input_gradient)
+    weight_gradient = staticmethod(products.weight_gradient)
+    rotate = staticmethod(rotary.rotate)
+    rotate_backward = staticmethod(rotary.rotate_backward)
+    attend_backward = staticmethod(attention.attend_backward)
+    score = staticmethod(logprobs.score)
+    sample = staticmethod(logprobs.sample)
+    logits_gradient = staticmethod(logprobs.logits_gradient)
+    route = staticmethod(experts.route)
+    dispatch = staticmethod(experts.dispatch)
+    combine = staticmethod(experts.combine)
+    combine_backward = staticmethod(experts.combine_backward)
+
+    def __init__(self, exact: bool = True) -> None:
+        self.exact = exact
+        self._product_dtype = torch.float64 if exact else torch.float32
+        self._attention_dtype = torch.float64 if exact else torch.bfloat16
+
+    def arithmetic(self, recipe: Recipe) -> str:
+        formats = {recipe.activation.format.upper(), recipe.weight.format.upper()}
+        sums = "FP64 sums" if self.exact else "FP32 sums and BF16 library attention"
+        return f"{' and '.join(sorted(formats))} emulated in PyTorch, with {sums}"
+
+    def check_attention(self, heads: Heads, fp8_cache: bool, device: torch.device) -> None:
+        """Any heads will do."""
+
+    def matmul(
+        self,
+        x: Quantized,
+        weight: Quantized,
+        dtype: torch.dtype,
+        bias: Tensor | None,
+        dispatch: Dispatch | None,
+    ) -> Tensor:
+        return products.matmul(x, weight, dtype, bias, dispatch, self._product_dtype)
+
+    def attend(
+        self, rotated: Tensor, heads: Heads, layout: PackedLayout
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        return attention.attend(rotated.to(self._attention_dtype), heads, layout).bfloat16(), ()
+
+    def attend_cached(self, rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
+        return attention.attend_cached(rotated, cache, layer, batch, self._attention_dtype)

@@ -1,0 +1,86 @@
+"""Attention over packed sequences and over the cache, through PyTorch's own kernel."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp4rl.backends.cache import PAGE_TOKENS, DecodeBatch, PagedCache
+from fp4rl.backends.layout import PackedLayout, Segment
+from fp4rl.backends.records import Heads
+
+
+class _PaddedBatch(NamedTuple):
+    query_rows: Tensor
+    key_rows: Tensor
+    visible: Tensor
+    real: Tensor
+    """Indices of the flattened queries that are not padding."""
+
+
+def _padded(segments: list[Segment], device: torch.device) -> _PaddedBatch:
+    start, length, prefix_start, prefix_length, _ = torch.tensor(segments).T.unsqueeze(-1)
+    queries, keys = torch.arange(int(length.max())), torch.arange(int((prefix_length + length).max()))
+    last = start + length - 1
+    key_rows = torch.where(keys < prefix_length, prefix_start + keys, start + keys - prefix_length)
+    visible = keys <= (prefix_length + queries)[:, None, :, None]
+    real = (queries < length).flatten().nonzero().flatten()
+    parts = ((start + queries).minimum(last), key_rows.minimum(last), visible, real)
+    return _PaddedBatch(*(part.to(device) for part in parts))
+
+
+def _padded_batches(layout: PackedLayout) -> list[_PaddedBatch]:
+    """Segments of like size, so that padding stays in proportion to the work."""
+    by_size: dict[int, list[Segment]] = {}
+    for segment in layout.segments:
+        by_size.setdefault(max(segment.length, 8).bit_length(), []).append(segment)
+    return [_padded(segments, layout.device) for segments in by_size.values()]
+
+
+def attend(rotated: Tensor, heads: Heads, layout: PackedLayout) -> Tensor:
+    q, k, v = heads.split(rotated)
+
+    def gathered(x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
+
+    out = torch.empty_like(q)
+    for query_rows, key_rows, visible, real in layout.derived(_padded_batches):
+        inputs = (gathered(q, query_rows), gathered(k, key_rows), gathered(v, key_rows))
+        padded = F.scaled_dot_product_attention(*inputs, visible, scale=heads.softmax_scale, enable_gqa=True)
+        out.index_copy_(
+            0, query_rows.flatten()[real], padded.transpose(1, 2).flatten(0, 1).index_select(0, real)
+        )
+    return out
+
+
+def attend_backward(
+    gradient: Tensor, rotated: Tensor, saved: tuple[Tensor, ...], heads: Heads, layout: PackedLayout
+) -> Tensor:
+    with torch.enable_grad():
+        inputs = rotated.detach().float().requires_grad_()
+        (result,) = torch.autograd.grad(attend(inputs, heads, layout), inputs, gradient.float())
+    return result.bfloat16()
+
+
+def attend_cached(
+    rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch, dtype: torch.dtype
+) -> Tensor:
+    heads = cache.heads
+    last, prefix = batch.positions[:, None], batch.prefix_lengths[:, None]
+    positions = torch.arange(int(last.max()) + 1, device=last.device)
+    # Padding repeats the last token, because unwritten memory may hold NaN.
+    places = positions.minimum(last)
+    places = torch.where(places < prefix, places, places + -prefix % PAGE_TOKENS)
+    pages = batch.page_table.gather(1, places // PAGE_TOKENS).long()
+    head = torch.arange(2 * heads.kv, device=last.device)[:, None]
+    index = (pages[:, None] * (2 * heads.kv) + head) * PAGE_TOKENS + (places % PAGE_TOKENS)[:, None]
+    entries = cache.entries[layer].view(-1, heads.dim).index_select(0, index.flatten()).view(*index.shape, -1)
+    if cache.is_fp8:
+        entries = entries.float() * cache.scales[layer].flatten()[index].unsqueeze(-1)
+    k, v = entries.to(dtype).chunk(2, dim=1)
+    q = rotated[:, : heads.query].unflatten(1, (heads.kv, -1)).to(dtype)
+    visible = (positions <= last)[:, None, None]
+    return (
+        F.scaled_dot_product_attention(q, k, v, visible, scale=heads.softmax_scale).flatten(1, 2).bfloat16()
+    )

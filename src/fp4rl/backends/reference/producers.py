@@ -1,0 +1,59 @@
+"""Norms and SwiGLU, each followed by quantization."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp4rl.backends.records import Norm, Quantized
+from fp4rl.backends.reference.quantizers import quantize
+from fp4rl.recipes import Operand
+
+
+def standardize(x: Tensor, eps: float, centered: bool = False) -> tuple[Tensor, Tensor]:
+    """x at unit mean square along its last dimension, and the factor that took it there."""
+    if centered:
+        x = x - x.mean(-1, keepdim=True)
+    factor = (x * x).mean(-1, keepdim=True).add_(eps).rsqrt_()
+    return x * factor, factor
+
+
+def standardize_backward(gradient: Tensor, unit: Tensor, factor: Tensor) -> Tensor:
+    return (gradient - unit * (gradient * unit).mean(-1, keepdim=True)) * factor
+
+
+def norm(
+    x: Tensor, residual: Tensor | None, norm: Norm, operand: Operand, pack: bool, keep: bool
+) -> tuple[Quantized, Tensor, Tensor | None]:
+    stream = x if residual is None else x + residual
+    normed = standardize(stream.double(), norm.eps, norm.centered)[0].mul_(norm.gain.to(x.dtype).double())
+    if norm.bias is not None:
+        normed += norm.bias.to(x.dtype)
+    normed = normed.to(x.dtype)
+    return quantize(normed, operand, pack=pack), stream, normed if keep else None
+
+
+def norm_backward(
+    gradient: Tensor, stream_gradient: Tensor | None, stream: Tensor, norm: Norm
+) -> tuple[Tensor, Tensor]:
+    gradient = gradient.float()
+    unit, factor = standardize(stream.float(), norm.eps, norm.centered)
+    total = standardize_backward(gradient * norm.gain.to(stream.dtype), unit, factor)
+    if norm.centered:
+        total -= total.mean(-1, keepdim=True)
+    if stream_gradient is not None:
+        total += stream_gradient
+    return total.to(stream.dtype), (gradient * unit).sum(0)
+
+
+def swiglu(gate_up: Tensor, operand: Operand, pack: bool, keep: bool) -> tuple[Quantized, Tensor | None]:
+    # FP64, because a CPU's FP32 exp differs in the last bit between a row's vectorized part and its tail.
+    gate, up = gate_up.double().chunk(2, dim=-1)
+    product = F.silu(gate).mul_(up).to(gate_up.dtype)
+    return quantize(product, operand, pack=pack), product if keep else None
+
+
+def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    sigmoid = gate.sigmoid()
+    gated = gradient.float() * sigmoid
+    return torch.cat([gated * up * (1 + gate * (1 - sigmoid)), gated * gate], dim=-1).to(gate_up.dtype)

@@ -1,0 +1,115 @@
+"""NVFP4: E2M1 elements, an E4M3 scale for each 16, and an FP32 outer scale."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from fp4rl.errors import UsageError, require_choice
+from fp4rl.formats.elements import E4M3, pack_e2m1, round_e2m1, rounding_noise, unpack_e2m1
+from fp4rl.formats.outer_scale import Outer, along_rows, check_input, outer_amax
+from fp4rl.formats.scale_rules import BLOCK, SCALE_RULES, Scales
+
+Block = Literal["1x16", "16x16"]
+
+# Pieces of this many elements stay in a CPU's cache through the quantizer's many passes.
+_CPU_PIECE = 1 << 18
+
+
+@dataclass(frozen=True)
+class NVFP4Tensor:
+    codes: Tensor
+    """uint8 [..., K/2]; the even column is the low nibble."""
+    scales: Tensor
+    """E4M3 [..., K/16], unswizzled. A 16x16 tile repeats its scale over its rows."""
+    amax: Tensor
+    """FP32 max |x|: [1], or one for each row."""
+    peak: float = SCALE_RULES["nearest"].peak
+    """The product of element and block scale that stands for `amax`."""
+
+    def dequantize(self) -> Tensor:
+        """FP32 [..., K]."""
+        factors = (self.scales.float() * along_rows(self.amax, self.scales)) * (1 / self.peak)
+        return times_block_scales(unpack_e2m1(self.codes), factors)
+
+
+def times_block_scales(elements: Tensor, scales: Tensor) -> Tensor:
+    """Multiply [..., K] by one scale [..., blocks] for each run of columns."""
+    blocks = elements.unflatten(-1, (scales.shape[-1], elements.shape[-1] // scales.shape[-1]))
+    return (blocks * scales.unsqueeze(-1)).flatten(-2)
+
+
+def scale_bytes(scales: Tensor) -> Tensor:
+    """FP32 block scales as E4M3. A NaN's sign differs between devices, so it is cleared."""
+    return (scales.to(E4M3).view(torch.uint8) & 0x7F).view(E4M3)
+
+
+def encode_nvfp4(
+    x: Tensor, amax: Tensor, block: Block, scales: Scales, seed: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The elements [M, K] and block scales [M, K/16] of `x` [M, K], as FP32. `amax` is [1] or [M]."""
+    rule = SCALE_RULES[scales]
+    rows, width = x.shape
+    shape = torch.Size((rows, width // BLOCK, BLOCK))
+    noise = None if seed is None else rounding_noise(shape, seed, x.device)
+
+    def encode(part: slice) -> tuple[Tensor, Tensor]:
+        blocks = x[part].float().contiguous().unflatten(1, shape[1:])
+        outer = (amax if amax.numel() == 1 else amax[part]).view(-1, 1, 1)
+        block_scales, divided = rule.choose(blocks, outer, rule.peak, block == "16x16")
+        return round_e2m1(divided, None if noise is None else noise[part]).flatten(1), block_scales[..., 0]
+
+    piece = max(_CPU_PIECE // width // BLOCK, 1) * BLOCK
+    if x.device.type != "cpu" or rows <= piece:
+        return encode(slice(None))
+    elements, block_scales = zip(*(encode(slice(i, i + piece)) for i in range(0, rows, piece)), strict=True)
+    return torch.cat(elements), torch.cat(block_scales)
+
+
+def quantize_nvfp4(
+    x: Tensor,
+    outer: Outer = "tensor",
+    block: Block = "1x16",
+    scales: Scales = "nearest",
+    *,
+    seed: int | None = None,
+    amax: Tensor | None = None,
+) -> NVFP4Tensor:
+    """Quantize along the last dimension. `nearest` and `four_over_six` give Transformer Engine's bytes.
+
+    With a `seed`, elements round stochastically. `amax` replaces the measured outer maximum, for tensors
+    that must share one. A NaN or an infinity makes everything under its outer scale decode as non-finite.
+    """
+    require_choice("outer", outer, get_args(Outer))
+    require_choice("block", block, get_args(Block))
+    require_choice("scales", scales, SCALE_RULES)
+    check_input(x, BLOCK, "NVFP4")
+    if block == "16x16":
+        _check_tiles(x, outer)
+    x = x.detach()
+    amax = outer_amax(x, outer) if amax is None else _checked_amax(amax, x, outer)
+    *leading, width = x.shape
+    elements, block_scales = encode_nvfp4(x.reshape(-1, width), amax.flatten(), block, scales, seed)
+    return NVFP4Tensor(
+        codes=pack_e2m1(elements).view(*leading, width // 2),
+        scales=scale_bytes(block_scales).view(*leading, width // BLOCK),
+        amax=amax,
+        peak=SCALE_RULES[scales].peak,
+    )
+
+
+def _checked_amax(amax: Tensor, x: Tensor, outer: Outer) -> Tensor:
+    shape = x.shape[:-1] if outer == "row" else torch.Size([1])
+    if amax.numel() != shape.numel():
+        raise UsageError(f"amax has {amax.numel()} values, but outer={outer!r} needs {shape.numel()}.")
+    return amax.to(x.device, torch.float32).reshape(shape)
+
+
+def _check_tiles(x: Tensor, outer: Outer) -> None:
+    if outer != "tensor":
+        raise UsageError("outer is 'row', but a 16x16 block spans rows. Use outer='tensor'.")
+    if x.dim() < 2 or x.shape[-2] % BLOCK:
+        raise UsageError(
+            f"x has shape {tuple(x.shape)}, but 16x16 blocks need a multiple of 16 rows. Use block='1x16'."
+        )

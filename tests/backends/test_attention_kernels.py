@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+from fp4rl.backends import PAGE_TOKENS, CacheWrite, DecodeBatch, Heads, PackedLayout, PagedCache, Rotation
+from fp4rl.backends.reference import ReferenceBackend
+from fp4rl.backends.self_check import decoding_differences
+from fp4rl.formats import quantize_fp8_heads
+from tests.support.compare import BF16_ROUNDING, assert_same, on_cpu, relative_error
+
+REFERENCE = ReferenceBackend()
+HEADS = Heads(query=6, kv=2, dim=32, softmax_scale=0.2)
+FAMILIES = [(70, [1, 140, 9]), (0, [33]), (5, [])]
+CPU = torch.device("cpu")
+
+
+def make_rotation(layout, with_gains=False, round_to_fp8=False):
+    angles = torch.randn(256, HEADS.dim // 2).to(layout.device)
+    gains = [torch.randn(HEADS.dim).to(layout.device) if with_gains else None for _ in range(2)]
+    return Rotation(layout.positions, angles.cos(), angles.sin(), *gains, 1e-6, round_to_fp8)
+
+
+def random_heads(layout, heads=HEADS.total):
+    return torch.randn(layout.rows, heads, HEADS.dim).bfloat16().to(layout.device)
+
+
+@pytest.mark.parametrize("with_gains", [False, True])
+def test_rotate(hopper, device, with_gains):
+    layout = PackedLayout([(20, [3, 14])], device)
+    qkv, gradient, rotation = (
+        random_heads(layout).flatten(1),
+        random_heads(layout),
+        make_rotation(layout, with_gains),
+    )
+    rotated = hopper.rotate(qkv, HEADS, rotation, None)
+    assert (
+        relative_error(rotated, REFERENCE.rotate(qkv.cpu(), HEADS, on_cpu(rotation), None))
+        < BF16_ROUNDING / 10
+    )
+    rounded = hopper.rotate(qkv, HEADS, rotation._replace(round_to_fp8=True), None)
+    assert_same(rounded[:, : HEADS.query], rotated[:, : HEADS.query])
+    assert_same(rounded[:, HEADS.query :], quantize_fp8_heads(rotated[:, HEADS.query :].cpu()).dequantize())
+    arguments = (gradient, qkv, HEADS, rotation)
+    for ours, expected in zip(
+        hopper.rotate_backward(*arguments), REFERENCE.rotate_backward(*on_cpu(arguments)), strict=True
+    ):
+        assert ours is expected is None or relative_error(ours, expected) < BF16_ROUNDING / 10
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_attention_and_its_gradient(hopper, device, exact):
+    if not exact and device.type == "cpu":
+        pytest.skip("the library's kernel needs a GPU")
+    backend = type(hopper)(exact)
+    layout, cpu_layout = PackedLayout(FAMILIES, device), PackedLayout(FAMILIES, CPU)
+    rotated, gradient = random_heads(layout), random_heads(layout, HEADS.query)
+    out, saved = backend.attend(rotated, HEADS, layout)
+    assert relative_error(out, REFERENCE.attend(rotated.cpu(), HEADS, cpu_layout)[0]) < BF16_ROUNDING
+    ours = backend.attend_backward(gradient, rotated, saved, HEADS, layout)
+    expected = REFERENCE.attend_backward(gradient.cpu(), rotated.cpu(), (), HEADS, cpu_layout)
+    for part, expected_part in zip(HEADS.split(ours), HEADS.split(expected), strict=True):
+        # The kernel also rounds softmax weights and their gradients to BF16.
+        assert relative_error(part, expected_part) < 2 * BF16_ROUNDING
+
+
+@pytest.mark.parametrize("cache_format", ["bf16", "fp8"])
+def test_decoding_after_a_shared_prefix_equals_the_full_pass(hopper, device, cache_format):
+    prefix, length = 21, 60
+    for backend, place in ((hopper, device), (REFERENCE, CPU)):
+        layout = PackedLayout([(prefix, [length])], place)
+        cache = PagedCache(2, HEADS, cache_format, place)
+        cache.allocate(8)
+        for memory in cache.entries + cache.scales:
+            memory.view(torch.uint8).fill_(0xFF)
+        pages = torch.tensor([5, 2, 7, 0, 3, 6], dtype=torch.int32, device=place)
+        places = torch.where(layout.positions < prefix, layout.positions, layout.positions + 11)
+        slots = pages[places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
+        rotation = make_rotation(layout, round_to_fp8=cache_format == "fp8")
+        rotated = backend.rotate(
+            random_heads(layout).flatten(1), HEADS, rotation, CacheWrite(cache, 1, slots)
+        )
+        positions = torch.tensor([prefix, 63, 64, prefix + length - 1], device=place)
+        batch = DecodeBatch(pages.repeat(4, 1), torch.full_like(positions, prefix), positions)
+        decoded = backend.attend_cached(rotated[positions], cache, 1, batch)
+        assert_same(decoded, backend.attend(rotated, HEADS, layout)[0][positions])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8_cache", [False, True])
+@pytest.mark.parametrize(
+    "heads", [Heads(32, 8, 128, 0.088), Heads(32, 4, 128, 0.088), Heads(9, 3, 64, 0.125), HEADS], ids=str
+)
+@pytest.mark.parametrize("device", [torch.device("cuda", 0)])
+def test_decoding_equals_the_full_pass_at_length(hopper, device, heads, fp8_cache):
+    assert decoding_differences(hopper, heads, fp8_cache, device, tokens=3000) == 0

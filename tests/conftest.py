@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+if not HAS_HOPPER:
+    # Must be set before Triton is first imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Outside data and test vectors, which are not part of the repository."""
+    folder = Path(os.environ.get("FP4RL_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (folder / "vectors").is_dir():
+        pytest.skip(f"no outside data and vectors at {folder}; FP4RL_SHARED names another place")
+    return folder
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def hopper(device):
+    """The Hopper backend: on the GPU, or in Triton's interpreter on a CPU."""
+    pytest.importorskip("triton")
+    if device.type == "cpu":
+        if HAS_HOPPER:
+            pytest.skip("the kernels run on the GPU here, not in the interpreter")
+        from tests.support.interpreter import repair_interpreter
+
+        repair_interpreter()
+    from fp4rl.backends.hopper import HopperBackend
+
+    return HopperBackend()

@@ -1,0 +1,123 @@
+"""Compiles every kernel for a card that need not be present: python -m tests.support.compile_kernels [90]"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fp4rl.backends import (
+    CacheWrite,
+    DecodeBatch,
+    Dispatch,
+    Heads,
+    Norm,
+    PackedLayout,
+    PagedCache,
+    Quantized,
+    Rotation,
+)
+from fp4rl.backends.hopper import HopperBackend
+from fp4rl.recipes import get_recipe
+
+CPU = torch.device("cpu")
+
+
+def compile_only(capability):
+    """Turns every launch into a compilation, and returns the growing collection of compiled kernels."""
+
+    class AbsentCard:
+        def get_current_target(self):
+            return GPUTarget("cuda", capability, 32)
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_instead(function, *arguments, grid, warmup, **options):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentCard())
+    triton.JITFunction.run = compile_instead
+    return compiled
+
+
+def bf16(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+def launch_linear_kernels(backend, recipe, width=2560):
+    x = backend.norm(
+        bf16(512, width),
+        bf16(512, width),
+        Norm(torch.ones(width), None, 1e-6),
+        recipe.activation,
+        False,
+        False,
+    )[0]
+    backend.swiglu(bf16(2, 2 * 9728), recipe.activation, True, False)
+    weight = backend.quantize(torch.zeros(256, width), recipe.weight, pack=True)
+    backend.quantize(
+        torch.zeros(256, width), recipe.weight, out=weight, changed=torch.zeros((), dtype=torch.int64)
+    )
+    backend.dequantize(weight.compact())
+    experts = backend.quantize(torch.zeros(2, 256, width), recipe.weight)
+    for rows in (16, 512):
+        some = backend.quantize(bf16(rows, width), recipe.activation)
+        backend.matmul(some, weight, torch.bfloat16, None, None)
+        backend.matmul(
+            x, experts, torch.bfloat16, None, Dispatch(torch.zeros(2).int(), torch.zeros(rows).int())
+        )
+    gradient = backend.quantize_columns(bf16(512, 512), recipe.wgrad_gradient, None)
+    saved = Quantized(
+        backend.transpose(x) if recipe.wgrad_activation.source == "reused" else bf16(512, width).T
+    )
+    backend.weight_gradient(gradient, saved, None, torch.zeros(512, width))
+    backend.weight_gradient(gradient, saved, torch.zeros(2).int(), torch.zeros(2, 512, width))
+
+
+def launch_attention_kernels(backend, cache_format):
+    heads, layout = Heads(32, 8, 128, 0.088), PackedLayout([(3, [5])], CPU)
+    cache = PagedCache(1, heads, cache_format, CPU)
+    qkv, table, gain = bf16(8, heads.total * heads.dim), torch.zeros(8, 64), torch.ones(128)
+    rotation = Rotation(layout.positions, table, table, gain, gain, 1e-6, cache.is_fp8)
+    rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
+    backend.attend_cached(
+        rotated, cache, 0, DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)
+    )
+    out, saved = backend.attend(rotated, heads, layout)
+    backend.rotate_backward(backend.attend_backward(out, rotated, saved, heads, layout), qkv, heads, rotation)
+
+
+def launch_other_kernels(backend):
+    logits = bf16(2, 151936)
+    tokens, _ = backend.sample(logits, torch.zeros(2).double(), 1.0)
+    backend.logits_gradient(
+        logits, tokens, backend.score(logits, tokens, 1.0).log_normalizer, torch.zeros(2), 1.0
+    )
+    backend.norm_backward(bf16(2, 2560), bf16(2, 2560), bf16(2, 2560), Norm(torch.ones(2560), None, 1e-6))
+    backend.swiglu_backward(bf16(2, 768), bf16(2, 1536))
+    choices, gates = backend.route(torch.zeros(2, 128), 8, True, None)
+    places = backend.dispatch(choices, 128).places
+    backend.combine_backward(backend.combine(bf16(16, 2048), places, gates), bf16(16, 2048), places, gates)
+
+
+def main(capability):
+    compiled, backend = compile_only(capability), HopperBackend()
+    for name in ("nvfp4", "nvfp4-hopper-fast"):
+        launch_linear_kernels(backend, get_recipe(name))
+        launch_attention_kernels(backend, get_recipe(name).kv_cache)
+    launch_other_kernels(backend)
+    return list(compiled.values())
+
+
+if __name__ == "__main__":
+    for kernel in main(int(sys.argv[1]) if sys.argv[1:] else 90):
+        ptx = kernel.asm["ptx"]
+        cores = "wgmma" if "wgmma.mma_async" in ptx else "mma.sync" if "mma.sync" in ptx else "none"
+        print(kernel.name, cores, kernel.metadata.shared)

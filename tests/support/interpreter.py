@@ -1,0 +1,68 @@
+"""Makes Triton's interpreter round as the hardware does.
+
+As shipped it truncates to BF16, misrounds E4M3, and multiplies BF16 bit patterns as integers in tl.dot.
+"""
+
+import functools
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_NARROW = {
+    tl.bfloat16: (torch.bfloat16, torch.int16, np.uint16),
+    tl.float8e4nv: (torch.float8_e4m3fn, torch.int8, np.uint8),
+}
+
+
+def _widened(handle):
+    if handle.dtype.scalar not in _NARROW:
+        return handle.data
+    real, integer, _ = _NARROW[handle.dtype.scalar]
+    return torch.from_numpy(np.array(handle.data)).view(integer).view(real).float().numpy()
+
+
+def _cast(builder, source, target, rounding=None):
+    data, target = _widened(source), target.scalar
+    if target not in _NARROW:
+        return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(target)), target)
+    real, integer, unsigned = _NARROW[target]
+    wide = torch.from_numpy(np.array(data, dtype=np.float32))
+    wide = wide.clamp(-448, 448) if target == tl.float8e4nv else wide
+    return interpreter.TensorHandle(wide.to(real).view(integer).numpy().view(unsigned), target)
+
+
+def _dot(builder, a, b, start, *options):
+    sums = _widened(a).astype(np.float64) @ _widened(b).astype(np.float64) + start.data
+    return interpreter.TensorHandle(sums.astype(np.float32), start.dtype.scalar)
+
+
+def _bf16_constant(builder, value):
+    return _cast(builder, builder.get_fp32(value), tl.bfloat16)
+
+
+def _descriptor_add(builder, kind, descriptor, value, indices):
+    total = builder.create_descriptor_load(descriptor, indices, None, None).data + value.data
+    builder.create_descriptor_store(descriptor, interpreter.TensorHandle(total, value.dtype), indices)
+
+
+@functools.cache
+def repair_interpreter():
+    builder = interpreter.InterpreterBuilder
+    builder.cast_impl = builder.create_fp_to_fp = _cast
+    builder.create_dot = _dot
+    builder.get_bf16 = _bf16_constant
+    builder.create_descriptor_reduce = _descriptor_add
+    np.seterr(all="ignore")
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        # NumPy 2.4 no longer turns a one-element array into a number.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index
+    # Patching the language again at every call of a device function takes most of the interpreter's time.
+    interpreter._patch_lang(tl.sum.fn)
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
