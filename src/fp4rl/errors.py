@@ -36,3 +36,9 @@ def require_at_least(settings: object, minimum: float, *fields: str) -> None:
     for field in fields:
         value = getattr(settings, field)
         require(value is None or minimum <= value < float("inf"), field, value, f"be at least {minimum}")
+
+
+def required(field: str, value: str | None) -> str:
+    if not value:
+        raise UsageError(f"{field} is not set, but this command needs it. Add --{field.replace('_', '-')}.")
+    return value

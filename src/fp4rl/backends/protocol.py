@@ -23,6 +23,8 @@ class Backend(Protocol):
     name: str
     exact: bool
     supports_graphs: bool
+    expands_to_e4m3: bool
+    """Whether values that fit E4M3 are held in it, and so are small enough to save as they are."""
     row_multiple: int
     """Packed batches run best when padded to a multiple of this many rows."""
 
@@ -45,7 +47,7 @@ class Backend(Protocol):
     ) -> Quantized:
         """Quantize [rows, K], or [experts, rows, K] with an outer scale for each expert.
 
-        `pack` also keeps a packed form wherever that is smaller. `amax` replaces a per-tensor maximum. `out`
+        `pack` also keeps the packed form. `amax` replaces a per-tensor maximum. `out`
         is overwritten in place, and the number of its FP4 codes that change is added to `changed`.
         """
 

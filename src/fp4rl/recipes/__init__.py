@@ -1,5 +1,6 @@
 """Precision policy as immutable data. Layers read it; backends compute."""
 
+from fp4rl.recipes.assignment import assign_recipes
 from fp4rl.recipes.operand import BF16, Operand
 from fp4rl.recipes.recipe import CacheFormat, Recipe
 from fp4rl.recipes.registry import RecipeLike, get_recipe, recipe_names, register_recipe
@@ -10,6 +11,7 @@ __all__ = [
     "Operand",
     "Recipe",
     "RecipeLike",
+    "assign_recipes",
     "get_recipe",
     "recipe_names",
     "register_recipe",

@@ -1,6 +1,7 @@
 """Recipes by name, and recipes written as plain mappings."""
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,14 +46,16 @@ def _from_mapping(mapping: Mapping[str, Any]) -> Recipe:
         require_choice("a key of recipe", key, ["base", *_field_names(Recipe)])
     changes = dict(mapping)
     base = get_recipe(changes.pop("base", "bf16"))
-    changes.setdefault("name", f"{base.name}-custom" if "base" in mapping else "custom")
     changes.setdefault("description", "")
     for field in OPERAND_FIELDS:
         if field in changes:
             changes[field] = _changed_operand(field, getattr(base, field), changes[field])
     if "overrides" in changes:
         changes["overrides"] = _parsed_overrides(changes["overrides"])
-    return base.replace(**changes)
+    recipe = base.replace(**changes)
+    if "name" in changes:
+        return recipe
+    return recipe.replace(name=f"{base.name}-custom-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:6]}")
 
 
 def _changed_operand(field: str, base: Operand, changes: Any) -> Operand:

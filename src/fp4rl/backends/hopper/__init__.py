@@ -26,6 +26,7 @@ from fp4rl.recipes import Recipe
 class HopperBackend:
     name = "hopper"
     supports_graphs = True
+    expands_to_e4m3 = True
     row_multiple = products.ROW_MULTIPLE
 
     quantize = staticmethod(quantizers.quantize)

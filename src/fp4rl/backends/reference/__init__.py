@@ -17,6 +17,7 @@ from fp4rl.recipes import Recipe
 class ReferenceBackend:
     name = "reference"
     supports_graphs = False
+    expands_to_e4m3 = False
     row_multiple = 1
 
     quantize = staticmethod(quantizers.quantize)

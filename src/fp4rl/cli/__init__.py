@@ -1,0 +1,59 @@
+"""The command line: one module for each command, which only parses and prints."""
+
+import errno
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import fp4rl
+from fp4rl.cli.terminal import plain
+from fp4rl.errors import Fp4rlError, UsageError, require_choice
+
+COMMANDS = {
+    "demo": "warm-start a tiny model and train it in W4A4, offline",
+    "warmstart": "supervised training of a given or a fresh model",
+    "train": "train a model with GRPO",
+    "bench": "measure speed against baselines",
+}
+
+
+def _usage() -> str:
+    listed = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+    return f"usage: fp4rl COMMAND [--help]\n\n{fp4rl.__doc__}\n\n{listed}"
+
+
+def _run(arguments: Sequence[str]) -> int:
+    if arguments[0] in ("-h", "--help", "--version"):
+        print(f"fp4rl {fp4rl.__version__}" if arguments[0] == "--version" else _usage())
+        return 0
+    require_choice("the command", arguments[0], COMMANDS)
+    # The cache and the gradients take turns in the same memory, which would fragment fixed segments.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    return int(importlib.import_module(f"fp4rl.cli.{arguments[0]}").main(arguments[1:]) or 0)
+
+
+def _fail(message: object, status: int) -> int:
+    print(f"fp4rl: {plain(str(message))}", file=sys.stderr)
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a user's mistake, 1 for another failure."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments:
+        print(_usage(), file=sys.stderr)
+        return 2
+    try:
+        return _run(arguments)
+    except Fp4rlError as error:
+        return _fail(error, 2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        return _fail(f"{error}. The disk is full: free some space." if is_full else error, 1)

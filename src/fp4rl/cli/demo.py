@@ -1,0 +1,26 @@
+"""fp4rl demo"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fp4rl.cli.options import parse
+from fp4rl.cli.terminal import say
+from fp4rl.cli.train import exit_status, run_training
+from fp4rl.cli.warmstart import run_warm_start
+from fp4rl.experiments.demo import DemoConfig, reward_gain
+from fp4rl.runs.atomic import require_unused
+
+
+def main(arguments: Sequence[str]) -> int:
+    demo = parse(DemoConfig, "demo", arguments)
+    require_unused(Path(demo.out).expanduser())
+    warm_start, training = demo.warm_start(), demo.training()
+    run_warm_start(warm_start)
+    trainer, rows = run_training(training)
+    if trainer.stop_signal is None:
+        first, last = reward_gain(rows)
+        gap = max(row["gap_max_abs"] for row in rows)
+        say(
+            f"Mean reward went from {first:.2f} in the first tenth of the steps to {last:.2f} in the last. Largest gap: {gap:g}."
+        )
+    return exit_status(trainer)

@@ -1,0 +1,65 @@
+"""Flags and config files to settings. Flags win over the file, and the file over the defaults."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+
+from fp4rl.errors import UsageError
+
+Settings = TypeVar("Settings")
+
+
+def peek(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
+    """A flag's value, and the other arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument(flag, dest="value")
+    try:
+        found, rest = parser.parse_known_args(arguments)
+    except argparse.ArgumentError as error:
+        raise UsageError(f"{error}.") from None
+    return found.value, rest
+
+
+def parse(
+    kind: type[Settings], command: str, arguments: Sequence[str], defaults: Mapping[str, Any] | None = None
+) -> Settings:
+    default = None
+    if defaults:
+        # Built without its checks: a flag may yet fix what the file alone gets wrong.
+        default = object.__new__(kind)
+        for field in dataclasses.fields(kind):  # type: ignore[arg-type]
+            object.__setattr__(default, field.name, defaults.get(field.name, field.default))
+    options: dict[str, Any] = {} if default is None else {"default": default}
+    settings: Settings = tyro.cli(kind, prog=f"fp4rl {command}", args=list(arguments), **options)
+    return settings
+
+
+def file_settings(kind: type, arguments: Sequence[str]) -> dict[str, Any]:
+    """The settings in the file that --config names, if it names one."""
+    from fp4rl.train.settings_file import read_yaml, typed_settings
+
+    path, _ = peek(arguments, "--config")
+    return {} if path is None else typed_settings(kind, read_yaml(path), path)
+
+
+def fields_for(kind: type[Settings], options: object) -> Settings:
+    """The library's settings out of a command's, which add flags of their own."""
+    return kind(**{field.name: getattr(options, field.name) for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+
+
+def check_writable(field: str, path: str | None) -> None:
+    if path is not None and (Path(path).is_dir() or not Path(path).absolute().parent.is_dir()):
+        raise UsageError(f"{field} is {path!r}, but must be a file in a folder that exists.")
+
+
+def write_json(path: str | None, contents: Mapping[str, Any]) -> None:
+    from fp4rl.runs.atomic import write_atomically
+    from fp4rl.runs.folder import json_line
+
+    if path is not None:
+        write_atomically(Path(path), json.dumps(json.loads(json_line(contents)), indent=2) + "\n")

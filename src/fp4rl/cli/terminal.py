@@ -1,0 +1,65 @@
+"""Printing. Whatever a model, a file or a user wrote stays text: no markup and no control codes."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+console = Console(highlight=False, markup=False, emoji=False)
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        console.print(Text(plain(line)), soft_wrap=True)
+
+
+def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in headers:
+        table.add_column(Text(plain(header)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(str(cell))) for cell in row))
+    if title:
+        say("", title)
+    # A pipe has no width, and folding its cells would only break searches.
+    (console if console.is_terminal else Console(width=400, highlight=False)).print(table)
+
+
+def progress_bar() -> Progress:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+    )
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def follow(
+    title: str,
+    rows: Iterable[dict[str, Any]],
+    done: int,
+    total: int,
+    line: Callable[[dict[str, Any]], str | None],
+) -> list[dict[str, Any]]:
+    """Shows a bar while steps run, and each step's line if it has one. Returns the rows."""
+    seen = []
+    with progress_bar() as bar:
+        task = bar.add_task(title, total=total, completed=done)
+        for row in rows:
+            seen.append(row)
+            if text := line(row):
+                say(text)
+            bar.advance(task)
+    return seen

@@ -1,0 +1,49 @@
+"""fp4rl train"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fp4rl.cli.options import fields_for, file_settings, parse, peek
+from fp4rl.cli.terminal import follow, say
+from fp4rl.runs import RunFolder
+from fp4rl.train import TrainConfig, Trainer
+from fp4rl.train.record import stored_settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TrainConfig):
+    """Train a language model with GRPO."""
+
+    config: str | None = None
+    """A YAML file of settings. Flags override it."""
+
+
+def step_line(row: dict[str, Any]) -> str:
+    accuracies = "".join(f"  {name} {value:.3f}" for name, value in row.items() if "accuracy/" in name)
+    return (
+        f"step {row['step']:>4}  reward {row['reward']:.3f}  gap {row['gap_mean_abs']:.3g} (max {row['gap_max_abs']:.3g})  "
+        f"entropy {row['entropy']:.3f}  grad {row['grad_norm']:.3g}  length {row['response_length']:.1f}  "
+        f"{row['time_step']:.2f} s{accuracies}"
+    )
+
+
+def run_training(config: TrainConfig) -> tuple[Trainer, list[dict[str, Any]]]:
+    trainer = Trainer(config, say)
+    say(*trainer.describe())
+    rows = follow("Training", trainer.run(), trainer.progress.step, config.steps, step_line)
+    if trainer.stop_signal is None:
+        say(f"The trained model is in {trainer.folder.model}")
+    return trainer, rows
+
+
+def exit_status(trainer: Trainer) -> int:
+    return 0 if trainer.stop_signal is None else 128 + trainer.stop_signal
+
+
+def main(arguments: Sequence[str]) -> int:
+    defaults = file_settings(TrainConfig, arguments)
+    out = peek(arguments, "--out")[0] or defaults.get("out")
+    if ("--resume" in arguments or defaults.get("resume")) and out and RunFolder(out).exists():
+        defaults = stored_settings(RunFolder(out)) | defaults
+    return exit_status(run_training(fields_for(TrainConfig, parse(Options, "train", arguments, defaults)))[0])

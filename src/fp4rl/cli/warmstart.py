@@ -1,0 +1,35 @@
+"""fp4rl warmstart"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fp4rl.cli.options import fields_for, file_settings, parse
+from fp4rl.cli.terminal import follow, say
+from fp4rl.train import WarmStart, WarmStartConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(WarmStartConfig):
+    """Train on worked solutions, and write a Hugging Face folder. Without --model, start a small Qwen3."""
+
+    config: str | None = None
+    """A YAML file of settings. Flags override it."""
+
+
+def run_warm_start(config: WarmStartConfig) -> None:
+    def line(row: dict[str, Any]) -> str | None:
+        if row["step"] % config.check_every and row["step"] not in (1, config.steps):
+            return None
+        accuracy = f"  accuracy {row['accuracy']:.3f}" if "accuracy" in row else ""
+        return f"step {row['step']:>4}  loss {row['loss']:.4f}  grad {row['grad_norm']:.3g}{accuracy}"
+
+    warm_start = WarmStart(config, say)
+    say(*warm_start.describe())
+    follow("Warm start", warm_start.run(), 0, config.steps, line)
+    say(f"The warm-started model is in {config.out}")
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Options, "warmstart", arguments, file_settings(WarmStartConfig, arguments))
+    run_warm_start(fields_for(WarmStartConfig, options))

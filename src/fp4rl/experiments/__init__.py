@@ -1,0 +1,1 @@
+"""Whatever drives whole runs: the demo and the benchmarks."""

@@ -1,0 +1,120 @@
+"""Cutting responses into micro-batches, in which each group's prompt is computed once."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp4rl.backends import PackedLayout
+from fp4rl.backends.layout import runs, to_device
+from fp4rl.runs import Response
+
+Family = list[int]
+"""Indices of responses that share a prompt."""
+
+
+def _families(responses: Sequence[Response], indices: Sequence[int]) -> Iterator[Family]:
+    return (
+        list(family) for _, family in itertools.groupby(indices, lambda index: responses[index].prompt_ids)
+    )
+
+
+def rows_of(responses: Sequence[Response], family: Family) -> int:
+    return len(responses[family[0]].prompt_ids) - 1 + sum(len(responses[index]) for index in family)
+
+
+def plan_micro_batches(
+    responses: Sequence[Response], indices: Sequence[int], budget: int
+) -> list[list[Family]]:
+    """Fill each micro-batch up to `budget` rows. A group is split only if it is larger than that.
+
+    A response is never cut: one that is over the budget gets a micro-batch of its own.
+    """
+    batches: list[list[Family]] = []
+    room = 0
+    for family in _families(responses, indices):
+        is_whole = rows_of(responses, family) <= budget
+        is_open = False
+        for part in [family] if is_whole else [[index] for index in family]:
+            if is_open and len(responses[part[0]]) <= room:
+                batches[-1][-1] += part
+                room -= len(responses[part[0]])
+                continue
+            if rows_of(responses, part) > room or not batches:
+                batches.append([])
+                room = budget
+            batches[-1].append(part)
+            room -= rows_of(responses, part)
+            is_open = True
+    return batches
+
+
+class MicroBatch(NamedTuple):
+    indices: Tensor
+    """The responses in it."""
+    layout: PackedLayout
+    inputs: Tensor
+    scored_rows: Tensor
+    """The rows that predict a response's token, then padding."""
+    targets: Tensor
+    places: Tensor
+    """Where each scored row, padding aside, lies in the flattened [responses, longest] matrix."""
+    longest: int
+    routes: Tensor | None
+    """The sampler's experts, int32 [expert layers, rows, top_k]."""
+
+
+def _padding(length: int, multiple: int) -> int:
+    return -length % multiple
+
+
+def _routes(members: Sequence[Sequence[Response]], padding: int) -> Tensor | None:
+    parts = []
+    for family in members:
+        prefix = len(family[0].prompt_ids) - 1
+        for place, response in enumerate(family):
+            if response.routes is None:
+                return None
+            parts.append(response.routes[prefix if place else 0 :])
+    routes = np.pad(np.concatenate(parts), ((0, padding), (0, 0), (0, 0)), mode="edge")
+    return torch.from_numpy(routes).transpose(0, 1).int().contiguous()
+
+
+def build_micro_batch(
+    responses: Sequence[Response], families: Sequence[Family], row_multiple: int, device: torch.device
+) -> MicroBatch:
+    members = [[responses[index] for index in family] for family in families]
+    flat = [response for family in members for response in family]
+    padding = _padding(sum(rows_of(responses, family) for family in families), row_multiple)
+    shapes = [(len(family[0].prompt_ids) - 1, [len(response) for response in family]) for family in members]
+    layout = PackedLayout([*shapes, (padding, [])], device)
+    parts: list[Sequence[int] | np.ndarray] = []
+    for family in members:
+        parts.append(family[0].prompt_ids[:-1])
+        for response in family:
+            parts += [response.prompt_ids[-1:], response.token_ids[:-1]]
+    inputs = np.concatenate([np.asarray(part, dtype=np.int64) for part in [*parts, [0] * padding]])
+    longest = max(map(len, flat))
+    scored = torch.stack(
+        [
+            runs([(segment.start, segment.length) for segment in layout.continuations]),
+            torch.from_numpy(np.concatenate([response.token_ids for response in flat])),
+        ]
+    )
+    scored_rows, targets = to_device(
+        torch.nn.functional.pad(scored, (0, _padding(scored.shape[1], row_multiple))), device
+    )
+    routes = _routes(members, padding)
+    return MicroBatch(
+        indices=to_device(torch.tensor([index for family in families for index in family]), device),
+        layout=layout,
+        inputs=to_device(torch.from_numpy(inputs), device),
+        scored_rows=scored_rows,
+        targets=targets,
+        places=to_device(runs([(row * longest, len(response)) for row, response in enumerate(flat)]), device),
+        longest=longest,
+        routes=None if routes is None else to_device(routes, device),
+    )

@@ -1,0 +1,9 @@
+"""One decoder for learner and sampler, and its Hugging Face files."""
+
+from fp4rl.models.checkpoint import find_model, load_model, save_model
+from fp4rl.models.config import ModelConfig
+from fp4rl.models.decoder import Decoder
+from fp4rl.models.layers import Pass, Routes
+from fp4rl.models.tokenizer import Tokenizer
+
+__all__ = ["Decoder", "ModelConfig", "Pass", "Routes", "Tokenizer", "find_model", "load_model", "save_model"]

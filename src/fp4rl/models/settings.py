@@ -1,0 +1,52 @@
+"""The settings that choose a model and its arithmetic, shared by every command that runs one."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+import torch
+
+from fp4rl.backends import Backend, BackendName, default_device, get_backend
+from fp4rl.errors import UsageError, require_choice
+from fp4rl.recipes import CacheFormat, Recipe, get_recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model: str | None = None
+    """A Hugging Face folder or hub id."""
+    recipe: str = "nvfp4"
+    """The precision recipe; `fp4rl recipes` lists them."""
+    kv_cache: CacheFormat | None = None
+    """The cache's format, if not the recipe's."""
+    exact: bool = True
+    """Make each token's result independent of its batch, so that learner and sampler agree to the bit."""
+    backend: BackendName = "auto"
+    """`auto` is `hopper` on an H100 or H200, and `reference` elsewhere."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
+    def __post_init__(self) -> None:
+        require_choice("backend", self.backend, get_args(BackendName))
+        self.check_recipe("recipe", self.recipe)
+
+    def check_recipe(self, field: str, name: str) -> None:
+        try:
+            recipe = self.with_cache(name)
+        except UsageError as error:
+            raise UsageError(str(error).replace("recipe", field, 1)) from None
+        if self.exact and recipe.obstacle_to_exactness:
+            raise UsageError(
+                f"{field} {name!r} cannot run in exact mode: {recipe.obstacle_to_exactness}. Add --no-exact."
+            )
+
+    def with_cache(self, name: str | None = None) -> Recipe:
+        """The named recipe, or this one's own, with the chosen cache format."""
+        recipe = get_recipe(name or self.recipe)
+        return recipe.replace(kv_cache=self.kv_cache) if self.kv_cache else recipe
+
+    def hardware(self) -> tuple[torch.device, Backend]:
+        device = default_device(self.device)
+        if device.type == "cuda":
+            # Triton launches on the current device.
+            torch.cuda.set_device(device)
+        return device, get_backend(self.backend, device, self.exact)

@@ -1,0 +1,106 @@
+"""Sharded safetensors, read and written a tensor at a time."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fp4rl.errors import UsageError
+
+_SHARD_BYTES = 2 << 30
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(contents, dict):
+        raise UsageError(f"{path} holds a {type(contents).__name__}, but must hold a JSON object.")
+    return contents
+
+
+def write_json(path: Path, contents: object) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
+
+
+class TensorReader:
+    """The tensors of `stem`.safetensors, or of the shards that its index lists."""
+
+    def __init__(self, folder: Path, stem: str = "model") -> None:
+        self.folder = folder
+        self.files: dict[str, Path] = {}
+        for path in self._shards(stem):
+            with self._open(path) as shard:
+                self.files.update(dict.fromkeys(shard.keys(), path))
+
+    def _shards(self, stem: str) -> list[Path]:
+        single, index = self.folder / f"{stem}.safetensors", self.folder / f"{stem}.safetensors.index.json"
+        if single.exists():
+            return [single]
+        if not index.exists():
+            raise UsageError(
+                f"{self.folder} holds no {single.name}. Pickled weights (.bin, .pt) are never loaded: "
+                "save the model with safetensors."
+            )
+        names = read_json(index).get("weight_map")
+        if not isinstance(names, dict) or not all(
+            isinstance(n, str) and Path(n).name == n for n in names.values()
+        ):
+            raise UsageError(f"{index} must have a weight_map from tensors to files in the same folder.")
+        return [self.folder / name for name in sorted(set(names.values()))]
+
+    @staticmethod
+    def _open(path: Path) -> Any:
+        try:
+            return safe_open(path, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise UsageError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if name not in self.files:
+            raise UsageError(f"{self.folder} lacks the tensor {name}, which its config.json calls for.")
+        with self._open(self.files[name]) as shard:
+            tensor: Tensor = shard.get_tensor(name)
+        if shape is not None and tensor.shape != shape:
+            raise UsageError(
+                f"{name} in {self.folder} has shape {tuple(tensor.shape)}, but config.json calls for {tuple(shape)}."
+            )
+        return tensor
+
+
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], stem: str = "model") -> None:
+    """Holds one shard in memory at a time."""
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total = flushed = 0
+
+    def flush() -> None:
+        try:
+            save_file(pending, folder / f"{stem}-{len(shards)}.partial", metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write to {folder}: {error}") from error
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and total - flushed + tensor.nbytes > _SHARD_BYTES:
+            flush()
+            flushed = total
+        pending[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        total += tensor.nbytes
+    flush()
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        numbering = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        path = (folder / f"{stem}-{index}.partial").rename(folder / f"{stem}{numbering}.safetensors")
+        weight_map.update(dict.fromkeys(names, path.name))
+    if len(shards) > 1:
+        write_json(
+            folder / f"{stem}.safetensors.index.json",
+            {"metadata": {"total_size": total}, "weight_map": weight_map},
+        )

@@ -1,0 +1,101 @@
+"""Prompts to token ids and responses to text, as the model's own files define them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fp4rl.errors import UsageError
+from fp4rl.models.tensor_files import read_json, write_json
+
+Messages = Sequence[Mapping[str, str]]
+
+
+def _ids(value: object) -> list[int]:
+    return [token for token in (value if isinstance(value, list) else [value]) if type(token) is int]
+
+
+class Tokenizer:
+    def __init__(
+        self, inner: Any, generation_config: Mapping[str, Any], stop_ids: Iterable[int] = ()
+    ) -> None:
+        """`inner` is a transformers tokenizer. Of `generation_config`, only the EOS ids take effect."""
+        self.inner, self.generation_config = inner, dict(generation_config)
+        stops = [*_ids(inner.eos_token_id), *_ids(generation_config.get("eos_token_id")), *stop_ids]
+        self.stop_ids = tuple(dict.fromkeys(stops))
+        """Every id that ends a response; the tokenizer's own comes first."""
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        from transformers import AutoTokenizer
+
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise UsageError(f"{folder} holds no tokenizer. Copy the model's tokenizer files into it.")
+        try:
+            inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers and tokenizers raise many unrelated types.
+            raise UsageError(f"the tokenizer in {folder} cannot be loaded: {error}") from None
+        generation = folder / "generation_config.json"
+        stated = _ids(read_json(folder / "config.json").get("eos_token_id"))
+        return cls(inner, read_json(generation) if generation.exists() else {}, stated)
+
+    def save(self, folder: Path) -> None:
+        self.inner.save_pretrained(folder)
+        write_json(
+            folder / "generation_config.json", self.generation_config | {"eos_token_id": list(self.stop_ids)}
+        )
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.inner.chat_template)
+
+    def encode_prompts(
+        self,
+        conversations: Sequence[Messages],
+        chat_template: bool = True,
+        options: Mapping[str, Any] | None = None,
+    ) -> list[tuple[int, ...]]:
+        """Without a chat template, a prompt is its messages' texts joined by blank lines."""
+        if chat_template and self.has_chat_template:
+            # The template writes BOS itself if the model wants one.
+            return self.encode(self._rendered(conversations, options or {}))
+        if options:
+            raise UsageError(
+                f"template_options is {dict(options)}, but no chat template is in use. Remove it."
+            )
+        texts = self.encode(
+            ["\n\n".join(message["content"] for message in messages) for messages in conversations]
+        )
+        bos = self.inner.bos_token_id
+        wants_bos = bos is not None and self.inner("a")["input_ids"][0] == bos
+        return [(bos, *ids) if wants_bos and ids[:1] != (bos,) else ids for ids in texts]
+
+    def _rendered(self, conversations: Sequence[Messages], options: Mapping[str, Any]) -> list[str]:
+        for name in options:
+            if name not in str(self.inner.chat_template):
+                raise UsageError(
+                    f"template_options sets {name!r}, but the model's chat template never reads it."
+                )
+        try:
+            chats = [[dict(message) for message in messages] for messages in conversations]
+            return list(
+                self.inner.apply_chat_template(chats, tokenize=False, add_generation_prompt=True, **options)
+            )
+        except Exception as error:  # A template may raise anything.
+            raise UsageError(f"the model's chat template refuses these prompts: {error}") from None
+
+    def encode(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
+        """Ids without any added special token."""
+        encoded = self.inner(
+            list(texts), add_special_tokens=False, verbose=False, return_attention_mask=False
+        )
+        return [tuple(ids) for ids in encoded["input_ids"]]
+
+    def decode(self, sequences: Sequence[Sequence[int]], special_tokens: bool = False) -> list[str]:
+        if not special_tokens:
+            sequences = [ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids for ids in sequences]
+        return [
+            self.inner.decode(
+                list(ids), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
+            )
+            for ids in sequences
+        ]

@@ -1,0 +1,41 @@
+"""How much of a model is quantized."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from fp4rl.nn.weight import QuantizedLayer
+
+
+@dataclass(frozen=True)
+class Coverage:
+    total_parameters: int
+    by_format: dict[str, int]
+    """Parameters held in each format other than BF16."""
+    recipes: dict[str, str]
+    """The recipe's name for each layer that has one."""
+
+    @property
+    def quantized_parameters(self) -> int:
+        return sum(self.by_format.values())
+
+    @property
+    def share(self) -> float:
+        return self.quantized_parameters / max(self.total_parameters, 1)
+
+    def __str__(self) -> str:
+        formats = ", ".join(f"{count:,} in {name.upper()}" for name, count in self.by_format.items())
+        return f"{self.share:.1%} of {self.total_parameters:,} weights quantized" + (
+            f" ({formats})" if formats else ""
+        )
+
+
+def coverage(model: torch.nn.Module) -> Coverage:
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLayer)}
+    by_format: Counter[str] = Counter()
+    for layer in {id(layer.weight): layer for layer in layers.values()}.values():
+        if layer.recipe.weight.format != "bf16":
+            by_format[layer.recipe.weight.format] += layer.weight.numel()
+    total = sum(parameter.numel() for parameter in model.parameters())
+    return Coverage(total, dict(by_format), {name: layer.recipe.name for name, layer in layers.items()})

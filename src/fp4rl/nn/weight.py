@@ -1,0 +1,98 @@
+"""What every quantized layer has: a master weight, a recipe, and the weight's quantized form."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends import Backend, BackendName, Dispatch, Quantized, get_backend
+from fp4rl.errors import UsageError
+from fp4rl.nn.activation import Activation, InputForm, input_form, quantize_input
+from fp4rl.nn.product import Plan, product
+from fp4rl.recipes import Recipe, RecipeLike, get_recipe
+
+_INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class QuantizedLayer(torch.nn.Module):
+    """A layer quantizes its weight at each call, so it sees every update, until sync() takes that over."""
+
+    weight: Tensor
+    recipe: Recipe
+    synced: Quantized | None = None
+    """The buffers that sync() writes and every later call reads."""
+    accumulates_in_place = False
+    """Add the weight gradient straight into .grad, unseen by autograd's hooks."""
+
+    def configure(self, recipe: RecipeLike, backend: BackendName | Backend, name: str) -> None:
+        self.recipe = get_recipe(recipe)
+        self.recipe.check_shape(name, self.weight.shape[-1], self.weight.shape[-2])
+        self.backend_choice = backend
+        self.synced = None
+
+    def backend_on(self, device: torch.device) -> Backend:
+        choice = self.backend_choice
+        return get_backend(choice, device) if isinstance(choice, str) else choice
+
+    def shared_amax(self) -> Tensor | None:
+        """The outer maximum, for a layer that shares one with others."""
+        return None
+
+    @torch.no_grad()
+    def sync(self, changed: Tensor | None = None, master: Tensor | None = None) -> None:
+        """Quantize the weight (or `master`) in place. The number of FP4 codes that change is added to `changed`."""
+        master = self.weight if master is None else master
+        operand = self.recipe.weight
+        if operand.format == "bf16" and self.synced is None:
+            self.synced = Quantized(master.to(torch.bfloat16, copy=True))
+            return
+        self.synced = self.backend_on(master.device).quantize(
+            master,
+            operand,
+            pack=operand.format == "nvfp4",
+            amax=self.shared_amax(),
+            out=self.synced,
+            changed=None if self.synced is None else changed,
+        )
+
+    def quantized_weight(self) -> Quantized:
+        if self.synced is not None:
+            return self.synced
+        backend = self.backend_on(self.weight.device)
+        pack = torch.is_grad_enabled() and not self.recipe.weight.fits_e4m3
+        return backend.quantize(self.weight.detach(), self.recipe.weight, pack=pack, amax=self.shared_amax())
+
+    def input_form(self, device: torch.device) -> InputForm:
+        learns = torch.is_grad_enabled() and self.weight.requires_grad
+        return input_form(self.recipe, self.backend_on(device), learns)
+
+    def quantize_input(self, x: Tensor) -> Activation:
+        """Quantize [tokens, features] once, for this layer and any other with the same recipe."""
+        return quantize_input(x, self.input_form(x.device), self.backend_on(x.device))
+
+    def project(
+        self, x: Activation, dtype: torch.dtype | None = None, dispatch: Dispatch | None = None
+    ) -> Tensor:
+        """The product for an input that is already quantized. `dtype` defaults to the input's."""
+        accumulator = self.weight if self.accumulates_in_place else None
+        plan = Plan(self.recipe, self.backend_on(x.handle.device), dispatch, accumulator)
+        bias = cast(Tensor | None, getattr(self, "bias", None))
+        return product(x, self.weight, self.quantized_weight(), bias, plan, dtype or x.handle.dtype)
+
+    def as_rows(self, x: Tensor, width: int) -> Tensor:
+        """Check an input [..., width] and flatten it. Under autocast it takes the autocast dtype."""
+        if x.dim() == 0 or x.shape[-1] != width or x.dtype not in _INPUT_DTYPES:
+            raise UsageError(
+                f"the input is {x.dtype} of shape {tuple(x.shape)}, but {type(self).__name__} needs float32, "
+                f"bfloat16 or float16 with a last dimension of {width}."
+            )
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        return x.reshape(-1, width)
+
+
+def sync_weights(model: torch.nn.Module, changed: Tensor | None = None) -> None:
+    """Quantize every layer's weight once, in place. From then on, call this again after each update."""
+    for layer in model.modules():
+        if isinstance(layer, QuantizedLayer):
+            layer.sync(changed)

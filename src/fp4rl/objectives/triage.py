@@ -1,0 +1,40 @@
+"""TRIAGE's gate and repair (arXiv 2610.07043), with the paper's settings."""
+
+import torch
+from torch import Tensor
+
+from fp4rl.objectives.tokens import REPAIR_SEGMENT, Tokens, segment_sums
+
+GATE_SEGMENT = 64
+_SEVERE_MEAN, _SEVERE_WEIGHT = -1.5, 0.1
+_MILD_MEAN, _MILD_WEIGHT = -0.5, 0.3
+TAIL_GAP, _TAIL_TOKENS = -6.0, 2
+_REPAIR_MARGIN, _REPAIR_BETA_SQUARED = 0.03, 0.0005
+
+
+def segment_means(values: Tensor, mask: Tensor, length: int) -> Tensor:
+    return segment_sums(values, length) / segment_sums(mask, length).clamp(min=1)
+
+
+def gate_weights(tokens: Tokens) -> Tensor:
+    """Below 1 for tokens with a negative gap, in segments of bad responses where the gap is deep."""
+    gap = tokens.gap
+    mean = segment_means(gap, tokens.mask, GATE_SEGMENT)
+    by_mean = (
+        torch.ones_like(mean)
+        .masked_fill(mean < _MILD_MEAN, _MILD_WEIGHT)
+        .masked_fill(mean < _SEVERE_MEAN, _SEVERE_WEIGHT)
+    )
+    tail_tokens = segment_sums((gap < TAIL_GAP).to(gap.dtype), GATE_SEGMENT)
+    by_tail = 1 - (1 - _SEVERE_WEIGHT) * (tail_tokens / _TAIL_TOKENS).clamp(max=1)
+    weights = torch.minimum(by_mean, by_tail).repeat_interleave(GATE_SEGMENT, dim=1)[:, : gap.shape[1]]
+    return torch.where((tokens.advantages < 0) & (gap < 0), weights, 1)
+
+
+def repair_penalties(tokens: Tokens) -> Tensor:
+    """[B, segments]: pulls the learner back up where a good response's live gap has sunk."""
+    mean = segment_means(tokens.logprobs - tokens.sampler_logprobs, tokens.mask, REPAIR_SEGMENT)
+    depth = (-_REPAIR_MARGIN - mean).clamp(min=0)
+    # β²(√(1 + (u/β)²) − 1), written so that a small u does not cancel away.
+    penalties = depth.square() / ((1 + depth.square() / _REPAIR_BETA_SQUARED).sqrt() + 1)
+    return torch.where(tokens.advantages > 0, penalties, 0)

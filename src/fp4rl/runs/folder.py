@@ -1,0 +1,147 @@
+"""A run's folder: its settings, its logs and the places of its checkpoints."""
+
+import fcntl
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from fp4rl.errors import UsageError
+from fp4rl.runs.atomic import PARTIAL, remove_folder, require_unused, write_atomically
+
+FORMAT_VERSION = 1
+METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
+_LOCK = ".lock"
+
+
+def require_known_version(path: Path, contents: Mapping[str, Any]) -> None:
+    version = contents.get("format_version")
+    if version != FORMAT_VERSION:
+        newer = isinstance(version, int) and version > FORMAT_VERSION
+        fix = "Upgrade fp4rl." if newer else "It was not written by fp4rl, or is damaged."
+        raise UsageError(
+            f"{path} has format_version {version!r}, but this version reads {FORMAT_VERSION}. {fix}"
+        )
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """Strict JSON, in which a non-finite number is null."""
+    try:
+        return json.dumps(row, allow_nan=False) + "\n"
+    except ValueError:
+        return json.dumps(_without_nan(dict(row))) + "\n"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.model = self.path / "model"
+        self._lock: IO[str] | None = None
+
+    def exists(self) -> bool:
+        return (self.path / "config.json").exists()
+
+    def require_new(self) -> None:
+        if self.exists():
+            raise UsageError(
+                f"out is {str(self.path)!r}, but that folder already holds a run or a model. "
+                "Add --resume to continue a run, or choose another folder."
+            )
+        # A run may sit beside its own warm start, and beside what a start that died at once left behind.
+        leftovers = {_LOCK, "config.json" + PARTIAL, "warmstart"}
+        if not (self.path.is_dir() and {entry.name for entry in self.path.iterdir()} <= leftovers):
+            require_unused(self.path)
+
+    def lock(self) -> None:
+        """Become the only writer. The system releases the lock when the process ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        handle = (self.path / _LOCK).open("w")
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            handle.close()
+            raise UsageError(
+                f"another process is writing to {self.path}. Stop it, or choose another folder."
+            ) from None
+        self._lock = handle
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+            self._lock = None
+
+    def read_config(self) -> dict[str, Any]:
+        path = self.path / "config.json"
+        try:
+            config = json.loads(path.read_text(encoding="utf-8"))
+        except FileNotFoundError:
+            raise UsageError(f"{self.path} holds no run: it has no config.json.") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise UsageError(f"{path} cannot be read: {error}") from None
+        require_known_version(path, config if isinstance(config, dict) else {})
+        return dict(config)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_atomically(
+            self.path / "config.json",
+            json.dumps({"format_version": FORMAT_VERSION, **config}, indent=2) + "\n",
+        )
+
+    def append(self, log: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        with (self.path / log).open("a", encoding="utf-8") as file:
+            file.writelines(map(json_line, rows))
+
+    def rows(self, log: str) -> Iterator[dict[str, Any]]:
+        """A log's rows, without a last line that is still being written."""
+        path = self.path / log
+        if not path.exists():
+            return
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    if line.endswith(b"\n"):
+                        yield dict(json.loads(line))
+                except (ValueError, TypeError) as error:
+                    raise UsageError(f"{path}, line {number}, is damaged: {error}") from None
+
+    def flushed_log_sizes(self) -> dict[str, int]:
+        """Put the logs on disk and return their lengths, for a checkpoint to remember."""
+        sizes = {}
+        for log in (METRICS, ROLLOUTS):
+            if (self.path / log).exists():
+                with (self.path / log).open("ab") as file:
+                    os.fsync(file.fileno())
+                    sizes[log] = file.tell()
+        return sizes
+
+    def rewind_logs(self, sizes: Mapping[str, int]) -> None:
+        """Drop the rows of steps that will be run again."""
+        for log in (METRICS, ROLLOUTS):
+            path = self.path / log
+            if path.exists() and path.stat().st_size > sizes.get(log, 0):
+                os.truncate(path, sizes.get(log, 0))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    def checkpoints(self) -> list[Path]:
+        """The whole ones, oldest first."""
+        found = [
+            path for path in self.path.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)
+        ]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def prune_checkpoints(self, keep: int) -> None:
+        for path in [*self.path.glob(f"checkpoints/*{PARTIAL}"), *self.checkpoints()[:-keep]]:
+            remove_folder(path)

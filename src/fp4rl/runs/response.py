@@ -1,0 +1,22 @@
+"""What the sampler hands to the learner."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    prompt_ids: tuple[int, ...]
+    token_ids: NDArray[np.int64]
+    """The sampled ids, with the EOS that ended them. They are never re-tokenized."""
+    sampler_logprobs: NDArray[np.float32]
+    finished: bool = True
+    """Whether an EOS ended it, rather than the length limit."""
+    weight_version: int = 0
+    routes: NDArray[np.int16] | None = None
+    """The sampler's experts for every input position, prompt included: [positions, expert layers, top_k]."""
+
+    def __len__(self) -> int:
+        return len(self.token_ids)

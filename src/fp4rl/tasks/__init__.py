@@ -1,0 +1,24 @@
+"""Problems, prompts, grading and rewards."""
+
+from fp4rl.tasks.grading import Grade, Verdict, grade, judge
+from fp4rl.tasks.loading import DataSet, load_data, load_problems
+from fp4rl.tasks.problem import Problem
+from fp4rl.tasks.prompts import Prompt, PromptSettings, load_prompts
+from fp4rl.tasks.rewards import Reward, RewardError, load_reward
+
+__all__ = [
+    "DataSet",
+    "Grade",
+    "Problem",
+    "Prompt",
+    "PromptSettings",
+    "Reward",
+    "RewardError",
+    "Verdict",
+    "grade",
+    "judge",
+    "load_data",
+    "load_problems",
+    "load_prompts",
+    "load_reward",
+]

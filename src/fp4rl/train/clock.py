@@ -1,0 +1,33 @@
+"""Wall time by phase."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+
+
+class Clock:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.phases: dict[str, float] = defaultdict(float)
+        self._start = self._now()
+
+    def _now(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = self._now()
+        with torch.profiler.record_function(f"fp4rl.{name}"):
+            yield
+            self.phases[name] += self._now() - start
+
+    def times(self) -> dict[str, float]:
+        """Each phase's seconds, and as time_step all that has passed."""
+        return {f"time_{name}": seconds for name, seconds in self.phases.items()} | {
+            "time_step": self._now() - self._start
+        }

@@ -1,0 +1,119 @@
+"""The settings of a training run."""
+
+from dataclasses import dataclass
+
+from fp4rl.errors import UsageError, require, require_at_least
+from fp4rl.models.settings import ModelSettings
+from fp4rl.objectives import LossSettings
+from fp4rl.recipes import Recipe, get_recipe
+from fp4rl.tasks import PromptSettings
+from fp4rl.train.optimizer import OptimizerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RunSettings:
+    data: str | None = None
+    """A file of problems, or `arithmetic`."""
+    out: str | None = None
+    """The run's folder."""
+    sampler_recipe: str | None = None
+    """The sampler's recipe, if not the learner's. The gap is then not zero."""
+    steps: int = 100
+    prompts_per_step: int = 16
+    group_size: int = 16
+    """Responses for each prompt."""
+    max_new_tokens: int = 512
+    temperature: float = 1.0
+    """Applies to sampler and learner alike."""
+    top_p: float = 1.0
+    """Must be 1 in training."""
+    top_k: int = 0
+    """Must be 0 in training."""
+    seed: int = 0
+    reward: str = "math"
+    """math, package.module:function or file.py:function, with TRL's signature."""
+    reward_timeout: float = 600.0
+    """Seconds that one step's rewards may take."""
+    scale_advantages: bool = True
+    """Divide advantages by their group's standard deviation. Dr. GRPO does not."""
+    resample_rounds: int = 0
+    """DAPO's dynamic sampling: drop groups whose rewards are all equal, and sample again up to this often."""
+    overlong_penalty: bool = False
+    """DAPO's length penalty, which falls to -1 over the last fifth of max_new_tokens."""
+    mask_truncated: bool = False
+    """Leave responses that hit the length limit out of the loss."""
+    updates_per_rollout: int = 1
+    """Optimizer steps for each rollout, each on its own share of the groups."""
+    routing_replay: bool = False
+    """Make the learner use the experts that the sampler chose."""
+    micro_batch_tokens: int | None = None
+    """Tokens in a micro-batch. By default 4,096 on a CPU, and as many as fit on a GPU."""
+    recompute: bool | None = None
+    """Recompute layers in the backward pass. By default, only for a micro-batch that would not fit."""
+    max_batch: int = 256
+    """The most responses that are decoded at once."""
+    cache_tokens: int | None = None
+    """The KV cache's size. By default what a step needs, within free memory."""
+    eval_data: tuple[str, ...] = ()
+    """Sets of problems to evaluate on at the start, at the end and every eval_every steps."""
+    eval_every: int = 0
+    eval_samples: int = 1
+    """Responses for each evaluation problem."""
+    eval_temperature: float = 0.0
+    """0 is greedy."""
+    save_every: int = 50
+    """Steps between checkpoints. The last step is always saved."""
+    keep_checkpoints: int = 2
+    save_rollouts: bool = False
+    """Write every response to rollouts.jsonl."""
+    resume: bool = False
+    """Continue the run in `out` from its last checkpoint."""
+    allow_changes: bool = False
+    """With resume, accept settings that alter the run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings, ModelSettings):
+    """Train a language model with GRPO."""
+
+    def __post_init__(self) -> None:
+        for part in (ModelSettings, PromptSettings, LossSettings, OptimizerSettings):
+            part.__post_init__(self)
+        if self.sampler_recipe:
+            self.check_recipe("sampler_recipe", self.sampler_recipe)
+        require_at_least(
+            self, 1, "steps", "prompts_per_step", "max_new_tokens", "updates_per_rollout", "eval_samples"
+        )
+        require_at_least(self, 1, "micro_batch_tokens", "max_batch", "cache_tokens", "keep_checkpoints")
+        require_at_least(self, 0, "seed", "resample_rounds", "eval_every", "eval_temperature", "save_every")
+        require(self.seed < 2**63, "seed", self.seed, "be below 2^63")
+        require(self.reward_timeout > 0, "reward_timeout", self.reward_timeout, "be above 0")
+        require(
+            self.group_size >= 2, "group_size", self.group_size, "be at least 2: advantages compare responses"
+        )
+        rule = f"be at most prompts_per_step ({self.prompts_per_step})"
+        require(
+            self.updates_per_rollout <= self.prompts_per_step,
+            "updates_per_rollout",
+            self.updates_per_rollout,
+            rule,
+        )
+        require(
+            not self.eval_every or bool(self.eval_data),
+            "eval_every",
+            self.eval_every,
+            "come with --eval-data",
+        )
+        rule = "be above 0: greedy responses are all the same and have no gradient"
+        require(0 < self.temperature < float("inf"), "temperature", self.temperature, rule)
+        for field, neutral in (("top_p", 1), ("top_k", 0)):
+            if getattr(self, field) != neutral:
+                raise UsageError(
+                    f"{field} is {getattr(self, field)}, but training needs {neutral}: a cut distribution would look "
+                    f"like a gap. Remove --{field.replace('_', '-')}."
+                )
+
+    def recipes(self) -> tuple[Recipe, Recipe]:
+        """The learner's and the sampler's. The cache is the sampler's, so both carry its format."""
+        sampler = self.with_cache(self.sampler_recipe)
+        return get_recipe(self.recipe).replace(kv_cache=sampler.kv_cache), sampler

@@ -1,0 +1,118 @@
+"""Collecting a step's responses, rewards and advantages."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fp4rl.evaluation import attempts_of
+from fp4rl.models import Tokenizer
+from fp4rl.objectives import group_advantages, overlong_penalty
+from fp4rl.runs import Response
+from fp4rl.tasks import Prompt, Reward, RewardError
+from fp4rl.tasks.rewards import Attempt, Rewards
+from fp4rl.train.clock import Clock
+from fp4rl.train.engine import Engine
+from fp4rl.train.interrupts import OutOfTime, time_limit
+from fp4rl.train.order import DataOrder
+
+
+@dataclass(frozen=True)
+class Sample:
+    response: Response
+    text: str
+    reward: float
+    """Before any length penalty. NaN if the reward function gave None."""
+    advantage: float
+    extras: dict[str, Any] = field(default_factory=dict)
+
+
+def _has_signal(group: Sequence[Sample]) -> bool:
+    return any(sample.advantage for sample in group)
+
+
+def _mean(values: Sequence[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return sum(known) / len(known) if known else math.nan
+
+
+class Collector:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, prompts: Sequence[Prompt], reward: Reward
+    ) -> None:
+        self.engine, self.config = engine, engine.config
+        self.tokenizer, self.prompts, self.reward = tokenizer, prompts, reward
+        self.order = DataOrder(len(prompts), self.config.seed)
+
+    def collect(self, step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
+        """The samples to learn from, and metrics over everything that was sampled."""
+        config = self.config
+        seen: Counter[tuple[int, ...]] = Counter()
+        groups: list[list[Sample]] = []
+        logged: list[dict[str, float]] = []
+        for _ in range(1 + config.resample_rounds):
+            prompts = [self.prompts[index] for index in self.order.take(config.prompts_per_step)]
+            with clock.phase("rollout"):
+                responses = self.engine.rollout([prompt.ids for prompt in prompts], step, seen)
+            with clock.phase("reward"):
+                attempts = attempts_of(prompts, responses, self.tokenizer)
+                rewards = self._rewards(attempts, step)
+                groups += self._groups(responses, attempts, rewards)
+                logged.append(rewards.metrics)
+            if sum(map(_has_signal, groups)) >= config.prompts_per_step:
+                break
+        informative = list(filter(_has_signal, groups))
+        # If no group has signal, the first round is still scored, so that its gap is measured.
+        kept = (informative if config.resample_rounds and informative else groups)[: config.prompts_per_step]
+        everything = list(itertools.chain(*groups))
+        metrics = {
+            "reward": _mean([sample.reward for sample in everything]),
+            "response_length": _mean([len(sample.response) for sample in everything]),
+            "truncated_share": _mean([not sample.response.finished for sample in everything]),
+            "groups_sampled": len(groups),
+            "groups_with_signal": len(informative),
+        }
+        metrics |= {
+            name: _mean([row.get(name, math.nan) for row in logged]) for row in logged for name in row
+        }
+        return list(itertools.chain(*kept)), metrics
+
+    def _rewards(self, attempts: Sequence[Attempt], step: int) -> Rewards:
+        try:
+            with time_limit(self.config.reward_timeout):
+                return self.reward(attempts, step - 1, self.config.steps)
+        except OutOfTime:
+            raise RewardError(
+                f"the reward function {self.config.reward} did not return within {self.config.reward_timeout:g} "
+                "seconds. Fix what it waits for, or raise --reward-timeout."
+            ) from None
+
+    def _groups(
+        self, responses: Sequence[Response], attempts: Sequence[Attempt], rewards: Rewards
+    ) -> list[list[Sample]]:
+        config = self.config
+        shaped = torch.tensor(rewards.values, dtype=torch.float64)
+        if config.overlong_penalty:
+            shaped += overlong_penalty(
+                torch.tensor([len(response) for response in responses]), config.max_new_tokens
+            )
+        advantages = (
+            group_advantages(shaped.view(-1, config.group_size), config.scale_advantages).flatten().tolist()
+        )
+        samples = [
+            Sample(
+                response,
+                attempts[index].text,
+                rewards.values[index],
+                advantages[index],
+                {name: values[index] for name, values in rewards.extras.items() if index < len(values)},
+            )
+            for index, response in enumerate(responses)
+        ]
+        return [
+            samples[start : start + config.group_size] for start in range(0, len(samples), config.group_size)
+        ]

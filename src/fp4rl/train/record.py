@@ -1,0 +1,108 @@
+"""What config.json says about a run, and what may differ when the run is resumed."""
+
+import dataclasses
+import hashlib
+import json
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fp4rl
+from fp4rl.errors import UsageError
+from fp4rl.recipes import get_recipe, recipe_names, register_recipe
+from fp4rl.runs import RunFolder
+from fp4rl.tasks import Problem
+from fp4rl.train.config import TrainConfig
+from fp4rl.train.settings_file import typed_settings
+
+_NOT_SETTINGS = ("format_version", "recipes", "data_fingerprint", "versions", "hardware")
+_PER_INVOCATION = ("resume", "allow_changes")
+# The data is compared by its contents, so the file may move.
+_FREE_TO_CHANGE = {
+    *_PER_INVOCATION,
+    *("out", "data", "steps", "reward_timeout", "save_every", "keep_checkpoints", "save_rollouts"),
+    *("micro_batch_tokens", "recompute", "max_batch", "cache_tokens", "device"),
+    *("eval_data", "eval_every", "eval_samples", "eval_temperature"),
+}
+
+
+def versions() -> dict[str, str]:
+    found = {"fp4rl": fp4rl.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("triton", "transformers"):
+        found |= {package: distribution.version for distribution in metadata.distributions(name=package)}
+    return found
+
+
+def hardware_name(device: torch.device) -> str:
+    return (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"CPU, {torch.get_num_threads()} threads"
+    )
+
+
+def _absolute(place: str | None) -> str | None:
+    return str(Path(place).expanduser().resolve()) if place and Path(place).expanduser().exists() else place
+
+
+def resolved(config: TrainConfig) -> TrainConfig:
+    """With the automatic choices made, and with paths that hold from any folder."""
+    device, backend = config.hardware()
+    reward_file, _, function = config.reward.rpartition(":")
+    changes: dict[str, Any] = {
+        "model": _absolute(config.model),
+        "data": _absolute(config.data),
+        "eval_data": tuple(map(_absolute, config.eval_data)),
+        "reward": f"{_absolute(reward_file)}:{function}" if reward_file.endswith(".py") else config.reward,
+        "kv_cache": config.recipes()[1].kv_cache,
+        "backend": backend.name,
+        "device": str(device),
+    }
+    return dataclasses.replace(config, **changes)
+
+
+def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, Any]:
+    settings = {
+        name: value for name, value in dataclasses.asdict(config).items() if name not in _PER_INVOCATION
+    }
+    names = filter(None, (config.recipe, config.sampler_recipe))
+    contents = json.dumps([(problem.key, problem.label) for problem in problems]).encode()
+    return settings | {
+        "recipes": {name: dataclasses.asdict(get_recipe(name)) for name in names},
+        "data_fingerprint": hashlib.sha256(contents).hexdigest(),
+        "versions": versions(),
+        "hardware": hardware_name(torch.device(config.device)),
+    }
+
+
+def stored_settings(run: RunFolder) -> dict[str, Any]:
+    """A run's settings as arguments for TrainConfig. Its own recipes become known by their names."""
+    record = run.read_config()
+    recipes = record.get("recipes")
+    for name, recipe in recipes.items() if isinstance(recipes, dict) else ():
+        if name not in recipe_names():
+            register_recipe(recipe)
+    settings = {name: value for name, value in record.items() if name not in _NOT_SETTINGS}
+    return typed_settings(TrainConfig, settings, str(run.path / "config.json")) | {"out": str(run.path)}
+
+
+def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]) -> None:
+    before, stored = TrainConfig(**stored_settings(run)), run.read_config()
+    changes = [
+        f"{name} was {getattr(before, name)!r} and is now {value!r}"
+        for name, value in dataclasses.asdict(config).items()
+        if name not in _FREE_TO_CHANGE and value != getattr(before, name)
+    ]
+    if record["data_fingerprint"] != stored.get("data_fingerprint"):
+        changes.append(f"data ({config.data}) holds other problems than before")
+    for name, recipe in stored.get("recipes", {}).items():
+        if name in record["recipes"] and get_recipe(recipe) != get_recipe(name):
+            changes.append(f"recipe {name!r} is defined differently")
+    if changes and not config.allow_changes:
+        raise UsageError(
+            f"resuming would alter the run: {'; '.join(changes)}. Undo that, or add --allow-changes."
+        )

@@ -1,0 +1,81 @@
+"""Settings from a YAML file, checked against a dataclass's types."""
+
+import dataclasses
+import json
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from fp4rl.errors import UsageError, require_choice, suggestion
+from fp4rl.recipes import register_recipe
+
+_RECIPE_FIELDS = ("recipe", "sampler_recipe")
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    try:
+        contents = yaml.safe_load(Path(path).read_bytes())
+    except OSError as error:
+        raise UsageError(f"config is {str(path)!r}, but that cannot be read: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(contents, dict | None):
+        raise UsageError(f"{path} must hold settings as `name: value` lines.")
+    return contents or {}
+
+
+def _number(value: Any, kind: type) -> Any:
+    """YAML 1.1 reads 1e-6 as text."""
+    number = float(value) if isinstance(value, str) else value
+    if type(number) not in (int, float) or (kind is int and number != int(number)):
+        raise ValueError
+    return kind(number)
+
+
+def _converted(field: str, value: Any, kind: Any) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _converted(field, value, arguments[0])
+    if origin is Literal:
+        require_choice(field, value, arguments)
+        return value
+    if origin is tuple:
+        if isinstance(value, Mapping):
+            value = [f"{name}={json.dumps(entry, default=str)}" for name, entry in value.items()]
+        return tuple(
+            _converted(field, entry, arguments[0])
+            for entry in (value if isinstance(value, list | tuple) else [value])
+        )
+    try:
+        if kind in (int, float):
+            return _number(value, kind)
+    except (ValueError, OverflowError):
+        pass
+    if type(value) is not kind:
+        raise UsageError(f"{field} is {value!r:.80}, but must be {_TYPE_NAMES[kind]}.")
+    return value
+
+
+def typed_settings(kind: type, values: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """`values` as arguments for the dataclass `kind`. A recipe written out in full is registered."""
+    hints = typing.get_type_hints(kind)
+    names = [field.name for field in dataclasses.fields(kind)]
+    settings = {}
+    for key, value in values.items():
+        name = str(key).replace("-", "_")
+        if name not in names:
+            raise UsageError(f"{source} sets {key!r}, but there is no such setting.{suggestion(name, names)}")
+        if name in settings:
+            raise UsageError(f"{source} sets {name} twice. Remove one.")
+        try:
+            if name in _RECIPE_FIELDS and isinstance(value, Mapping):
+                value = register_recipe(value).name
+            settings[name] = _converted(name, value, hints[name])
+        except UsageError as error:
+            raise UsageError(f"in {source}, {error}") from None
+    return settings

@@ -1,0 +1,209 @@
+"""Supervised training on worked solutions, of a given model or of a fresh small one."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fp4rl.errors import Fp4rlError, UsageError, require, require_at_least, required
+from fp4rl.evaluation import evaluate
+from fp4rl.learner import Learner
+from fp4rl.models import Decoder, Tokenizer, find_model, load_model, save_model
+from fp4rl.models.fresh import small_qwen3, train_tokenizer
+from fp4rl.models.settings import ModelSettings
+from fp4rl.runs import Response
+from fp4rl.runs.atomic import building_folder, require_unused
+from fp4rl.runs.folder import json_line
+from fp4rl.sampler import Sampler, Sampling
+from fp4rl.tasks import DataSet, Problem, Prompt, PromptSettings, load_prompts
+from fp4rl.train import banner
+from fp4rl.train.engine import seeded
+from fp4rl.train.optimizer import Optimizer, OptimizerSettings
+from fp4rl.train.order import DataOrder
+
+_CHECKED_SAMPLES = 256
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmStartConfig(OptimizerSettings, PromptSettings, ModelSettings):
+    """Train on worked solutions, and write a Hugging Face folder. Without --model, start a small Qwen3."""
+
+    data: str | None = None
+    """A file of problems, or `arithmetic`. A problem without a solution is answered with its label."""
+    out: str | None = None
+    """The new model's folder. It also gets problems.jsonl, the problems that were used."""
+    steps: int = 1000
+    batch_size: int = 64
+    lr: float = 0.0
+    """The learning rate. 0 chooses 1.5e-3 for a fresh model and 2e-5 for a given one."""
+    warmup_steps: int = 20
+    seed: int = 0
+    target_accuracy: float | None = None
+    """Stop once this share of sampled answers to the training problems is right."""
+    check_every: int = 20
+    """Steps between checks of the accuracy."""
+    max_problems: int | None = None
+    """Use only the first so many problems that meet the length limits."""
+    min_solution_tokens: int = 1
+    max_solution_tokens: int = 1024
+    """Problems whose solution, EOS included, is outside these limits are skipped."""
+    micro_batch_tokens: int | None = None
+    layers: int = 4
+    """A fresh model's depth."""
+    width: int = 256
+    """A fresh model's width."""
+    vocab_size: int = 2048
+    """The most tokens in a fresh model's tokenizer."""
+    experts: int = 0
+    """Make the fresh model a mixture of this many experts."""
+    experts_per_token: int = 2
+
+    def __post_init__(self) -> None:
+        for part in (ModelSettings, PromptSettings, OptimizerSettings):
+            part.__post_init__(self)
+        require_at_least(self, 1, "steps", "batch_size", "check_every", "max_problems", "max_solution_tokens")
+        require_at_least(self, 1, "micro_batch_tokens", "layers", "experts_per_token")
+        require_at_least(self, 0, "seed", "experts")
+        require(
+            0 <= (self.target_accuracy or 0) <= 1, "target_accuracy", self.target_accuracy, "be from 0 to 1"
+        )
+        for field in ("layers", "width", "vocab_size", "experts", "experts_per_token"):
+            if self.model and getattr(self, field) != getattr(WarmStartConfig, field):
+                raise UsageError(f"{field} shapes a fresh model, but model is set too. Remove one of them.")
+
+
+def _target(problem: Problem) -> str:
+    """GSM8K's solutions hold notes for a calculator, which the model does not have."""
+    return _CALCULATOR_NOTE.sub("", problem.solution) if problem.solution else f"\\boxed{{{problem.label}}}"
+
+
+class WarmStart:
+    """Construction checks and loads everything, and writes nothing."""
+
+    def __init__(self, config: WarmStartConfig, notify: Callable[[str], None] = print) -> None:
+        self.config, self.notify = config, notify
+        self.out = Path(required("out", config.out)).expanduser().resolve()
+        require_unused(self.out)
+        data = config.load(required("data", config.data))
+        with seeded(config.seed, "start"):
+            self.tokenizer, self.model = (
+                self._given_model(config.model) if config.model else self._fresh_model(data)
+            )
+        self.prompts, self.examples = self._examples(data)
+        lr = config.lr or (2e-5 if config.model else 1.5e-3)
+        settings = {name: getattr(config, name) for name in OptimizerSettings.__dataclass_fields__}
+        self.optimizer = Optimizer(self.model, OptimizerSettings(**settings | {"lr": lr}))
+        self.learner = Learner(self.model, micro_batch_tokens=config.micro_batch_tokens)
+        self.sampler = Sampler(self.model, _CHECKED_SAMPLES)
+
+    def _given_model(self, name: str) -> tuple[Tokenizer, Decoder]:
+        folder = find_model(name)
+        return Tokenizer.load(folder), load_model(folder, self.config.with_cache(), *self.config.hardware())
+
+    def _fresh_model(self, data: DataSet) -> tuple[Tokenizer, Decoder]:
+        config = self.config
+        prompts = (message["content"] for problem in data.problems for message in config.messages(problem))
+        tokenizer = train_tokenizer([*prompts, *map(_target, data.problems)], config.vocab_size)
+        shape = small_qwen3(tokenizer, config.layers, config.width, config.experts, config.experts_per_token)
+        return tokenizer, Decoder(shape, config.with_cache(), *config.hardware()).randomize(
+            config.seed, deviation=0.03
+        )
+
+    def _examples(self, data: DataSet) -> tuple[list[Prompt], list[Response]]:
+        config, positions = self.config, self.model.config.max_positions
+        if not self.tokenizer.stop_ids:
+            raise UsageError(
+                "the model has no EOS token, so it cannot be taught to stop. Set eos_token_id in its config."
+            )
+        prompts = load_prompts(data, self.tokenizer, config, positions - 1, self.notify)
+        targets = [
+            (*ids, self.tokenizer.stop_ids[0])
+            for ids in self.tokenizer.encode([_target(p.problem) for p in prompts])
+        ]
+        pairs = [
+            (prompt, target)
+            for prompt, target in zip(prompts, targets, strict=True)
+            if config.min_solution_tokens
+            <= len(target)
+            <= min(config.max_solution_tokens, positions - len(prompt.ids))
+        ]
+        limits = f"{config.min_solution_tokens} to {config.max_solution_tokens} tokens, within the model's {positions} positions"
+        if not pairs:
+            raise UsageError(
+                f"no solution has {limits}. Change --min-solution-tokens or --max-solution-tokens."
+            )
+        if len(pairs) < len(prompts):
+            self.notify(
+                f"Skipped {len(prompts) - len(pairs)} of {len(prompts)} problems whose solution does not have {limits}."
+            )
+        pairs = pairs[: config.max_problems]
+        examples = [
+            Response(p.ids, np.array(t, dtype=np.int64), np.zeros(len(t), dtype=np.float32)) for p, t in pairs
+        ]
+        return [prompt for prompt, _ in pairs], examples
+
+    def describe(self) -> list[str]:
+        return [
+            banner.describe_backend(self.model),
+            *banner.describe_model(self.model),
+            f"Data: {len(self.examples):,} problems",
+        ]
+
+    def run(self) -> Iterator[dict[str, Any]]:
+        """Yields each step's metrics, then writes the folder."""
+        config, rows = self.config, []
+        order = DataOrder(len(self.examples), config.seed)
+        for step in range(1, config.steps + 1):
+            with seeded(config.seed, step):
+                row = self._step(step, [self.examples[index] for index in order.take(config.batch_size)])
+            if config.target_accuracy is not None and (
+                step % config.check_every == 0 or step == config.steps
+            ):
+                row["accuracy"] = self._accuracy(step)
+            rows.append(row)
+            yield row
+            if config.target_accuracy is not None and row.get("accuracy", -1) >= config.target_accuracy:
+                break
+        if config.target_accuracy and rows[-1]["accuracy"] < config.target_accuracy:
+            self.notify(
+                f"The accuracy is {rows[-1]['accuracy']:.2f}, short of the target. More --steps may reach it."
+            )
+        self._write(rows)
+
+    def _step(self, step: int, batch: list[Response]) -> dict[str, Any]:
+        tokens = sum(map(len, batch))
+        loss = self.learner.run(batch, lambda _, logprobs: -logprobs.sum() / tokens).loss
+        norm = self.optimizer.gradient_norm()
+        row = {"step": step, "loss": float(loss), "grad_norm": float(norm)}
+        if not math.isfinite(row["loss"] + row["grad_norm"]):
+            raise Fp4rlError(f"the loss or its gradient is not finite at step {step}. Lower --lr.")
+        self.optimizer.step(norm, step)
+        self.model.sync()
+        return row
+
+    def _accuracy(self, step: int) -> float:
+        seed = self.config.seed + step
+        prompts = [self.prompts[index] for index in DataOrder(len(self.prompts), seed).take(_CHECKED_SAMPLES)]
+        room = self.model.config.max_positions - max(len(prompt.ids) for prompt in prompts)
+        sampling = Sampling(min(max(map(len, self.examples)) * 9 // 8 + 1, room), self.tokenizer.stop_ids)
+        return evaluate(self.sampler, self.tokenizer, prompts, sampling, seed=seed).accuracy
+
+    def _write(self, rows: list[dict[str, Any]]) -> None:
+        problems = [
+            {
+                "prompt": p.messages if p.is_chat else p.messages[0]["content"],
+                "label": p.label,
+                "solution": p.solution,
+            }
+            for p, _ in self.prompts
+        ]
+        require_unused(self.out)
+        with building_folder(self.out) as folder:
+            save_model(self.model, self.tokenizer, folder)
+            for name, lines in (("problems.jsonl", problems), ("warmstart.jsonl", rows)):
+                (folder / name).write_text("".join(map(json_line, lines)), encoding="utf-8")
