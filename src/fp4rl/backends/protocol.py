@@ -47,7 +47,7 @@ class Backend(Protocol):
     ) -> Quantized:
         """Quantize [rows, K], or [experts, rows, K] with an outer scale for each expert.
 
-        `pack` also keeps the packed form. `amax` replaces a per-tensor maximum. `out`
+        `pack` also keeps the packed form. `amax` replaces the measured maximum. `out`
         is overwritten in place, and the number of its FP4 codes that change is added to `changed`.
         """
 

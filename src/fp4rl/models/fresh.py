@@ -47,6 +47,18 @@ QWEN3_30B_A3B = (
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 )
 
+SMOLLM2_135M = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+
 
 def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
     """Byte-level BPE with one token for each digit."""

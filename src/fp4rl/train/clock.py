@@ -1,11 +1,18 @@
 """Wall time by phase."""
 
 import contextlib
+import resource
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 class Clock:

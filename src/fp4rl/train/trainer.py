@@ -1,7 +1,6 @@
 """The GRPO loop."""
 
 import dataclasses
-import resource
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from fp4rl.runs.folder import METRICS, ROLLOUTS
 from fp4rl.tasks import RewardError, load_prompts, load_reward
 from fp4rl.train import banner
 from fp4rl.train.checkpoints import Progress, read_progress, restore_optimizer, save_checkpoint
-from fp4rl.train.clock import Clock
+from fp4rl.train.clock import Clock, peak_memory_gib
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.engine import Engine, Update
 from fp4rl.train.experience import Collector, Sample
@@ -165,7 +164,7 @@ class Trainer:
         row = (
             {"step": step} | row | update.metrics | {"codes_changed_share": changed, "skipped_steps": skipped}
         )
-        row |= clock.times() | {"peak_memory_gib": _peak_bytes(engine.model.device) / 2**30} | before
+        row |= clock.times() | {"peak_memory_gib": peak_memory_gib(engine.model.device)} | before
         if step == config.steps or (config.eval_every and step % config.eval_every == 0):
             row |= self._evaluate("accuracy")
         if config.save_rollouts:
@@ -202,12 +201,6 @@ class Trainer:
             ).accuracy
             for name, prompts in self._eval_prompts.items()
         }
-
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def _rollout_rows(step: int, samples: Sequence[Sample], update: Update) -> Iterator[dict[str, Any]]:

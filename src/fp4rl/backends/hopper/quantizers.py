@@ -18,9 +18,14 @@ _SPAN = 2048
 
 
 @triton.jit
+def _own_span(length: tl.tensor, span: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    spans = tl.cdiv(length, span).to(tl.int32)
+    return (tl.program_id(0) // spans).to(tl.int64), (tl.program_id(0) % spans).to(tl.int64) * span
+
+
+@triton.jit
 def _amax_kernel(x: tl.tensor, amax_bits: tl.tensor, length: tl.tensor, span: tl.constexpr) -> None:
-    matrix = tl.program_id(1).to(tl.int64)
-    start = tl.program_id(0).to(tl.int64) * span
+    matrix, start = _own_span(length, span)
     offsets = tl.arange(0, span)
     piece = tl.load(x + matrix * length + start + offsets, offsets < length - start, 0.0).to(tl.float32)
     tl.atomic_max(amax_bits + matrix, tl.max(magnitude_bits(piece)), sem="relaxed")
@@ -30,8 +35,7 @@ def _amax_kernel(x: tl.tensor, amax_bits: tl.tensor, length: tl.tensor, span: tl
 def _quantize_kernel(
     x: tl.tensor, out: Pointers, changed: tl.tensor, length: tl.tensor, span: tl.constexpr, form: tl.constexpr
 ) -> None:
-    matrix = tl.program_id(1).to(tl.int64)
-    start = tl.program_id(0).to(tl.int64) * span
+    matrix, start = _own_span(length, span)
     # Spelled so that the compiler sees whole blocks, and keeps its accesses wide.
     origin = matrix * (length // form.block) * form.block + start
     remaining = tl.minimum(length - start, span).to(tl.int32) // form.block * form.block
@@ -99,9 +103,9 @@ def quantize(
     x = x.contiguous()
     out = allocate(x.shape, operand, pack, x.device) if out is None else out
     by_row = operand.has_outer_scale and operand.outer == "row"
-    if by_row and (x.shape[-1] > MAX_ROW_WIDTH or changed is not None):
+    if by_row and (x.shape[-1] > MAX_ROW_WIDTH or changed is not None or amax is not None):
         # Each row as a matrix of its own: the per-tensor kernels then serve any width.
-        _quantize_matrices(x.view(-1, x.shape[-1]), out, operand, None, changed)
+        _quantize_matrices(x.view(-1, x.shape[-1]), out, operand, amax, changed)
     elif by_row:
         quantize_rows(x, out, operand)
     else:
@@ -117,9 +121,12 @@ def _quantize_matrices(
         out.amax.copy_(amax)
     elif out.amax is not None:
         bits = out.amax.zero_().view(torch.int32)
-        _amax_kernel[(triton.cdiv(length, _AMAX_SPAN), matrices)](flat, bits, length, _AMAX_SPAN, num_warps=8)
-    grid = (triton.cdiv(length, _SPAN), matrices)
-    _quantize_kernel[grid](flat, Pointers(*out), changed, length, _SPAN, encoding(operand), **STABLE)
+        span = min(triton.next_power_of_2(length), _AMAX_SPAN)
+        _amax_kernel[(triton.cdiv(length, span) * matrices,)](flat, bits, length, span, num_warps=max(span // 2048, 1))
+    span = min(triton.next_power_of_2(length), _SPAN)
+    _quantize_kernel[(triton.cdiv(length, span) * matrices,)](
+        flat, Pointers(*out), changed, length, span, encoding(operand), num_warps=max(span // 512, 1), **STABLE
+    )
 
 
 def dequantize(quantized: Quantized) -> Tensor:

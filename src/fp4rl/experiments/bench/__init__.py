@@ -1,0 +1,49 @@
+"""Benchmarks. Each row times us beside its baseline in one run, on random weights at real shapes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fp4rl.errors import require_choice
+from fp4rl.experiments.bench import layers, moe, steps, transformers_baselines
+from fp4rl.experiments.bench.session import BenchConfig, Session
+from fp4rl.experiments.bench.timing import release_memory
+from fp4rl.train.record import hardware_name, versions
+
+
+class Row(NamedTuple):
+    measure: Callable[[Session], dict[str, Any]]
+    meaning: str
+
+
+ROWS = {
+    "baseline": Row(transformers_baselines.baseline, "our BF16 forward and backward against compiled transformers"),
+    "linear": Row(layers.linear, "a layer's projections, quantization included, against cuBLAS BF16"),
+    "decode-linear": Row(layers.decode_linear, "a layer's GEMMs at 16 tokens against cuBLAS BF16"),
+    "decode-linear-128": Row(layers.decode_linear_128, "a layer's GEMMs at 128 tokens against cuBLAS BF16"),
+    "moe": Row(moe.moe_block, "an expert block's forward pass against PyTorch's BF16 grouped GEMM"),
+    "update-bf16-backward": Row(steps.update_bf16_backward, "an update with a BF16 backward pass against BF16"),
+    "update": Row(steps.update, "an update against BF16"),
+    "rollout": Row(steps.rollout, "a rollout against BF16"),
+    "rollout-moe": Row(steps.rollout_moe, "a mixture-of-experts rollout against BF16"),
+    "update-moe": Row(steps.update_moe, "a mixture-of-experts update against BF16"),
+    "step": Row(steps.step, "a whole RL step against BF16"),
+    "step-trl": Row(transformers_baselines.step_trl, "a whole RL step against TRL's, without vLLM"),
+    "sync": Row(steps.sync, "sync's share of a step; lower is better"),
+    "exact-cost": Row(steps.exact_cost, "a step's time over its time without exact mode; lower is better"),
+}
+
+
+def run_rows(names: Sequence[str], config: BenchConfig) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's `value`, with the timings behind it. Rows that time the same work share one measurement."""
+    for name in names:
+        require_choice("a benchmark's name", name, ROWS)
+    session = Session(config)
+    if "step-trl" in names:
+        transformers_baselines.require_trl()
+    about = {"shapes": config.shapes, "hardware": hardware_name(session.device), "versions": versions()}
+    for name in names:
+        yield name, ROWS[name].measure(session) | {"meaning": ROWS[name].meaning} | about
+        release_memory()
+
+
+__all__ = ["ROWS", "BenchConfig", "run_rows"]

@@ -1,0 +1,177 @@
+"""Timing rollouts, updates and whole steps of one arm of a comparison."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp4rl.backends import get_backend
+from fp4rl.experiments.bench.session import Session, Workload
+from fp4rl.experiments.bench.timing import Timing, check, release_memory
+from fp4rl.learner import Learner
+from fp4rl.models import Decoder, ModelConfig, Pass
+from fp4rl.objectives import group_advantages
+from fp4rl.recipes import CacheFormat
+from fp4rl.runs import Response
+from fp4rl.sampler import Sampler, Sampling, group_requests
+from fp4rl.train import Engine, TrainConfig
+from fp4rl.train.clock import Clock, peak_memory_gib
+
+_WARM_UP_TOKENS = 17
+
+
+class Arm(NamedTuple):
+    recipe: str
+    exact: bool = True
+    kv_cache: CacheFormat | None = None
+
+    def __str__(self) -> str:
+        return self.recipe + (" with an FP8 cache" if self.kv_cache else "") + ("" if self.exact else ", not exact")
+
+
+BF16_ARM = Arm("bf16", exact=False)
+CONTROLS = (Arm("bf16", exact=False, kv_cache="fp8"), Arm("fp8"))
+
+
+def _config(arm: Arm, work: Workload) -> TrainConfig:
+    sizes: dict[str, Any] = {"prompts_per_step": work.prompts, "group_size": work.group_size, "max_new_tokens": work.new_tokens}
+    return TrainConfig(recipe=arm.recipe, exact=arm.exact, kv_cache=arm.kv_cache, **sizes)
+
+
+def routing_table(shape: ModelConfig) -> Tensor:
+    """Seeded experts [layers, token id, top_k]. Random routers would send every token to the same few."""
+    assert shape.experts is not None
+    generator = torch.Generator().manual_seed(0)
+    patterns = torch.rand(4096, shape.experts.count, generator=generator).topk(shape.experts.top_k).indices.int()
+    return patterns[torch.randint(len(patterns), (shape.layers, shape.vocabulary), generator=generator)]
+
+
+def _random_model(session: Session, shape: ModelConfig, config: TrainConfig, trainable: bool) -> Decoder:
+    release_memory()
+    backend = get_backend("auto", session.device, config.exact)
+    model = Decoder(shape, config.recipes()[0], session.device, backend).randomize(0, trainable=trainable)
+    if shape.experts:
+        table = routing_table(shape).to(session.device)
+
+        def impose(_: Decoder, arguments: tuple[Tensor, Pass]) -> None:
+            arguments[1].routes.forced = dict(enumerate(table.index_select(1, arguments[0])))
+
+        model.register_forward_pre_hook(impose)
+    return model
+
+
+def random_prompts(shape: ModelConfig, work: Workload, seed: int) -> list[tuple[int, ...]]:
+    ids = np.random.default_rng(seed).integers(3, shape.vocabulary, (work.prompts, work.prompt_tokens))
+    return [tuple(row) for row in ids.tolist()]
+
+
+def _advantages(responses: Sequence[Response], group_size: int) -> Tensor:
+    """From a reward that differs between any two responses, so that none is skipped."""
+    rewards = torch.tensor([float(response.token_ids.sum()) + index / 1000 for index, response in enumerate(responses)])
+    return group_advantages(rewards.double().view(-1, group_size)).flatten()
+
+
+def _check_update(metrics: dict[str, Any], arm: Arm, check_gap: bool = True) -> None:
+    check(0 < metrics["grad_norm"] < math.inf, f"the gradient's norm is {metrics['grad_norm']} under {arm}")
+    if check_gap:
+        allowed = metrics["gap_max_abs"] == 0 if arm.exact else metrics["gap_mean_abs"] < 1
+        check(allowed, f"the gap is {metrics['gap_mean_abs']} on average and at most {metrics['gap_max_abs']} under {arm}")
+
+
+def _timings(arm: Arm, runs: list[dict[str, float]], session: Session, details: dict[str, Any]) -> dict[str, Timing]:
+    peak = peak_memory_gib(session.device)
+    return {key.removeprefix("time_"): Timing(str(arm), [run[key] for run in runs], peak, details) for key in runs[0]}
+
+
+def time_steps(session: Session, arm: Arm, work: Workload) -> dict[str, Timing]:
+    """Timings of `rollout`, `update`, `sync` and the whole `step`."""
+    key = ("steps", arm, work)
+    if key in session.measured:
+        return dict(session.measured[key])
+    config = _config(arm, work)
+    engine = Engine(_random_model(session, session.dense, config, True), config, stop_ids=())
+    runs = []
+    for step in range(session.config.repeats + 1):
+        prompts = random_prompts(session.dense, work, step)
+        engine.sampling = Sampling(work.new_tokens if step else min(_WARM_UP_TOKENS, work.new_tokens))
+        clock = Clock(session.device)
+        with clock.phase("rollout"):
+            responses = engine.rollout(prompts, step)
+        if not step:
+            responses = _random_responses(session.dense, work._replace(prompts=1))
+        with clock.phase("update"):
+            metrics = engine.update(responses, _advantages(responses, work.group_size), step + 1).metrics
+        with clock.phase("sync"):
+            changed = engine.sync(step + 1)
+        runs.append(clock.times())
+        _check_update(metrics, arm, check_gap=step > 0)
+        check(not engine.sampler.preemptions, f"the sampler ran out of cache under {arm}")
+    details = {name: metrics[name] for name in ("gap_mean_abs", "gap_max_abs", "micro_batches")}
+    session.measured[key] = _timings(arm, runs[1:], session, details | {"codes_changed_share": changed})
+    return dict(session.measured[key])
+
+
+def _random_responses(shape: ModelConfig, work: Workload) -> list[Response]:
+    generator = np.random.default_rng(0)
+    uniform = np.full(work.new_tokens, -math.log(shape.vocabulary), dtype=np.float32)
+    return [
+        Response(prompt, generator.integers(shape.vocabulary, size=work.new_tokens), uniform)
+        for prompt in random_prompts(shape, work, 0)
+        for _ in range(work.group_size)
+    ]
+
+
+def _check_agreement(model: Decoder, responses: Sequence[Response], arm: Arm) -> None:
+    scored = Learner(model).run(responses).logprobs.cpu()
+    gap = (scored - torch.from_numpy(np.stack([response.sampler_logprobs for response in responses]))).abs()
+    check(gap.max() == 0 if arm.exact else gap.mean() < 1, f"the gap reaches {gap.max():.3g} under {arm}")
+
+
+def time_updates(session: Session, arm: Arm, shape: ModelConfig, work: Workload) -> Timing:
+    """Forward, backward, optimizer and sync."""
+    key = ("updates", arm, shape.model_type, work)
+    if key not in session.measured:
+        config = _config(arm, work)
+        engine = Engine(_random_model(session, shape, config, True), config, stop_ids=())
+        responses, runs = _random_responses(shape, work), []
+        for step in range(session.config.repeats + 1):
+            clock = Clock(session.device)
+            metrics = engine.update(responses, _advantages(responses, work.group_size), step + 1).metrics
+            engine.sync(step + 1)
+            runs.append(clock.times())
+            _check_update(metrics, arm, check_gap=False)
+        engine.sampling = Sampling(min(_WARM_UP_TOKENS, work.new_tokens))
+        _check_agreement(engine.model, engine.rollout(random_prompts(shape, work, 0)[:1], 0), arm)
+        details = {"micro_batches": metrics["micro_batches"]} | _experts_touched(shape, responses, whole=True)
+        session.measured[key] = _timings(arm, runs[1:], session, details)["step"]
+    timing: Timing = session.measured[key]
+    return timing
+
+
+def _experts_touched(shape: ModelConfig, responses: Sequence[Response], whole: bool) -> dict[str, float]:
+    """In the first layer: by all tokens, or on average by one decoding step's."""
+    if shape.experts is None:
+        return {}
+    chosen = routing_table(shape)[0, torch.from_numpy(np.stack([response.token_ids for response in responses]))]
+    batches = [chosen] if whole else chosen.unbind(1)
+    return {"experts_touched": sum(len(batch.unique()) for batch in batches) / len(batches)}
+
+
+def time_rollouts(session: Session, arm: Arm, shape: ModelConfig, work: Workload) -> Timing:
+    """With the sampler loaded alone, without master weights."""
+    model = _random_model(session, shape, _config(arm, work), trainable=False)
+    sampler, runs = Sampler(model, work.prompts * work.group_size), []
+    for step in range(session.config.repeats + 1):
+        requests = group_requests(random_prompts(shape, work, step), work.group_size, 0, step)
+        clock = Clock(session.device)
+        responses = sampler.generate(requests, Sampling(work.new_tokens if step else min(_WARM_UP_TOKENS, work.new_tokens)))
+        runs.append(clock.times())
+        check(not sampler.preemptions, f"the sampler ran out of cache under {arm}")
+    _check_agreement(model, responses[:2], arm)
+    stored = {id(part): part.nbytes for _, layer in model.quantized_layers() for part in layer.quantized_weight() if part is not None}
+    details = {"weights_gb": sum(stored.values()) / 1e9} | _experts_touched(shape, responses, whole=False)
+    return dataclasses.replace(_timings(arm, runs[1:], session, {})["step"], details=details)

@@ -1,0 +1,87 @@
+"""What a benchmark run is asked to measure, and at which sizes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from fp4rl.backends import default_device, get_backend
+from fp4rl.backends.memory import free_bytes
+from fp4rl.errors import UsageError, require_at_least
+from fp4rl.models import ModelConfig
+from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, SMOLLM2_135M
+from fp4rl.recipes import get_recipe
+
+
+class Workload(NamedTuple):
+    prompts: int
+    group_size: int
+    prompt_tokens: int
+    new_tokens: int
+
+
+class Sizes(NamedTuple):
+    dense: dict[str, Any]
+    moe: dict[str, Any]
+    step: Workload
+    step_trl: Workload
+    update: Workload
+    rollout_moe: Workload
+    layer_tokens: int
+    sequence_tokens: int
+
+
+_TINY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
+_TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 256}
+_TINY_MOE = QWEN3_30B_A3B | _TINY | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+SIZES = {
+    "qwen3": Sizes(
+        QWEN3_4B,
+        QWEN3_30B_A3B,
+        step=Workload(8, 16, 128, 1024),
+        step_trl=Workload(8, 16, 128, 256),
+        update=Workload(4, 16, 128, 1024),
+        rollout_moe=Workload(2, 16, 128, 512),
+        layer_tokens=16384,
+        sequence_tokens=4096,
+    ),
+    "smollm2-135m": Sizes(SMOLLM2_135M, _TINY_MOE, *[Workload(4, 8, 64, 32)] * 4, layer_tokens=1024, sequence_tokens=256),
+    "tiny": Sizes(QWEN3_4B | _TINY, _TINY_MOE, *[Workload(2, 4, 8, 8)] * 4, layer_tokens=64, sequence_tokens=16),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    shapes: Literal["qwen3", "smollm2-135m", "tiny"] = "qwen3"
+    """`qwen3` is Qwen3-4B and Qwen3-30B-A3B, and needs an 80 GB card. `tiny` only shows that a row runs."""
+    recipe: str | None = None
+    """Our recipe, if not each row's own."""
+    max_new_tokens: int | None = None
+    """The responses' length, if not each row's own."""
+    repeats: int = 2
+    """Timed runs of each rollout and update, after a warm-up."""
+    controls: bool = True
+    """Also time BF16 with an FP8 cache, and the fp8 recipe."""
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "max_new_tokens", "repeats")
+        get_recipe(self.recipe or "bf16")
+
+
+class Session:
+    def __init__(self, config: BenchConfig) -> None:
+        self.config, self.sizes = config, SIZES[config.shapes]
+        self.device = default_device(config.device)
+        if config.shapes == "qwen3" and (self.device.type != "cuda" or free_bytes(self.device) < 72 << 30):
+            raise UsageError(
+                "shapes is 'qwen3', but those need a free GPU with 80 GB. Use --shapes smollm2-135m or --shapes tiny."
+            )
+        self.backend = get_backend("auto", self.device)
+        self.dense, self.moe = (ModelConfig.from_dict(shape) for shape in (self.sizes.dense, self.sizes.moe))
+        self.measured: dict[object, Any] = {}
+
+    def recipe(self, own: str = "nvfp4-hopper-fast") -> str:
+        return self.config.recipe or own
+
+    def workload(self, own: Workload) -> Workload:
+        return own._replace(new_tokens=self.config.max_new_tokens or own.new_tokens)

@@ -1,0 +1,86 @@
+"""Timing, and checking what was timed."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4rl.errors import Fp4rlError
+from fp4rl.train.clock import peak_memory_gib
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    runs: Sequence[float]
+    """Seconds."""
+    peak_memory_gib: float
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.runs)
+
+    def report(self) -> dict[str, Any]:
+        spread = (max(self.runs) - min(self.runs)) / self.seconds
+        summary = {"name": self.name, "seconds": self.seconds, "spread": spread, "runs": len(self.runs)}
+        return summary | {"peak_memory_gib": self.peak_memory_gib} | self.details
+
+
+def speedup(ours: Timing, baseline: Timing) -> dict[str, Any]:
+    return {"value": baseline.seconds / ours.seconds, "ours": ours.report(), "baseline": baseline.report()}
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _as_graph(work: Callable[[], object]) -> Callable[[], object]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
+def time_alternately(
+    works: dict[str, Callable[[], object]], device: torch.device, calls: int = 5, rounds: int = 7, graph: bool = False
+) -> list[Timing]:
+    """Seconds for one call of each. They take turns, so that a card that heats up slows them alike."""
+    on_gpu, peaks = device.type == "cuda", {}
+    for name, work in works.items():
+        release_memory()
+        work()
+        peaks[name] = peak_memory_gib(device)
+    if graph and on_gpu:
+        works = {name: _as_graph(work) for name, work in works.items()}
+    runs: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, work in works.items():
+            work()
+            if on_gpu:
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                work()
+            if on_gpu:
+                torch.cuda.synchronize()
+            runs[name].append((time.perf_counter() - start) / calls)
+    return [Timing(name, runs[name], peaks[name]) for name in works]
+
+
+def check(holds: object, fault: str) -> None:
+    if not holds:
+        raise Fp4rlError(f"the benchmark's outputs are wrong, so its time means nothing: {fault}.")
+
+
+def check_close(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> None:
+    error = float((actual.double() - expected.double()).norm() / expected.double().norm())
+    check(error < tolerance, f"{what} is off by {error:.2g}, where {tolerance:.2g} is allowed")

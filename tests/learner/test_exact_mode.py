@@ -1,0 +1,77 @@
+"""The promise of exact mode: the learner's log-probs equal the sampler's, bit for bit."""
+
+import pytest
+import torch
+
+from fp4rl.backends import get_backend
+from fp4rl.errors import UsageError
+from fp4rl.learner import Learner
+from fp4rl.recipes import get_recipe, recipe_names
+from tests.support.compare import assert_same, relative_error
+from tests.support.models import ARCHITECTURES, random_decoder
+from tests.support.responses import flat_gradient, random_responses, sample, sampler_logprobs
+
+EXACT_RECIPES = [name for name in recipe_names() if get_recipe(name).obstacle_to_exactness is None]
+
+
+def total(indices, logprobs):
+    return logprobs.sum()
+
+
+def assert_zero_gap(model, **sampling):
+    responses = sample(model, **sampling)
+    for micro_batch_tokens, loss in ((None, total), (40, None)):
+        scores = Learner(model, 0.9, micro_batch_tokens).run(responses, loss)
+        assert_same(scores.logprobs, sampler_logprobs(responses))
+    assert flat_gradient(model).isfinite().all()
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+@pytest.mark.parametrize("recipe", EXACT_RECIPES)
+def test_every_recipe_has_a_zero_gap(device, recipe, architecture):
+    assert_zero_gap(random_decoder(recipe, architecture, device), group_size=2 if device.type == "cpu" else 24)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_architecture_has_a_zero_gap(device, architecture):
+    assert_zero_gap(random_decoder("nvfp4-hopper-fast", architecture, device))
+
+
+def test_a_recipe_with_layers_in_bf16_has_a_zero_gap(device):
+    recipe = {"base": "nvfp4", "bf16_first": 1, "overrides": {"down_proj": "nvfp4-w4a8"}, "kv_cache": "fp8"}
+    assert_zero_gap(random_decoder(recipe, "qwen3", device))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+def test_the_kernels_agree_with_each_other_and_with_the_reference(hopper, device, architecture):
+    model = random_decoder("fp8", architecture, device, type("Unchecked", (type(hopper),), {"check_attention": print})(), num_hidden_layers=1)
+    responses = sample(model, [(3, 4, 5)], group_size=2, max_new_tokens=2, stop_ids=())
+    scores = Learner(model, 0.9).run(responses, total)
+    assert_same(scores.logprobs, sampler_logprobs(responses))
+    reference = random_decoder("fp8", architecture, device, get_backend("reference", device), num_hidden_layers=1)
+    assert relative_error(scores.logprobs, Learner(reference, 0.9).run(responses, total).logprobs) < 0.02
+    # A last-bit difference flips an FP8 rounding, which is worth a few percent of that element.
+    assert relative_error(flat_gradient(model), flat_gradient(reference)) < 0.15
+
+
+def test_ordinary_kernels_have_a_gap(device):
+    model = random_decoder("nvfp4-hopper-fast", "qwen3", device, get_backend("auto", device, exact=False))
+    responses = sample(model)
+    gap = (Learner(model, 0.9).run(responses, total).logprobs.cpu() - sampler_logprobs(responses)).abs()
+    assert 1e-3 < gap.mean() < 0.5
+
+
+def test_later_tokens_and_neighbours_do_not_change_a_tokens_logprob(device):
+    model = random_decoder("nvfp4", "qwen3", device)
+    long, other = random_responses([(1, 2, 3), (9,) * 50], [90, 200])
+    short = type(long)(long.prompt_ids, long.token_ids[:20], long.sampler_logprobs[:20])
+    assert_same(Learner(model).run([short]).logprobs[0], Learner(model).run([other, long]).logprobs[1, :20])
+
+
+def test_a_per_tensor_scale_is_named_as_a_source_of_gap(device):
+    with pytest.raises(UsageError, match=r"one scale per tensor.*source of gap.*--no-exact"):
+        random_decoder("nvfp4-block", "qwen3", device)
+    model = random_decoder("nvfp4-block", "qwen3-moe", device, get_backend("auto", device, exact=False))
+    responses = sample(model)
+    assert not torch.equal(Learner(model, 0.9).run(responses, total).logprobs.cpu(), sampler_logprobs(responses))
+    assert flat_gradient(model).isfinite().all()

@@ -1,0 +1,62 @@
+"""Small models, saved by transformers itself."""
+
+import torch
+
+from fp4rl.models import Decoder, ModelConfig
+from fp4rl.models.fresh import train_tokenizer
+
+_SMALL = {
+    "vocab_size": 272,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 512,
+    "eos_token_id": 0,
+    "bos_token_id": None,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_QWEN3 = _SMALL | {"model_type": "qwen3", "head_dim": 64}
+_QWEN3_MOE = _QWEN3 | {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ARCHITECTURES = {
+    "llama": _SMALL | {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+    "llama3-tied": _SMALL | {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE},
+    "qwen2": _SMALL | {"model_type": "qwen2"},
+    "qwen3": _QWEN3,
+    "qwen3-moe": _QWEN3_MOE | {"norm_topk_prob": True},
+    "qwen3-moe-mixed": _QWEN3_MOE | {"norm_topk_prob": False, "mlp_only_layers": [0]},
+    "granite-moe": _SMALL
+    | {"model_type": "granitemoe", "intermediate_size": 32, "num_local_experts": 6, "num_experts_per_tok": 3}
+    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0},
+}
+CPU = torch.device("cpu")
+
+
+def random_decoder(recipe="nvfp4", architecture="qwen3", device=CPU, backend=None, seed=0, **changes):
+    config = ModelConfig.from_dict(ARCHITECTURES[architecture] | changes)
+    return Decoder(config, recipe, device, backend).randomize(seed, deviation=0.1)
+
+
+def transformers_model(architecture, **changes):
+    """With every parameter random and exact in BF16, gains and biases included."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**ARCHITECTURES[architecture] | changes))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.copy_((0.1 * torch.randn_like(parameter) + ("norm" in name)).bfloat16())
+    return model.eval()
+
+
+def save_with_tokenizer(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    train_tokenizer(["What is 1 + 2?"], 272).save(folder)
+    return folder
