@@ -47,14 +47,22 @@ def test_rotate(hopper, device, with_gains):
 
 
 @pytest.mark.parametrize("exact", [True, False])
-def test_attention_and_its_gradient(hopper, device, exact):
-    if not exact and device.type == "cpu":
-        pytest.skip("the library's kernel needs a GPU")
+@pytest.mark.parametrize(
+    "families",
+    [FAMILIES, [(30, [1000, 1000])], [(0, [1024]), (24, [1000])], [(9, [70] * 19)]],
+    ids=["ragged", "long", "alone", "many"],
+)
+def test_attention_and_its_gradient(hopper, device, exact, families):
+    if device.type == "cpu" and (not exact or max(families[0][1]) >= 1000):
+        pytest.skip("the library's kernels and long sequences need a GPU")
     backend = type(hopper)(exact)
-    layout, cpu_layout = PackedLayout(FAMILIES, device), PackedLayout(FAMILIES, CPU)
+    layout, cpu_layout = PackedLayout(families, device, padding=3), PackedLayout(families, CPU, padding=3)
     rotated, gradient = random_heads(layout), random_heads(layout, HEADS.query)
+    gradient[-3:] = 0
     out, saved = backend.attend(rotated, HEADS, layout)
-    assert relative_error(out, REFERENCE.attend(rotated.cpu(), HEADS, cpu_layout)[0]) < BF16_ROUNDING
+    assert (
+        relative_error(out[:-3], REFERENCE.attend(rotated.cpu(), HEADS, cpu_layout)[0][:-3]) < BF16_ROUNDING
+    )
     ours = backend.attend_backward(gradient, rotated, saved, HEADS, layout)
     expected = REFERENCE.attend_backward(gradient.cpu(), rotated.cpu(), (), HEADS, cpu_layout)
     for part, expected_part in zip(HEADS.split(ours), HEADS.split(expected), strict=True):

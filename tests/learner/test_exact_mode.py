@@ -29,7 +29,9 @@ def assert_zero_gap(model, **sampling):
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
 @pytest.mark.parametrize("recipe", EXACT_RECIPES)
 def test_every_recipe_has_a_zero_gap(device, recipe, architecture):
-    assert_zero_gap(random_decoder(recipe, architecture, device), group_size=2 if device.type == "cpu" else 24)
+    assert_zero_gap(
+        random_decoder(recipe, architecture, device), group_size=2 if device.type == "cpu" else 24
+    )
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -44,11 +46,19 @@ def test_a_recipe_with_layers_in_bf16_has_a_zero_gap(device):
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
 def test_the_kernels_agree_with_each_other_and_with_the_reference(hopper, device, architecture):
-    model = random_decoder("fp8", architecture, device, type("Unchecked", (type(hopper),), {"check_attention": print})(), num_hidden_layers=1)
+    model = random_decoder(
+        "fp8",
+        architecture,
+        device,
+        type("Unchecked", (type(hopper),), {"check_attention": print})(),
+        num_hidden_layers=1,
+    )
     responses = sample(model, [(3, 4, 5)], group_size=2, max_new_tokens=2, stop_ids=())
     scores = Learner(model, 0.9).run(responses, total)
     assert_same(scores.logprobs, sampler_logprobs(responses))
-    reference = random_decoder("fp8", architecture, device, get_backend("reference", device), num_hidden_layers=1)
+    reference = random_decoder(
+        "fp8", architecture, device, get_backend("reference", device), num_hidden_layers=1
+    )
     assert relative_error(scores.logprobs, Learner(reference, 0.9).run(responses, total).logprobs) < 0.02
     # A last-bit difference flips an FP8 rounding, which is worth a few percent of that element.
     assert relative_error(flat_gradient(model), flat_gradient(reference)) < 0.15
@@ -73,5 +83,7 @@ def test_a_per_tensor_scale_is_named_as_a_source_of_gap(device):
         random_decoder("nvfp4-block", "qwen3", device)
     model = random_decoder("nvfp4-block", "qwen3-moe", device, get_backend("auto", device, exact=False))
     responses = sample(model)
-    assert not torch.equal(Learner(model, 0.9).run(responses, total).logprobs.cpu(), sampler_logprobs(responses))
+    assert not torch.equal(
+        Learner(model, 0.9).run(responses, total).logprobs.cpu(), sampler_logprobs(responses)
+    )
     assert flat_gradient(model).isfinite().all()

@@ -20,8 +20,21 @@ def their_logprobs(model, response):
 
 def with_their_routes(model, response):
     ids = torch.tensor([[*response.prompt_ids, *response.token_ids[:-1]]])
-    logits = torch.stack(model(ids, output_router_logits=True).router_logits, dim=1)
-    return dataclasses.replace(response, routes=logits.topk(model.config.num_experts_per_tok).indices.short().numpy())
+    seen = []
+    routers = [module for name, module in model.named_modules() if name.endswith(("mlp.gate", "router"))]
+    hooks = [
+        router.register_forward_pre_hook(
+            lambda module, inputs: seen.append(inputs[0].flatten(0, -2) @ next(module.parameters()).T)
+        )
+        for router in routers
+    ]
+    model(ids)
+    for hook in hooks:
+        hook.remove()
+    logits = torch.stack(seen, dim=1)
+    return dataclasses.replace(
+        response, routes=logits.topk(model.config.num_experts_per_tok).indices.short().numpy()
+    )
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -63,25 +76,37 @@ def test_experts_load_from_transformers_fused_layout_too(tmp_path):
     theirs = transformers_model("qwen3-moe")
     split = load_model(save_with_tokenizer(theirs, tmp_path / "split"), "bf16")
     fused = load_model(save_with_tokenizer(theirs, tmp_path / "fused", save_original_format=False), "bf16")
-    for ours, expected in zip(*(dict(split_parameters(m.config, m.named_parameters())).values() for m in (fused, split)), strict=True):
+    for ours, expected in zip(
+        *(dict(split_parameters(m.config, m.named_parameters())).values() for m in (fused, split)),
+        strict=True,
+    ):
         assert_same(ours, expected)
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name",
-    ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.slow)],
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.slow),
+    ],
 )
 def test_a_real_model_is_as_close_to_fp32_as_transformers_own_bf16(name):
     folder = find_model(name)
     tokenizer = Tokenizer.load(folder)
-    (prompt,) = tokenizer.encode_prompts([[{"role": "user", "content": "A crate holds 12 jars. How many are in 7 crates?"}]])
-    (answer,) = tokenizer.encode(["Each crate holds 12 jars, so 7 crates hold 7 times 12, which is 84 jars in all. " * 3])
+    (prompt,) = tokenizer.encode_prompts(
+        [[{"role": "user", "content": "A crate holds 12 jars. How many are in 7 crates?"}]]
+    )
+    (answer,) = tokenizer.encode(
+        ["Each crate holds 12 jars, so 7 crates hold 7 times 12, which is 84 jars in all. " * 3]
+    )
     (response,) = random_responses([prompt], [len(answer)])
     response.token_ids[:] = answer
     ours = Learner(load_model(folder, "bf16", trainable=False)).run([response]).logprobs[0].cpu()
     with torch.no_grad():
         theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         in_fp32, in_bf16 = their_logprobs(theirs, response), their_logprobs(theirs.bfloat16(), response)
-    print(f"from FP32: ours {(ours - in_fp32).abs().mean():.4f}, transformers' BF16 {(in_bf16 - in_fp32).abs().mean():.4f}")
+    print(
+        f"from FP32: ours {(ours - in_fp32).abs().mean():.4f}, transformers' BF16 {(in_bf16 - in_fp32).abs().mean():.4f}"
+    )
     assert (ours - in_fp32).abs().mean() < 1.5 * (in_bf16 - in_fp32).abs().mean()

@@ -4,6 +4,7 @@ As shipped it truncates to BF16, misrounds E4M3, and multiplies BF16 bit pattern
 """
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -47,11 +48,21 @@ def _descriptor_add(builder, kind, descriptor, value, indices):
     builder.create_descriptor_store(descriptor, interpreter.TensorHandle(total, value.dtype), indices)
 
 
+def _inline_asm(builder, asm, constraints, arguments, *options):
+    """Waits and prefetches do nothing here. The one assembly that computes widens pairs of E4M3 bytes."""
+    result = builder.get_int32(0)
+    if "bf16x2" in asm:
+        chosen = (arguments[0].data >> (8 if "shr" in asm else 0)).astype(np.uint8)
+        result = _cast(builder, interpreter.TensorHandle(chosen, tl.float8e4nv), tl.bfloat16)
+    return SimpleNamespace(get_result=lambda index: result)
+
+
 @functools.cache
 def repair_interpreter():
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = builder.create_fp_to_fp = _cast
     builder.create_dot = _dot
+    builder.create_inline_asm = _inline_asm
     builder.get_bf16 = _bf16_constant
     builder.create_descriptor_reduce = _descriptor_add
     np.seterr(all="ignore")

@@ -25,17 +25,28 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 _QWEN3 = _SMALL | {"model_type": "qwen3", "head_dim": 64}
-_QWEN3_MOE = _QWEN3 | {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN3_MOE = _QWEN3 | {
+    "model_type": "qwen3_moe",
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 ARCHITECTURES = {
     "llama": _SMALL | {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
-    "llama3-tied": _SMALL | {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE},
+    "llama3-tied": _SMALL
+    | {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE},
     "qwen2": _SMALL | {"model_type": "qwen2"},
     "qwen3": _QWEN3,
     "qwen3-moe": _QWEN3_MOE | {"norm_topk_prob": True},
     "qwen3-moe-mixed": _QWEN3_MOE | {"norm_topk_prob": False, "mlp_only_layers": [0]},
     "granite-moe": _SMALL
     | {"model_type": "granitemoe", "intermediate_size": 32, "num_local_experts": 6, "num_experts_per_tok": 3}
-    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0},
+    | {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 2.0,
+    },
 }
 CPU = torch.device("cpu")
 

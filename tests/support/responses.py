@@ -9,9 +9,19 @@ PROMPTS = [tuple(range(5, 40)), (7,), tuple(range(100, 117))]
 STOP_IDS = tuple(range(14))
 
 
-def sample(model, prompts=PROMPTS, group_size=3, max_new_tokens=24, temperature=0.9, stop_ids=STOP_IDS, **sampler_options):
+def sample(
+    model,
+    prompts=PROMPTS,
+    group_size=3,
+    max_new_tokens=24,
+    temperature=0.9,
+    stop_ids=STOP_IDS,
+    **sampler_options,
+):
     requests = group_requests(prompts, group_size, seed=0, step=1)
-    return Sampler(model, **sampler_options).generate(requests, Sampling(max_new_tokens, stop_ids, temperature))
+    return Sampler(model, **sampler_options).generate(
+        requests, Sampling(max_new_tokens, stop_ids, temperature)
+    )
 
 
 def random_responses(prompts, lengths, vocabulary=272):

@@ -23,13 +23,15 @@ class Segment(NamedTuple):
 class PackedLayout:
     """Each family is a prefix, stored once, followed by the continuations that share it."""
 
-    def __init__(self, families: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
-        """`families` holds (prefix length, continuation lengths). Either part may be empty."""
-        self.device = device
+    def __init__(
+        self, families: Sequence[tuple[int, Sequence[int]]], device: torch.device, padding: int = 0
+    ) -> None:
+        """`families` holds (prefix length, continuation lengths). Nobody reads the results of `padding` rows."""
+        self.device, self.padding = device, padding
         self.prefixes: list[Segment] = []
         self.continuations: list[Segment] = []
         row = 0
-        for prefix_length, lengths in families:
+        for prefix_length, lengths in [*families, (padding, [])]:
             prefix_start = row
             row += prefix_length
             if prefix_length:

@@ -33,9 +33,21 @@ def _lines(name: str, result: dict[str, Any]) -> list[list[str]]:
     value = result["value"]
     shown = f"{value:.3g}" if name in _SHARES else f"{value:.2f}×" + (" (slower)" if value < 1 else "")
     return [
-        [name, shown, _duration(result["ours"]), _duration(result["baseline"]), f"{result['ours']['peak_memory_gib']:.1f}"],
-        *(["  control", f"{c['value']:.2f}×", _duration(c), "", f"{c['peak_memory_gib']:.1f}"] for c in result.get("controls", ())),
-        *(["  variant", f"{r['against_loop']:.2f}×", _duration(r), "the loop", ""] for r in result.get("ladder", ())),
+        [
+            name,
+            shown,
+            _duration(result["ours"]),
+            _duration(result["baseline"]),
+            f"{result['ours']['peak_memory_gib']:.1f}",
+        ],
+        *(
+            ["  control", f"{c['value']:.2f}×", _duration(c), "", f"{c['peak_memory_gib']:.1f}"]
+            for c in result.get("controls", ())
+        ),
+        *(
+            ["  variant", f"{r['against_loop']:.2f}×", _duration(r), "the loop", ""]
+            for r in result.get("ladder", ())
+        ),
     ]
 
 
@@ -48,4 +60,8 @@ def main(arguments: Sequence[str]) -> None:
         say(f"{name}: {result['value']:.3g}, {result['meaning']}")
         write_json(options.json, results)
     lines = [line for name, result in results.items() for line in _lines(name, result)]
-    show_table(["Row", "Value", "Ours", "Against", "Peak GiB"], lines, f"On {result['hardware']}, {options.shapes} shapes")
+    show_table(
+        ["Row", "Value", "Ours", "Against", "Peak GiB"],
+        lines,
+        f"On {result['hardware']}, {options.shapes} shapes",
+    )

@@ -90,7 +90,7 @@ def build_micro_batch(
     flat = [response for family in members for response in family]
     padding = _padding(sum(rows_of(responses, family) for family in families), row_multiple)
     shapes = [(len(family[0].prompt_ids) - 1, [len(response) for response in family]) for family in members]
-    layout = PackedLayout([*shapes, (padding, [])], device)
+    layout = PackedLayout(shapes, device, padding)
     parts: list[Sequence[int] | np.ndarray] = []
     for family in members:
         parts.append(family[0].prompt_ids[:-1])

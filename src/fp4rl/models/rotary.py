@@ -7,7 +7,6 @@ from torch import Tensor
 
 from fp4rl.models.config import ModelConfig
 
-
 # The rows that pad a packed batch count their own positions.
 _PADDING_ROWS = 128
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from fp4rl.backends.hopper import (
     attention,
     attention_backward,
+    decoding,
     experts,
     library_attention,
     logprobs,
@@ -42,7 +43,7 @@ class HopperBackend:
     rotate = staticmethod(rotary.rotate)
     rotate_backward = staticmethod(rotary.rotate_backward)
     attend_backward = staticmethod(attention_backward.attend_backward)
-    attend_cached = staticmethod(attention.attend_cached)
+    attend_cached = staticmethod(decoding.attend_cached)
     score = staticmethod(logprobs.score)
     sample = staticmethod(logprobs.sample)
     logits_gradient = staticmethod(logprobs.logits_gradient)
@@ -65,7 +66,7 @@ class HopperBackend:
         return line
 
     def check_attention(self, heads: Heads, fp8_cache: bool, device: torch.device) -> None:
-        sizes = (32, 64, 128) if fp8_cache else (16, 32, 64, 128)
+        sizes = (32, 64, 128)
         if heads.dim not in sizes:
             raise UsageError(
                 f"head_dim is {heads.dim}, but backend {self.name!r} needs one of {sizes}. Use --backend reference."

@@ -1,19 +1,22 @@
-"""Gradients of attention over packed families. No atomics, so they repeat bit for bit."""
+"""Gradients of attention over packed families. Sums have a fixed order, so they repeat bit for bit."""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.attention import Launch, key_offsets, read_tile, segment_tiles
+from fp4rl.backends.hopper.attention import Launch, host_tiles, key_offsets, read_tile, segment_tiles
 from fp4rl.backends.hopper.primitives import LOG2_E, zeros
-from fp4rl.backends.layout import PackedLayout
+from fp4rl.backends.layout import PackedLayout, runs, to_device
 from fp4rl.backends.records import Heads
 
 QUERY_PASS = Launch(rows=128, warps=8, stages=3)
 KEY_PASS = Launch(rows=64, warps=4, stages=3)
 KEYS_PER_STEP = 64
 QUERIES_PER_STEP = 32
+_READERS_PER_PART = 640
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -63,6 +66,37 @@ def _query_gradient_kernel(
     tl.store(out + query_offsets, total * heads.softmax_scale, present[:, None])
 
 
+class _KeyTiles(NamedTuple):
+    tiles: Tensor
+    """int32 [tiles, 7]: first row, rows, readers in a part, all readers, first partial sum, parts, this part."""
+    arrivals: Tensor
+    """Zeros, one for each partial sum and KV head."""
+
+
+def _key_tiles(layout: PackedLayout, rows: int, kv_heads: int) -> _KeyTiles:
+    """A short prefix has few tiles and very many readers, so its readers are split among programs."""
+    start, length, _, _, readers_end, offset = host_tiles(layout, rows).unbind(1)
+    readers = readers_end - start - offset
+    parts = ((readers_end - start) // (4 * length).clamp(min=_READERS_PER_PART)).clamp(1, 16)
+    share = -(-readers // (parts * rows)) * rows
+    partials = parts.masked_fill(parts == 1, 0)
+    columns = [start + offset, length - offset, share, readers, partials.cumsum(0) - partials, parts]
+    tiles = torch.stack(columns, dim=1).repeat_interleave(parts, 0)
+    part = runs([(0, count) for count in parts.tolist()])
+    work = torch.minimum(tiles[:, 2], tiles[:, 3] - part * tiles[:, 2])
+    tiles = torch.cat([tiles, part[:, None]], dim=1)[work.argsort(descending=True, stable=True)].int()
+    arrivals = torch.zeros(max(int(partials.sum()), 1) * kv_heads, dtype=torch.int32, device=layout.device)
+    return _KeyTiles(to_device(tiles, layout.device), arrivals)
+
+
+@triton.jit
+def _add_parts(partials: tl.tensor, parts: tl.tensor, stride: tl.constexpr) -> tl.tensor:
+    total = tl.load(partials, cache_modifier=".cg")
+    for part in range(1, parts):
+        total += tl.load(partials + part * stride, cache_modifier=".cg")
+    return total
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _key_gradient_kernel(
     rotated: tl.tensor,
@@ -70,26 +104,28 @@ def _key_gradient_kernel(
     log_totals: tl.tensor,
     baselines: tl.tensor,
     tiles: tl.tensor,
+    arrivals: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     heads: tl.constexpr,
     block: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
-    """A key's readers are the rows from its own up to the segment's `readers_end`."""
+    """A key's readers are the rows from its own up to its segment's `readers_end`."""
     stride: tl.constexpr = (heads.query + 2 * heads.kv) * heads.dim
     group: tl.constexpr = heads.query // heads.kv
-    kv_head = tl.program_id(0) % heads.kv
-    start, length, _, _, readers_end, offset = read_tile(tiles, tl.program_id(0) // heads.kv)
-    origin = (start + offset).to(tl.int64)
+    kv_head, tile = tl.program_id(0) % heads.kv, tiles + tl.program_id(0) // heads.kv * 7
+    first_row, length, share, all_readers, first_partial, parts = read_tile(tile, 0)
+    origin, part = first_row.to(tl.int64), tl.load(tile + 6)
     key_rows, channels = tl.arange(0, block), tl.arange(0, heads.dim)[None, :]
-    present = (offset + key_rows < length)[:, None]
+    present = (key_rows < length)[:, None]
     offsets = (origin + key_rows[:, None]) * stride + (heads.query + kv_head) * heads.dim + channels
     k = tl.load(rotated + offsets, present, 0.0)
     v = tl.load(rotated + offsets + heads.kv * heads.dim, present, 0.0)
     k_total, v_total = zeros(block, heads.dim), zeros(block, heads.dim)
-    readers = readers_end - start - offset
-    for index in range(tl.cdiv(readers, step) * group):
+    readers = tl.minimum(all_readers, (part + 1) * share)
+    for index in range(part * share // step * group, tl.cdiv(readers, step) * group):
         head, rows = kv_head * group + index % group, index // group * step + tl.arange(0, step)
         reads = rows < readers
         q = tl.load(
@@ -110,8 +146,25 @@ def _key_gradient_kernel(
         weights = tl.where(key_rows[:, None] <= rows[None, :], weights, 0.0)
         v_total = tl.dot(weights.to(tl.bfloat16), incoming, v_total)
         k_total = tl.dot((weights * (tl.dot(v, incoming.T) - baseline[None, :])).to(tl.bfloat16), q, k_total)
-    tl.store(out + offsets, k_total * heads.softmax_scale, present)
-    tl.store(out + offsets + heads.kv * heads.dim, v_total, present)
+    if parts == 1:
+        tl.store(out + offsets, k_total * heads.softmax_scale, present)
+        tl.store(out + offsets + heads.kv * heads.dim, v_total, present)
+    else:
+        size: tl.constexpr = block * heads.dim
+        slot = first_partial * heads.kv + kv_head
+        sums = partials + slot.to(tl.int64) * (2 * size) + key_rows[:, None] * heads.dim + channels
+        tl.store(sums + part * (heads.kv * 2 * size), k_total * heads.softmax_scale)
+        tl.store(sums + part * (heads.kv * 2 * size) + size, v_total)
+        tl.debug_barrier()
+        # The last program to arrive adds the parts, in a fixed order.
+        if tl.atomic_add(arrivals + slot, 1) == parts - 1:
+            tl.store(arrivals + slot, 0)
+            tl.store(out + offsets, _add_parts(sums, parts, heads.kv * 2 * size), present)
+            tl.store(
+                out + offsets + heads.kv * heads.dim,
+                _add_parts(sums + size, parts, heads.kv * 2 * size),
+                present,
+            )
 
 
 def attend_backward(
@@ -128,9 +181,23 @@ def attend_backward(
         num_stages=stages,
     )
     rows, warps, stages = KEY_PASS
-    tiles = layout.derived(segment_tiles, rows, True)
+    tiles, arrivals = layout.derived(_key_tiles, rows, heads.kv)
+    partials = log_totals.new_empty(len(arrivals), 2, rows, heads.dim)
     _key_gradient_kernel[(len(tiles) * heads.kv,)](
-        *(rotated, gradient, log_totals, baselines, tiles, out, tokens, heads, rows, QUERIES_PER_STEP),
+        *(
+            rotated,
+            gradient,
+            log_totals,
+            baselines,
+            tiles,
+            arrivals,
+            partials,
+            out,
+            tokens,
+            heads,
+            rows,
+            QUERIES_PER_STEP,
+        ),
         num_warps=warps,
         num_stages=stages,
     )

@@ -15,6 +15,7 @@ from fp4rl.backends.hopper.primitives import (
     encode_scale,
     magnitude_bits,
     pair_sum,
+    round_e4m3,
 )
 from fp4rl.backends.records import Quantized
 from fp4rl.formats import scale_rules
@@ -77,11 +78,6 @@ def _round_e2m1(x: tl.tensor) -> tl.tensor:
     x = tl.clamp(x, -6.0, 6.0)
     binade = as_float(tl.maximum(as_bits(x) & 0x7F800000, 0x3F800000))
     return tl.fma(binade, -6291456.0, tl.fma(binade, 6291456.0, x))
-
-
-@triton.jit
-def _round_e4m3(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.float8e4nv).to(tl.float32)
 
 
 @triton.jit
@@ -160,10 +156,10 @@ def _choose_scales(x: tl.tensor, amax: tl.tensor, form: tl.constexpr) -> tuple[t
     else:
         block_amax = tl.max(tl.abs(x), 1)
         if form.rule == "nearest":
-            scales = _round_e4m3(block_amax * (encode * (1.0 / 6.0)))
+            scales = round_e4m3(block_amax * (encode * (1.0 / 6.0)))
         else:
             ideal = tl.div_rn(block_amax, tl.full(block_amax.shape, 6.0, tl.float32)) * encode
-            to_six, to_four = _round_e4m3(ideal), _round_e4m3(ideal * 1.5)
+            to_six, to_four = round_e4m3(ideal), round_e4m3(ideal * 1.5)
             better = _decoding_error(x, to_four, amax, form) < _decoding_error(x, to_six, amax, form)
             scales = tl.where(better, to_four, to_six)
         divided = _divided(x, scales, encode)
@@ -207,10 +203,10 @@ def store_blocks(
         values = x * encode_scale(amax, form.peak)
     elif form.rule == "mxfp8":
         exponent = covering_exponent(tl.max(magnitude_bits(x), 1))
-        codes = (x * e8m0_value((254 - exponent) & 255)[:, None]).to(tl.float8e4nv)
-        values = codes.to(tl.float32) * e8m0_value(exponent)[:, None]
+        codes = round_e4m3(x * e8m0_value((254 - exponent) & 255)[:, None])
+        values = codes * e8m0_value(exponent)[:, None]
         if out.codes is not None:
-            tl.store(out.codes + origin + offsets, codes, in_range[:, None])
+            tl.store(out.codes + origin + offsets, codes.to(tl.float8e4nv), in_range[:, None])
             tl.store(out.block_scales + origin // 32 + blocks, exponent.to(tl.uint8), in_range)
     else:
         scales, divided = _choose_scales(x, amax, form)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.gemm import common_values
+from fp4rl.backends.hopper.primitives import cdiv, power_of_two
 from fp4rl.backends.records import Quantized
 
 TILE = (128, 128)
@@ -70,7 +71,7 @@ def expert_gradients(gradient: Quantized, x: Quantized, counts: Tensor, into: Te
         a, b = a.contiguous(), b.contiguous()
     (rows, tokens), columns = a.shape, len(b)
     out = a.new_empty(len(counts), rows, columns, dtype=torch.float32) if into is None else into
-    grid = (triton.cdiv(columns, TILE[1]), triton.cdiv(rows, TILE[0]), len(counts))
+    grid = (cdiv(columns, TILE[1]), cdiv(rows, TILE[0]), len(counts))
     _expert_gradient_kernel[grid](
         a,
         b,
@@ -81,7 +82,7 @@ def expert_gradients(gradient: Quantized, x: Quantized, counts: Tensor, into: Te
         tokens,
         rows,
         columns,
-        triton.next_power_of_2(len(counts)),
+        power_of_two(len(counts)),
         token_major,
         tuple(int(scale is not None and len(scale) > 1) for scale in (gradient.scale, x.scale)),
         into is not None,

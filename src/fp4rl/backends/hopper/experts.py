@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.primitives import STABLE, pair_total
+from fp4rl.backends.hopper.primitives import OVERLAPPED, await_inputs, cdiv, pair_total, power_of_two
 from fp4rl.backends.records import Dispatch
 
 _SORT_SPAN = 4096
@@ -24,6 +24,7 @@ def _route_kernel(
     padded_top_k: tl.constexpr,
     renormalize: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     indices, ranks = tl.arange(0, padded_experts), tl.arange(0, padded_top_k)
     scores = tl.load(logits + token * experts + indices, indices < experts, float("-inf"))
@@ -55,9 +56,9 @@ def route(logits: Tensor, top_k: int, renormalize: bool, forced: Tensor | None) 
         None if forced is None else forced.contiguous(),
         choices,
         gates,
-        *(experts, triton.next_power_of_2(experts), top_k, triton.next_power_of_2(top_k), renormalize),
+        *(experts, power_of_two(experts), top_k, power_of_two(top_k), renormalize),
         num_warps=1,
-        **STABLE,
+        **OVERLAPPED,
     )
     return choices, gates
 
@@ -67,6 +68,7 @@ def _dispatch_kernel(
     choices: tl.tensor, out: Dispatch, total: tl.tensor, top_k: tl.constexpr, span: tl.constexpr
 ) -> None:
     """One program an expert: count the choices that sort before it, then place its own in order."""
+    await_inputs()
     expert = tl.program_id(0)
     before = tl.zeros([span], tl.int32)
     for first in range(0, total, span):
@@ -88,7 +90,7 @@ def dispatch(choices: Tensor, experts: int) -> Dispatch:
     total = choices.numel()
     out = Dispatch(choices.new_empty(experts), choices.new_empty(total), torch.empty_like(choices))
     span, warps = (512, 4) if total <= 2048 else (_SORT_SPAN, 16)
-    _dispatch_kernel[(experts,)](choices, out, total, choices.shape[1], span, num_warps=warps)
+    _dispatch_kernel[(experts,)](choices, out, total, choices.shape[1], span, num_warps=warps, **OVERLAPPED)
     return out
 
 
@@ -102,6 +104,7 @@ def _combine_kernel(
     top_k: tl.constexpr,
     span: tl.constexpr,
 ) -> None:
+    await_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * span + tl.arange(0, span)
     total = tl.zeros([span], tl.float32)
     for choice in tl.static_range(top_k):
@@ -114,8 +117,8 @@ def _combine_kernel(
 def combine(rows: Tensor, places: Tensor, gates: Tensor | None) -> Tensor:
     (tokens, top_k), width = places.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
-    grid = (tokens, triton.cdiv(width, _COMBINE_SPAN))
-    _combine_kernel[grid](rows.contiguous(), places, gates, out, width, top_k, _COMBINE_SPAN, **STABLE)
+    grid = (tokens, cdiv(width, _COMBINE_SPAN))
+    _combine_kernel[grid](rows.contiguous(), places, gates, out, width, top_k, _COMBINE_SPAN, **OVERLAPPED)
     return out
 
 
@@ -152,6 +155,6 @@ def combine_backward(gradient: Tensor, rows: Tensor, places: Tensor, gates: Tens
         *results,
         width,
         places.shape[1],
-        triton.next_power_of_2(width),
+        power_of_two(width),
     )
     return results

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp4rl.backends.hopper.primitives import STABLE, zeros
+from fp4rl.backends.hopper.primitives import OVERLAPPED, await_inputs, cdiv, power_of_two, zeros
 from fp4rl.backends.hopper.tiling import Tiling, choose_tiling, multiprocessors
 from fp4rl.backends.records import Dispatch, Quantized
 
@@ -73,6 +73,33 @@ def _load_right(
 
 
 @triton.jit
+def _prefetch(
+    weight: tl.tensor,
+    row_tiles: tl.tensor,
+    depth: tl.tensor,
+    column_tiles: tl.constexpr,
+    problem: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    """Ask L2 for the start of this program's weights while the kernel before it still makes the other operand."""
+    row_tile, column_tile = _tile_position(tl.program_id(0), row_tiles, column_tiles)
+    itemsize: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
+    size = tl.minimum(depth * itemsize, tiling.prefetch)
+    # One request for each thread, so that none is repeated.
+    threads = tl.arange(0, 32 * tiling.warps)
+    columns = column_tile * tiling.columns + threads
+    sizes = tl.where((threads < tiling.columns) & (columns < problem.columns) & (row_tile == 0), size, 0)
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
+        "=r,l,r",
+        [(weight + columns.to(tl.int64) * depth).to(tl.int64), sizes],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def _finish(
     sums: tl.tensor,
     epilogue: _Epilogue,
@@ -110,6 +137,7 @@ def _gemm_kernel(
     epilogue: _Epilogue,
     counts: tl.tensor,
     gather: tl.tensor,
+    upcoming: tl.tensor,
     total_rows: tl.tensor,
     depth: tl.tensor,
     dtype: tl.constexpr,
@@ -117,6 +145,9 @@ def _gemm_kernel(
     tiling: tl.constexpr,
 ) -> None:
     column_tiles: tl.constexpr = (problem.columns + tiling.columns - 1) // tiling.columns
+    if upcoming is not None:
+        _prefetch(upcoming, tl.cdiv(total_rows, tiling.rows), depth, column_tiles, problem, tiling)
+    await_inputs()
     if counts is None:
         row_tiles = tl.cdiv(total_rows, tiling.rows)
     else:
@@ -221,7 +252,7 @@ def gemm(
     if not out.numel():
         return out
     experts = 0 if counts is None else len(counts)
-    tiling = tiling or choose_tiling(rows, columns, depth, a.itemsize, experts, dtype.itemsize)
+    tiling = tiling or choose_tiling(rows, columns, a.itemsize, experts, dtype.itemsize, a.device)
     tiling = tiling._replace(
         left_by_tma=tiling.left_by_tma and gather is None and _suits_tma(a),
         # A tile that ran past one expert's transposed matrix would read the next expert's.
@@ -230,14 +261,14 @@ def gemm(
     )
     problem = _Problem(
         columns=columns,
-        experts=triton.next_power_of_2(experts),
+        experts=power_of_two(experts),
         real_experts=experts,
         left_scale_by_row=left.scale is not None and len(left.scale) == len(a),
         right_scale_by_row=right.scale is not None and right.scale.shape[-1] > 1,
         right_is_transposed=transposed,
         accumulate=into is not None,
     )
-    most_tiles = min(triton.cdiv(rows, tiling.rows) + experts, rows) * triton.cdiv(columns, tiling.columns)
+    most_tiles = min(cdiv(rows, tiling.rows) + experts, rows) * cdiv(columns, tiling.columns)
     right_block = (tiling.depth, tiling.columns) if transposed else (tiling.columns, tiling.depth)
     _gemm_kernel[(min(most_tiles, multiprocessors(a.device)) if tiling.persistent else most_tiles,)](
         _described(a, tiling.left_by_tma, tiling.rows, tiling.depth),
@@ -246,6 +277,7 @@ def gemm(
         _Epilogue(left.scale, right.scale, bias),
         counts,
         gather,
+        stored if tiling.prefetch and not (experts or transposed) and _suits_tma(stored) else None,
         rows,
         depth,
         _TRITON_TYPES[dtype],
@@ -253,7 +285,7 @@ def gemm(
         tiling,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **STABLE,
+        **OVERLAPPED,
     )
     return out
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.primitives import STABLE, pair_total
+from fp4rl.backends.hopper.primitives import STABLE, cdiv, pair_total, power_of_two
 from fp4rl.backends.records import TokenScores
 
 _SPAN = 4096
@@ -99,14 +99,14 @@ def _finish_kernel(
 
 
 def _span(vocabulary: int) -> int:
-    return min(triton.next_power_of_2(vocabulary), _SPAN)
+    return min(power_of_two(vocabulary), _SPAN)
 
 
 def _reduce(logits: Tensor, tokens: Tensor, uniforms: Tensor | None, temperature: float) -> TokenScores:
     logits = logits.contiguous()
     rows, vocabulary = logits.shape
     span = _span(vocabulary)
-    spans = triton.cdiv(vocabulary, span)
+    spans = cdiv(vocabulary, span)
     partials = logits.new_empty(rows, spans, 3, dtype=torch.float32)
     scores = TokenScores(*(partials.new_empty(rows) for _ in TokenScores._fields))
     _partials_kernel[(rows * spans,)](logits, 1 / temperature, partials, vocabulary, span, **STABLE)
@@ -120,7 +120,7 @@ def _reduce(logits: Tensor, tokens: Tensor, uniforms: Tensor | None, temperature
             scores,
             vocabulary,
             span,
-            triton.next_power_of_2(spans),
+            power_of_two(spans),
         ),
         num_warps=1 if uniforms is None else 8,
         **STABLE,
@@ -164,7 +164,7 @@ def logits_gradient(
     logits = logits.contiguous()
     rows, vocabulary = logits.shape
     span = _span(vocabulary)
-    _logits_gradient_kernel[(rows * triton.cdiv(vocabulary, span),)](
+    _logits_gradient_kernel[(rows * cdiv(vocabulary, span),)](
         logits, 1 / temperature, tokens, log_normalizer, gradient.contiguous(), vocabulary, span, **STABLE
     )
     return logits

@@ -6,8 +6,34 @@ import triton.language as tl
 # Whether a multiply and an add fuse depends on the code around them, and changes the last bit.
 STABLE = {"enable_fp_fusion": False}
 
+# For kernels that call await_inputs(): they may start while the kernel before them is still running.
+OVERLAPPED = STABLE | {"launch_pdl": True}
+
 FP32_MAX = tl.constexpr(3.4028234663852886e38)
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    """Triton's own helper costs microseconds, at every launch."""
+    return -(-numerator // denominator)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length() if at_least else 0
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Must come before the kernel's first access to memory. Then lets the next kernel start up."""
+    both: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
+    tl.inline_asm_elementwise(both, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def round_e4m3(x: tl.tensor) -> tl.tensor:
+    """The nearest E4M3 number, as FP32. To store it too, convert this result again: ptxas 12.8 miscompiles
+    a conversion whose one result is both stored and widened."""
+    return x.to(tl.float8e4nv).to(tl.float32)
 
 
 @triton.jit

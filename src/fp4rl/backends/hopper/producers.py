@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.encoding import allocate, has_kernel
+from fp4rl.backends.hopper.primitives import cdiv, power_of_two
 from fp4rl.backends.hopper.quantizers import quantize
 from fp4rl.backends.hopper.rows import norm_rows, swiglu_rows
 from fp4rl.backends.records import Norm, Quantized
@@ -101,7 +102,7 @@ def norm_backward(
     gradient: Tensor, stream_gradient: Tensor | None, stream: Tensor, norm: Norm
 ) -> tuple[Tensor, Tensor]:
     rows, width = stream.shape
-    padded = triton.next_power_of_2(width)
+    padded = power_of_two(width)
     out = stream.new_empty(rows, width)
     partials = stream.new_empty(
         min(rows, _NORM_PROGRAMS * max(2048 // padded, 1)), width, dtype=torch.float32
@@ -143,6 +144,6 @@ def _swiglu_backward_kernel(
 def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
     rows, width = gradient.shape
     out = gate_up.new_empty(gate_up.shape)
-    grid = (rows * triton.cdiv(width, _SWIGLU_SPAN),)
+    grid = (rows * cdiv(width, _SWIGLU_SPAN),)
     _swiglu_backward_kernel[grid](gradient.contiguous(), gate_up.contiguous(), out, width, _SWIGLU_SPAN)
     return out

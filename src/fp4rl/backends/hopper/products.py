@@ -1,6 +1,7 @@
 """Which kernel runs a product: ours, or the library's where that is faster and, if need be, bit-equal."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.formats.elements import E4M3
 
 ROW_MULTIPLE = 128
+_CHECKED_ROWS = 1024
+OUR_ROWS = 32
+"""Up to here our kernel is faster than the library's in BF16 too."""
 
 _LIBRARY_AGREES: dict[tuple[object, ...], bool] = {}
 
@@ -44,24 +48,28 @@ def _library_product(left: Quantized, right: Quantized) -> Tensor:
 def _library_agrees(left: Quantized, right: Quantized) -> bool:
     """A library picks its kernel by shape and version, so each shape is compared with ours before use."""
     a, b = left.expanded, right.expanded
-    if len(a) <= SHORT_ROWS or len(a) % ROW_MULTIPLE or torch.cuda.is_current_stream_capturing():
-        return False
     key = (a.shape, b.shape, a.dtype, a.device)
-    if key not in _LIBRARY_AGREES:
+    is_recurring = len(a) % (ROW_MULTIPLE if len(a) > SHORT_ROWS else 64) == 0 and len(a) > 0
+    if key not in _LIBRARY_AGREES and is_recurring and not torch.cuda.is_current_stream_capturing():
         generator = torch.Generator(a.device).manual_seed(0)
-
-        def random_like(operand: Quantized) -> Quantized:
-            values = torch.empty_like(operand.expanded, dtype=torch.bfloat16).normal_(generator=generator)
-            scale = (
-                None
-                if operand.scale is None
-                else torch.empty_like(operand.scale).uniform_(generator=generator)
+        noise = torch.empty_like(a, dtype=torch.bfloat16).normal_(generator=generator).to(a.dtype)
+        scale = (
+            None
+            if left.scale is None
+            else a.new_empty(len(a), dtype=torch.float32).uniform_(generator=generator)
+        )
+        theirs = _library_product(Quantized(noise, scale), right)
+        # Zeros would agree in any order of summation, and NaN in none: such a weight decides nothing.
+        if not 0 < theirs[0].float().norm() < math.inf:
+            return False
+        _LIBRARY_AGREES[key] = all(
+            torch.equal(
+                theirs[rows],
+                gemm(Quantized(noise[rows], None if scale is None else scale[rows]), right, theirs.dtype),
             )
-            return Quantized(values.to(a.dtype), scale)
-
-        probes = random_like(left), random_like(right)
-        _LIBRARY_AGREES[key] = torch.equal(_library_product(*probes), gemm(*probes, torch.bfloat16))
-    return _LIBRARY_AGREES[key]
+            for rows in (slice(start, start + _CHECKED_ROWS) for start in range(0, len(a), _CHECKED_ROWS))
+        )
+    return _LIBRARY_AGREES.get(key, False)
 
 
 def _has_library_product(left: Quantized, right: Quantized, dtype: torch.dtype) -> bool:
@@ -77,7 +85,12 @@ def matmul(
     dispatch: Dispatch | None,
     exact: bool,
 ) -> Tensor:
-    if dispatch is None and bias is None and _has_library_product(x, weight, dtype):
+    if (
+        dispatch is None
+        and bias is None
+        and len(x.expanded) > OUR_ROWS
+        and _has_library_product(x, weight, dtype)
+    ):
         x = x._replace(values=x.expanded.contiguous())
         if not exact or _library_agrees(x, weight):
             return _library_product(x, weight)

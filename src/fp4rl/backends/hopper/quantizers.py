@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.encoding import Pointers, allocate, encoding, has_kernel, store_blocks
-from fp4rl.backends.hopper.primitives import STABLE, e8m0_value, magnitude_bits
+from fp4rl.backends.hopper.primitives import STABLE, cdiv, e8m0_value, magnitude_bits, power_of_two
 from fp4rl.backends.hopper.rows import MAX_ROW_WIDTH, quantize_rows
 from fp4rl.backends.records import Quantized
 from fp4rl.backends.reference import quantizers as reference
@@ -121,11 +121,20 @@ def _quantize_matrices(
         out.amax.copy_(amax)
     elif out.amax is not None:
         bits = out.amax.zero_().view(torch.int32)
-        span = min(triton.next_power_of_2(length), _AMAX_SPAN)
-        _amax_kernel[(triton.cdiv(length, span) * matrices,)](flat, bits, length, span, num_warps=max(span // 2048, 1))
-    span = min(triton.next_power_of_2(length), _SPAN)
-    _quantize_kernel[(triton.cdiv(length, span) * matrices,)](
-        flat, Pointers(*out), changed, length, span, encoding(operand), num_warps=max(span // 512, 1), **STABLE
+        span = min(power_of_two(length), _AMAX_SPAN)
+        _amax_kernel[(cdiv(length, span) * matrices,)](
+            flat, bits, length, span, num_warps=max(span // 2048, 1)
+        )
+    span = min(power_of_two(length), _SPAN)
+    _quantize_kernel[(cdiv(length, span) * matrices,)](
+        flat,
+        Pointers(*out),
+        changed,
+        length,
+        span,
+        encoding(operand),
+        num_warps=max(span // 512, 1),
+        **STABLE,
     )
 
 
@@ -139,7 +148,7 @@ def dequantize(quantized: Quantized) -> Tensor:
     out = stored.new_empty(*stored.shape[:-1], width, dtype=torch.bfloat16)
     if out.numel():
         runs_per_scale = out.numel() // 16 // (1 if scale is None else scale.numel())
-        _dequantize_kernel[(triton.cdiv(out.numel(), _SPAN),)](
+        _dequantize_kernel[(cdiv(out.numel(), _SPAN),)](
             Pointers(*quantized), out, out.numel(), runs_per_scale, _SPAN
         )
     return out

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from fp4rl.backends import cache
 from fp4rl.backends.cache import CacheWrite
-from fp4rl.backends.hopper.primitives import STABLE, covering_exponent, e8m0_value, magnitude_bits, pair_sum
+from fp4rl.backends.hopper.primitives import (
+    OVERLAPPED,
+    await_inputs,
+    cdiv,
+    covering_exponent,
+    e8m0_value,
+    magnitude_bits,
+    pair_sum,
+    round_e4m3,
+)
 from fp4rl.backends.records import Heads, Rotation
 from fp4rl.formats import fp8
 
@@ -33,16 +42,8 @@ def cache_pointer(addresses: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def regrouped(index: tl.tensor) -> tl.tensor:
-    """Triton regroups each 32 terms of a dot whose operand was loaded as 8 bits. Feeding term regrouped(i)
-    at place i restores the order of the BF16 full pass."""
-    return index // 32 * 32 + (index >> 1 & 1) * 16 + (index % 32 >> 2) * 2 + (index & 1)
-
-
-@triton.jit
-def _place_of(channel: tl.tensor) -> tl.tensor:
-    """The inverse of regrouped()."""
-    return channel // 32 * 32 + (channel % 16 >> 1) * 4 + (channel >> 4 & 1) * 2 + (channel & 1)
+def _e4m3_byte(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.uint16)
 
 
 @triton.jit
@@ -67,6 +68,7 @@ def _rotate_kernel(
 ) -> None:
     half: tl.constexpr = heads.dim // 2
     total: tl.constexpr = heads.query + 2 * heads.kv
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * block + tl.arange(0, block))[:, None]
     channels = tl.arange(0, half)[None, :]
@@ -90,10 +92,10 @@ def _rotate_kernel(
         amax = tl.max(tl.maximum(magnitude_bits(low), magnitude_bits(high)), 1, keep_dims=True)
         exponent = tl.maximum(covering_exponent(amax), _EXPONENT_FLOOR)
         scale, inverse = e8m0_value(exponent), e8m0_value((254 - exponent) & 255)
-        stored_low, stored_high = (low * inverse).to(tl.float8e4nv), (high * inverse).to(tl.float8e4nv)
+        stored_low, stored_high = round_e4m3(low * inverse), round_e4m3(high * inverse)
     if round_to_fp8:
-        low = tl.where(is_query, low, stored_low.to(tl.float32) * scale)
-        high = tl.where(is_query, high, stored_high.to(tl.float32) * scale)
+        low = tl.where(is_query, low, stored_low * scale)
+        high = tl.where(is_query, high, stored_high * scale)
     tl.store(out + offsets, low, present)
     tl.store(out + offsets + half, high, present)
     if addresses is not None:
@@ -101,11 +103,9 @@ def _rotate_kernel(
         entry = (slot // PAGE_TOKENS * (2 * heads.kv) + head - heads.query) * PAGE_TOKENS + slot % PAGE_TOKENS
         cached = present & ~is_query
         if fp8_cache:
-            at = cache_pointer(addresses + 2 * layer, tl.float8e4nv) + entry * heads.dim
-            tl.store(at + tl.where(is_value, channels, _place_of(channels)), stored_low, cached)
-            tl.store(
-                at + tl.where(is_value, channels + half, _place_of(channels + half)), stored_high, cached
-            )
+            # Channels c and c + half share 16 bits; decoding.py says why.
+            pairs = _e4m3_byte(stored_low) | (_e4m3_byte(stored_high) << 8)
+            tl.store(cache_pointer(addresses + 2 * layer, tl.uint16) + entry * half + channels, pairs, cached)
             tl.store(cache_pointer(addresses + 2 * layer + 1, tl.float32) + entry, scale, cached)
         else:
             at = cache_pointer(addresses + 2 * layer, tl.bfloat16) + entry * heads.dim
@@ -115,7 +115,7 @@ def _rotate_kernel(
 
 def rotate(qkv: Tensor, heads: Heads, rotation: Rotation, write: CacheWrite | None) -> Tensor:
     out = qkv.new_empty(len(qkv), heads.total, heads.dim)
-    _rotate_kernel[(len(qkv), triton.cdiv(heads.total, _HEADS_PER_PROGRAM))](
+    _rotate_kernel[(len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM))](
         qkv.contiguous(),
         _Tables(*rotation[:5]),
         rotation.eps,
@@ -126,7 +126,7 @@ def rotate(qkv: Tensor, heads: Heads, rotation: Rotation, write: CacheWrite | No
         heads,
         _HEADS_PER_PROGRAM,
         num_warps=max(heads.dim // 32, 1),
-        **STABLE,
+        **OVERLAPPED,
     )
     return out
 
@@ -178,7 +178,7 @@ def rotate_backward(
     gradient: Tensor, qkv: Tensor, heads: Heads, rotation: Rotation
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     out = qkv.new_empty(qkv.shape)
-    spans = triton.cdiv(len(qkv), _TOKENS_PER_PROGRAM)
+    spans = cdiv(len(qkv), _TOKENS_PER_PROGRAM)
     partials = qkv.new_empty(spans, heads.query + heads.kv, heads.dim, dtype=torch.float32)
     _rotate_backward_kernel[(spans * heads.total,)](
         gradient.contiguous(),

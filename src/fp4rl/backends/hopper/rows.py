@@ -12,12 +12,20 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.encoding import Pointers, encoding, store_blocks
-from fp4rl.backends.hopper.primitives import STABLE, as_float, magnitude_bits, pair_total
+from fp4rl.backends.hopper.primitives import (
+    OVERLAPPED,
+    as_float,
+    await_inputs,
+    magnitude_bits,
+    pair_total,
+    power_of_two,
+)
 from fp4rl.backends.records import Norm, Quantized
 from fp4rl.recipes import Operand
 
 MAX_ROW_WIDTH = 32768
-ELEMENTS_PER_WARP = 512
+ELEMENTS_PER_WARP = (512, 1024)
+_FEW_ROWS = 512
 
 
 class RowShape(NamedTuple):
@@ -27,13 +35,20 @@ class RowShape(NamedTuple):
     """0 if the head covers the row."""
 
 
+def _launch_options(rows: int, width: int, operand: Operand) -> dict[str, Any]:
+    """Few rows cannot fill the card, so each is spread over more warps."""
+    return _options(
+        width, operand, ELEMENTS_PER_WARP[rows > _FEW_ROWS] // (1 if operand.format == "nvfp4" else 2)
+    )
+
+
 @functools.cache
-def _launch_options(width: int, operand: Operand) -> dict[str, Any]:
+def _options(width: int, operand: Operand, elements_per_warp: int) -> dict[str, Any]:
     form = encoding(operand)
     head = max(1 << (width.bit_length() - 1), form.block)
-    tail = max(triton.next_power_of_2(width - head), form.block) if width > head else 0
-    warps = min(max(head // ELEMENTS_PER_WARP, 1), 32)
-    return {"shape": RowShape(width, head, tail), "form": form, "num_warps": warps, **STABLE}
+    tail = max(power_of_two(width - head), form.block) if width > head else 0
+    warps = min(max(head // elements_per_warp, 1), 32)
+    return {"shape": RowShape(width, head, tail), "form": form, "num_warps": warps, **OVERLAPPED}
 
 
 @triton.jit
@@ -86,6 +101,7 @@ def _store_row(
 
 @triton.jit
 def _quantize_rows_kernel(x: tl.tensor, out: Pointers, shape: tl.constexpr, form: tl.constexpr) -> None:
+    await_inputs()
     row = x + tl.program_id(0).to(tl.int64) * shape.width
     head = _load(row, _columns(0, shape.head, form.block), shape.width)
     tail = head
@@ -104,6 +120,7 @@ def _swiglu_piece(row: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl
 def _swiglu_kernel(
     gate_up: tl.tensor, out: Pointers, original: tl.tensor, shape: tl.constexpr, form: tl.constexpr
 ) -> None:
+    await_inputs()
     row = gate_up + tl.program_id(0).to(tl.int64) * (2 * shape.width)
     head = _swiglu_piece(row, _columns(0, shape.head, form.block), shape.width)
     tail = head
@@ -161,6 +178,7 @@ def _norm_kernel(
     shape: tl.constexpr,
     form: tl.constexpr,
 ) -> None:
+    await_inputs()
     head_columns = _columns(0, shape.head, form.block)
     head = _stream_piece(x, residual, stream, head_columns, shape.width)
     tail_columns, tail = head_columns, head
@@ -178,13 +196,12 @@ def _norm_kernel(
 
 
 def quantize_rows(x: Tensor, out: Quantized, operand: Operand) -> None:
-    _quantize_rows_kernel[(x.numel() // x.shape[-1],)](
-        x, Pointers(*out), **_launch_options(x.shape[-1], operand)
-    )
+    rows = x.numel() // x.shape[-1]
+    _quantize_rows_kernel[(rows,)](x, Pointers(*out), **_launch_options(rows, x.shape[-1], operand))
 
 
 def swiglu_rows(gate_up: Tensor, out: Quantized, original: Tensor | None, operand: Operand) -> None:
-    options = _launch_options(gate_up.shape[1] // 2, operand)
+    options = _launch_options(len(gate_up), gate_up.shape[1] // 2, operand)
     _swiglu_kernel[(len(gate_up),)](gate_up, Pointers(*out), original, **options)
 
 
@@ -194,7 +211,7 @@ def norm_rows(
     """Returns x + residual."""
     stream = x if residual is None else torch.empty_like(x)
     gain, bias, eps, centered = norm
-    options = _launch_options(x.shape[1], operand)
+    options = _launch_options(len(x), x.shape[1], operand)
     _norm_kernel[(len(x),)](
         x, residual, stream, gain, bias, eps, Pointers(*out), original, centered, **options
     )

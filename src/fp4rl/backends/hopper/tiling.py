@@ -4,10 +4,18 @@ import functools
 from typing import NamedTuple
 
 import torch
-import triton
+
+from fp4rl.backends.hopper.primitives import cdiv, power_of_two
 
 SHORT_ROWS = 256
 """Up to here a product is bound by reading its weights."""
+
+
+PREFETCH_BYTES = 16 << 20
+
+# For each number of rows in a short tile: bytes of depth in a pipeline stage, and stages.
+_ALONE = {16: (512, 4), 32: (512, 4), 64: (256, 6), 128: (256, 4)}
+_SHARING = {16: (256, 3), 32: (256, 3), 64: (128, 4), 128: (128, 3)}
 
 
 class Tiling(NamedTuple):
@@ -22,6 +30,8 @@ class Tiling(NamedTuple):
     right_by_tma: bool = False
     out_by_tma: bool = False
     out_columns: int = 64
+    prefetch: int = 0
+    """Bytes of each weight row to fetch early."""
 
 
 @functools.cache
@@ -29,12 +39,39 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
+def _short_tiling(rows: int, columns: int, itemsize: int, processors: int) -> Tiling:
+    """If all tiles run at once, each gets a multiprocessor and a deep pipeline. If not, three share one."""
+    column_tiles = cdiv(columns, 64)
+    fitting = [
+        size
+        for size in _ALONE
+        if size <= max(power_of_two(rows), 16) and column_tiles * cdiv(rows, size) <= processors
+    ]
+    size = fitting[0] if fitting else min(max(power_of_two(rows), 16), 128)
+    depth_bytes, stages = (_ALONE if fitting else _SHARING)[size]
+    prefetch = min(PREFETCH_BYTES // columns // 256 * 256, 16384)
+    return Tiling(size, 64, depth_bytes // itemsize, 4, stages, True, False, True, True, prefetch=prefetch)
+
+
+def _busy_share(tiles: int, processors: int) -> float:
+    return tiles / (cdiv(tiles, processors) * processors)
+
+
+@functools.lru_cache(4096)
 def choose_tiling(
-    rows: int, columns: int, depth: int, itemsize: int, experts: int, out_itemsize: int
+    rows: int, columns: int, itemsize: int, experts: int, out_itemsize: int, device: torch.device
 ) -> Tiling:
-    rows_each = triton.cdiv(rows, max(experts, 1))
-    if rows_each <= (32 if experts else SHORT_ROWS):
-        tile_rows = min(max(triton.next_power_of_2(rows_each), 16), 64)
-        return Tiling(tile_rows, 64, 256 // itemsize, warps=4, stages=5, swapped=True)
-    by_tma = {"left_by_tma": True, "right_by_tma": True, "out_by_tma": True}
-    return Tiling(128, 128, 128 // itemsize, warps=4, stages=3, **by_tma)
+    processors, depth = multiprocessors(device), 128 // itemsize
+    if experts and rows <= 32 * experts:
+        size = 16 if rows <= 8 * experts else 32
+        return Tiling(size, 64, 2 * depth, 4, 3, swapped=True, right_by_tma=True)
+    if not experts and rows <= SHORT_ROWS:
+        return _short_tiling(rows, columns, itemsize, processors)
+    large = functools.partial(Tiling, persistent=True, left_by_tma=True, right_by_tma=True, out_by_tma=True)
+    narrow, wide = (_busy_share(cdiv(rows, 128) * cdiv(columns, size), processors) for size in (128, 256))
+    # Wide tiles run about 7% faster, unless their last wave is thin or FP32 results make the epilogue long.
+    if columns <= 128 or (not experts and (out_itemsize == 4 or narrow > 1.07 * wide)):
+        return large(128, 128, depth, warps=4, stages=5, out_columns=64)
+    if experts:
+        return large(128, 256, depth, warps=8, stages=4 if out_itemsize == 2 else 3)
+    return large(128, 256, depth, warps=8, stages=3, out_columns=128)

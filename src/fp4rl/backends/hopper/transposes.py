@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.primitives import STABLE, encode_scale
+from fp4rl.backends.hopper.primitives import STABLE, cdiv, encode_scale
 from fp4rl.backends.hopper.quantizers import quantize
 from fp4rl.backends.records import Quantized
 from fp4rl.backends.reference.quantizers import columns
@@ -50,7 +50,7 @@ def _launch(x: Tensor, rows: Tensor | None, factor: Tensor | None, amax: Tensor 
     *leading, height, width = x.shape
     height = height if rows is None else len(rows)
     out = x.new_empty(*leading, width, height, dtype=E4M3)
-    grid = (triton.cdiv(height, TILE[0]), triton.cdiv(width, TILE[1]), leading[0] if leading else 1)
+    grid = (cdiv(height, TILE[0]), cdiv(width, TILE[1]), leading[0] if leading else 1)
     _transpose_kernel[grid](
         x.contiguous(), rows, factor, amax, out, height, width, TILE, num_warps=8, **STABLE
     )

@@ -16,12 +16,16 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "baseline": Row(transformers_baselines.baseline, "our BF16 forward and backward against compiled transformers"),
+    "baseline": Row(
+        transformers_baselines.baseline, "our BF16 forward and backward against compiled transformers"
+    ),
     "linear": Row(layers.linear, "a layer's projections, quantization included, against cuBLAS BF16"),
     "decode-linear": Row(layers.decode_linear, "a layer's GEMMs at 16 tokens against cuBLAS BF16"),
     "decode-linear-128": Row(layers.decode_linear_128, "a layer's GEMMs at 128 tokens against cuBLAS BF16"),
     "moe": Row(moe.moe_block, "an expert block's forward pass against PyTorch's BF16 grouped GEMM"),
-    "update-bf16-backward": Row(steps.update_bf16_backward, "an update with a BF16 backward pass against BF16"),
+    "update-bf16-backward": Row(
+        steps.update_bf16_backward, "an update with a BF16 backward pass against BF16"
+    ),
     "update": Row(steps.update, "an update against BF16"),
     "rollout": Row(steps.rollout, "a rollout against BF16"),
     "rollout-moe": Row(steps.rollout_moe, "a mixture-of-experts rollout against BF16"),

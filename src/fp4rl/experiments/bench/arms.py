@@ -30,7 +30,11 @@ class Arm(NamedTuple):
     kv_cache: CacheFormat | None = None
 
     def __str__(self) -> str:
-        return self.recipe + (" with an FP8 cache" if self.kv_cache else "") + ("" if self.exact else ", not exact")
+        return (
+            self.recipe
+            + (" with an FP8 cache" if self.kv_cache else "")
+            + ("" if self.exact else ", not exact")
+        )
 
 
 BF16_ARM = Arm("bf16", exact=False)
@@ -38,7 +42,11 @@ CONTROLS = (Arm("bf16", exact=False, kv_cache="fp8"), Arm("fp8"))
 
 
 def _config(arm: Arm, work: Workload) -> TrainConfig:
-    sizes: dict[str, Any] = {"prompts_per_step": work.prompts, "group_size": work.group_size, "max_new_tokens": work.new_tokens}
+    sizes: dict[str, Any] = {
+        "prompts_per_step": work.prompts,
+        "group_size": work.group_size,
+        "max_new_tokens": work.new_tokens,
+    }
     return TrainConfig(recipe=arm.recipe, exact=arm.exact, kv_cache=arm.kv_cache, **sizes)
 
 
@@ -46,7 +54,9 @@ def routing_table(shape: ModelConfig) -> Tensor:
     """Seeded experts [layers, token id, top_k]. Random routers would send every token to the same few."""
     assert shape.experts is not None
     generator = torch.Generator().manual_seed(0)
-    patterns = torch.rand(4096, shape.experts.count, generator=generator).topk(shape.experts.top_k).indices.int()
+    patterns = (
+        torch.rand(4096, shape.experts.count, generator=generator).topk(shape.experts.top_k).indices.int()
+    )
     return patterns[torch.randint(len(patterns), (shape.layers, shape.vocabulary), generator=generator)]
 
 
@@ -71,7 +81,9 @@ def random_prompts(shape: ModelConfig, work: Workload, seed: int) -> list[tuple[
 
 def _advantages(responses: Sequence[Response], group_size: int) -> Tensor:
     """From a reward that differs between any two responses, so that none is skipped."""
-    rewards = torch.tensor([float(response.token_ids.sum()) + index / 1000 for index, response in enumerate(responses)])
+    rewards = torch.tensor(
+        [float(response.token_ids.sum()) + index / 1000 for index, response in enumerate(responses)]
+    )
     return group_advantages(rewards.double().view(-1, group_size)).flatten()
 
 
@@ -79,12 +91,20 @@ def _check_update(metrics: dict[str, Any], arm: Arm, check_gap: bool = True) -> 
     check(0 < metrics["grad_norm"] < math.inf, f"the gradient's norm is {metrics['grad_norm']} under {arm}")
     if check_gap:
         allowed = metrics["gap_max_abs"] == 0 if arm.exact else metrics["gap_mean_abs"] < 1
-        check(allowed, f"the gap is {metrics['gap_mean_abs']} on average and at most {metrics['gap_max_abs']} under {arm}")
+        check(
+            allowed,
+            f"the gap is {metrics['gap_mean_abs']} on average and at most {metrics['gap_max_abs']} under {arm}",
+        )
 
 
-def _timings(arm: Arm, runs: list[dict[str, float]], session: Session, details: dict[str, Any]) -> dict[str, Timing]:
+def _timings(
+    arm: Arm, runs: list[dict[str, float]], session: Session, details: dict[str, Any]
+) -> dict[str, Timing]:
     peak = peak_memory_gib(session.device)
-    return {key.removeprefix("time_"): Timing(str(arm), [run[key] for run in runs], peak, details) for key in runs[0]}
+    return {
+        key.removeprefix("time_"): Timing(str(arm), [run[key] for run in runs], peak, details)
+        for key in runs[0]
+    }
 
 
 def time_steps(session: Session, arm: Arm, work: Workload) -> dict[str, Timing]:
@@ -156,7 +176,9 @@ def _experts_touched(shape: ModelConfig, responses: Sequence[Response], whole: b
     """In the first layer: by all tokens, or on average by one decoding step's."""
     if shape.experts is None:
         return {}
-    chosen = routing_table(shape)[0, torch.from_numpy(np.stack([response.token_ids for response in responses]))]
+    chosen = routing_table(shape)[
+        0, torch.from_numpy(np.stack([response.token_ids for response in responses]))
+    ]
     batches = [chosen] if whole else chosen.unbind(1)
     return {"experts_touched": sum(len(batch.unique()) for batch in batches) / len(batches)}
 
@@ -168,10 +190,17 @@ def time_rollouts(session: Session, arm: Arm, shape: ModelConfig, work: Workload
     for step in range(session.config.repeats + 1):
         requests = group_requests(random_prompts(shape, work, step), work.group_size, 0, step)
         clock = Clock(session.device)
-        responses = sampler.generate(requests, Sampling(work.new_tokens if step else min(_WARM_UP_TOKENS, work.new_tokens)))
+        responses = sampler.generate(
+            requests, Sampling(work.new_tokens if step else min(_WARM_UP_TOKENS, work.new_tokens))
+        )
         runs.append(clock.times())
         check(not sampler.preemptions, f"the sampler ran out of cache under {arm}")
     _check_agreement(model, responses[:2], arm)
-    stored = {id(part): part.nbytes for _, layer in model.quantized_layers() for part in layer.quantized_weight() if part is not None}
+    stored = {
+        id(part): part.nbytes
+        for _, layer in model.quantized_layers()
+        for part in layer.quantized_weight()
+        if part is not None
+    }
     details = {"weights_gb": sum(stored.values()) / 1e9} | _experts_touched(shape, responses, whole=False)
     return dataclasses.replace(_timings(arm, runs[1:], session, {})["step"], details=details)

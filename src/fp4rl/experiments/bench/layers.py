@@ -42,7 +42,10 @@ def _inputs(projections: list[Linear], tokens: int) -> list[Tensor]:
 
 def _check(projection: Linear, x: Tensor, out: Tensor) -> None:
     reference, recipe = ReferenceBackend(), projection.recipe
-    operands = reference.quantize(x[:64], recipe.activation), reference.quantize(projection.weight, recipe.weight)
+    operands = (
+        reference.quantize(x[:64], recipe.activation),
+        reference.quantize(projection.weight, recipe.weight),
+    )
     check_close(out[:64], reference.matmul(*operands, torch.float32, None, None), _TOLERANCE, "a projection")
 
 
@@ -62,7 +65,11 @@ def linear(session: Session) -> dict[str, Any]:
 
 
 def _stored_bytes(weight: Quantized) -> int:
-    return sum(part.nbytes for part in (weight.compact() if weight.values is None else weight[:2]) if part is not None)
+    return sum(
+        part.nbytes
+        for part in (weight.compact() if weight.values is None else weight[:2])
+        if part is not None
+    )
 
 
 @torch.no_grad()
@@ -73,7 +80,9 @@ def _decode(session: Session, tokens: int) -> dict[str, Any]:
     for projection, x, activation in list(zip(projections, inputs, quantized, strict=True))[:4]:
         _check(projection, x, projection.project(activation))
     works = {
-        projections[0].recipe.name: lambda: [p.project(x) for p, x in zip(projections, quantized, strict=True)],
+        projections[0].recipe.name: lambda: [
+            p.project(x) for p, x in zip(projections, quantized, strict=True)
+        ],
         "torch BF16": lambda: [x @ p.weight.T for p, x in zip(projections, inputs, strict=True)],
     }
     ours, baseline = (

@@ -24,8 +24,12 @@ class _Block:
         assert shape.experts is not None
         self.experts, tokens = shape.experts.count, session.sizes.layer_tokens
         recipe = session.recipe("nvfp4-hopper")
-        self.gate_up = GroupedLinear(self.experts, shape.width, 2 * shape.experts.width, recipe, device, torch.bfloat16)
-        self.down = GroupedLinear(self.experts, shape.experts.width, shape.width, recipe, device, torch.bfloat16)
+        self.gate_up = GroupedLinear(
+            self.experts, shape.width, 2 * shape.experts.width, recipe, device, torch.bfloat16
+        )
+        self.down = GroupedLinear(
+            self.experts, shape.experts.width, shape.width, recipe, device, torch.bfloat16
+        )
         self.gate_up.sync()
         self.down.sync()
         self.operand = self.down.recipe.activation
@@ -37,7 +41,9 @@ class _Block:
         self.x = torch.randn(tokens, shape.width, generator=generator).to(device, torch.bfloat16)
 
     def ours(self) -> Tensor:
-        return run_experts(self.gate_up.quantize_input(self.x), self.choices, self.gates, self.gate_up, self.down)
+        return run_experts(
+            self.gate_up.quantize_input(self.x), self.choices, self.gates, self.gate_up, self.down
+        )
 
     def torch_bf16(self) -> Tensor:
         """PyTorch's grouped GEMM, with our own kernels for sorting, SwiGLU and combining."""
@@ -50,7 +56,9 @@ class _Block:
 
     def _quantize_alone(self, x: Tensor) -> Quantized:
         """With a pass of its own for the maximum, as when the producer does not hand one over."""
-        return self.backend.quantize(x, self.operand, amax=torch.linalg.vector_norm(x, torch.inf, dim=1).float())
+        return self.backend.quantize(
+            x, self.operand, amax=torch.linalg.vector_norm(x, torch.inf, dim=1).float()
+        )
 
     def loop(self) -> Tensor:
         out = torch.zeros_like(self.x, dtype=torch.float32)
@@ -58,7 +66,9 @@ class _Block:
             tokens, ranks = torch.where(self.choices == expert)
             hidden = self.x[tokens]
             for layer in (self.gate_up, self.down):
-                weight = Quantized(*(None if part is None else part[expert] for part in layer.quantized_weight()))
+                weight = Quantized(
+                    *(None if part is None else part[expert] for part in layer.quantized_weight())
+                )
                 hidden = self.backend.matmul(self._quantize_alone(hidden), weight, torch.bfloat16, None, None)
                 if layer is self.gate_up:
                     hidden = self.backend.swiglu(hidden, BF16, False, False)[0].expanded
@@ -74,9 +84,15 @@ class _Block:
 
     def grouped(self, on_device: bool, reuse_maximum: bool) -> Tensor:
         backend = self.backend
-        dispatch = backend.dispatch(self.choices, self.experts) if on_device else self._dispatch_through_host()
+        dispatch = (
+            backend.dispatch(self.choices, self.experts) if on_device else self._dispatch_through_host()
+        )
         assert dispatch.sources is not None and dispatch.places is not None
-        quantize = functools.partial(backend.quantize, operand=self.operand) if reuse_maximum else self._quantize_alone
+        quantize = (
+            functools.partial(backend.quantize, operand=self.operand)
+            if reuse_maximum
+            else self._quantize_alone
+        )
         in_order = Dispatch(dispatch.counts)
         copied = quantize(self.x.index_select(0, dispatch.sources))
         gate_up = backend.matmul(copied, self.gate_up.quantized_weight(), torch.bfloat16, None, in_order)
@@ -101,7 +117,9 @@ def moe_block(session: Session) -> dict[str, Any]:
         check_close(variant(), expected, 1e-3, f"the block's variant {name!r}")
     # Two products in a row with 4-bit operands on both sides.
     check_close(expected, block.torch_bf16(), 0.35, "the block, against BF16,")
-    *rungs, baseline = time_alternately(ladder | {"torch BF16 grouped GEMM": block.torch_bf16}, session.device)
+    *rungs, baseline = time_alternately(
+        ladder | {"torch BF16 grouped GEMM": block.torch_bf16}, session.device
+    )
     counts = torch.bincount(block.choices.flatten(), minlength=block.experts)
     return speedup(rungs[-1], baseline) | {
         "ladder": [rung.report() | {"against_loop": rungs[0].seconds / rung.seconds} for rung in rungs],

@@ -29,7 +29,13 @@ class Sizes(NamedTuple):
     sequence_tokens: int
 
 
-_TINY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
+_TINY = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "head_dim": 32,
+}
 _TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 256}
 _TINY_MOE = QWEN3_30B_A3B | _TINY | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
@@ -44,8 +50,12 @@ SIZES = {
         layer_tokens=16384,
         sequence_tokens=4096,
     ),
-    "smollm2-135m": Sizes(SMOLLM2_135M, _TINY_MOE, *[Workload(4, 8, 64, 32)] * 4, layer_tokens=1024, sequence_tokens=256),
-    "tiny": Sizes(QWEN3_4B | _TINY, _TINY_MOE, *[Workload(2, 4, 8, 8)] * 4, layer_tokens=64, sequence_tokens=16),
+    "smollm2-135m": Sizes(
+        SMOLLM2_135M, _TINY_MOE, *[Workload(4, 8, 64, 32)] * 4, layer_tokens=1024, sequence_tokens=256
+    ),
+    "tiny": Sizes(
+        QWEN3_4B | _TINY, _TINY_MOE, *[Workload(2, 4, 8, 8)] * 4, layer_tokens=64, sequence_tokens=16
+    ),
 }
 
 

@@ -27,7 +27,10 @@ def _step_phases(session: Session, arm: Arm) -> dict[str, Timing]:
 def step(session: Session) -> dict[str, Any]:
     row = _with_controls(session, lambda arm: _step_phases(session, arm)["step"])
     arms = {"ours": Arm(session.recipe()), "baseline": BF16_ARM}
-    phases = {side: {name: t.seconds for name, t in _step_phases(session, arm).items()} for side, arm in arms.items()}
+    phases = {
+        side: {name: t.seconds for name, t in _step_phases(session, arm).items()}
+        for side, arm in arms.items()
+    }
     return row | {"phases": phases}
 
 
@@ -78,7 +81,9 @@ def update_bf16_backward(session: Session) -> dict[str, Any]:
 
 def update_moe(session: Session) -> dict[str, Any]:
     layers = min(_MOE_UPDATE_LAYERS, session.moe.layers)
-    return _update(session, session.recipe(), ModelConfig.from_dict(session.sizes.moe | {"num_hidden_layers": layers}))
+    return _update(
+        session, session.recipe(), ModelConfig.from_dict(session.sizes.moe | {"num_hidden_layers": layers})
+    )
 
 
 def rollout_moe(session: Session) -> dict[str, Any]:

@@ -51,7 +51,11 @@ def _as_graph(work: Callable[[], object]) -> Callable[[], object]:
 
 
 def time_alternately(
-    works: dict[str, Callable[[], object]], device: torch.device, calls: int = 5, rounds: int = 7, graph: bool = False
+    works: dict[str, Callable[[], object]],
+    device: torch.device,
+    calls: int = 5,
+    rounds: int = 7,
+    graph: bool = False,
 ) -> list[Timing]:
     """Seconds for one call of each. They take turns, so that a card that heats up slows them alike."""
     on_gpu, peaks = device.type == "cuda", {}

@@ -83,7 +83,9 @@ def _time_trl(session: Session, work: Workload) -> Timing:
     from transformers import TrainerCallback
 
     steps = session.config.repeats + 1
-    prompts = [" ".join(map(str, ids)) for step in range(steps) for ids in random_prompts(session.dense, work, step)]
+    prompts = [
+        " ".join(map(str, ids)) for step in range(steps) for ids in random_prompts(session.dense, work, step)
+    ]
     clocks: list[Clock] = []
     runs: list[float] = []
 
@@ -117,8 +119,13 @@ def _time_trl(session: Session, work: Workload) -> Timing:
             logging_strategy="no",
             disable_tqdm=True,
         )
-        data, tokenizer = Dataset.from_dict({"prompt": prompts}), _numbered_tokenizer(session.dense.vocabulary)
-        trl.GRPOTrainer(model, varied_reward, settings, data, processing_class=tokenizer, callbacks=[Stopwatch()]).train()
+        data, tokenizer = (
+            Dataset.from_dict({"prompt": prompts}),
+            _numbered_tokenizer(session.dense.vocabulary),
+        )
+        trl.GRPOTrainer(
+            model, varied_reward, settings, data, processing_class=tokenizer, callbacks=[Stopwatch()]
+        ).train()
     return Timing(f"TRL {trl.__version__} without vLLM", runs[1:], peak_memory_gib(session.device))
 
 
@@ -126,4 +133,6 @@ def step_trl(session: Session) -> dict[str, Any]:
     work = session.workload(session.sizes.step_trl)
     phases = time_steps(session, Arm(session.recipe()), work)
     release_memory()
-    return speedup(phases["step"], _time_trl(session, work)) | {"phases": {name: t.seconds for name, t in phases.items()}}
+    return speedup(phases["step"], _time_trl(session, work)) | {
+        "phases": {name: t.seconds for name, t in phases.items()}
+    }
