@@ -1,6 +1,10 @@
 """Compiles every kernel for a card that need not be present: python -m tests.support.compile_kernels [90]"""
 
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import triton
@@ -112,12 +116,26 @@ def main(capability):
     for name in ("nvfp4", "nvfp4-hopper-fast"):
         launch_linear_kernels(backend, get_recipe(name))
         launch_attention_kernels(backend, get_recipe(name).kv_cache)
+    backend.quantize(bf16(16, 608), get_recipe("nvfp4-w4a8").activation, pack=True)
     launch_other_kernels(backend)
     return list(compiled.values())
+
+
+def machine_code(cubin):
+    tools = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        return subprocess.run([tools / "nvdisasm", "-c", file.name], capture_output=True, text=True, check=True).stdout
+
+
+def reads_a_lost_value(cubin):
+    """When ptxas drops a value that is still needed, it reads R1, the stack pointer, in its place."""
+    return bool(re.search(r"(F2FP|LOP3|PRMT|SHF|FMUL|HADD2|SEL)\S* [^;]*, R1\b", machine_code(cubin)))
 
 
 if __name__ == "__main__":
     for kernel in main(int(sys.argv[1]) if sys.argv[1:] else 90):
         ptx = kernel.asm["ptx"]
         cores = "wgmma" if "wgmma.mma_async" in ptx else "mma.sync" if "mma.sync" in ptx else "none"
-        print(kernel.name, cores, kernel.metadata.shared)
+        verdict = "miscompiled" if reads_a_lost_value(kernel.asm["cubin"]) else "sound"
+        print(kernel.name, cores, kernel.metadata.shared, verdict)

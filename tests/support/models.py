@@ -51,9 +51,11 @@ ARCHITECTURES = {
 CPU = torch.device("cpu")
 
 
-def random_decoder(recipe="nvfp4", architecture="qwen3", device=CPU, backend=None, seed=0, **changes):
+def random_decoder(
+    recipe="nvfp4", architecture="qwen3", device=CPU, backend=None, seed=0, storage="auto", **changes
+):
     config = ModelConfig.from_dict(ARCHITECTURES[architecture] | changes)
-    return Decoder(config, recipe, device, backend).randomize(seed, deviation=0.1)
+    return Decoder(config, recipe, device, backend).randomize(seed, deviation=0.1, storage=storage)
 
 
 def transformers_model(architecture, **changes):

@@ -9,7 +9,8 @@ class Quantized(NamedTuple):
     """One operand of a matrix product, [..., rows, K], which stands for values * scale[..., None]."""
 
     values: Tensor | None
-    """Each element times its block scale. Exact in BF16, and in E4M3 where a backend uses that."""
+    """Each element times its block scale. Exact in BF16, and in E4M3 where a backend uses that.
+    On the meta device for a weight that is held packed only."""
     scale: Tensor | None = None
     """FP32 outer scale, [..., rows] or [..., 1]."""
     codes: Tensor | None = None
@@ -22,6 +23,18 @@ class Quantized(NamedTuple):
     def expanded(self) -> Tensor:
         assert self.values is not None, "a compacted operand must be expanded first"
         return self.values
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.values is not None and not self.values.is_meta
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(part.nbytes for part in self if part is not None and not part.is_meta)
+
+    def packed_only(self) -> "Quantized":
+        """Without the values' memory, but with their shape and type, so that they can be made again."""
+        return self._replace(values=self.expanded.to("meta"))
 
     def compact(self) -> "Quantized":
         """The smallest form that still decodes to the same numbers."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from fp4rl.backends import Backend, default_device
 from fp4rl.errors import UsageError
 from fp4rl.models.config import ModelConfig
-from fp4rl.models.decoder import Decoder
+from fp4rl.models.decoder import Decoder, WeightStorage
 from fp4rl.models.naming import pieces
 from fp4rl.models.tensor_files import TensorReader, read_json, write_json, write_tensors
 from fp4rl.models.tokenizer import Tokenizer
@@ -98,10 +98,12 @@ def load_model(
     device: torch.device | None = None,
     backend: Backend | None = None,
     trainable: bool = True,
+    storage: WeightStorage = "auto",
 ) -> Decoder:
     """Unless `trainable`, each tensor is quantized as it is read and no master weights are kept."""
     folder = find_model(model)
     decoder = Decoder(read_config(folder), recipe, device or default_device(), backend)
+    decoder.choose_weight_storage(storage, trainable)
     reader = TensorReader(folder)
     _refuse_unused_tensors(reader, decoder)
     for name, master in read_parameters(reader, decoder):

@@ -1,13 +1,14 @@
 """The decoder that learner and sampler share."""
 
 from collections.abc import Iterator
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fp4rl.backends import Backend, Norm, PagedCache, Rotation, get_backend
+from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.layers import Gain, Layer, Pass
@@ -17,6 +18,8 @@ from fp4rl.nn import QuantizedLayer, coverage, sync_weights
 from fp4rl.nn.activation import InputForm, normalize
 from fp4rl.nn.vocabulary import Vocabulary
 from fp4rl.recipes import BF16, RecipeLike, assign_recipes, get_recipe
+
+WeightStorage = Literal["auto", "packed", "expanded"]
 
 
 class Decoder(torch.nn.Module):
@@ -72,6 +75,25 @@ class Decoder(torch.nn.Module):
     def head(self) -> Vocabulary:
         return self.lm_head or self.embed_tokens
 
+    def choose_weight_storage(self, storage: WeightStorage, trainable: bool) -> None:
+        """Call before the weights are installed. `auto` drops the expanded copies if memory is short."""
+        layers = [layer for _, layer in self.quantized_layers() if layer.recipe.weight.format == "nvfp4"]
+        is_short = False
+        if storage == "auto" and self.device.type == "cuda":
+            in_e4m3 = [layer.recipe.weight.fits_e4m3 and self.backend.expands_to_e4m3 for layer in layers]
+            expanded = sum(
+                layer.weight.numel() * (2 - small) for layer, small in zip(layers, in_e4m3, strict=True)
+            )
+            # Master weights, gradients and Adam's two moments, or only the packed bytes.
+            needed = sum(parameter.numel() for parameter in self.parameters()) * (16.6 if trainable else 0.6)
+            is_short = expanded > (free_bytes(self.device) - needed) / 3
+        for layer in layers:
+            layer.holds_packed_only = storage == "packed" or is_short
+
+    def weight_bytes(self) -> int:
+        """What the quantized buffers hold, the BF16 embedding and head included."""
+        return sum(layer.quantized_weight().stored_bytes for _, layer in self.quantized_layers())
+
     def set_parameter(self, name: str, master: Tensor, trainable: bool = True) -> None:
         """Install one FP32 tensor. Unless `trainable`, a matrix is quantized and its master dropped."""
         owner, _, leaf = name.rpartition(".")
@@ -81,7 +103,10 @@ class Decoder(torch.nn.Module):
             master = master if trainable else master.to("meta")
         setattr(module, leaf, torch.nn.Parameter(master, requires_grad=trainable))
 
-    def randomize(self, seed: int, deviation: float = 0.02, trainable: bool = True) -> "Decoder":
+    def randomize(
+        self, seed: int, deviation: float = 0.02, trainable: bool = True, storage: WeightStorage = "auto"
+    ) -> "Decoder":
+        self.choose_weight_storage(storage, trainable)
         generator = torch.Generator(self.device).manual_seed(seed)
         for name, parameter in list(self.named_parameters()):
             master = torch.empty_like(parameter, device=self.device)
@@ -92,9 +117,12 @@ class Decoder(torch.nn.Module):
             self.set_parameter(name, master, trainable)
         return self
 
-    def twin(self, recipe: RecipeLike, backend: Backend | None = None) -> "Decoder":
+    def twin(
+        self, recipe: RecipeLike, backend: Backend | None = None, storage: WeightStorage = "auto"
+    ) -> "Decoder":
         """A decoder in another precision that reads the same master weights. Sync each of them."""
         twin = Decoder(self.config, recipe, self.device, backend or self.backend)
+        twin.choose_weight_storage(storage, trainable=False)
         twin.load_state_dict(self.state_dict(keep_vars=True), assign=True)
         sync_weights(twin)
         twin.version = self.version

@@ -7,6 +7,7 @@ import torch
 
 from fp4rl.backends import Backend, BackendName, default_device, get_backend
 from fp4rl.errors import UsageError, require_choice
+from fp4rl.models.decoder import WeightStorage
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe
 
 
@@ -20,6 +21,8 @@ class ModelSettings:
     """The cache's format, if not the recipe's."""
     exact: bool = True
     """Make each token's result independent of its batch, so that learner and sampler agree to the bit."""
+    weights: WeightStorage = "auto"
+    """`packed` holds 4-bit weights in 4.5 bits only. `expanded` adds a copy that large products read faster."""
     backend: BackendName = "auto"
     """`auto` is `hopper` on an H100 or H200, and `reference` elsewhere."""
     device: str = "auto"
@@ -27,6 +30,7 @@ class ModelSettings:
 
     def __post_init__(self) -> None:
         require_choice("backend", self.backend, get_args(BackendName))
+        require_choice("weights", self.weights, get_args(WeightStorage))
         self.check_recipe("recipe", self.recipe)
 
     def check_recipe(self, field: str, name: str) -> None:

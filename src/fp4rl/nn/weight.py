@@ -21,6 +21,8 @@ class QuantizedLayer(torch.nn.Module):
     recipe: Recipe
     synced: Quantized | None = None
     """The buffers that sync() writes and every later call reads."""
+    holds_packed_only = False
+    """Keep a synced 4-bit weight only in its packed form, and expand it for each large product."""
     accumulates_in_place = False
     """Add the weight gradient straight into .grad, unseen by autograd's hooks."""
 
@@ -54,6 +56,8 @@ class QuantizedLayer(torch.nn.Module):
             out=self.synced,
             changed=None if self.synced is None else changed,
         )
+        if self.holds_packed_only and operand.format == "nvfp4":
+            self.synced = self.synced.packed_only()
 
     def quantized_weight(self) -> Quantized:
         if self.synced is not None:

@@ -44,7 +44,9 @@ class Engine:
     def __init__(self, model: Decoder, config: TrainConfig, stop_ids: tuple[int, ...]) -> None:
         self.model, self.config = model, config
         sampler_recipe = config.recipes()[1]
-        self.sampler_model = model if sampler_recipe == model.recipe else model.twin(sampler_recipe)
+        self.sampler_model = (
+            model if sampler_recipe == model.recipe else model.twin(sampler_recipe, storage=config.weights)
+        )
         routes_can_differ = not config.exact or self.sampler_model is not model
         batch = min(
             config.max_batch, max(config.prompts_per_step * config.group_size, 256 if config.eval_data else 1)

@@ -25,7 +25,7 @@ _PER_INVOCATION = ("resume", "allow_changes")
 _FREE_TO_CHANGE = {
     *_PER_INVOCATION,
     *("out", "data", "steps", "reward_timeout", "save_every", "keep_checkpoints", "save_rollouts"),
-    *("micro_batch_tokens", "recompute", "max_batch", "cache_tokens", "device"),
+    *("micro_batch_tokens", "recompute", "max_batch", "cache_tokens", "device", "weights"),
     *("eval_data", "eval_every", "eval_samples", "eval_temperature"),
 }
 

@@ -57,7 +57,7 @@ class Trainer:
             name: load_prompts(sets, self.tokenizer, config, room, notify) for name, sets in eval_data.items()
         }
 
-        model = load_model(source, config.recipes()[0], *config.hardware())
+        model = load_model(source, config.recipes()[0], *config.hardware(), storage=config.weights)
         self.engine = Engine(model, config, self.tokenizer.stop_ids)
         self.collector = Collector(self.engine, self.tokenizer, prompts, reward)
         if checkpoint:

@@ -103,7 +103,9 @@ class WarmStart:
 
     def _given_model(self, name: str) -> tuple[Tokenizer, Decoder]:
         folder = find_model(name)
-        return Tokenizer.load(folder), load_model(folder, self.config.with_cache(), *self.config.hardware())
+        return Tokenizer.load(folder), load_model(
+            folder, self.config.with_cache(), *self.config.hardware(), storage=self.config.weights
+        )
 
     def _fresh_model(self, data: DataSet) -> tuple[Tokenizer, Decoder]:
         config = self.config
@@ -111,7 +113,7 @@ class WarmStart:
         tokenizer = train_tokenizer([*prompts, *map(_target, data.problems)], config.vocab_size)
         shape = small_qwen3(tokenizer, config.layers, config.width, config.experts, config.experts_per_token)
         return tokenizer, Decoder(shape, config.with_cache(), *config.hardware()).randomize(
-            config.seed, deviation=0.03
+            config.seed, deviation=0.03, storage=config.weights
         )
 
     def _examples(self, data: DataSet) -> tuple[list[Prompt], list[Response]]:

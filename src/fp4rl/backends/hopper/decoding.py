@@ -11,18 +11,20 @@ from torch import Tensor
 
 from fp4rl.backends.cache import DecodeBatch, PagedCache
 from fp4rl.backends.hopper.attention import KEY_TILE
-from fp4rl.backends.hopper.primitives import LOG2_E, OVERLAPPED, await_inputs, cdiv, zeros
+from fp4rl.backends.hopper.primitives import LOG2_E, STABLE, cdiv, zeros
 from fp4rl.backends.hopper.rotary import PAGE_TOKENS, cache_pointer
 from fp4rl.backends.hopper.tiling import multiprocessors
 
 HEADS_PER_PROGRAM = 8
 # Warps and pipeline stages, by whether the programs are too many to each have a multiprocessor.
-LAUNCH = {False: (4, 5), True: (2, 3)}
+LAUNCH = {False: (2, 5), True: (2, 3)}
 
 # With an E4M3 byte's sign at bit 15 and its other bits at 10..4, it is a BF16 number 2^120 times too small.
 _WIDEN = "lop3.b32 bits, bits, 0x07f007f0, sign, 0xea; mov.b32 factor, 0x7b807b80; mul.rn.bf16x2 $0, bits, factor; }"
 _REGISTERS = "{ .reg .b32 sign, bits, factor; "
-_LOW_BYTES = tl.constexpr(_REGISTERS + "shl.b32 sign, $1, 8; and.b32 sign, sign, 0x80008000; shl.b32 bits, $1, 4; " + _WIDEN)
+_LOW_BYTES = tl.constexpr(
+    _REGISTERS + "shl.b32 sign, $1, 8; and.b32 sign, sign, 0x80008000; shl.b32 bits, $1, 4; " + _WIDEN
+)
 _HIGH_BYTES = tl.constexpr(_REGISTERS + "and.b32 sign, $1, 0x80008000; shr.b32 bits, $1, 4; " + _WIDEN)
 
 
@@ -57,7 +59,6 @@ def _decoding_kernel(
     total_rows: tl.constexpr,
 ) -> None:
     """One program for each sequence and KV head."""
-    await_inputs()
     group: tl.constexpr = heads.query // heads.kv
     half: tl.constexpr = heads.dim // 2
     row_size: tl.constexpr = half if is_fp8 else heads.dim
@@ -124,6 +125,6 @@ def attend_cached(rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeB
         16 * warps,
         num_warps=warps,
         num_stages=stages,
-        **OVERLAPPED,
+        **STABLE,
     )
     return out

@@ -46,6 +46,10 @@ class Pointers(NamedTuple):
     block_scales: tl.tensor
     amax: tl.tensor
 
+    @classmethod
+    def of(cls, quantized: Quantized) -> "Pointers":
+        return cls(quantized.values if quantized.is_expanded else None, *quantized[1:])
+
 
 def encoding(operand: Operand) -> Encoding:
     rule = operand.scales if operand.format == "nvfp4" else operand.format
@@ -216,4 +220,5 @@ def store_blocks(
             pairs = out.codes + origin // 2 + blocks[:, None] * 8 + tl.arange(0, 8)[None, :]
             _store_codes(elements, divided < 0, pairs, in_range[:, None], changed)
             tl.store(out.block_scales + origin // 16 + blocks, scales.to(tl.float8e4nv), in_range)
-    tl.store(out.expanded + origin + offsets, values.to(out.expanded.dtype.element_ty), offsets < length)
+    if out.expanded is not None:
+        tl.store(out.expanded + origin + offsets, values.to(out.expanded.dtype.element_ty), offsets < length)

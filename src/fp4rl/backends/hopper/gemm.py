@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp4rl.backends.hopper.primitives import OVERLAPPED, await_inputs, cdiv, power_of_two, zeros
+from fp4rl.backends.hopper.primitives import STABLE, await_inputs, cdiv, power_of_two, zeros
 from fp4rl.backends.hopper.tiling import Tiling, choose_tiling, multiprocessors
 from fp4rl.backends.records import Dispatch, Quantized
 
@@ -73,33 +73,6 @@ def _load_right(
 
 
 @triton.jit
-def _prefetch(
-    weight: tl.tensor,
-    row_tiles: tl.tensor,
-    depth: tl.tensor,
-    column_tiles: tl.constexpr,
-    problem: tl.constexpr,
-    tiling: tl.constexpr,
-) -> None:
-    """Ask L2 for the start of this program's weights while the kernel before it still makes the other operand."""
-    row_tile, column_tile = _tile_position(tl.program_id(0), row_tiles, column_tiles)
-    itemsize: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
-    size = tl.minimum(depth * itemsize, tiling.prefetch)
-    # One request for each thread, so that none is repeated.
-    threads = tl.arange(0, 32 * tiling.warps)
-    columns = column_tile * tiling.columns + threads
-    sizes = tl.where((threads < tiling.columns) & (columns < problem.columns) & (row_tile == 0), size, 0)
-    tl.inline_asm_elementwise(
-        "{.reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
-        "=r,l,r",
-        [(weight + columns.to(tl.int64) * depth).to(tl.int64), sizes],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def _finish(
     sums: tl.tensor,
     epilogue: _Epilogue,
@@ -137,7 +110,6 @@ def _gemm_kernel(
     epilogue: _Epilogue,
     counts: tl.tensor,
     gather: tl.tensor,
-    upcoming: tl.tensor,
     total_rows: tl.tensor,
     depth: tl.tensor,
     dtype: tl.constexpr,
@@ -145,8 +117,6 @@ def _gemm_kernel(
     tiling: tl.constexpr,
 ) -> None:
     column_tiles: tl.constexpr = (problem.columns + tiling.columns - 1) // tiling.columns
-    if upcoming is not None:
-        _prefetch(upcoming, tl.cdiv(total_rows, tiling.rows), depth, column_tiles, problem, tiling)
     await_inputs()
     if counts is None:
         row_tiles = tl.cdiv(total_rows, tiling.rows)
@@ -277,7 +247,6 @@ def gemm(
         _Epilogue(left.scale, right.scale, bias),
         counts,
         gather,
-        stored if tiling.prefetch and not (experts or transposed) and _suits_tma(stored) else None,
         rows,
         depth,
         _TRITON_TYPES[dtype],
@@ -285,7 +254,8 @@ def gemm(
         tiling,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **OVERLAPPED,
+        launch_pdl=tiling.overlapped,
+        **STABLE,
     )
     return out
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fp4rl.backends.hopper.expert_gradients import expert_gradients
 from fp4rl.backends.hopper.gemm import gemm
+from fp4rl.backends.hopper.packed_gemm import can_multiply, packed_gemm
+from fp4rl.backends.hopper.quantizers import expanded
 from fp4rl.backends.hopper.tiling import SHORT_ROWS
 from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.formats.elements import E4M3
@@ -16,6 +18,8 @@ ROW_MULTIPLE = 128
 _CHECKED_ROWS = 1024
 OUR_ROWS = 32
 """Up to here our kernel is faster than the library's in BF16 too."""
+PACKED_ROWS = {E4M3: 32, torch.bfloat16: 64}
+"""Up to here packed weights are faster than expanded ones."""
 
 _LIBRARY_AGREES: dict[tuple[object, ...], bool] = {}
 
@@ -85,12 +89,13 @@ def matmul(
     dispatch: Dispatch | None,
     exact: bool,
 ) -> Tensor:
-    if (
-        dispatch is None
-        and bias is None
-        and len(x.expanded) > OUR_ROWS
-        and _has_library_product(x, weight, dtype)
-    ):
+    rows = len(x.expanded if dispatch is None or dispatch.sources is None else dispatch.sources)
+    rows_each = rows if dispatch is None else 2 * rows / len(dispatch.counts)
+    limit = PACKED_ROWS[x.expanded.dtype] if weight.is_expanded else SHORT_ROWS
+    if rows_each <= limit and can_multiply(x, weight, dtype):
+        return packed_gemm(x, weight, bias, dispatch)
+    weight = expanded(weight)
+    if dispatch is None and bias is None and rows > OUR_ROWS and _has_library_product(x, weight, dtype):
         x = x._replace(values=x.expanded.contiguous())
         if not exact or _library_agrees(x, weight):
             return _library_product(x, weight)

@@ -71,7 +71,7 @@ def _dequantize_kernel(
         values = tl.load(source.codes + offsets, valid[:, None]).to(tl.float32) * scales[:, None]
     if source.scale is not None:
         values *= tl.load(source.scale + runs.to(tl.int32) // per_scale, valid)[:, None]
-    tl.store(out + offsets, values, valid[:, None])
+    tl.store(out + offsets, values.to(out.dtype.element_ty), valid[:, None])
 
 
 def _quantize_in_pytorch(
@@ -128,7 +128,7 @@ def _quantize_matrices(
     span = min(power_of_two(length), _SPAN)
     _quantize_kernel[(cdiv(length, span) * matrices,)](
         flat,
-        Pointers(*out),
+        Pointers.of(out),
         changed,
         length,
         span,
@@ -138,17 +138,27 @@ def _quantize_matrices(
     )
 
 
-def dequantize(quantized: Quantized) -> Tensor:
-    values, scale, codes, _, _ = quantized
-    if values is not None and scale is None and values.dtype == torch.bfloat16:
-        return values
-    stored = codes if values is None else values
+def _decode(quantized: Quantized, dtype: torch.dtype) -> Tensor:
+    stored = quantized.values if quantized.is_expanded else quantized.codes
     assert stored is not None
-    width = stored.shape[-1] * (2 if stored.dtype == torch.uint8 else 1)
-    out = stored.new_empty(*stored.shape[:-1], width, dtype=torch.bfloat16)
-    if out.numel():
-        runs_per_scale = out.numel() // 16 // (1 if scale is None else scale.numel())
-        _dequantize_kernel[(cdiv(out.numel(), _SPAN),)](
-            Pointers(*quantized), out, out.numel(), runs_per_scale, _SPAN
-        )
+    out = stored.new_empty(
+        *stored.shape[:-1], stored.shape[-1] * (2 if stored.dtype == torch.uint8 else 1), dtype=dtype
+    )
+    if size := out.numel():
+        runs_per_scale = size // 16 // (1 if quantized.scale is None else quantized.scale.numel())
+        _dequantize_kernel[(cdiv(size, _SPAN),)](Pointers.of(quantized), out, size, runs_per_scale, _SPAN)
     return out
+
+
+def dequantize(quantized: Quantized) -> Tensor:
+    is_plain = (
+        quantized.is_expanded and quantized.scale is None and quantized.expanded.dtype == torch.bfloat16
+    )
+    return quantized.expanded if is_plain else _decode(quantized, torch.bfloat16)
+
+
+def expanded(quantized: Quantized) -> Quantized:
+    """With its values, which are made afresh for a weight that is held packed only."""
+    if quantized.is_expanded:
+        return quantized
+    return quantized._replace(values=_decode(quantized._replace(scale=None), quantized.expanded.dtype))

@@ -11,6 +11,7 @@ from fp4rl.backends import cache
 from fp4rl.backends.cache import CacheWrite
 from fp4rl.backends.hopper.primitives import (
     OVERLAPPED,
+    as_bits,
     await_inputs,
     cdiv,
     covering_exponent,
@@ -43,7 +44,9 @@ def cache_pointer(addresses: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _e4m3_byte(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.uint16)
+    """The byte of an E4M3 number, from its FP32 bits: ptxas 12.8 miscompiles regrouping a conversion's bytes."""
+    bits = as_bits(x * 2.0**-120)
+    return ((bits >> 24 & 0x80) | (bits >> 20 & 0x7F)).to(tl.uint16)
 
 
 @triton.jit

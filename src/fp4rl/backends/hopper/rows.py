@@ -93,7 +93,7 @@ def _store_row(
         tl.store(out.amax + row, amax)
     if out.scale is not None:
         tl.store(out.scale + row, amax * (1.0 / form.peak))
-    if out.expanded is not None:
+    if out.expanded is not None or out.codes is not None:
         store_blocks(head, amax, out, origin, 0, shape.width, None, form)
         if shape.tail > 0:
             store_blocks(tail, amax, out, origin, shape.head // form.block, shape.width, None, form)
@@ -197,12 +197,12 @@ def _norm_kernel(
 
 def quantize_rows(x: Tensor, out: Quantized, operand: Operand) -> None:
     rows = x.numel() // x.shape[-1]
-    _quantize_rows_kernel[(rows,)](x, Pointers(*out), **_launch_options(rows, x.shape[-1], operand))
+    _quantize_rows_kernel[(rows,)](x, Pointers.of(out), **_launch_options(rows, x.shape[-1], operand))
 
 
 def swiglu_rows(gate_up: Tensor, out: Quantized, original: Tensor | None, operand: Operand) -> None:
     options = _launch_options(len(gate_up), gate_up.shape[1] // 2, operand)
-    _swiglu_kernel[(len(gate_up),)](gate_up, Pointers(*out), original, **options)
+    _swiglu_kernel[(len(gate_up),)](gate_up, Pointers.of(out), original, **options)
 
 
 def norm_rows(
@@ -213,6 +213,6 @@ def norm_rows(
     gain, bias, eps, centered = norm
     options = _launch_options(len(x), x.shape[1], operand)
     _norm_kernel[(len(x),)](
-        x, residual, stream, gain, bias, eps, Pointers(*out), original, centered, **options
+        x, residual, stream, gain, bias, eps, Pointers.of(out), original, centered, **options
     )
     return stream

@@ -11,7 +11,7 @@ SHORT_ROWS = 256
 """Up to here a product is bound by reading its weights."""
 
 
-PREFETCH_BYTES = 16 << 20
+OVERLAP = [False, False]
 
 # For each number of rows in a short tile: bytes of depth in a pipeline stage, and stages.
 _ALONE = {16: (512, 4), 32: (512, 4), 64: (256, 6), 128: (256, 4)}
@@ -30,8 +30,8 @@ class Tiling(NamedTuple):
     right_by_tma: bool = False
     out_by_tma: bool = False
     out_columns: int = 64
-    prefetch: int = 0
-    """Bytes of each weight row to fetch early."""
+    overlapped: bool = False
+    """Start while the kernel before still runs. Few programs then crowd onto the same multiprocessors."""
 
 
 @functools.cache
@@ -49,8 +49,9 @@ def _short_tiling(rows: int, columns: int, itemsize: int, processors: int) -> Ti
     ]
     size = fitting[0] if fitting else min(max(power_of_two(rows), 16), 128)
     depth_bytes, stages = (_ALONE if fitting else _SHARING)[size]
-    prefetch = min(PREFETCH_BYTES // columns // 256 * 256, 16384)
-    return Tiling(size, 64, depth_bytes // itemsize, 4, stages, True, False, True, True, prefetch=prefetch)
+    return Tiling(
+        size, 64, depth_bytes // itemsize, 4, stages, True, False, True, True, overlapped=OVERLAP[not fitting]
+    )
 
 
 def _busy_share(tiles: int, processors: int) -> float:
@@ -64,7 +65,7 @@ def choose_tiling(
     processors, depth = multiprocessors(device), 128 // itemsize
     if experts and rows <= 32 * experts:
         size = 16 if rows <= 8 * experts else 32
-        return Tiling(size, 64, 2 * depth, 4, 3, swapped=True, right_by_tma=True)
+        return Tiling(size, 64, 2 * depth, 4, 3, swapped=True, right_by_tma=True, overlapped=True)
     if not experts and rows <= SHORT_ROWS:
         return _short_tiling(rows, columns, itemsize, processors)
     large = functools.partial(Tiling, persistent=True, left_by_tma=True, right_by_tma=True, out_by_tma=True)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.primitives import STABLE, cdiv, encode_scale
-from fp4rl.backends.hopper.quantizers import quantize
+from fp4rl.backends.hopper.quantizers import expanded, quantize
 from fp4rl.backends.records import Quantized
 from fp4rl.backends.reference.quantizers import columns
 from fp4rl.formats.elements import E4M3, E4M3_MAX
@@ -58,7 +58,7 @@ def _launch(x: Tensor, rows: Tensor | None, factor: Tensor | None, amax: Tensor 
 
 
 def transpose(quantized: Quantized, rows: Tensor | None = None) -> Tensor:
-    return _launch(quantized.expanded, rows, None, None)
+    return _launch(expanded(quantized).expanded, rows, None, None)
 
 
 def quantize_columns(

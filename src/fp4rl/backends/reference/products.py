@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends.records import Dispatch, Quantized
+from fp4rl.backends.reference.quantizers import expand
 
 # A weight is widened in pieces of this many elements, which stay in a CPU's cache until they are used.
 _PIECE = 1 << 20
@@ -58,6 +59,7 @@ def matmul(
     dispatch: Dispatch | None,
     precision: torch.dtype,
 ) -> Tensor:
+    weight = Quantized(expand(weight), weight.scale)
     out = _dense(x, weight, precision) if dispatch is None else _by_expert(x, weight, dispatch, precision)
     if bias is not None:
         out += bias.to(dtype)

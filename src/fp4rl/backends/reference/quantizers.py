@@ -73,7 +73,7 @@ def overwrite(out: Quantized, new: Quantized, operand: Operand, changed: Tensor 
     if changed is not None and operand.format == "nvfp4" and out.codes is not None and new.codes is not None:
         changed += count_changed_codes(out.codes, new.codes)
     for target, source in zip(out, new, strict=True):
-        if target is not None and source is not None:
+        if target is not None and source is not None and not target.is_meta:
             target.copy_(source)
     return out
 
@@ -102,9 +102,9 @@ def quantize_columns(
 
 def expand(quantized: Quantized) -> Tensor:
     """The values, from the packed form if need be."""
-    values, _, codes, block_scales, _ = quantized
-    if values is not None:
-        return values
+    codes, block_scales = quantized.codes, quantized.block_scales
+    if quantized.is_expanded:
+        return quantized.expanded
     assert codes is not None
     if block_scales is None:
         return codes.bfloat16()

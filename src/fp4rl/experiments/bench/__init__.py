@@ -22,6 +22,7 @@ ROWS = {
     "linear": Row(layers.linear, "a layer's projections, quantization included, against cuBLAS BF16"),
     "decode-linear": Row(layers.decode_linear, "a layer's GEMMs at 16 tokens against cuBLAS BF16"),
     "decode-linear-128": Row(layers.decode_linear_128, "a layer's GEMMs at 128 tokens against cuBLAS BF16"),
+    "decode-packed": Row(layers.decode_packed, "the same at 16 tokens, with only packed weights"),
     "moe": Row(moe.moe_block, "an expert block's forward pass against PyTorch's BF16 grouped GEMM"),
     "update-bf16-backward": Row(
         steps.update_bf16_backward, "an update with a BF16 backward pass against BF16"

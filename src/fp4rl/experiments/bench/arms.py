@@ -196,11 +196,5 @@ def time_rollouts(session: Session, arm: Arm, shape: ModelConfig, work: Workload
         runs.append(clock.times())
         check(not sampler.preemptions, f"the sampler ran out of cache under {arm}")
     _check_agreement(model, responses[:2], arm)
-    stored = {
-        id(part): part.nbytes
-        for _, layer in model.quantized_layers()
-        for part in layer.quantized_weight()
-        if part is not None
-    }
-    details = {"weights_gb": sum(stored.values()) / 1e9} | _experts_touched(shape, responses, whole=False)
+    details = {"weights_gb": model.weight_bytes() / 1e9} | _experts_touched(shape, responses, whole=False)
     return dataclasses.replace(_timings(arm, runs[1:], session, {})["step"], details=details)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4rl.backends import Quantized
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.experiments.bench.session import Session
 from fp4rl.experiments.bench.timing import check_close, speedup, time_alternately
@@ -19,7 +18,7 @@ _TOLERANCE = 5e-3
 _COLD_LAYERS = 6
 
 
-def _projections(session: Session, layers: int) -> list[Linear]:
+def _projections(session: Session, layers: int, packed_only: bool = False) -> list[Linear]:
     shape = session.dense
     heads = shape.heads
     sizes = [
@@ -32,6 +31,7 @@ def _projections(session: Session, layers: int) -> list[Linear]:
     projections = [Linear(*size, False, recipe, session.device, torch.bfloat16) for size in sizes * layers]
     for projection in projections:
         projection.weight.normal_(std=0.02)
+        projection.holds_packed_only = packed_only
         projection.sync()
     return projections
 
@@ -64,17 +64,9 @@ def linear(session: Session) -> dict[str, Any]:
     return speedup(ours, baseline) | {"tflops": operations / ours.seconds / 1e12}
 
 
-def _stored_bytes(weight: Quantized) -> int:
-    return sum(
-        part.nbytes
-        for part in (weight.compact() if weight.values is None else weight[:2])
-        if part is not None
-    )
-
-
 @torch.no_grad()
-def _decode(session: Session, tokens: int) -> dict[str, Any]:
-    projections = _projections(session, _COLD_LAYERS)
+def _decode(session: Session, tokens: int, packed_only: bool = False) -> dict[str, Any]:
+    projections = _projections(session, _COLD_LAYERS, packed_only)
     inputs = _inputs(projections, tokens)
     quantized = [projection.quantize_input(x) for projection, x in zip(projections, inputs, strict=True)]
     for projection, x, activation in list(zip(projections, inputs, quantized, strict=True))[:4]:
@@ -89,8 +81,7 @@ def _decode(session: Session, tokens: int) -> dict[str, Any]:
         dataclasses.replace(timing, runs=[seconds / _COLD_LAYERS for seconds in timing.runs])
         for timing in time_alternately(works, session.device, calls=20, graph=True)
     )
-    read = sum(_stored_bytes(projection.quantized_weight()) for projection in projections) / _COLD_LAYERS
-    return speedup(ours, baseline) | {"weight_terabytes_per_second": read / ours.seconds / 1e12}
+    return speedup(ours, baseline)
 
 
 def decode_linear(session: Session) -> dict[str, Any]:
@@ -99,3 +90,7 @@ def decode_linear(session: Session) -> dict[str, Any]:
 
 def decode_linear_128(session: Session) -> dict[str, Any]:
     return _decode(session, 128)
+
+
+def decode_packed(session: Session) -> dict[str, Any]:
+    return _decode(session, 16, packed_only=True)
