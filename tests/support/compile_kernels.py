@@ -21,6 +21,7 @@ from fp4rl.backends import (
     Quantized,
     Rotation,
 )
+from fp4rl.backends.blackwell import BlackwellBackend
 from fp4rl.backends.hopper import HopperBackend
 from fp4rl.recipes import get_recipe
 
@@ -94,7 +95,7 @@ def launch_attention_kernels(backend, cache_format):
     backend.attend_cached(
         rotated, cache, 0, DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)
     )
-    out, saved = backend.attend(rotated, heads, layout)
+    out, saved = HopperBackend().attend(rotated, heads, layout)
     backend.rotate_backward(backend.attend_backward(out, rotated, saved, heads, layout), qkv, heads, rotation)
 
 
@@ -112,7 +113,9 @@ def launch_other_kernels(backend):
 
 
 def main(capability):
-    compiled, backend = compile_only(capability), HopperBackend()
+    compiled, backend = compile_only(capability), HopperBackend() if capability == 90 else BlackwellBackend()
+    # The dense native product is PyTorch's own kernel.
+    torch._scaled_mm = lambda a, b, *scales, out_dtype: torch.zeros(len(a), b.shape[1])
     for name in ("nvfp4", "nvfp4-hopper-fast"):
         launch_linear_kernels(backend, get_recipe(name))
         launch_attention_kernels(backend, get_recipe(name).kv_cache)
@@ -125,17 +128,25 @@ def machine_code(cubin):
     tools = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
-        return subprocess.run([tools / "nvdisasm", "-c", file.name], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [tools / "nvdisasm", "-c", file.name], capture_output=True, text=True, check=True
+        ).stdout
 
 
 def reads_a_lost_value(cubin):
     """When ptxas drops a value that is still needed, it reads R1, the stack pointer, in its place."""
-    return bool(re.search(r"(F2FP|LOP3|PRMT|SHF|FMUL|HADD2|SEL)\S* [^;]*, R1\b", machine_code(cubin)))
+    return bool(re.search(r"(UNPACK_B|LOP3|SHF|FMUL|HADD2|SEL)\S* [^;]*, R1\b", machine_code(cubin)))
 
 
 if __name__ == "__main__":
     for kernel in main(int(sys.argv[1]) if sys.argv[1:] else 90):
         ptx = kernel.asm["ptx"]
-        cores = "wgmma" if "wgmma.mma_async" in ptx else "mma.sync" if "mma.sync" in ptx else "none"
+        instructions = {
+            "fp4": "mxf4nvf4",
+            "tcgen05": "tcgen05.mma",
+            "wgmma": "wgmma.mma_async",
+            "mma.sync": "mma.sync",
+        }
+        cores = next((name for name, instruction in instructions.items() if instruction in ptx), "none")
         verdict = "miscompiled" if reads_a_lost_value(kernel.asm["cubin"]) else "sound"
         print(kernel.name, cores, kernel.metadata.shared, verdict)

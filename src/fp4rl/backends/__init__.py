@@ -4,7 +4,7 @@ from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, PagedCach
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend, BackendName
 from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, Rotation, TokenScores
-from fp4rl.backends.selection import default_device, get_backend
+from fp4rl.backends.selection import default_device, get_backend, layer_backend
 
 __all__ = [
     "PAGE_TOKENS",
@@ -22,4 +22,5 @@ __all__ = [
     "TokenScores",
     "default_device",
     "get_backend",
+    "layer_backend",
 ]

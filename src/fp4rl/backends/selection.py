@@ -54,4 +54,13 @@ def get_backend(name: BackendName, device: torch.device, exact: bool = True) -> 
         from fp4rl.backends.hopper import HopperBackend
 
         return HopperBackend(exact)
+    if name == "blackwell":
+        from fp4rl.backends.blackwell import start_blackwell
+
+        return start_blackwell(device, exact)
     return ReferenceBackend(exact)
+
+
+def layer_backend(name: BackendName, device: torch.device) -> Backend:
+    """For a layer used on its own: exact wherever the backend can be."""
+    return get_backend(name, device, name != "blackwell")

@@ -5,7 +5,9 @@ import torch
 from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, PagedCache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend
-from fp4rl.backends.records import Heads, Rotation
+from fp4rl.backends.records import Dispatch, Heads, Quantized, Rotation
+from fp4rl.backends.reference.quantizers import quantize
+from fp4rl.recipes import Recipe
 
 
 def decoding_differences(
@@ -25,3 +27,23 @@ def decoding_differences(
     batch = DecodeBatch(page_table, torch.zeros_like(layout.positions), layout.positions)
     decoded = backend.attend_cached(rotated, cache, 0, batch)
     return int((decoded != backend.attend(rotated, heads, layout)[0]).sum())
+
+
+def product_error(backend: Backend, recipe: Recipe, device: torch.device, experts: int = 0) -> float:
+    """A forward product's relative distance from FP64 arithmetic on operands that the CPU quantized."""
+    generator = torch.Generator().manual_seed(0)
+    counts = torch.tensor([150, 0, 42][:experts] or [192], dtype=torch.int32)
+    x = torch.randn(int(counts.sum()), 512, generator=generator).bfloat16()
+    weight = torch.randn(*([experts] if experts else []), 160, 512, generator=generator)
+    pairs = ((x, recipe.activation), (weight, recipe.weight))
+    left, right = (backend.quantize(tensor.to(device), operand, seed=1) for tensor, operand in pairs)
+    ours = backend.matmul(left, right, torch.float32, None, Dispatch(counts.to(device)) if experts else None)
+    a, b = (_in_fp64(quantize(tensor, operand, seed=1)) for tensor, operand in pairs)
+    expected = torch.cat(
+        [rows @ matrix.T for rows, matrix in zip(a.split(counts.tolist()), b.view(-1, 160, 512), strict=True)]
+    )
+    return float((ours.cpu() - expected).norm() / expected.norm())
+
+
+def _in_fp64(operand: Quantized) -> torch.Tensor:
+    return operand.expanded.double() * (1 if operand.scale is None else operand.scale.unsqueeze(-1))

@@ -14,6 +14,8 @@ COMMANDS = {
     "demo": "warm-start a tiny model and train it in W4A4, offline",
     "warmstart": "supervised training of a given or a fresh model",
     "train": "train a model with GRPO",
+    "recipes": "list the precision recipes, or describe one",
+    "doctor": "check what this machine can run",
     "bench": "measure speed against baselines",
 }
 

@@ -10,7 +10,7 @@ from fp4rl.cli.options import check_writable, parse, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.experiments.bench import ROWS, BenchConfig, run_rows
 
-_SHARES = ("sync", "exact-cost")
+_NOT_SPEEDUPS = ("sync", "exact-cost", "long-responses", "memory-growth")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,31 +23,33 @@ class Options(BenchConfig):
     """Also write the results to this file."""
 
 
-def _duration(timing: dict[str, Any]) -> str:
+def _duration(timing: dict[str, Any] | None) -> str:
+    if timing is None:
+        return ""
     seconds = timing["seconds"]
     unit, factor = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
     return f"{timing['name']}: {seconds * factor:.3g} {unit} ±{timing['spread'] / 2:.1%}"
 
 
+def _shown(name: str, value: float | None) -> str:
+    if value is None:
+        return "not measured"
+    return f"{value:.3g}" if name in _NOT_SPEEDUPS else f"{value:.2f}×" + (" (slower)" if value < 1 else "")
+
+
+def _line(label: str, value: str, timing: dict[str, Any] | None, against: str = "") -> list[str]:
+    return [label, value, _duration(timing), against, f"{timing['peak_memory_gib']:.1f}" if timing else ""]
+
+
 def _lines(name: str, result: dict[str, Any]) -> list[list[str]]:
-    value = result["value"]
-    shown = f"{value:.3g}" if name in _SHARES else f"{value:.2f}×" + (" (slower)" if value < 1 else "")
     return [
-        [
-            name,
-            shown,
-            _duration(result["ours"]),
-            _duration(result["baseline"]),
-            f"{result['ours']['peak_memory_gib']:.1f}",
-        ],
+        _line(name, _shown(name, result["value"]), result.get("ours"), _duration(result.get("baseline"))),
+        *(_line("  control", _shown(name, c["value"]), c) for c in result.get("controls", ())),
         *(
-            ["  control", f"{c['value']:.2f}×", _duration(c), "", f"{c['peak_memory_gib']:.1f}"]
-            for c in result.get("controls", ())
-        ),
-        *(
-            ["  variant", f"{r['against_loop']:.2f}×", _duration(r), "the loop", ""]
+            _line("  variant", _shown(name, r["against_loop"]), r, "the loop")
             for r in result.get("ladder", ())
         ),
+        *(_line("  larger", _shown(name, step["value"]), step) for step in result.get("larger", ())),
     ]
 
 
@@ -57,7 +59,7 @@ def main(arguments: Sequence[str]) -> None:
     results = {}
     for name, result in run_rows(options.names or list(ROWS), options):
         results[name] = result
-        say(f"{name}: {result['value']:.3g}, {result['meaning']}")
+        say(f"{name}: {_shown(name, result['value'])}: {result.get('note', result['meaning'])}")
         write_json(options.json, results)
     lines = [line for name, result in results.items() for line in _lines(name, result)]
     show_table(

@@ -6,6 +6,7 @@ from fp4rl.formats.mxfp8 import MXFP8Tensor, quantize_mxfp8
 from fp4rl.formats.nvfp4 import NVFP4Tensor, quantize_nvfp4
 from fp4rl.formats.scale_rules import FP8_EXACT_SCALES
 from fp4rl.formats.statistics import QuantizationStatistics, quantization_statistics
+from fp4rl.formats.swizzle import swizzle_scales
 
 __all__ = [
     "FP8_EXACT_SCALES",
@@ -19,4 +20,5 @@ __all__ = [
     "quantize_fp8_heads",
     "quantize_mxfp8",
     "quantize_nvfp4",
+    "swizzle_scales",
 ]

@@ -7,8 +7,8 @@ from fp4rl.models import Decoder
 
 CPU_TOKENS = 4096
 _MOST_TOKENS = 65536
-# The head's chunk of logits, a decoded weight, and the allocator's slack.
-_FIXED_BYTES = 3 << 29
+# The head's chunk of logits, which is gone before the layers' temporaries come, and the allocator's slack.
+_FIXED_BYTES = 1600 << 20
 
 
 def _layer_bytes(model: Decoder) -> float:
@@ -21,16 +21,16 @@ def _layer_bytes(model: Decoder) -> float:
     in_bf16 += (experts.top_k + 1) * config.width if experts else 0
     mixed = recipe.overrides or recipe.bf16_first or recipe.bf16_last or recipe.bf16_attention
     keeps_bf16 = mixed or recipe.activation.format == "bf16" or recipe.wgrad_activation.source == "original"
-    inputs = (
-        2.0 * (2 * config.width + hidden) if keeps_bf16 else 1.05 * (2 * config.width + attended + hidden)
-    )
+    inputs = 2.0 * (2 * config.width + hidden) if keeps_bf16 else (2 * config.width + attended + hidden)
     return 2 * in_bf16 + inputs + 4 * config.heads.query
 
 
 def bytes_per_token(model: Decoder, recompute: bool) -> float:
     """Saved activations, plus the temporaries of the layer whose backward pass is running."""
     layer, config = _layer_bytes(model), model.config
-    return config.layers * (4 * config.width if recompute else layer) + (3 if recompute else 2) * layer
+    return config.layers * (4 * config.width if recompute else layer) + (
+        3 * layer if recompute else 8 * config.width
+    )
 
 
 def tokens_that_fit(model: Decoder, recompute: bool) -> int:

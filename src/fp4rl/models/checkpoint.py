@@ -9,8 +9,9 @@ from torch import Tensor
 from fp4rl.backends import Backend, default_device
 from fp4rl.errors import UsageError
 from fp4rl.models.config import ModelConfig
-from fp4rl.models.decoder import Decoder, WeightStorage
+from fp4rl.models.decoder import Decoder
 from fp4rl.models.naming import pieces
+from fp4rl.models.storage import WeightStorage, choose_storage
 from fp4rl.models.tensor_files import TensorReader, read_json, write_json, write_tensors
 from fp4rl.models.tokenizer import Tokenizer
 from fp4rl.recipes import RecipeLike
@@ -103,7 +104,7 @@ def load_model(
     """Unless `trainable`, each tensor is quantized as it is read and no master weights are kept."""
     folder = find_model(model)
     decoder = Decoder(read_config(folder), recipe, device or default_device(), backend)
-    decoder.choose_weight_storage(storage, trainable)
+    choose_storage(decoder, storage, trainable)
     reader = TensorReader(folder)
     _refuse_unused_tensors(reader, decoder)
     for name, master in read_parameters(reader, decoder):

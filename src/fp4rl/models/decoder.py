@@ -1,25 +1,23 @@
 """The decoder that learner and sampler share."""
 
 from collections.abc import Iterator
-from typing import Literal, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fp4rl.backends import Backend, Norm, PagedCache, Rotation, get_backend
-from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.layers import Gain, Layer, Pass
 from fp4rl.models.naming import projection_names
 from fp4rl.models.rotary import rotary_tables
-from fp4rl.nn import QuantizedLayer, coverage, sync_weights
+from fp4rl.models.storage import WeightStorage, choose_storage
+from fp4rl.nn import QuantizedLayer, sync_weights
 from fp4rl.nn.activation import InputForm, normalize
 from fp4rl.nn.vocabulary import Vocabulary
 from fp4rl.recipes import BF16, RecipeLike, assign_recipes, get_recipe
-
-WeightStorage = Literal["auto", "packed", "expanded"]
 
 
 class Decoder(torch.nn.Module):
@@ -75,21 +73,6 @@ class Decoder(torch.nn.Module):
     def head(self) -> Vocabulary:
         return self.lm_head or self.embed_tokens
 
-    def choose_weight_storage(self, storage: WeightStorage, trainable: bool) -> None:
-        """Call before the weights are installed. `auto` drops the expanded copies if memory is short."""
-        layers = [layer for _, layer in self.quantized_layers() if layer.recipe.weight.format == "nvfp4"]
-        is_short = False
-        if storage == "auto" and self.device.type == "cuda":
-            in_e4m3 = [layer.recipe.weight.fits_e4m3 and self.backend.expands_to_e4m3 for layer in layers]
-            expanded = sum(
-                layer.weight.numel() * (2 - small) for layer, small in zip(layers, in_e4m3, strict=True)
-            )
-            # Master weights, gradients and Adam's two moments, or only the packed bytes.
-            needed = sum(parameter.numel() for parameter in self.parameters()) * (16.6 if trainable else 0.6)
-            is_short = expanded > (free_bytes(self.device) - needed) / 3
-        for layer in layers:
-            layer.holds_packed_only = storage == "packed" or is_short
-
     def weight_bytes(self) -> int:
         """What the quantized buffers hold, the BF16 embedding and head included."""
         return sum(layer.quantized_weight().stored_bytes for _, layer in self.quantized_layers())
@@ -106,7 +89,7 @@ class Decoder(torch.nn.Module):
     def randomize(
         self, seed: int, deviation: float = 0.02, trainable: bool = True, storage: WeightStorage = "auto"
     ) -> "Decoder":
-        self.choose_weight_storage(storage, trainable)
+        choose_storage(self, storage, trainable)
         generator = torch.Generator(self.device).manual_seed(seed)
         for name, parameter in list(self.named_parameters()):
             master = torch.empty_like(parameter, device=self.device)
@@ -122,18 +105,19 @@ class Decoder(torch.nn.Module):
     ) -> "Decoder":
         """A decoder in another precision that reads the same master weights. Sync each of them."""
         twin = Decoder(self.config, recipe, self.device, backend or self.backend)
-        twin.choose_weight_storage(storage, trainable=False)
+        choose_storage(twin, storage, trainable=False)
         twin.load_state_dict(self.state_dict(keep_vars=True), assign=True)
         sync_weights(twin)
         twin.version = self.version
         return twin
 
     def sync(self) -> Tensor:
-        """Quantize the master weights in place. Returns the share of FP4 codes that changed."""
+        """Quantize the master weights in place. Returns the share of the held FP4 codes that changed."""
         changed = torch.zeros((), dtype=torch.int64, device=self.device)
         sync_weights(self, changed)
         self.version += 1
-        return changed.double() / max(coverage(self).by_format.get("nvfp4", 0), 1)
+        codes = [layer.quantized_weight().codes for _, layer in self.quantized_layers()]
+        return changed.double() / max(2 * sum(part.numel() for part in codes if part is not None), 1)
 
     def new_cache(self) -> PagedCache:
         return PagedCache(self.config.layers, self.config.heads, self.recipe.kv_cache, self.device)

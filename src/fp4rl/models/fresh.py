@@ -47,6 +47,16 @@ QWEN3_30B_A3B = (
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 )
 
+TINY_SHAPE = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "head_dim": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 256,
+}
 SMOLLM2_135M = {
     "model_type": "llama",
     "vocab_size": 49152,

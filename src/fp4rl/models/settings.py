@@ -7,7 +7,7 @@ import torch
 
 from fp4rl.backends import Backend, BackendName, default_device, get_backend
 from fp4rl.errors import UsageError, require_choice
-from fp4rl.models.decoder import WeightStorage
+from fp4rl.models.storage import WeightStorage
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe
 
 
@@ -22,7 +22,7 @@ class ModelSettings:
     exact: bool = True
     """Make each token's result independent of its batch, so that learner and sampler agree to the bit."""
     weights: WeightStorage = "auto"
-    """`packed` holds 4-bit weights in 4.5 bits only. `expanded` adds a copy that large products read faster."""
+    """Hold 4-bit weights `packed` (4.5 bits) or `expanded` (faster in large products). `auto` goes by free memory."""
     backend: BackendName = "auto"
     """`auto` is `hopper` on an H100 or H200, and `reference` elsewhere."""
     device: str = "auto"

@@ -15,6 +15,8 @@ class Coverage:
     """Parameters held in each format other than BF16."""
     recipes: dict[str, str]
     """The recipe's name for each layer that has one."""
+    unquantized: list[str]
+    """The matrices that keep their own precision."""
 
     @property
     def quantized_parameters(self) -> int:
@@ -33,9 +35,15 @@ class Coverage:
 
 def coverage(model: torch.nn.Module) -> Coverage:
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLayer)}
+    formats = {id(layer.parameter): layer.recipe.weight.format for layer in layers.values()}
     by_format: Counter[str] = Counter()
-    for layer in {id(layer.weight): layer for layer in layers.values()}.values():
-        if layer.recipe.weight.format != "bf16":
-            by_format[layer.recipe.weight.format] += layer.weight.numel()
+    unquantized = []
+    for name, parameter in model.named_parameters():
+        if formats.get(id(parameter), "bf16") != "bf16":
+            by_format[formats[id(parameter)]] += parameter.numel()
+        elif parameter.dim() > 1:
+            unquantized.append(name)
     total = sum(parameter.numel() for parameter in model.parameters())
-    return Coverage(total, dict(by_format), {name: layer.recipe.name for name, layer in layers.items()})
+    return Coverage(
+        total, dict(by_format), {name: layer.recipe.name for name, layer in layers.items()}, unquantized
+    )

@@ -36,10 +36,12 @@ def _padded_rows(
     tokens: int, counts: Tensor | None, multiple: int, device: torch.device
 ) -> tuple[Tensor | None, Tensor | None]:
     """Row indices that pad each expert's tokens with -1 to a multiple, and the counts after padding."""
-    if multiple == 1 or (counts is None and tokens % multiple == 0):
+    if multiple == 1 or (counts is None and tokens and tokens % multiple == 0):
         return None, counts
     experts = 0 if counts is None else len(counts)
-    places = torch.arange((-(-tokens // multiple) + experts) * multiple, device=device, dtype=torch.int32)
+    places = torch.arange(
+        max(-(-tokens // multiple) + experts, 1) * multiple, device=device, dtype=torch.int32
+    )
     if counts is None:
         return places.masked_fill(places >= tokens, -1), None
     padded = (counts + multiple - 1) // multiple * multiple
@@ -61,6 +63,7 @@ def weight_gradient(
     """dyᵀ·x in FP32. If the recipe reads the original activation, that is what `x.values` holds."""
     left, right = recipe.wgrad_gradient, recipe.wgrad_activation
     counts, sources, _ = dispatch or (None, None, None)
+    sources = sources if gradient.shape[0] else None
     multiple = max(left.multiple, right.multiple, 16 if left.hadamard else 1)
     rows, counts = _padded_rows(len(gradient), counts, multiple, gradient.device)
     x_rows = rows if sources is None else sources if rows is None else sources[rows].masked_fill(rows < 0, -1)

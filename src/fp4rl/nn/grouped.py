@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4rl.backends import Backend, BackendName, Dispatch
+from fp4rl.backends import Backend, BackendName
 from fp4rl.errors import UsageError, require
 from fp4rl.nn.weight import QuantizedLayer
 from fp4rl.recipes import RecipeLike
@@ -42,8 +42,9 @@ class GroupedLinear(QuantizedLayer):
     def forward(self, x: Tensor, counts: Tensor | Sequence[int]) -> Tensor:
         """`x` [tokens, in_features] is sorted by expert. With `counts` on the GPU, the host never waits."""
         rows = self.as_rows(x, self.in_features)
-        dispatch = Dispatch(self._checked(torch.as_tensor(counts), len(rows)).to(x.device, torch.int32))
-        return self.project(self.quantize_input(rows), dispatch=dispatch)
+        return self.multiply(
+            rows, self._checked(torch.as_tensor(counts), len(rows)).to(x.device, torch.int32)
+        )
 
     def _checked(self, counts: Tensor, tokens: int) -> Tensor:
         if counts.shape != (self.experts,) or counts.is_floating_point():

@@ -8,6 +8,7 @@ from torch import Tensor
 from fp4rl.backends import Backend, BackendName, Norm
 from fp4rl.errors import require_choice
 from fp4rl.nn.activation import normalize, swiglu
+from fp4rl.nn.compiled import outside_graphs
 from fp4rl.nn.weight import QuantizedLayer
 from fp4rl.recipes import RecipeLike
 
@@ -32,9 +33,7 @@ class Linear(torch.nn.Linear, QuantizedLayer):
         self.configure(recipe, backend, f"{type(self).__name__}({in_features}, {out_features})")
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.shaped_like(
-            input, self.project(self.quantize_input(self.as_rows(input, self.in_features)))
-        )
+        return self.shaped_like(input, self.multiply(self.as_rows(input, self.in_features), source=input))
 
     def shaped_like(self, input: Tensor, rows: Tensor) -> Tensor:
         return rows if input.dim() == 2 else rows.view(*input.shape[:-1], self.out_features)
@@ -67,6 +66,7 @@ class NormLinear(Linear):
             torch.nn.Parameter(self.weight.new_zeros(in_features)) if norm == "layernorm" else None
         )
 
+    @outside_graphs
     def forward(self, input: Tensor) -> Tensor:
         rows = self.as_rows(input, self.in_features)
         norm = Norm(self.norm_weight, self.norm_bias, self.eps, centered=self.norm == "layernorm")
@@ -80,6 +80,7 @@ class NormLinear(Linear):
 class SwiGLULinear(Linear):
     """silu(gate) * up of an input [..., 2 * in_features], gate first, quantized as it is made; then a Linear."""
 
+    @outside_graphs
     def forward(self, input: Tensor) -> Tensor:
         rows = self.as_rows(input, 2 * self.in_features)
         gated = swiglu(rows, self.input_form(rows.device), self.backend_on(rows.device))

@@ -1,14 +1,16 @@
 """What every quantized layer has: a master weight, a recipe, and the weight's quantized form."""
 
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 
-from fp4rl.backends import Backend, BackendName, Dispatch, Quantized, get_backend
+from fp4rl.backends import Backend, BackendName, Dispatch, Quantized, layer_backend
 from fp4rl.errors import UsageError
 from fp4rl.nn.activation import Activation, InputForm, input_form, quantize_input
+from fp4rl.nn.compiled import compiled_product, outside_graphs, recipe_key
 from fp4rl.nn.product import Plan, product
+from fp4rl.nn.siblings import Siblings
 from fp4rl.recipes import Recipe, RecipeLike, get_recipe
 
 _INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -21,8 +23,9 @@ class QuantizedLayer(torch.nn.Module):
     recipe: Recipe
     synced: Quantized | None = None
     """The buffers that sync() writes and every later call reads."""
-    holds_packed_only = False
-    """Keep a synced 4-bit weight only in its packed form, and expand it for each large product."""
+    holds: Literal["both", "packed", "expanded"] = "both"
+    """The forms in which a synced 4-bit weight is kept. A packed one is expanded for each large product."""
+    siblings: Siblings | None = None
     accumulates_in_place = False
     """Add the weight gradient straight into .grad, unseen by autograd's hooks."""
 
@@ -30,15 +33,20 @@ class QuantizedLayer(torch.nn.Module):
         self.recipe = get_recipe(recipe)
         self.recipe.check_shape(name, self.weight.shape[-1], self.weight.shape[-2])
         self.backend_choice = backend
+        self._recipe_key = recipe_key(self.recipe)
         self.synced = None
+
+    @property
+    def parameter(self) -> Tensor:
+        """The model's own tensor behind `weight`."""
+        return self.weight
 
     def backend_on(self, device: torch.device) -> Backend:
         choice = self.backend_choice
-        return get_backend(choice, device) if isinstance(choice, str) else choice
+        return layer_backend(choice, device) if isinstance(choice, str) else choice
 
     def shared_amax(self) -> Tensor | None:
-        """The outer maximum, for a layer that shares one with others."""
-        return None
+        return None if self.siblings is None else self.siblings.amax(self.recipe.weight)
 
     @torch.no_grad()
     def sync(self, changed: Tensor | None = None, master: Tensor | None = None) -> None:
@@ -51,12 +59,12 @@ class QuantizedLayer(torch.nn.Module):
         self.synced = self.backend_on(master.device).quantize(
             master,
             operand,
-            pack=operand.format == "nvfp4",
+            pack=operand.format == "nvfp4" and self.holds != "expanded",
             amax=self.shared_amax(),
             out=self.synced,
             changed=None if self.synced is None else changed,
         )
-        if self.holds_packed_only and operand.format == "nvfp4":
+        if self.holds == "packed" and operand.format == "nvfp4":
             self.synced = self.synced.packed_only()
 
     def quantized_weight(self) -> Quantized:
@@ -82,6 +90,28 @@ class QuantizedLayer(torch.nn.Module):
         plan = Plan(self.recipe, self.backend_on(x.handle.device), dispatch, accumulator)
         bias = cast(Tensor | None, getattr(self, "bias", None))
         return product(x, self.weight, self.quantized_weight(), bias, plan, dtype or x.handle.dtype)
+
+    def multiply(self, rows: Tensor, counts: Tensor | None = None, source: Tensor | None = None) -> Tensor:
+        """Quantize and project. Siblings that are given the same `source` tensor share one quantization."""
+        if torch.compiler.is_compiling() and self.synced is None and isinstance(self.backend_choice, str):
+            bias = getattr(self, "bias", None)
+            setting = (self.shared_amax(), counts, self._recipe_key, self.backend_choice)
+            return cast(Tensor, compiled_product(rows, self.weight, bias, *setting))
+        return self._multiply_eagerly(rows, counts, source)
+
+    @outside_graphs
+    def _multiply_eagerly(self, rows: Tensor, counts: Tensor | None, source: Tensor | None) -> Tensor:
+        if self.siblings is None or source is None:
+            x = self.quantize_input(rows)
+        else:
+            form = self.input_form(rows.device)
+            x = Activation(
+                rows,
+                self.siblings.quantized(
+                    source, (form, rows.dtype), lambda: self.quantize_input(rows).quantized
+                ),
+            )
+        return self.project(x, dispatch=None if counts is None else Dispatch(counts))
 
     def as_rows(self, x: Tensor, width: int) -> Tensor:
         """Check an input [..., width] and flatten it. Under autocast it takes the autocast dtype."""

@@ -10,6 +10,7 @@ from fp4rl.backends.hopper import (
     experts,
     library_attention,
     logprobs,
+    nvrtc,
     producers,
     products,
     quantizers,
@@ -63,6 +64,8 @@ class HopperBackend:
         )
         if not all(has_kernel(operand) for operand in recipe.operands.values()):
             line += "; 16x16 blocks and stochastic rounding run as slower PyTorch operations"
+        if recipe.weight.format == "nvfp4" and not nvrtc.is_available():
+            line += "; without cuda-bindings, packed weights are expanded before every product"
         return line
 
     def check_attention(self, heads: Heads, fp8_cache: bool, device: torch.device) -> None:

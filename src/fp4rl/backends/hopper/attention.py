@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import LOG2_E, STABLE, cdiv, zeros
 from fp4rl.backends.layout import PackedLayout, runs, to_device
 from fp4rl.backends.records import Heads
@@ -75,6 +76,7 @@ def absorb(
     return new_top, total, tl.dot(weights.to(tl.bfloat16), v, weighted * decay)
 
 
+@Launcher
 @triton.jit(do_not_specialize=["tokens"])
 def _full_pass_kernel(
     rotated: tl.tensor,

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.attention import Launch, host_tiles, key_offsets, read_tile, segment_tiles
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import LOG2_E, zeros
 from fp4rl.backends.layout import PackedLayout, runs, to_device
 from fp4rl.backends.records import Heads
@@ -19,6 +20,7 @@ QUERIES_PER_STEP = 32
 _READERS_PER_PART = 640
 
 
+@Launcher
 @triton.jit(do_not_specialize=["tokens"])
 def _query_gradient_kernel(
     rotated: tl.tensor,
@@ -97,6 +99,7 @@ def _add_parts(partials: tl.tensor, parts: tl.tensor, stride: tl.constexpr) -> t
     return total
 
 
+@Launcher
 @triton.jit(do_not_specialize=["tokens"])
 def _key_gradient_kernel(
     rotated: tl.tensor,

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from fp4rl.backends.cache import DecodeBatch, PagedCache
 from fp4rl.backends.hopper.attention import KEY_TILE
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import LOG2_E, STABLE, cdiv, zeros
 from fp4rl.backends.hopper.rotary import PAGE_TOKENS, cache_pointer
 from fp4rl.backends.hopper.tiling import multiprocessors
 
 HEADS_PER_PROGRAM = 8
-# Warps and pipeline stages, by whether the programs are too many to each have a multiprocessor.
-LAUNCH = {False: (2, 5), True: (2, 3)}
+_WARPS = 2
 
 # With an E4M3 byte's sign at bit 15 and its other bits at 10..4, it is a BF16 number 2^120 times too small.
 _WIDEN = "lop3.b32 bits, bits, 0x07f007f0, sign, 0xea; mov.b32 factor, 0x7b807b80; mul.rn.bf16x2 $0, bits, factor; }"
@@ -40,6 +40,7 @@ def _halves(at: tl.tensor, half: tl.constexpr, is_fp8: tl.constexpr) -> tuple[tl
     return low, high
 
 
+@Launcher
 @triton.jit(
     do_not_specialize=["layer", "table_stride"],
     do_not_specialize_on_alignment=["prefix_lengths", "positions"],
@@ -109,7 +110,8 @@ def attend_cached(rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeB
     heads = cache.heads
     out = rotated.new_empty(len(rotated), heads.query, heads.dim, dtype=torch.bfloat16)
     programs = len(rotated) * heads.kv
-    warps, stages = LAUNCH[programs > 2 * multiprocessors(rotated.device)]
+    # Over an FP8 cache, many programs hide latency better than a deep pipeline does, and both do not fit.
+    stages = 3 if cache.is_fp8 and programs > 2 * multiprocessors(rotated.device) else 5
     _decoding_kernel[(programs, cdiv(heads.query // heads.kv, HEADS_PER_PROGRAM))](
         rotated,
         cache.addresses,
@@ -122,8 +124,8 @@ def attend_cached(rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeB
         cache.is_fp8,
         heads,
         HEADS_PER_PROGRAM,
-        16 * warps,
-        num_warps=warps,
+        16 * _WARPS,
+        num_warps=_WARPS,
         num_stages=stages,
         **STABLE,
     )

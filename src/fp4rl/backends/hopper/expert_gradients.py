@@ -6,12 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.gemm import common_values
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import cdiv, power_of_two
 from fp4rl.backends.records import Quantized
 
 TILE = (128, 128)
 
 
+@Launcher
 @triton.jit
 def _expert_gradient_kernel(
     gradient: tl.tensor,

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import OVERLAPPED, await_inputs, cdiv, pair_total, power_of_two
 from fp4rl.backends.records import Dispatch
 
@@ -12,6 +13,7 @@ _SORT_SPAN = 4096
 _COMBINE_SPAN = 1024
 
 
+@Launcher
 @triton.jit
 def _route_kernel(
     logits: tl.tensor,
@@ -63,6 +65,7 @@ def route(logits: Tensor, top_k: int, renormalize: bool, forced: Tensor | None) 
     return choices, gates
 
 
+@Launcher
 @triton.jit
 def _dispatch_kernel(
     choices: tl.tensor, out: Dispatch, total: tl.tensor, top_k: tl.constexpr, span: tl.constexpr
@@ -94,6 +97,7 @@ def dispatch(choices: Tensor, experts: int) -> Dispatch:
     return out
 
 
+@Launcher
 @triton.jit
 def _combine_kernel(
     rows: tl.tensor,
@@ -122,6 +126,7 @@ def combine(rows: Tensor, places: Tensor, gates: Tensor | None) -> Tensor:
     return out
 
 
+@Launcher
 @triton.jit
 def _combine_backward_kernel(
     gradient: tl.tensor,

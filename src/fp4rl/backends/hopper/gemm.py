@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import STABLE, await_inputs, cdiv, power_of_two, zeros
 from fp4rl.backends.hopper.tiling import Tiling, choose_tiling, multiprocessors
 from fp4rl.backends.records import Dispatch, Quantized
@@ -102,6 +103,7 @@ def _finish(
     return sums.to(dtype)
 
 
+@Launcher
 @triton.jit(do_not_specialize=["total_rows"])
 def _gemm_kernel(
     left: tl.tensor,

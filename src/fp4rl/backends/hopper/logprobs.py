@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import STABLE, cdiv, pair_total, power_of_two
 from fp4rl.backends.records import TokenScores
 
@@ -32,6 +33,7 @@ def _finite(top: tl.tensor) -> tl.tensor:
     return tl.where(top == float("-inf"), 0.0, top)
 
 
+@Launcher
 @triton.jit(do_not_specialize_on_alignment=["partials"])
 def _partials_kernel(
     logits: tl.tensor, coldness: tl.tensor, partials: tl.tensor, vocabulary: tl.constexpr, span: tl.constexpr
@@ -62,6 +64,7 @@ def _invert(weights: tl.tensor, fraction: tl.tensor) -> tuple[tl.tensor, tl.tens
     return index, 1 - (tl.sum(tl.where(indices == index, running, 0.0)) - target) / weight
 
 
+@Launcher
 @triton.jit(do_not_specialize_on_alignment=["tokens", "uniforms"])
 def _finish_kernel(
     logits: tl.tensor,
@@ -137,6 +140,7 @@ def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor
     return tokens, _reduce(logits, tokens, uniforms, temperature).logprobs
 
 
+@Launcher
 @triton.jit(do_not_specialize_on_alignment=["tokens", "log_normalizer", "gradient"])
 def _logits_gradient_kernel(
     logits: tl.tensor,

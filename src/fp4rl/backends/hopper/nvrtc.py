@@ -17,6 +17,11 @@ def is_available() -> bool:
     return all(importlib.util.find_spec(name) is not None for name in ("cuda", "cuda.bindings"))
 
 
+@functools.cache
+def can_run(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0) and is_available()
+
+
 def _checked(returned: tuple[Any, ...]) -> Any:
     status, *values = returned
     if int(status):

@@ -14,7 +14,7 @@ from fp4rl.formats.elements import E2M1_MAGNITUDES, E4M3, to_e4m3
 
 _DEPTH, _COLUMNS = 256, 64
 # Pipeline stages: for a program with a multiprocessor to itself, for several that share one, and by expert.
-STAGES = {"alone": 8, "sharing": 5, "experts": 4}
+_STAGES = {"alone": 7, "sharing": 4, "experts": 4}
 _MOST_SHARED_BYTES = 227 << 10
 
 
@@ -68,7 +68,7 @@ def can_multiply(x: Quantized, weight: Quantized, dtype: torch.dtype) -> bool:
         b.shape[-1] % _DEPTH == 0 and b.shape[-2] % _COLUMNS == 0 and len(a) > 0 and a.data_ptr() % 16 == 0
     )
     types_fit = a.dtype == b.dtype and dtype == torch.bfloat16
-    return is_nvfp4 and scales_fit and shapes_fit and types_fit and a.is_cuda and nvrtc.is_available()
+    return is_nvfp4 and scales_fit and shapes_fit and types_fit and nvrtc.can_run(a.device)
 
 
 def packed_gemm(x: Quantized, weight: Quantized, bias: Tensor | None, dispatch: Dispatch | None) -> Tensor:
@@ -80,10 +80,10 @@ def packed_gemm(x: Quantized, weight: Quantized, bias: Tensor | None, dispatch: 
         processors = multiprocessors(a.device)
         fitting = [size for size in (8, 16, 32, 64) if column_tiles * cdiv(rows, size) <= processors]
         tokens = fitting[0] if fitting else min(max(power_of_two(rows), 8), 64)
-        stages, height = STAGES["alone" if fitting else "sharing"], cdiv(rows, tokens)
+        stages, height = _STAGES["alone" if fitting else "sharing"], cdiv(rows, tokens)
     else:
         tokens = min(max(power_of_two(cdiv(2 * rows, len(counts))), 8), 64)
-        stages, height = STAGES["experts"], len(counts)
+        stages, height = _STAGES["experts"], len(counts)
     out = a.new_empty(rows, columns, dtype=torch.bfloat16)
     operands = (a, x.scale, weight.codes, weight.block_scales, weight.scale, _scale_table(a.dtype, a.device))
     extras = (None if bias is None else bias.float(), counts, gather, out)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.encoding import allocate, has_kernel
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import cdiv, power_of_two
 from fp4rl.backends.hopper.quantizers import quantize
 from fp4rl.backends.hopper.rows import norm_rows, swiglu_rows
@@ -61,6 +62,7 @@ def swiglu(gate_up: Tensor, operand: Operand, pack: bool, keep: bool) -> tuple[Q
     return _produce(launch, gate_up, gate_up.shape[1] // 2, operand, pack, keep)[:2]
 
 
+@Launcher
 @triton.jit(do_not_specialize=["rows"])
 def _norm_backward_kernel(
     gradient: tl.tensor,
@@ -124,6 +126,7 @@ def norm_backward(
     return out, partials.sum(0)
 
 
+@Launcher
 @triton.jit
 def _swiglu_backward_kernel(
     gradient: tl.tensor, gate_up: tl.tensor, out: tl.tensor, width: tl.constexpr, span: tl.constexpr

@@ -16,10 +16,11 @@ from fp4rl.formats.elements import E4M3
 
 ROW_MULTIPLE = 128
 _CHECKED_ROWS = 1024
-OUR_ROWS = 32
-"""Up to here our kernel is faster than the library's in BF16 too."""
-PACKED_ROWS = {E4M3: 32, torch.bfloat16: 64}
-"""Up to here packed weights are faster than expanded ones."""
+_OUR_ROWS = 128
+"""Up to here our kernel is faster than the library's in BF16 too, except for a vocabulary's width."""
+_VOCABULARY_COLUMNS = 32768
+_PACKED_ROWS = 64
+_WIDE_COLUMNS = 16384
 
 _LIBRARY_AGREES: dict[tuple[object, ...], bool] = {}
 
@@ -44,9 +45,9 @@ def _library_product(left: Quantized, right: Quantized) -> Tensor:
     if left.scale is None:
         return torch.mm(a, b.T)
     # One factor for each row and none for columns: the library's order of applying them cannot matter.
-    factors = (left.scale if right.scale is None else left.scale * right.scale).expand(len(a)).contiguous()
-    ones = _ones(len(b), a.device)
-    return torch._scaled_mm(a, b.T, factors[:, None], ones, out_dtype=torch.bfloat16, use_fast_accum=True)
+    factors = left.scale if right.scale is None else left.scale * right.scale
+    factors = factors.view(-1, 1) if factors.shape[0] > 1 else factors.repeat(a.shape[0], 1)
+    return torch._scaled_mm(a, b.t(), factors, _ones(b.shape[0], a.device), None, None, torch.bfloat16, True)
 
 
 def _library_agrees(left: Quantized, right: Quantized) -> bool:
@@ -81,6 +82,15 @@ def _has_library_product(left: Quantized, right: Quantized, dtype: torch.dtype) 
     return usable and dtype == torch.bfloat16 and left.expanded.is_cuda
 
 
+def _packed_is_faster(rows: int, weight: Quantized, dispatch: Dispatch | None) -> bool:
+    """Decoding weights costs arithmetic, which pays only where every multiprocessor has a share of it."""
+    if dispatch is not None:
+        return 4 * rows <= _PACKED_ROWS * len(dispatch.counts) * (1 if weight.is_expanded else 4)
+    if not weight.is_expanded:
+        return rows <= _PACKED_ROWS
+    return rows <= 16 and weight.expanded.dtype == E4M3 and len(weight.expanded) >= _WIDE_COLUMNS
+
+
 def matmul(
     x: Quantized,
     weight: Quantized,
@@ -90,12 +100,11 @@ def matmul(
     exact: bool,
 ) -> Tensor:
     rows = len(x.expanded if dispatch is None or dispatch.sources is None else dispatch.sources)
-    rows_each = rows if dispatch is None else 2 * rows / len(dispatch.counts)
-    limit = PACKED_ROWS[x.expanded.dtype] if weight.is_expanded else SHORT_ROWS
-    if rows_each <= limit and can_multiply(x, weight, dtype):
+    if _packed_is_faster(rows, weight, dispatch) and can_multiply(x, weight, dtype):
         return packed_gemm(x, weight, bias, dispatch)
     weight = expanded(weight)
-    if dispatch is None and bias is None and rows > OUR_ROWS and _has_library_product(x, weight, dtype):
+    library_is_faster = rows > (32 if len(weight.expanded) >= _VOCABULARY_COLUMNS else _OUR_ROWS)
+    if dispatch is None and bias is None and library_is_faster and _has_library_product(x, weight, dtype):
         x = x._replace(values=x.expanded.contiguous())
         if not exact or _library_agrees(x, weight):
             return _library_product(x, weight)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.encoding import Pointers, allocate, encoding, has_kernel, store_blocks
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import STABLE, cdiv, e8m0_value, magnitude_bits, power_of_two
 from fp4rl.backends.hopper.rows import MAX_ROW_WIDTH, quantize_rows
 from fp4rl.backends.records import Quantized
@@ -23,6 +24,7 @@ def _own_span(length: tl.tensor, span: tl.constexpr) -> tuple[tl.tensor, tl.tens
     return (tl.program_id(0) // spans).to(tl.int64), (tl.program_id(0) % spans).to(tl.int64) * span
 
 
+@Launcher
 @triton.jit
 def _amax_kernel(x: tl.tensor, amax_bits: tl.tensor, length: tl.tensor, span: tl.constexpr) -> None:
     matrix, start = _own_span(length, span)
@@ -31,6 +33,7 @@ def _amax_kernel(x: tl.tensor, amax_bits: tl.tensor, length: tl.tensor, span: tl
     tl.atomic_max(amax_bits + matrix, tl.max(magnitude_bits(piece)), sem="relaxed")
 
 
+@Launcher
 @triton.jit
 def _quantize_kernel(
     x: tl.tensor, out: Pointers, changed: tl.tensor, length: tl.tensor, span: tl.constexpr, form: tl.constexpr
@@ -48,6 +51,7 @@ def _quantize_kernel(
     store_blocks(blocks, amax, out, origin, 0, remaining, changed, form)
 
 
+@Launcher
 @triton.jit
 def _dequantize_kernel(
     source: Pointers, out: tl.tensor, length: tl.tensor, per_scale: tl.tensor, span: tl.constexpr

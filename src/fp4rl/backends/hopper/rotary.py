@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp4rl.backends import cache
 from fp4rl.backends.cache import CacheWrite
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import (
     OVERLAPPED,
     as_bits,
@@ -55,6 +56,7 @@ def _gains(tables: _Tables, is_query: tl.tensor, channels: tl.tensor) -> tl.tens
     return gains.to(tl.bfloat16).to(tl.float32)
 
 
+@Launcher
 @triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["slots"])
 def _rotate_kernel(
     qkv: tl.tensor,
@@ -134,6 +136,7 @@ def rotate(qkv: Tensor, heads: Heads, rotation: Rotation, write: CacheWrite | No
     return out
 
 
+@Launcher
 @triton.jit(do_not_specialize=["tokens"])
 def _rotate_backward_kernel(
     gradient: tl.tensor,

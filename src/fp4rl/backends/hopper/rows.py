@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.hopper.encoding import Pointers, encoding, store_blocks
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import (
     OVERLAPPED,
     as_float,
@@ -99,6 +100,7 @@ def _store_row(
             store_blocks(tail, amax, out, origin, shape.head // form.block, shape.width, None, form)
 
 
+@Launcher
 @triton.jit
 def _quantize_rows_kernel(x: tl.tensor, out: Pointers, shape: tl.constexpr, form: tl.constexpr) -> None:
     await_inputs()
@@ -116,6 +118,7 @@ def _swiglu_piece(row: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl
     return _rounded(gate * tl.sigmoid(gate) * _load(row + width, columns, width), row)
 
 
+@Launcher
 @triton.jit
 def _swiglu_kernel(
     gate_up: tl.tensor, out: Pointers, original: tl.tensor, shape: tl.constexpr, form: tl.constexpr
@@ -164,6 +167,7 @@ def _row_mean(head: tl.tensor, tail: tl.tensor, shape: tl.constexpr) -> tl.tenso
     return total * (1.0 / shape.width)
 
 
+@Launcher
 @triton.jit
 def _norm_kernel(
     x: tl.tensor,

@@ -11,8 +11,6 @@ SHORT_ROWS = 256
 """Up to here a product is bound by reading its weights."""
 
 
-OVERLAP = [False, False]
-
 # For each number of rows in a short tile: bytes of depth in a pipeline stage, and stages.
 _ALONE = {16: (512, 4), 32: (512, 4), 64: (256, 6), 128: (256, 4)}
 _SHARING = {16: (256, 3), 32: (256, 3), 64: (128, 4), 128: (128, 3)}
@@ -31,7 +29,7 @@ class Tiling(NamedTuple):
     out_by_tma: bool = False
     out_columns: int = 64
     overlapped: bool = False
-    """Start while the kernel before still runs. Few programs then crowd onto the same multiprocessors."""
+    """Start while the kernel before still runs."""
 
 
 @functools.cache
@@ -50,7 +48,7 @@ def _short_tiling(rows: int, columns: int, itemsize: int, processors: int) -> Ti
     size = fitting[0] if fitting else min(max(power_of_two(rows), 16), 128)
     depth_bytes, stages = (_ALONE if fitting else _SHARING)[size]
     return Tiling(
-        size, 64, depth_bytes // itemsize, 4, stages, True, False, True, True, overlapped=OVERLAP[not fitting]
+        size, 64, depth_bytes // itemsize, 4, stages, True, False, True, True, overlapped=itemsize == 2
     )
 
 

@@ -5,22 +5,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import STABLE, cdiv, encode_scale
 from fp4rl.backends.hopper.quantizers import expanded, quantize
 from fp4rl.backends.records import Quantized
 from fp4rl.backends.reference.quantizers import columns
-from fp4rl.formats.elements import E4M3, E4M3_MAX
+from fp4rl.formats.elements import E4M3
 from fp4rl.recipes import Operand
 
-TILE = (128, 128)
+_TILE = (128, 128)
 
 
+@Launcher
 @triton.jit
 def _transpose_kernel(
     x: tl.tensor,
     rows: tl.tensor,
     factor: tl.tensor,
     amax: tl.tensor,
+    scale: tl.tensor,
     out: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -42,23 +45,26 @@ def _transpose_kernel(
         if factor is not None:
             wide *= tl.load(factor + sources, sources >= 0, 0.0)[:, None]
         values = (wide * encode_scale(tl.load(amax), 448.0)).to(tl.float8e4nv)
+        tl.store(scale, tl.load(amax) * (1.0 / 448.0), tl.program_id(0) + tl.program_id(1) == 0)
     offsets = matrix + across.to(tl.int64)[None, :] * height + targets[:, None]
     tl.store(out + offsets, values, (targets < height)[:, None] & (across < width)[None, :])
 
 
-def _launch(x: Tensor, rows: Tensor | None, factor: Tensor | None, amax: Tensor | None) -> Tensor:
+def _launch(
+    x: Tensor, rows: Tensor | None, factor: Tensor | None, amax: Tensor | None, scale: Tensor | None
+) -> Tensor:
     *leading, height, width = x.shape
     height = height if rows is None else len(rows)
     out = x.new_empty(*leading, width, height, dtype=E4M3)
-    grid = (cdiv(height, TILE[0]), cdiv(width, TILE[1]), leading[0] if leading else 1)
+    grid = (cdiv(height, _TILE[0]), cdiv(width, _TILE[1]), leading[0] if leading else 1)
     _transpose_kernel[grid](
-        x.contiguous(), rows, factor, amax, out, height, width, TILE, num_warps=8, **STABLE
+        x.contiguous(), rows, factor, amax, scale, out, height, width, _TILE, num_warps=8, **STABLE
     )
     return out
 
 
 def transpose(quantized: Quantized, rows: Tensor | None = None) -> Tensor:
-    return _launch(expanded(quantized).expanded, rows, None, None)
+    return _launch(expanded(quantized).expanded, rows, None, None, None)
 
 
 def quantize_columns(
@@ -75,4 +81,5 @@ def quantize_columns(
     if row_amax is None:
         row_amax = torch.linalg.vector_norm(x, torch.inf, dim=1).float()
     amax = (row_amax if factor is None else row_amax * factor).amax(0, keepdim=True)
-    return Quantized(_launch(x, rows, factor, amax), amax * (1 / E4M3_MAX), amax=amax)
+    scale = torch.empty_like(amax)
+    return Quantized(_launch(x, rows, factor, amax, scale), scale, amax=amax)

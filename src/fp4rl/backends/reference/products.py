@@ -7,15 +7,21 @@ from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.backends.reference.quantizers import expand
 
 # A weight is widened in pieces of this many elements, which stay in a CPU's cache until they are used.
-_PIECE = 1 << 20
+_PIECE = 1 << 19
+# With these instructions a BF16 product is five times faster than FP32; without, many times slower.
+_CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
 def _sums(left: Tensor, right: Tensor, precision: torch.dtype) -> Tensor:
     left = left.to(precision)
-    pieces = right.split(max(_PIECE // max(right.shape[1], 1), 1)) if right.is_contiguous() else [right]
+    rows = max(_PIECE // max(right.shape[1], 1), 1) if right.is_contiguous() else len(right)
+    sums = left.new_empty(len(left), len(right), dtype=torch.float32)
     with torch.autocast(left.device.type, enabled=False):
-        sums = [(left @ piece.to(precision).T).float() for piece in pieces]
-    return sums[0] if len(sums) == 1 else torch.cat(sums, dim=1)
+        if rows >= len(right):
+            return (left @ right.to(precision).T).float()
+        for piece, target in zip(right.split(rows), sums.split(rows, dim=1), strict=True):
+            target.copy_(left @ piece.to(precision).T)
+    return sums
 
 
 def _scaled(sums: Tensor, row_scale: Tensor | None, column_scale: Tensor | None) -> Tensor:
@@ -69,6 +75,10 @@ def matmul(
 def input_gradient(
     gradient: Quantized, weight: Quantized, dtype: torch.dtype, counts: Tensor | None
 ) -> Tensor:
+    is_plain = counts is None and gradient.scale is None and weight.scale is None and dtype == torch.bfloat16
+    if is_plain and _CPU_HAS_BF16 and gradient.expanded.is_cpu:
+        with torch.autocast("cpu", enabled=False):
+            return gradient.expanded @ weight.expanded.T
     return matmul(gradient, weight, dtype, None, None if counts is None else Dispatch(counts), torch.float32)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fp4rl.errors import require_choice
-from fp4rl.experiments.bench import layers, moe, steps, transformers_baselines
+from fp4rl.experiments.bench import layers, memory, moe, steps, transformers_baselines
 from fp4rl.experiments.bench.session import BenchConfig, Session
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.train.record import hardware_name, versions
@@ -35,6 +35,8 @@ ROWS = {
     "step-trl": Row(transformers_baselines.step_trl, "a whole RL step against TRL's, without vLLM"),
     "sync": Row(steps.sync, "sync's share of a step; lower is better"),
     "exact-cost": Row(steps.exact_cost, "a step's time over its time without exact mode; lower is better"),
+    "long-responses": Row(memory.long_responses, "peak GiB of one step with very long responses"),
+    "memory-growth": Row(memory.memory_growth, "growth of a step's memory with ten times the tokens"),
 }
 
 

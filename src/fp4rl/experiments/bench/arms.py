@@ -107,31 +107,49 @@ def _timings(
     }
 
 
+def new_engine(session: Session, shape: ModelConfig, arm: Arm, work: Workload) -> Engine:
+    """Without EOS ids, so that every response has the workload's length."""
+    config = _config(arm, work)
+    return Engine(_random_model(session, shape, config, trainable=True), config, stop_ids=())
+
+
+def run_step(engine: Engine, arm: Arm, work: Workload, step: int) -> tuple[dict[str, float], dict[str, Any]]:
+    """One checked step's times, and the metrics worth reporting."""
+    prompts, clock = random_prompts(engine.model.config, work, step), Clock(engine.model.device)
+    with clock.phase("rollout"):
+        responses = engine.rollout(prompts, step)
+    with clock.phase("update"):
+        metrics = engine.update(responses, _advantages(responses, work.group_size), step).metrics
+    with clock.phase("sync"):
+        changed = engine.sync(step)
+    times = clock.times()
+    _check_update(metrics, arm)
+    reported = {name: metrics[name] for name in ("gap_mean_abs", "gap_max_abs", "micro_batches")}
+    return times, reported | {"codes_changed_share": changed}
+
+
+def _warm_up(engine: Engine, work: Workload) -> None:
+    """Compiles the kernels and captures the graph, on a short rollout and one group's update."""
+    shape, whole = engine.model.config, engine.sampling
+    engine.sampling = Sampling(min(_WARM_UP_TOKENS, work.new_tokens))
+    engine.rollout(random_prompts(shape, work, 0), 0)
+    engine.sampling = whole
+    responses = _random_responses(shape, work._replace(prompts=1))
+    engine.update(responses, _advantages(responses, work.group_size), 1)
+    engine.sync(1)
+
+
 def time_steps(session: Session, arm: Arm, work: Workload) -> dict[str, Timing]:
     """Timings of `rollout`, `update`, `sync` and the whole `step`."""
     key = ("steps", arm, work)
-    if key in session.measured:
-        return dict(session.measured[key])
-    config = _config(arm, work)
-    engine = Engine(_random_model(session, session.dense, config, True), config, stop_ids=())
-    runs = []
-    for step in range(session.config.repeats + 1):
-        prompts = random_prompts(session.dense, work, step)
-        engine.sampling = Sampling(work.new_tokens if step else min(_WARM_UP_TOKENS, work.new_tokens))
-        clock = Clock(session.device)
-        with clock.phase("rollout"):
-            responses = engine.rollout(prompts, step)
-        if not step:
-            responses = _random_responses(session.dense, work._replace(prompts=1))
-        with clock.phase("update"):
-            metrics = engine.update(responses, _advantages(responses, work.group_size), step + 1).metrics
-        with clock.phase("sync"):
-            changed = engine.sync(step + 1)
-        runs.append(clock.times())
-        _check_update(metrics, arm, check_gap=step > 0)
-        check(not engine.sampler.preemptions, f"the sampler ran out of cache under {arm}")
-    details = {name: metrics[name] for name in ("gap_mean_abs", "gap_max_abs", "micro_batches")}
-    session.measured[key] = _timings(arm, runs[1:], session, details | {"codes_changed_share": changed})
+    if key not in session.measured:
+        engine, runs = new_engine(session, session.dense, arm, work), []
+        _warm_up(engine, work)
+        for step in range(2, session.config.repeats + 2):
+            times, details = run_step(engine, arm, work, step)
+            check(not engine.sampler.preemptions, f"the sampler ran out of cache under {arm}")
+            runs.append(times)
+        session.measured[key] = _timings(arm, runs, session, details)
     return dict(session.measured[key])
 
 
@@ -155,8 +173,7 @@ def time_updates(session: Session, arm: Arm, shape: ModelConfig, work: Workload)
     """Forward, backward, optimizer and sync."""
     key = ("updates", arm, shape.model_type, work)
     if key not in session.measured:
-        config = _config(arm, work)
-        engine = Engine(_random_model(session, shape, config, True), config, stop_ids=())
+        engine = new_engine(session, shape, arm, work)
         responses, runs = _random_responses(shape, work), []
         for step in range(session.config.repeats + 1):
             clock = Clock(session.device)

@@ -31,7 +31,7 @@ def _projections(session: Session, layers: int, packed_only: bool = False) -> li
     projections = [Linear(*size, False, recipe, session.device, torch.bfloat16) for size in sizes * layers]
     for projection in projections:
         projection.weight.normal_(std=0.02)
-        projection.holds_packed_only = packed_only
+        projection.holds = "packed" if packed_only else "both"
         projection.sync()
     return projections
 

@@ -7,7 +7,7 @@ from fp4rl.backends import default_device, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError, require_at_least
 from fp4rl.models import ModelConfig
-from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, SMOLLM2_135M
+from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, SMOLLM2_135M, TINY_SHAPE
 from fp4rl.recipes import get_recipe
 
 
@@ -25,19 +25,14 @@ class Sizes(NamedTuple):
     step_trl: Workload
     update: Workload
     rollout_moe: Workload
+    long_responses: Workload
     layer_tokens: int
     sequence_tokens: int
 
 
-_TINY = {
-    "vocab_size": 512,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "head_dim": 32,
-}
-_TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 256}
-_TINY_MOE = QWEN3_30B_A3B | _TINY | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_TINY_MOE = (
+    QWEN3_30B_A3B | TINY_SHAPE | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+)
 
 SIZES = {
     "qwen3": Sizes(
@@ -47,14 +42,15 @@ SIZES = {
         step_trl=Workload(8, 16, 128, 256),
         update=Workload(4, 16, 128, 1024),
         rollout_moe=Workload(2, 16, 128, 512),
+        long_responses=Workload(2, 16, 128, 8192),
         layer_tokens=16384,
         sequence_tokens=4096,
     ),
     "smollm2-135m": Sizes(
-        SMOLLM2_135M, _TINY_MOE, *[Workload(4, 8, 64, 32)] * 4, layer_tokens=1024, sequence_tokens=256
+        SMOLLM2_135M, _TINY_MOE, *[Workload(4, 8, 64, 32)] * 5, layer_tokens=1024, sequence_tokens=256
     ),
     "tiny": Sizes(
-        QWEN3_4B | _TINY, _TINY_MOE, *[Workload(2, 4, 8, 8)] * 4, layer_tokens=64, sequence_tokens=16
+        QWEN3_4B | TINY_SHAPE, _TINY_MOE, *[Workload(2, 4, 8, 8)] * 5, layer_tokens=64, sequence_tokens=16
     ),
 }
 

@@ -1,0 +1,59 @@
+"""fp4rl recipes"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tyro
+
+from fp4rl.cli.options import check_writable, parse, write_json
+from fp4rl.cli.terminal import say, show_table
+from fp4rl.recipes import Recipe, get_recipe, recipe_names
+
+_PRODUCTS = {
+    "activation": "forward",
+    "weight": "forward",
+    "dgrad": "input gradient",
+    "wgrad": "weight gradient",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """List the precision recipes, or describe one."""
+
+    name: tyro.conf.Positional[str | None] = None
+    json: str | None = None
+    """Also write the recipes to this file, in the form that a config file takes."""
+
+
+def _summary(recipe: Recipe) -> list[str]:
+    formats = [operand.format for operand in (recipe.weight, recipe.activation, recipe.dgrad_gradient)]
+    exact = "no" if recipe.obstacle_to_exactness else "yes"
+    return [recipe.name, *(name.upper() for name in (*formats, recipe.kv_cache)), exact, recipe.description]
+
+
+def _describe(recipe: Recipe) -> None:
+    rows = [
+        (_PRODUCTS[field.partition("_")[0]], field, operand.describe())
+        for field, operand in recipe.operands.items()
+    ]
+    show_table(["Product", "Operand", "Quantization"], rows, f"{recipe.name}: {recipe.description}")
+    obstacle = recipe.obstacle_to_exactness
+    say(
+        f"KV cache: {recipe.kv_cache.upper()}",
+        f"Needs --no-exact: {obstacle}." if obstacle else "Runs in exact mode.",
+    )
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Options, "recipes", arguments)
+    check_writable("json", options.json)
+    recipes = [get_recipe(name) for name in ([options.name] if options.name else recipe_names())]
+    if options.name:
+        _describe(recipes[0])
+    else:
+        show_table(
+            ["Recipe", "Weights", "Activations", "Backward", "KV cache", "Exact", "About"],
+            map(_summary, recipes),
+        )
+    write_json(options.json, {recipe.name: dataclasses.asdict(recipe) for recipe in recipes})
