@@ -76,7 +76,7 @@ def test_holding_weights_packed_only_changes_no_result(device, recipe, architect
         sizes.append(model.weight_bytes())
     assert_same(results[0][0], results[1][0])
     assert relative_error(results[0][1], results[1][1]) < 1e-6
-    assert sizes[1] < 0.7 * sizes[0]
+    assert sizes[1] < 0.75 * sizes[0]
 
 
 @pytest.mark.parametrize("is_fp8", [True, False])

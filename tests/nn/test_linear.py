@@ -8,6 +8,7 @@ from fp4rl import GroupedLinear, Linear, NormLinear, SwiGLULinear
 from fp4rl.backends import get_backend
 from fp4rl.errors import UsageError
 from fp4rl.formats import hadamard_transform, quantize_fp8, quantize_mxfp8, quantize_nvfp4
+from fp4rl.formats.elements import unpack_e2m1
 from fp4rl.nn import sync_weights
 from fp4rl.recipes import get_recipe, recipe_names
 from tests.support.compare import BF16_ROUNDING, assert_same, relative_error
@@ -33,7 +34,9 @@ def decoded(x, operand):
     """An operand in FP64, straight from the formats."""
     x = hadamard_transform(x) if operand.hadamard else x
     if operand.format == "nvfp4":
-        return quantize_nvfp4(x, operand.outer, operand.block, operand.scales).dequantize().double()
+        q = quantize_nvfp4(x, operand.outer, operand.block, operand.scales)
+        values = unpack_e2m1(q.codes) * q.scales.float().repeat_interleave(16, -1)
+        return values.double() * (q.amax * (1 / q.peak))[:, None]
     if operand.format == "bf16":
         return x.bfloat16().double()
     return (
@@ -83,10 +86,9 @@ def test_all_three_products_match_fp64_on_the_same_operands(device, name):
     x, gradient = (
         torch.randn(384, width).mul(torch.rand(384, 1) + 0.1).bfloat16().float() for width in (256, 96)
     )
-    # A decoded operand on a BF16 tie may round the other way, which MXFP8 then magnifies. FP8 tensor cores keep
-    # about 14 bits of a running sum. A wrong operand would be off by 3e-2 (FP8) or 1e-1 (FP4).
-    on_fp8_cores = device.type == "cuda" and recipe.weight.fits_e4m3
-    tolerance = 2e-3 if on_fp8_cores or recipe.dgrad_weight.format == "mxfp8" else 5e-4
+    # FP32 sums are within 1e-6 of FP64. FP8 tensor cores keep about 14 bits of a running sum. A wrong operand
+    # would be off by 2e-3 (BF16), 3e-2 (FP8) or 1e-1 (FP4).
+    tolerance = 2e-3 if device.type == "cuda" and recipe.weight.fits_e4m3 else 1e-5
     for ours, expected in zip(
         run(layer, x, gradient), fp64_products(recipe, x, layer.weight.detach().cpu(), gradient), strict=True
     ):

@@ -1,5 +1,6 @@
 """Scores responses in micro-batches and accumulates a loss's gradient."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from fp4rl.errors import UsageError
 from fp4rl.learner.memory import tokens_that_fit
-from fp4rl.learner.packing import MicroBatch, build_micro_batch, plan_micro_batches
+from fp4rl.learner.packing import Chunk, MicroBatch, build_micro_batch, plan_micro_batches
 from fp4rl.models import Decoder, Pass, Routes
 from fp4rl.runs import Response
 
+_MOST_CAUTION = 0.4
+
 LossFunction = Callable[[Tensor, Tensor], Tensor]
-"""Takes the indices [b] of a micro-batch's responses and their log-probs [b, t]; returns its part of the loss."""
+"""Takes the indices [b] of some whole responses and their log-probs [b, t]; returns their part of the loss."""
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Learner:
         if replay_routes and model.config.experts is None:
             raise UsageError("routing_replay is true, but the model has no experts. Remove --routing-replay.")
         self.model, self.temperature = model, temperature
+        self._caution = 1.0
+        """The share of the estimated room that is used. It shrinks when the estimate proves wrong."""
         self.micro_batch_tokens, self.recompute, self.replay_routes = (
             micro_batch_tokens,
             recompute,
@@ -57,56 +62,85 @@ class Learner:
             raise UsageError(
                 "routing replay needs the sampler's routes. Create the Sampler with record_routes=True."
             )
-        shape, device = (len(responses), max(map(len, responses), default=0)), self.model.device
-        scores = Scores(*(torch.zeros(size, device=device) for size in (shape, shape, ())))
         learns = [loss is not None] * len(responses) if learns is None or loss is None else learns
+        can_start_over = self.micro_batch_tokens is None and all(
+            p.grad is None for p in self.model.parameters()
+        )
+        while True:
+            try:
+                return self._run_once(responses, loss, learns)
+            except torch.OutOfMemoryError:
+                if not can_start_over or self._caution <= _MOST_CAUTION:
+                    raise
+            self.model.zero_grad()
+            self._caution *= 0.75
+            warnings.warn(
+                "out of GPU memory: starting this update over with smaller micro-batches", stacklevel=2
+            )
+
+    def _run_once(
+        self, responses: Sequence[Response], loss: LossFunction | None, learns: Sequence[bool]
+    ) -> Scores:
+        model, shape = self.model, (len(responses), max(map(len, responses), default=0))
+        scores = Scores(*(torch.zeros(size, device=model.device) for size in (shape, shape, ())))
         for learning in (False, True):
             indices = [
                 index for index, flag in enumerate(learns) if flag == learning and len(responses[index])
             ]
-            if indices:
-                with torch.set_grad_enabled(learning):
-                    self._run_all(responses, indices, loss if learning else None, scores)
+            with torch.set_grad_enabled(learning):
+                stored = int(tokens_that_fit(model, False) * self._caution)
+                fitting = int(tokens_that_fit(model, True) * self._caution) if self.recompute else stored
+                for families in plan_micro_batches(responses, indices, self.micro_batch_tokens or fitting):
+                    batch = build_micro_batch(
+                        responses,
+                        families,
+                        model.backend.row_multiple,
+                        model.head.chunk_tokens(),
+                        model.device,
+                    )
+                    recompute = batch.layout.rows > stored if self.recompute is None else self.recompute
+                    self._run_micro_batch(batch, loss if learning else None, recompute and learning, scores)
         return scores
 
-    def _run_all(
-        self, responses: Sequence[Response], indices: Sequence[int], loss: LossFunction | None, scores: Scores
+    def _run_micro_batch(
+        self, batch: MicroBatch, loss: LossFunction | None, recompute: bool, scores: Scores
     ) -> None:
-        model = self.model
-        stored = tokens_that_fit(model, recompute=False)
-        budget = self.micro_batch_tokens or (tokens_that_fit(model, True) if self.recompute else stored)
-        for families in plan_micro_batches(responses, indices, budget):
-            batch = build_micro_batch(responses, families, model.backend.row_multiple, model.device)
-            recompute = batch.layout.rows > stored if self.recompute is None else self.recompute
-            logprobs = self._score(batch, recompute and loss is not None, scores)
-            scores.micro_batches += 1
-            if loss is not None:
-                part = loss(batch.indices, logprobs)
-                part.backward()
-                scores.loss += part.detach()
-
-    def _score(self, batch: MicroBatch, recompute: bool, scores: Scores) -> Tensor:
         model, routes = self.model, Routes()
         if self.replay_routes and batch.routes is not None and model.config.experts:
             routes.forced = dict(zip(sorted(model.config.experts.layers), batch.routes, strict=True))
-        hidden = model(batch.inputs, Pass(batch.layout, routes=routes), recompute).index_select(
-            0, batch.scored_rows
-        )
-        flat = model.head.logprobs(hidden, batch.targets, model.effective_temperature(self.temperature))
-        real = len(batch.places)
-        logprobs, entropy = (
-            values.new_zeros(len(batch.indices) * batch.longest)
-            .index_copy(0, batch.places, values[:real])
-            .view(-1, batch.longest)
-            for values in flat
-        )
-        scores.logprobs[batch.indices, : batch.longest] = logprobs.detach()
-        scores.entropy[batch.indices, : batch.longest] = entropy
+        hidden = model(batch.inputs, Pass(batch.layout, routes=routes), recompute)
+        gradient = None if loss is None else torch.zeros_like(hidden)
+        for chunk in batch.chunks:
+            rows = hidden.detach().index_select(0, chunk.rows).requires_grad_(loss is not None)
+            logprobs = self._score(rows, chunk, scores)
+            if loss is not None and gradient is not None:
+                part = loss(chunk.indices, logprobs)
+                part.backward()
+                scores.loss += part.detach()
+                assert rows.grad is not None
+                gradient.index_copy_(0, chunk.rows[: len(chunk.places)], rows.grad[: len(chunk.places)])
+        if gradient is not None:
+            hidden.backward(gradient)
+        scores.micro_batches += 1
         if batch.routes is not None:
+            sampled = torch.cat([chunk.rows[: len(chunk.places)] for chunk in batch.chunks])
             ours, theirs = (
-                chosen[batch.scored_rows[:real]].sort().values
-                for chosen in (routes.stacked(), batch.routes.transpose(0, 1))
+                chosen[sampled].sort().values for chosen in (routes.stacked(), batch.routes.transpose(0, 1))
             )
             flipped = (ours != theirs).any(-1).sum(0)
             scores.flipped = flipped if scores.flipped is None else scores.flipped + flipped
+
+    def _score(self, rows: Tensor, chunk: Chunk, scores: Scores) -> Tensor:
+        flat = self.model.head.logprobs(
+            rows, chunk.targets, self.model.effective_temperature(self.temperature)
+        )
+        size = len(chunk.indices) * chunk.longest
+        logprobs, entropy = (
+            values.new_zeros(size)
+            .index_copy(0, chunk.places, values[: len(chunk.places)])
+            .view(-1, chunk.longest)
+            for values in flat
+        )
+        scores.logprobs[chunk.indices, : chunk.longest] = logprobs.detach()
+        scores.entropy[chunk.indices, : chunk.longest] = entropy
         return logprobs

@@ -1,7 +1,7 @@
 """Cutting responses into micro-batches, in which each group's prompt is computed once."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends import PackedLayout
-from fp4rl.backends.layout import runs, to_device
+from fp4rl.backends.layout import Segment, runs, to_device
 from fp4rl.runs import Response
 
 Family = list[int]
@@ -52,23 +52,24 @@ def plan_micro_batches(
     return batches
 
 
-class MicroBatch(NamedTuple):
+class Chunk(NamedTuple):
+    """Whole responses whose logits are made together. Their loss is known at once, so none is made twice."""
+
     indices: Tensor
-    """The responses in it."""
-    layout: PackedLayout
-    inputs: Tensor
-    scored_rows: Tensor
-    """The rows that predict a response's token, then padding."""
+    rows: Tensor
+    """The rows that predict their tokens, then padding."""
     targets: Tensor
     places: Tensor
-    """Where each scored row, padding aside, lies in the flattened [responses, longest] matrix."""
+    """Where each row, padding aside, lies in the flattened [responses, longest] matrix."""
     longest: int
+
+
+class MicroBatch(NamedTuple):
+    layout: PackedLayout
+    inputs: Tensor
+    chunks: list[Chunk]
     routes: Tensor | None
     """The sampler's experts, int32 [expert layers, rows, top_k]."""
-
-
-def _padding(length: int, multiple: int) -> int:
-    return -length % multiple
 
 
 def _routes(members: Sequence[Sequence[Response]], padding: int) -> Tensor | None:
@@ -83,12 +84,44 @@ def _routes(members: Sequence[Sequence[Response]], padding: int) -> Tensor | Non
     return torch.from_numpy(routes).transpose(0, 1).int().contiguous()
 
 
+def _chunk(
+    responses: Sequence[Response], members: Sequence[tuple[int, Segment]], multiple: int, device: torch.device
+) -> Chunk:
+    indices, segments = zip(*members, strict=True)
+    longest = max(segment.length for segment in segments)
+    rows = runs([(segment.start, segment.length) for segment in segments])
+    targets = torch.from_numpy(np.concatenate([responses[index].token_ids for index in indices]))
+    places = runs([(place * longest, segment.length) for place, segment in enumerate(segments)])
+    padded = torch.nn.functional.pad(torch.stack([rows, targets, places]), (0, -len(rows) % multiple))
+    rows, targets, padded_places = to_device(padded, device)
+    return Chunk(
+        to_device(torch.tensor(indices), device), rows, targets, padded_places[: len(places)], longest
+    )
+
+
+def _runs_within(
+    members: Iterable[tuple[int, Segment]], most_rows: int
+) -> Iterator[list[tuple[int, Segment]]]:
+    run: list[tuple[int, Segment]] = []
+    rows = 0
+    for index, segment in members:
+        if run and rows + segment.length > most_rows:
+            yield run
+            run, rows = [], 0
+        run.append((index, segment))
+        rows += segment.length
+    yield run
+
+
 def build_micro_batch(
-    responses: Sequence[Response], families: Sequence[Family], row_multiple: int, device: torch.device
+    responses: Sequence[Response],
+    families: Sequence[Family],
+    row_multiple: int,
+    chunk_tokens: int,
+    device: torch.device,
 ) -> MicroBatch:
     members = [[responses[index] for index in family] for family in families]
-    flat = [response for family in members for response in family]
-    padding = _padding(sum(rows_of(responses, family) for family in families), row_multiple)
+    padding = -sum(rows_of(responses, family) for family in families) % row_multiple
     shapes = [(len(family[0].prompt_ids) - 1, [len(response) for response in family]) for family in members]
     layout = PackedLayout(shapes, device, padding)
     parts: list[Sequence[int] | np.ndarray] = []
@@ -97,24 +130,12 @@ def build_micro_batch(
         for response in family:
             parts += [response.prompt_ids[-1:], response.token_ids[:-1]]
     inputs = np.concatenate([np.asarray(part, dtype=np.int64) for part in [*parts, [0] * padding]])
-    longest = max(map(len, flat))
-    scored = torch.stack(
-        [
-            runs([(segment.start, segment.length) for segment in layout.continuations]),
-            torch.from_numpy(np.concatenate([response.token_ids for response in flat])),
-        ]
-    )
-    scored_rows, targets = to_device(
-        torch.nn.functional.pad(scored, (0, _padding(scored.shape[1], row_multiple))), device
-    )
+    placed = zip(itertools.chain(*families), layout.continuations, strict=True)
+    chunks = [_chunk(responses, run, row_multiple, device) for run in _runs_within(placed, chunk_tokens)]
     routes = _routes(members, padding)
     return MicroBatch(
-        indices=to_device(torch.tensor([index for family in families for index in family]), device),
-        layout=layout,
-        inputs=to_device(torch.from_numpy(inputs), device),
-        scored_rows=scored_rows,
-        targets=targets,
-        places=to_device(runs([(row * longest, len(response)) for row, response in enumerate(flat)]), device),
-        longest=longest,
-        routes=None if routes is None else to_device(routes, device),
+        layout,
+        to_device(torch.from_numpy(inputs), device),
+        chunks,
+        None if routes is None else to_device(routes, device),
     )

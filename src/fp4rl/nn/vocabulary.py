@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from fp4rl.backends import Backend, Quantized, TokenScores
 from fp4rl.nn.weight import QuantizedLayer
 
-_LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 5 << 27}
+_LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 5 << 26}
 
 
 class Vocabulary(QuantizedLayer):
@@ -20,6 +20,13 @@ class Vocabulary(QuantizedLayer):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.empty(size, width))
         self.configure("bf16", backend, "the vocabulary")
+
+    def chunk_tokens(self) -> int:
+        """How many tokens' logits are held at once."""
+        return (
+            max(_LOGITS_PER_CHUNK[self.quantized_weight().expanded.device.type] // len(self.weight) // 128, 1)
+            * 128
+        )
 
     def embed(self, tokens: Tensor) -> Tensor:
         result: Tensor = _Embed.apply(self.weight, tokens, self.quantized_weight().expanded)
@@ -34,9 +41,9 @@ class Vocabulary(QuantizedLayer):
         self, hidden: Tensor, tokens: Tensor, temperature: float, chunk_tokens: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """The tokens' log-probs, and without a gradient the entropies. Both passes work chunk by chunk."""
-        if chunk_tokens is None:
-            chunk_tokens = max(_LOGITS_PER_CHUNK[hidden.device.type] // len(self.weight) // 128, 1) * 128
-        logprobs, entropy = _LogProbs.apply(hidden, self.weight, tokens, self, temperature, chunk_tokens)
+        logprobs, entropy = _LogProbs.apply(
+            hidden, self.weight, tokens, self, temperature, chunk_tokens or self.chunk_tokens()
+        )
         return logprobs, entropy
 
 

@@ -11,6 +11,7 @@ from fp4rl.backends.hopper.primitives import cdiv, power_of_two
 from fp4rl.backends.records import Quantized
 
 TILE = (128, 128)
+LAUNCH = [4, 3]
 
 
 @Launcher
@@ -90,7 +91,7 @@ def expert_gradients(gradient: Quantized, x: Quantized, counts: Tensor, into: Te
         into is not None,
         *TILE,
         128 // a.itemsize,
-        num_warps=4,
-        num_stages=3,
+        num_warps=LAUNCH[0],
+        num_stages=LAUNCH[1],
     )
     return out

@@ -30,11 +30,12 @@ def _padded(segments: list[Segment], device: torch.device) -> _PaddedBatch:
     return _PaddedBatch(*(part.to(device) for part in parts))
 
 
-def _padded_batches(layout: PackedLayout) -> list[_PaddedBatch]:
-    """Segments of like size, so that padding stays in proportion to the work."""
-    by_size: dict[int, list[Segment]] = {}
+def _padded_batches(layout: PackedLayout, may_pad: bool) -> list[_PaddedBatch]:
+    """Segments of like size, so that padding stays in proportion to the work, or else of the same size."""
+    by_size: dict[object, list[Segment]] = {}
     for segment in layout.segments:
-        by_size.setdefault(max(segment.length, 8).bit_length(), []).append(segment)
+        size = max(segment.length, 8).bit_length() if may_pad else (segment.prefix_length, segment.length)
+        by_size.setdefault(size, []).append(segment)
     return [_padded(segments, layout.device) for segments in by_size.values()]
 
 
@@ -45,7 +46,8 @@ def attend(rotated: Tensor, heads: Heads, layout: PackedLayout) -> Tensor:
         return x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
 
     out = torch.empty_like(q)
-    for query_rows, key_rows, visible, real in layout.derived(_padded_batches):
+    # In BF16, padding changes the result, and the gradient would then depend on how a batch is split.
+    for query_rows, key_rows, visible, real in layout.derived(_padded_batches, q.dtype != torch.bfloat16):
         inputs = (gathered(q, query_rows), gathered(k, key_rows), gathered(v, key_rows))
         padded = F.scaled_dot_product_attention(*inputs, visible, scale=heads.softmax_scale, enable_gqa=True)
         out.index_copy_(

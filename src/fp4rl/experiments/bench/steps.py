@@ -15,9 +15,7 @@ _MOE_UPDATE_LAYERS = 4
 
 def _with_controls(session: Session, measure: Callable[[Arm], Timing]) -> dict[str, Any]:
     ours, baseline = measure(Arm(session.recipe())), measure(BF16_ARM)
-    controls = [measure(arm) for arm in CONTROLS if session.config.controls]
-    listed = [control.report() | {"value": baseline.seconds / control.seconds} for control in controls]
-    return speedup(ours, baseline) | {"controls": listed}
+    return speedup(ours, baseline, [measure(arm) for arm in CONTROLS if session.config.controls])
 
 
 def _step_phases(session: Session, arm: Arm) -> dict[str, Timing]:

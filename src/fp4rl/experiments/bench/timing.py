@@ -32,8 +32,10 @@ class Timing:
         return summary | {"peak_memory_gib": self.peak_memory_gib} | self.details
 
 
-def speedup(ours: Timing, baseline: Timing) -> dict[str, Any]:
-    return {"value": baseline.seconds / ours.seconds, "ours": ours.report(), "baseline": baseline.report()}
+def speedup(ours: Timing, baseline: Timing, controls: Sequence[Timing] = ()) -> dict[str, Any]:
+    listed = [control.report() | {"value": baseline.seconds / control.seconds} for control in controls]
+    row = {"value": baseline.seconds / ours.seconds, "ours": ours.report(), "baseline": baseline.report()}
+    return row | ({"controls": listed} if listed else {})
 
 
 def release_memory() -> None:

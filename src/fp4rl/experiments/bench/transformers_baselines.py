@@ -40,7 +40,7 @@ def baseline(session: Session) -> dict[str, Any]:
     learner, losses = Learner(model, micro_batch_tokens=ids.size, recompute=False), {}
 
     def our_pass() -> None:
-        losses["ours"] = learner.run(responses, lambda _, logprobs: -logprobs.mean()).loss
+        losses["ours"] = learner.run(responses, lambda _, logprobs: -logprobs.sum() / ids[:, 1:].size).loss
 
     (ours,) = time_alternately({"bf16, not exact": our_pass}, device, calls=2, rounds=3)
     theirs = _transformers_model(session).train()
@@ -130,9 +130,12 @@ def _time_trl(session: Session, work: Workload) -> Timing:
 
 
 def step_trl(session: Session) -> dict[str, Any]:
+    """The control is the same forward pass with a BF16 backward pass and cache."""
     work = session.workload(session.sizes.step_trl)
     phases = time_steps(session, Arm(session.recipe()), work)
+    controls = [time_steps(session, Arm("nvfp4-hopper"), work)["step"]] if session.config.controls else []
     release_memory()
-    return speedup(phases["step"], _time_trl(session, work)) | {
+    theirs = _time_trl(session, work)
+    return speedup(phases["step"], theirs, controls) | {
         "phases": {name: t.seconds for name, t in phases.items()}
     }

@@ -1,0 +1,81 @@
+"""Pretrained models on published data, on a CPU."""
+
+import pytest
+import torch
+
+from fp4rl.learner import Learner
+from fp4rl.models import Tokenizer, find_model, load_model
+from fp4rl.sampler import Sampler, Sampling, group_requests
+from fp4rl.tasks import load_problems
+from fp4rl.train import TrainConfig, Trainer
+from tests.support.compare import assert_same, relative_error
+from tests.support.responses import flat_gradient, sampler_logprobs
+
+pytestmark = pytest.mark.hub
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GSM8K, DAPO = "gsm8k/train.jsonl", "dapo-math-17k/dapo-math-17k.parquet"
+
+
+def trainer(shared, out, data, **settings):
+    defaults = {
+        "steps": 3,
+        "prompts_per_step": 2,
+        "group_size": 4,
+        "max_new_tokens": 24,
+        "reward": "tests.support.rewards:varied",
+    }
+    config = TrainConfig(
+        model=SMOLLM, data=str(shared / "data" / data), out=str(out), device="cpu", **defaults | settings
+    )
+    return Trainer(config)
+
+
+def test_a_short_run_has_a_zero_gap_while_codes_change(shared, tmp_path):
+    rows = trainer(
+        shared, tmp_path, GSM8K, steps=2, prompts_per_step=1, group_size=3, max_new_tokens=6
+    ).train()
+    assert all(row["gap_max_abs"] == 0 < row["codes_changed_share"] for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", [GSM8K, DAPO])
+@pytest.mark.parametrize("reward", ["math", "tests.support.rewards:varied"])
+def test_the_gap_is_zero_at_every_step(shared, tmp_path, data, reward):
+    rows = trainer(shared, tmp_path, data, reward=reward).train()
+    print([(row["gap_max_abs"], row["codes_changed_share"], row["time_step"]) for row in rows])
+    assert [row["gap_max_abs"] for row in rows] == [0, 0, 0]
+    assert reward == "math" or all(row["codes_changed_share"] > 0 for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"exact": False}, {"recipe": "bf16", "sampler_recipe": "nvfp4"}], ids=str
+)
+def test_with_a_gap_triage_acts_and_micro_batches_do_not_matter(shared, tmp_path, settings, monkeypatch):
+    run = trainer(shared, tmp_path, GSM8K, prompts_per_step=4, group_size=8, max_new_tokens=12, **settings)
+    engine, gradients = run.engine, []
+    responses = engine.rollout([prompt.ids for prompt in run.collector.prompts[:4]], 1)
+    monkeypatch.setattr(engine.optimizer, "step", lambda *_: gradients.append(flat_gradient(engine.model)))
+    whole = engine.update(responses, torch.tensor([1.0, -1.0] * 16), 1).metrics
+    engine.learner.micro_batch_tokens = max(len(response.prompt_ids) for response in responses) + 8 * 12
+    split = engine.update(responses, torch.tensor([1.0, -1.0] * 16), 1).metrics
+    print(whole, split, relative_error(*gradients))
+    assert (whole["micro_batches"], split["micro_batches"]) == (1, 4)
+    assert min(whole["gap_mean_abs"], whole["gate_share"], whole["repair_share"]) > 0
+    # The backward pass rounds to BF16 in each of 30 layers, and a sum in another order flips some roundings.
+    assert relative_error(*gradients) < 0.02
+
+
+@pytest.mark.slow
+def test_granites_experts_have_a_zero_gap_in_w4a4(shared):
+    folder = find_model("ibm-granite/granite-3.1-1b-a400m-instruct")
+    tokenizer, model = (
+        Tokenizer.load(folder),
+        load_model(folder, "nvfp4", torch.device("cpu"), trainable=False),
+    )
+    prompts = tokenizer.encode_prompts(
+        [problem.messages for problem in load_problems(shared / "data" / GSM8K)[:2]]
+    )
+    responses = Sampler(model).generate(group_requests(prompts, 2, 0, 0), Sampling(24, tokenizer.stop_ids))
+    print(tokenizer.decode([response.token_ids.tolist() for response in responses]))
+    assert_same(Learner(model).run(responses).logprobs, sampler_logprobs(responses))
