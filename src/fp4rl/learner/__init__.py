@@ -1,5 +1,6 @@
 """Scoring packed sequences, with gradients."""
 
 from fp4rl.learner.learner import Learner, LossFunction, Scores
+from fp4rl.learner.memory import RecomputeChoice
 
-__all__ = ["Learner", "LossFunction", "Scores"]
+__all__ = ["Learner", "LossFunction", "RecomputeChoice", "Scores"]

@@ -3,14 +3,15 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from fp4rl.errors import UsageError
-from fp4rl.learner.memory import tokens_that_fit
+from fp4rl.errors import UsageError, require_choice
+from fp4rl.learner.memory import RecomputeChoice, default_budget, least_recompute, tokens_that_fit
 from fp4rl.learner.packing import Chunk, MicroBatch, build_micro_batch, plan_micro_batches
-from fp4rl.models import Decoder, Pass, Routes
+from fp4rl.models import Decoder, Pass, Recompute, Routes
 from fp4rl.runs import Response
 
 _MOST_CAUTION = 0.4
@@ -36,20 +37,18 @@ class Learner:
         model: Decoder,
         temperature: float = 1.0,
         micro_batch_tokens: int | None = None,
-        recompute: bool | None = None,
+        recompute: RecomputeChoice = "auto",
         replay_routes: bool = False,
     ) -> None:
-        """By default a micro-batch is as large as fits, and layers are recomputed only if one does not fit."""
+        """By default a micro-batch is as large as fits, and recomputes as little as it must."""
+        require_choice("recompute", recompute, get_args(RecomputeChoice))
         if replay_routes and model.config.experts is None:
             raise UsageError("routing_replay is true, but the model has no experts. Remove --routing-replay.")
         self.model, self.temperature = model, temperature
         self._caution = 1.0
         """The share of the estimated room that is used. It shrinks when the estimate proves wrong."""
-        self.micro_batch_tokens, self.recompute, self.replay_routes = (
-            micro_batch_tokens,
-            recompute,
-            replay_routes,
-        )
+        self.micro_batch_tokens, self.replay_routes = micro_batch_tokens, replay_routes
+        self.recompute: RecomputeChoice = recompute
 
     def run(
         self,
@@ -88,27 +87,34 @@ class Learner:
                 index for index, flag in enumerate(learns) if flag == learning and len(responses[index])
             ]
             with torch.set_grad_enabled(learning):
-                stored = int(tokens_that_fit(model, False) * self._caution)
-                fitting = int(tokens_that_fit(model, True) * self._caution) if self.recompute else stored
-                for families in plan_micro_batches(responses, indices, self.micro_batch_tokens or fitting):
-                    batch = build_micro_batch(
-                        responses,
-                        families,
-                        model.backend.row_multiple,
-                        model.head.chunk_tokens(),
-                        model.device,
-                    )
-                    recompute = batch.layout.rows > stored if self.recompute is None else self.recompute
-                    self._run_micro_batch(batch, loss if learning else None, recompute and learning, scores)
+                self._run_some(responses, indices, loss if learning else None, scores)
         return scores
 
+    def _run_some(
+        self, responses: Sequence[Response], indices: Sequence[int], loss: LossFunction | None, scores: Scores
+    ) -> None:
+        model, choice = self.model, self.recompute
+        fitting = {kind: int(tokens * self._caution) for kind, tokens in tokens_that_fit(model).items()}
+        budget = self.micro_batch_tokens or (
+            default_budget(model, fitting) if choice == "auto" else fitting[choice]
+        )
+        for families in plan_micro_batches(responses, indices, budget):
+            batch = build_micro_batch(
+                responses, families, model.backend.row_multiple, model.head.chunk_tokens(), model.device
+            )
+            rows = batch.layout.rows - batch.layout.padding
+            recompute = (
+                "none" if loss is None else least_recompute(rows, fitting) if choice == "auto" else choice
+            )
+            self._run_micro_batch(batch, loss, recompute, scores)
+
     def _run_micro_batch(
-        self, batch: MicroBatch, loss: LossFunction | None, recompute: bool, scores: Scores
+        self, batch: MicroBatch, loss: LossFunction | None, recompute: Recompute, scores: Scores
     ) -> None:
         model, routes = self.model, Routes()
         if self.replay_routes and batch.routes is not None and model.config.experts:
             routes.forced = dict(zip(sorted(model.config.experts.layers), batch.routes, strict=True))
-        hidden = model(batch.inputs, Pass(batch.layout, routes=routes), recompute)
+        hidden = model(batch.inputs, Pass(batch.layout, routes=routes, recompute=recompute))
         gradient = None if loss is None else torch.zeros_like(hidden)
         for chunk in batch.chunks:
             rows = hidden.detach().index_select(0, chunk.rows).requires_grad_(loss is not None)

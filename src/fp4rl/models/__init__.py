@@ -3,7 +3,17 @@
 from fp4rl.models.checkpoint import find_model, load_model, save_model
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.decoder import Decoder
-from fp4rl.models.layers import Pass, Routes
+from fp4rl.models.layers import Pass, Recompute, Routes
 from fp4rl.models.tokenizer import Tokenizer
 
-__all__ = ["Decoder", "ModelConfig", "Pass", "Routes", "Tokenizer", "find_model", "load_model", "save_model"]
+__all__ = [
+    "Decoder",
+    "ModelConfig",
+    "Pass",
+    "Recompute",
+    "Routes",
+    "Tokenizer",
+    "find_model",
+    "load_model",
+    "save_model",
+]

@@ -122,7 +122,7 @@ class Decoder(torch.nn.Module):
     def new_cache(self) -> PagedCache:
         return PagedCache(self.config.layers, self.config.heads, self.recipe.kv_cache, self.device)
 
-    def forward(self, tokens: Tensor, step: Pass, recompute: bool = False) -> Tensor:
+    def forward(self, tokens: Tensor, step: Pass) -> Tensor:
         """BF16 hidden states [tokens, width], ready for the head."""
         config = self.config
         rounds = self.backend.exact and self.recipe.kv_cache == "fp8"
@@ -131,7 +131,7 @@ class Decoder(torch.nn.Module):
         if config.embedding_multiplier != 1:
             update = update * config.embedding_multiplier
         for layer in self.layers:
-            if recompute:
+            if step.recompute == "layers":
                 update, stream = checkpoint(layer, update, stream, rotation, step, use_reentrant=False)
             else:
                 update, stream = layer(update, stream, rotation, step)

@@ -1,9 +1,12 @@
 """The decoder's blocks. Submodules carry transformers' names, except that q/k/v and gate/up are fused."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from fp4rl.backends import (
     Backend,
@@ -16,10 +19,13 @@ from fp4rl.backends import (
     Rotation,
 )
 from fp4rl.models.config import Experts, ModelConfig
-from fp4rl.nn import Activation, GroupedLinear, Linear, SwiGLULinear
-from fp4rl.nn.activation import InputForm, normalize
+from fp4rl.nn import Activation, GroupedLinear, Linear
+from fp4rl.nn.activation import InputForm, normalize, swiglu
 from fp4rl.nn.attention import attention
 from fp4rl.nn.routing import route, run_experts
+
+Recompute = Literal["none", "mlp", "layers"]
+"""What the backward pass makes again instead of keeping: nothing, each dense MLP's widest tensor, or all."""
 
 
 @dataclass
@@ -43,6 +49,7 @@ class Pass:
     slots: Tensor | None = None
     """Where in the cache each token's keys and values go."""
     routes: Routes = field(default_factory=Routes)
+    recompute: Recompute = "none"
 
 
 class Gain(torch.nn.Module):
@@ -85,13 +92,22 @@ class DenseMLP(torch.nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.gate_up_proj = Linear(config.width, 2 * config.mlp_width, config.mlp_bias, "bf16")
-        self.down_proj = SwiGLULinear(config.mlp_width, config.width, config.mlp_bias, "bf16")
+        self.down_proj = Linear(config.mlp_width, config.width, config.mlp_bias, "bf16")
 
     def input_form(self, device: torch.device) -> InputForm:
         return self.gate_up_proj.input_form(device)
 
-    def forward(self, x: Activation, routes: Routes) -> Tensor:
-        return self.down_proj.forward(self.gate_up_proj.project(x))
+    def forward(self, x: Activation, step: Pass) -> Tensor:
+        first, device = self.gate_up_proj, x.handle.device
+        backend, gate_up, quantized = first.backend_on(device), first.project(x), x.quantized
+
+        def remake(_: None) -> Tensor:
+            return backend.matmul(quantized, first.quantized_weight(), torch.bfloat16, first.bias, None)
+
+        # gate_up is nearly half of what a layer saves, and one product brings it back.
+        with saved_tensors_hooks(lambda _: None, remake) if step.recompute == "mlp" else nullcontext():
+            gated = swiglu(gate_up, self.down_proj.input_form(device), backend)
+        return self.down_proj.project(gated)
 
 
 class ExpertMLP(torch.nn.Module):
@@ -106,11 +122,11 @@ class ExpertMLP(torch.nn.Module):
         """The router reads the unquantized input."""
         return self.gate_up_proj.input_form(device)._replace(keep_original=True)
 
-    def forward(self, x: Activation, routes: Routes) -> Tensor:
+    def forward(self, x: Activation, step: Pass) -> Tensor:
         logits = self.gate.project(Activation(x.handle, Quantized(x.handle.detach())), torch.float32)
-        forced = routes.forced.get(self.index)
+        forced = step.routes.forced.get(self.index)
         choices, gates = route(logits, self.shape.top_k, self.shape.renormalize, forced, self.backend)
-        routes.chosen[self.index] = choices
+        step.routes.chosen[self.index] = choices
         return run_experts(x, choices, gates, self.gate_up_proj, self.down_proj)
 
 
@@ -139,7 +155,7 @@ class Layer(torch.nn.Module):
         x, stream = self._normalize(
             update, stream, self.post_attention_layernorm, self.mlp.input_form(update.device)
         )
-        return self._scaled(self.mlp(x, step.routes)), stream
+        return self._scaled(self.mlp(x, step)), stream
 
     def _normalize(
         self, update: Tensor, stream: Tensor | None, gain: Gain, form: InputForm

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fp4rl.errors import UsageError, require, require_at_least
+from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import ModelSettings
 from fp4rl.objectives import LossSettings
 from fp4rl.recipes import Recipe, get_recipe
@@ -48,8 +49,8 @@ class _RunSettings:
     """Make the learner use the experts that the sampler chose."""
     micro_batch_tokens: int | None = None
     """Tokens in a micro-batch. By default 4,096 on a CPU, and as many as fit on a GPU."""
-    recompute: bool | None = None
-    """Recompute layers in the backward pass. By default, only for a micro-batch that would not fit."""
+    recompute: RecomputeChoice = "auto"
+    """What the backward pass makes again instead of keeping. `auto` recomputes only when memory is short."""
     max_batch: int = 256
     """The most responses that are decoded at once."""
     cache_tokens: int | None = None

@@ -10,9 +10,6 @@ from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import cdiv, power_of_two
 from fp4rl.backends.records import Quantized
 
-TILE = (128, 128)
-LAUNCH = [4, 3]
-
 
 @Launcher
 @triton.jit
@@ -74,7 +71,8 @@ def expert_gradients(gradient: Quantized, x: Quantized, counts: Tensor, into: Te
         a, b = a.contiguous(), b.contiguous()
     (rows, tokens), columns = a.shape, len(b)
     out = a.new_empty(len(counts), rows, columns, dtype=torch.float32) if into is None else into
-    grid = (cdiv(columns, TILE[1]), cdiv(rows, TILE[0]), len(counts))
+    tile = (128, 256 if columns % 256 == 0 else 128)
+    grid = (cdiv(columns, tile[1]), cdiv(rows, tile[0]), len(counts))
     _expert_gradient_kernel[grid](
         a,
         b,
@@ -89,9 +87,9 @@ def expert_gradients(gradient: Quantized, x: Quantized, counts: Tensor, into: Te
         token_major,
         tuple(int(scale is not None and len(scale) > 1) for scale in (gradient.scale, x.scale)),
         into is not None,
-        *TILE,
+        *tile,
         128 // a.itemsize,
-        num_warps=LAUNCH[0],
-        num_stages=LAUNCH[1],
+        num_warps=tile[1] // 32,
+        num_stages=4 if tile[1] == 256 else 3,
     )
     return out

@@ -12,7 +12,7 @@ from torch import Tensor
 from fp4rl.backends import get_backend
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory
-from fp4rl.learner import Learner
+from fp4rl.learner import Learner, RecomputeChoice
 from fp4rl.models import Decoder, ModelConfig, Pass
 from fp4rl.objectives import group_advantages
 from fp4rl.recipes import CacheFormat
@@ -125,18 +125,33 @@ def run_step(engine: Engine, arm: Arm, work: Workload, step: int) -> tuple[dict[
     times = clock.times()
     _check_update(metrics, arm)
     reported = {name: metrics[name] for name in ("gap_mean_abs", "gap_max_abs", "micro_batches")}
-    return times, reported | {"codes_changed_share": changed}
+    return times, reported | {"codes_changed_share": changed, "recompute": engine.learner.recompute}
 
 
-def _warm_up(engine: Engine, work: Workload) -> None:
-    """Compiles the kernels and captures the graph, on a short rollout and one group's update."""
-    shape, whole = engine.model.config, engine.sampling
-    engine.sampling = Sampling(min(_WARM_UP_TOKENS, work.new_tokens))
-    engine.rollout(random_prompts(shape, work, 0), 0)
-    engine.sampling = whole
+def _warm_up(session: Session, engine: Engine, arm: Arm, work: Workload) -> None:
+    """Compiles the kernels, and gives the arm its own fastest recomputation setting."""
+    shape = engine.model.config
     responses = _random_responses(shape, work._replace(prompts=1))
-    engine.update(responses, _advantages(responses, work.group_size), 1)
+
+    def seconds(recompute: RecomputeChoice) -> float:
+        engine.learner.recompute, clock = recompute, Clock(session.device)
+        engine.update(responses, _advantages(responses, work.group_size), 1)
+        return clock.times()["time_step"]
+
+    key = ("recompute", arm.recipe, shape.model_type, work.new_tokens)
+    if key not in session.measured:
+        # Recomputing whole layers repeats a third of the work, so it is only for what does not fit.
+        choices: list[RecomputeChoice] = ["none"] if shape.experts else ["none", "mlp"]
+        session.measured[key] = min(choices, key=lambda choice: min(seconds(choice), seconds(choice)))
+    seconds(session.measured[key])
     engine.sync(1)
+
+
+def _short_rollout(engine: Engine, work: Workload) -> list[Response]:
+    whole, engine.sampling = engine.sampling, Sampling(min(_WARM_UP_TOKENS, work.new_tokens))
+    responses = engine.rollout(random_prompts(engine.model.config, work, 0), 0)
+    engine.sampling = whole
+    return responses
 
 
 def time_steps(session: Session, arm: Arm, work: Workload) -> dict[str, Timing]:
@@ -144,7 +159,8 @@ def time_steps(session: Session, arm: Arm, work: Workload) -> dict[str, Timing]:
     key = ("steps", arm, work)
     if key not in session.measured:
         engine, runs = new_engine(session, session.dense, arm, work), []
-        _warm_up(engine, work)
+        _short_rollout(engine, work)
+        _warm_up(session, engine, arm, work)
         for step in range(2, session.config.repeats + 2):
             times, details = run_step(engine, arm, work, step)
             check(not engine.sampler.preemptions, f"the sampler ran out of cache under {arm}")
@@ -175,15 +191,18 @@ def time_updates(session: Session, arm: Arm, shape: ModelConfig, work: Workload)
     if key not in session.measured:
         engine = new_engine(session, shape, arm, work)
         responses, runs = _random_responses(shape, work), []
+        _warm_up(session, engine, arm, work)
         for step in range(session.config.repeats + 1):
             clock = Clock(session.device)
             metrics = engine.update(responses, _advantages(responses, work.group_size), step + 1).metrics
             engine.sync(step + 1)
             runs.append(clock.times())
             _check_update(metrics, arm, check_gap=False)
-        engine.sampling = Sampling(min(_WARM_UP_TOKENS, work.new_tokens))
-        _check_agreement(engine.model, engine.rollout(random_prompts(shape, work, 0)[:1], 0), arm)
-        details = {"micro_batches": metrics["micro_batches"]} | _experts_touched(shape, responses, whole=True)
+        _check_agreement(engine.model, _short_rollout(engine, work._replace(prompts=1)), arm)
+        details = {
+            "micro_batches": metrics["micro_batches"],
+            "recompute": engine.learner.recompute,
+        } | _experts_touched(shape, responses, whole=True)
         session.measured[key] = _timings(arm, runs[1:], session, details)["step"]
     timing: Timing = session.measured[key]
     return timing

@@ -37,7 +37,7 @@ def baseline(session: Session) -> dict[str, Any]:
     ids = np.random.default_rng(0).integers(shape.vocabulary, size=(2, session.sizes.sequence_tokens))
     model = Decoder(shape, "bf16", device, get_backend("auto", device, exact=False)).randomize(0)
     responses = [Response((int(row[0]),), row[1:], np.zeros(len(row) - 1, dtype=np.float32)) for row in ids]
-    learner, losses = Learner(model, micro_batch_tokens=ids.size, recompute=False), {}
+    learner, losses = Learner(model, micro_batch_tokens=ids.size, recompute="none"), {}
 
     def our_pass() -> None:
         losses["ours"] = learner.run(responses, lambda _, logprobs: -logprobs.sum() / ids[:, 1:].size).loss
