@@ -50,3 +50,16 @@ def hopper(device):
     from fp4rl.backends.hopper import HopperBackend
 
     return HopperBackend()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder with a two-layer model that has learned the form of an answer to one-digit addition."""
+    from fp4rl.train import WarmStart, WarmStartConfig
+
+    out = tmp_path_factory.mktemp("tiny") / "model"
+    config = WarmStartConfig(
+        data="arithmetic:0-9", out=str(out), layers=2, width=64, lr=3e-3, steps=50, device="cpu"
+    )
+    list(WarmStart(config).run())
+    return out

@@ -107,6 +107,6 @@ def test_a_real_model_is_as_close_to_fp32_as_transformers_own_bf16(name):
         theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         in_fp32, in_bf16 = their_logprobs(theirs, response), their_logprobs(theirs.bfloat16(), response)
     print(
-        f"from FP32: ours {(ours - in_fp32).abs().mean():.4f}, transformers' BF16 {(in_bf16 - in_fp32).abs().mean():.4f}"
+        f"from FP32: ours {(ours - in_fp32).abs().mean():.4f}, theirs {(in_bf16 - in_fp32).abs().mean():.4f}"
     )
     assert (ours - in_fp32).abs().mean() < 1.5 * (in_bf16 - in_fp32).abs().mean()

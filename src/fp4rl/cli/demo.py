@@ -21,6 +21,7 @@ def main(arguments: Sequence[str]) -> int:
         first, last = reward_gain(rows)
         gap = max(row["gap_max_abs"] for row in rows)
         say(
-            f"Mean reward went from {first:.2f} in the first tenth of the steps to {last:.2f} in the last. Largest gap: {gap:g}."
+            f"Mean reward went from {first:.2f} in the first tenth of the steps to {last:.2f} in the last.",
+            f"Largest gap: {gap:g}.",
         )
     return exit_status(trainer)

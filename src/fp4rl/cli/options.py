@@ -28,15 +28,12 @@ def peek(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
 def parse(
     kind: type[Settings], command: str, arguments: Sequence[str], defaults: Mapping[str, Any] | None = None
 ) -> Settings:
-    default = None
-    if defaults:
-        # Built without its checks: a flag may yet fix what the file alone gets wrong.
-        default = object.__new__(kind)
-        for field in dataclasses.fields(kind):  # type: ignore[arg-type]
-            object.__setattr__(default, field.name, defaults.get(field.name, field.default))
-    options: dict[str, Any] = {} if default is None else {"default": default}
-    settings: Settings = tyro.cli(kind, prog=f"fp4rl {command}", args=list(arguments), **options)
-    return settings
+    # The checks run last, outside tyro: a flag may fix the file's mistake, and the message stays one line.
+    unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda _: None, "__doc__": kind.__doc__})
+    parsed: object = tyro.cli(
+        unchecked, prog=f"fp4rl {command}", args=list(arguments), default=unchecked(**defaults or {})
+    )
+    return fields_for(kind, parsed)
 
 
 def file_settings(kind: type, arguments: Sequence[str]) -> dict[str, Any]:

@@ -22,7 +22,8 @@ class Options(TrainConfig):
 def step_line(row: dict[str, Any]) -> str:
     accuracies = "".join(f"  {name} {value:.3f}" for name, value in row.items() if "accuracy/" in name)
     return (
-        f"step {row['step']:>4}  reward {row['reward']:.3f}  gap {row['gap_mean_abs']:.3g} (max {row['gap_max_abs']:.3g})  "
+        f"step {row['step']:>4}  reward {row['reward']:.3f}  "
+        f"gap {row['gap_mean_abs']:.3g} (max {row['gap_max_abs']:.3g})  "
         f"entropy {row['entropy']:.3f}  grad {row['grad_norm']:.3g}  length {row['response_length']:.1f}  "
         f"{row['time_step']:.2f} s{accuracies}"
     )

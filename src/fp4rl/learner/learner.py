@@ -56,7 +56,7 @@ class Learner:
         loss: LossFunction | None = None,
         learns: Sequence[bool] | None = None,
     ) -> Scores:
-        """Score every response. With `loss`, add to .grad the gradient of those that `learns` marks (all by default)."""
+        """Score every response. With `loss`, add to .grad the gradient of those that `learns` marks, or of all."""
         if self.replay_routes and any(response.routes is None for response in responses):
             raise UsageError(
                 "routing replay needs the sampler's routes. Create the Sampler with record_routes=True."
@@ -81,7 +81,8 @@ class Learner:
         self, responses: Sequence[Response], loss: LossFunction | None, learns: Sequence[bool]
     ) -> Scores:
         model, shape = self.model, (len(responses), max(map(len, responses), default=0))
-        scores = Scores(*(torch.zeros(size, device=model.device) for size in (shape, shape, ())))
+        zeros = torch.zeros(shape, device=model.device)
+        scores = Scores(zeros, zeros.clone(), zeros.new_zeros(()))
         for learning in (False, True):
             indices = [
                 index for index, flag in enumerate(learns) if flag == learning and len(responses[index])

@@ -56,8 +56,8 @@ def read_parameters(reader: TensorReader, model: Decoder, suffix: str = "") -> I
     for name, parameter in list(model.named_parameters()):
         fused = torch.empty_like(parameter, device=model.device)
         for piece in pieces(model.config, name, parameter.shape, reader.files):
-            stored = reader.read(piece.name + suffix, fused[piece.index].shape)
-            fused[piece.index] = stored.to(model.device)
+            stored = reader.read(piece.name + suffix, fused[piece.place].shape)
+            fused[piece.place] = stored.to(model.device)
         if not fused.isfinite().all():
             raise UsageError(
                 f"{name}{suffix} in {reader.folder} holds NaN or infinity. Use another checkpoint."
@@ -71,7 +71,7 @@ def split_parameters(
     """The inverse of read_parameters."""
     for name, tensor in tensors:
         for piece in pieces(config, name, tensor.shape):
-            yield piece.name + suffix, tensor[piece.index]
+            yield piece.name + suffix, tensor[piece.place]
 
 
 def _refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:

@@ -1,7 +1,6 @@
 """The decoder that learner and sampler share."""
 
 from collections.abc import Iterator
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -136,9 +135,7 @@ class Decoder(torch.nn.Module):
             else:
                 update, stream = layer(update, stream, rotation, step)
         norm = Norm(self.norm.weight, None, config.norm_eps)
-        return cast(
-            Tensor, normalize(update, stream, norm, InputForm(BF16, False, True), self.backend)[0].handle
-        )
+        return normalize(update, stream, norm, InputForm(BF16, False, True), self.backend)[0].handle
 
     def effective_temperature(self, temperature: float) -> float:
         """What the head's raw logits are divided by."""

@@ -13,7 +13,7 @@ _GRANITE = {"gate": "router.layer", "gate_up_proj": "input_linear", "down_proj":
 class Piece(NamedTuple):
     name: str
     """The tensor's name in the checkpoint."""
-    index: tuple[int | slice, ...] = ()
+    place: tuple[int | slice, ...] = ()
     """Where it lies in the parameter."""
 
 

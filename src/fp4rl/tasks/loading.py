@@ -24,8 +24,11 @@ def load_data(source: str | Path, *, needs_labels: bool = True) -> DataSet:
     else:
         distinct: dict[object, Problem] = {}
         rows = 0
-        for _, row in read_rows(Path(source).expanduser()):
-            problem = to_problem(row, needs_labels)
+        for number, row in read_rows(Path(source).expanduser()):
+            try:
+                problem = to_problem(row, needs_labels)
+            except UsageError as error:
+                raise UsageError(f"{source}, row {number}: {error}.") from None
             distinct.setdefault(problem.key, problem)
             rows += 1
         data = DataSet(list(distinct.values()), rows)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -155,4 +156,4 @@ class _Batch:
         size, groups = self.config.group_size, -(-len(self.responses) // self.config.group_size)
         count = min(self.config.updates_per_rollout, groups)
         ends = [min(groups * part // count * size, len(self.responses)) for part in range(count + 1)]
-        return [range(start, end) for start, end in zip(ends, ends[1:], strict=False)]
+        return [range(start, end) for start, end in itertools.pairwise(ends)]

@@ -1,5 +1,6 @@
 """What config.json says about a run, and what may differ when the run is resumed."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -33,7 +34,8 @@ _FREE_TO_CHANGE = {
 def versions() -> dict[str, str]:
     found = {"fp4rl": fp4rl.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("triton", "transformers"):
-        found |= {package: distribution.version for distribution in metadata.distributions(name=package)}
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
     return found
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +96,7 @@ class WarmStart:
             )
         self.prompts, self.examples = self._examples(data)
         lr = config.lr or (2e-5 if config.model else 1.5e-3)
-        settings = {name: getattr(config, name) for name in OptimizerSettings.__dataclass_fields__}
-        self.optimizer = Optimizer(self.model, OptimizerSettings(**settings | {"lr": lr}))
+        self.optimizer = Optimizer(self.model, replace(config, lr=lr))
         self.learner = Learner(self.model, micro_batch_tokens=config.micro_batch_tokens)
         self.sampler = Sampler(self.model, _CHECKED_SAMPLES)
 
@@ -134,7 +133,7 @@ class WarmStart:
             <= len(target)
             <= min(config.max_solution_tokens, positions - len(prompt.ids))
         ]
-        limits = f"{config.min_solution_tokens} to {config.max_solution_tokens} tokens, within the model's {positions} positions"
+        limits = f"{config.min_solution_tokens} to {config.max_solution_tokens} tokens within the model's positions"
         if not pairs:
             raise UsageError(
                 f"no solution has {limits}. Change --min-solution-tokens or --max-solution-tokens."

@@ -30,7 +30,8 @@ def kernel_source(tokens: int, stages: int, is_fp8: bool) -> str:
     inputs = ", ".join(f'"r"(fragment[{i}])' for i in range(4))
     return (
         f"#define TOKENS {tokens}\n#define STAGES {stages}\n#define IS_FP8 {int(is_fp8)}\n"
-        f'#define WGMMA(sums, fragment, descriptor) asm volatile("{instruction}" : {outputs} : {inputs}, "l"(descriptor))\n'
+        f'#define WGMMA(sums, fragment, descriptor) asm volatile("{instruction}" '
+        f': {outputs} : {inputs}, "l"(descriptor))\n'
         + resources.files(__package__).joinpath("packed_gemm.cu").read_text(encoding="utf-8")
     )
 

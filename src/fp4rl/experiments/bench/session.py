@@ -34,6 +34,14 @@ _TINY_MOE = (
     QWEN3_30B_A3B | TINY_SHAPE | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 )
 
+
+def _small_sizes(dense: dict[str, Any], work: Workload) -> Sizes:
+    tokens = work.prompts * work.group_size * work.new_tokens
+    return Sizes(
+        dense, _TINY_MOE, work, work, work, work, work, layer_tokens=tokens, sequence_tokens=tokens // 4
+    )
+
+
 SIZES = {
     "qwen3": Sizes(
         QWEN3_4B,
@@ -46,12 +54,8 @@ SIZES = {
         layer_tokens=16384,
         sequence_tokens=4096,
     ),
-    "smollm2-135m": Sizes(
-        SMOLLM2_135M, _TINY_MOE, *[Workload(4, 8, 64, 32)] * 5, layer_tokens=1024, sequence_tokens=256
-    ),
-    "tiny": Sizes(
-        QWEN3_4B | TINY_SHAPE, _TINY_MOE, *[Workload(2, 4, 8, 8)] * 5, layer_tokens=64, sequence_tokens=16
-    ),
+    "smollm2-135m": _small_sizes(SMOLLM2_135M, Workload(4, 8, 64, 32)),
+    "tiny": _small_sizes(QWEN3_4B | TINY_SHAPE, Workload(2, 4, 8, 8)),
 }
 
 

@@ -66,7 +66,9 @@ def exact_cost(session: Session) -> dict[str, Any]:
 
 def _update(session: Session, recipe: str, shape: ModelConfig) -> dict[str, Any]:
     work = session.workload(session.sizes.update)
-    return speedup(*(time_updates(session, arm, shape, work) for arm in (Arm(recipe), BF16_ARM)))
+    return speedup(
+        time_updates(session, Arm(recipe), shape, work), time_updates(session, BF16_ARM, shape, work)
+    )
 
 
 def update(session: Session) -> dict[str, Any]:

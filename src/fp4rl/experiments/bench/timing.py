@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,7 +53,7 @@ def _as_graph(work: Callable[[], object]) -> Callable[[], object]:
 
 
 def time_alternately(
-    works: dict[str, Callable[[], object]],
+    works: Mapping[str, Callable[[], object]],
     device: torch.device,
     calls: int = 5,
     rounds: int = 7,

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The version that the CPU tests run on. For a GPU, name a CUDA build or install one into $(VENV) first.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-gpu test-slow
+
+demo: $(VENV)/.installed
+	$(BIN)/fp4rl demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m "not gpu and not slow"
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -c "import torch; assert torch.cuda.get_device_capability()[0] == 9, 'needs a Hopper GPU'"
+	$(BIN)/pytest -n 8 -m gpu
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@

@@ -1,0 +1,226 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from fp4rl.cli import main
+from fp4rl.cli.terminal import say
+from fp4rl.experiments.demo import reward_gain
+from fp4rl.recipes import recipe_names
+from fp4rl.runs import RunFolder
+
+SMALL = [
+    "--steps",
+    "1",
+    "--prompts-per-step",
+    "2",
+    "--group-size",
+    "2",
+    "--max-new-tokens",
+    "3",
+    "--device",
+    "cpu",
+]
+
+
+def status(*arguments):
+    try:
+        return main(list(map(str, arguments)))
+    except SystemExit as stop:
+        return stop.code
+
+
+def test_the_demo_learns_offline_with_a_zero_gap(tmp_path):
+    command = [sys.executable, "-m", "fp4rl", "demo", "--out", tmp_path / "demo"]
+    done = subprocess.run(
+        command,
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert all(words in done.stdout for words in ("Backend: reference", "emulated", "% of", "step  300"))
+    rows = list(RunFolder(tmp_path / "demo").rows("metrics.jsonl"))
+    first, last = reward_gain(rows)
+    assert last - first >= 0.2
+    assert max(row["gap_max_abs"] for row in rows) == 0
+    assert status("demo", "--out", tmp_path / "demo") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "absent.jsonl"], "no such file"),
+        (["--data", "empty.jsonl"], "is empty"),
+        (["--model", "/absent/model"], "no such folder"),
+        (["--recipe", "nvfp5"], "Did you mean 'nvfp4'"),
+        (["--sampler-recipe", "int4"], "sampler_recipe is 'int4'"),
+        (["--recipe", "nvfp4-block"], "Add --no-exact"),
+        (["--temperature", "0"], "temperature is 0.0"),
+        (["--top-p", "0.75"], "top_p is 0.75"),
+        (["--top-k", "5"], "top_k is 5"),
+        (["--group-size", "1"], "group_size is 1"),
+        (["--lr", "nan"], "lr is nan"),
+        (["--max-new-tokens", "5000"], "4096 positions"),
+        (["--max-prompt-tokens", "2"], "too long"),
+        (["--backend", "blackwell", "--no-exact"], "B200"),
+        (["--routing-replay"], "no experts"),
+        (["--reward", "absent:f"], "ModuleNotFoundError"),
+        (["--resume"], "holds no run"),
+        (["--config", "absent.yaml"], "cannot be read"),
+        (["--config", "misspelt.yaml"], "Did you mean 'steps'"),
+        (["--stpes", "3"], "--stpes"),
+        (["--correction", "magic"], "magic"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_a_mistake_exits_with_2_and_writes_nothing(
+    tiny_model, tmp_path, monkeypatch, capsys, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "misspelt.yaml").write_text("stepz: 3")
+    assert (
+        status("train", "--model", tiny_model, "--data", "arithmetic", "--out", "run", *SMALL, *arguments)
+        == 2
+    )
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_config_file_its_own_recipe_flags_and_resuming(tiny_model, tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(
+        f"model: {tiny_model}\ndata: arithmetic\nlr: 1e-6\nsteps: 7\ngroup-size: 1\n"
+        "recipe: {name: from-a-file, base: nvfp4, bf16_last: 1}\nkv_cache: fp8\n"
+    )
+    run, start = (
+        RunFolder(tmp_path / "run"),
+        ["train", "--config", tmp_path / "run.yaml", *SMALL, "--out", tmp_path / "run"],
+    )
+    assert status(*start) == 0
+    config = run.read_config()
+    assert (config["lr"], config["steps"], config["recipes"]["from-a-file"]["bf16_last"]) == (1e-6, 1, 1)
+    assert "from-a-file, FP8 KV cache" in capsys.readouterr().out
+    before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+    assert status(*start) == 2 and "already holds a run" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in before} == before
+    # In a new process, so that the recipe can only come from the run's own record.
+    subprocess.run(
+        [sys.executable, "-m", "fp4rl", "train", "--out", run.path, "--resume", "--steps", "2"], check=True
+    )
+    assert [(row["step"], row["gap_max_abs"]) for row in run.rows("metrics.jsonl")] == [(1, 0), (2, 0)]
+
+
+def test_warm_starting_experts_then_training_them_with_replay(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    rows = [
+        {"question": f"How many is {n} and {n}?", "answer": f"It is <<{n}+{n}>>{2 * n}.\n#### {2 * n}"}
+        for n in range(9)
+    ]
+    (tmp_path / "d.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    fresh, again, shared = (
+        tmp_path / "fresh",
+        tmp_path / "again",
+        ["--steps", "3", "--batch-size", "4", "--device", "cpu"],
+    )
+    assert (
+        status(
+            "warmstart",
+            "--data",
+            tmp_path / "d.jsonl",
+            "--out",
+            fresh,
+            "--layers",
+            "1",
+            "--width",
+            "64",
+            "--experts",
+            "4",
+            *shared,
+        )
+        == 0
+    )
+    assert (
+        status(
+            "warmstart",
+            "--model",
+            fresh,
+            "--data",
+            fresh / "problems.jsonl",
+            "--out",
+            again,
+            "--recipe",
+            "fp8",
+            *shared,
+        )
+        == 0
+    )
+    assert status("warmstart", "--data", "arithmetic", "--out", again, *shared) == 2
+    tokenizer = AutoTokenizer.from_pretrained(again)
+    assert tokenizer.decode(tokenizer("Ünseen 12")["input_ids"]) == "Ünseen 12"
+    assert AutoModelForCausalLM.from_pretrained(again).config.model_type == "qwen3_moe"
+    options = [
+        "--model",
+        again,
+        "--data",
+        again / "problems.jsonl",
+        "--out",
+        tmp_path / "run",
+        "--no-exact",
+        "--routing-replay",
+    ]
+    assert status("train", *options, *SMALL) == 0
+    assert next(RunFolder(tmp_path / "run").rows("metrics.jsonl"))["routing_flip_rate_by_layer"] == [0]
+
+
+def test_recipes_and_doctor(tmp_path, capsys, device, monkeypatch):
+    assert status("recipes") == status("recipes", "nvfp4-block", "--json", tmp_path / "r.json") == 0
+    assert "Hadamard" in capsys.readouterr().out
+    assert json.loads((tmp_path / "r.json").read_text())["nvfp4-block"]["weight"]["block"] == "16x16"
+    assert (
+        status("recipes", "int4")
+        == status("recipes", "--json", tmp_path / "absent" / "r.json")
+        == status("trian")
+        == 2
+    )
+    names = recipe_names() if device.type == "cpu" else ["nvfp4-hopper-fast"]
+    monkeypatch.setattr("fp4rl.cli.doctor.recipe_names", lambda: names)
+    assert status("doctor", "--device", device, "--json", tmp_path / "d.json") == 0
+    assert [row["recipe"] for row in json.loads((tmp_path / "d.json").read_text())["recipes"]] == names
+    monkeypatch.setattr("fp4rl.diagnostics.doctor.product_error", lambda *_: 0.5)
+    assert status("doctor", "--device", device) == 1
+
+
+def test_every_benchmark_runs_at_tiny_shapes(tmp_path):
+    from fp4rl.experiments.bench import ROWS
+
+    names = [name for name in ROWS if name not in ("step-trl", "memory-growth")]
+    assert (
+        status(
+            "bench",
+            *names,
+            "--shapes",
+            "tiny",
+            "--device",
+            "cpu",
+            "--repeats",
+            "1",
+            "--json",
+            tmp_path / "b.json",
+        )
+        == 0
+    )
+    results = json.loads((tmp_path / "b.json").read_text())
+    assert list(results) == names
+    step = results["step"]
+    assert step["value"] == step["baseline"]["seconds"] / step["ours"]["seconds"]
+    assert step["ours"]["gap_max_abs"] == 0 and len(step["controls"]) == 2 and "CPU" in step["hardware"]
+    assert status("bench", "step", "--device", "cpu") == status("bench", "stpe", "--shapes", "tiny") == 2
+
+
+def test_text_stays_text_in_the_terminal(capsys):
+    say("[bold]a[/] \x1b[2J :smile:")
+    assert capsys.readouterr().out == "[bold]a[/] \\x1b[2J :smile:\n"

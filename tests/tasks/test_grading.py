@@ -1,0 +1,67 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fp4rl.tasks import Problem, grade, judge
+from fp4rl.tasks.rewards import Attempt, math_reward
+
+
+@pytest.mark.parametrize(
+    ("response", "label"),
+    [
+        ("Answer: 34.", "34"),
+        ("**Answer:** 34", "34"),
+        ("**Answer: 34**", "34"),
+        ("So.\nAnswer:\n$34$", "34"),
+        ("Answer: 25", "025"),
+        ("#### 27", "27.0"),
+        ("#### $1,200", "1200"),
+        ("Answer: 18 eggs", "18"),
+        (r"\boxed{34}" "\n#### Check the result", "34"),
+        (r"Answer: \boxed{\frac{1}{2}}", "0.5"),
+        (r"\boxed{4.5\times10^{33}}", "4.5e33"),
+        (r"\boxed{2\sqrt{2}}", r"\sqrt{8}"),
+        (r"\boxed{(x+1)^2}", "x^2+2x+1"),
+        ("34", "34"),
+    ],
+)
+def test_right_answers(response, label):
+    assert grade(response, label) is True
+
+
+@pytest.mark.parametrize(
+    ("response", "label", "verdict"),
+    [
+        ("", "34", "missing"),
+        ("I tried 34 and gave up", "34", "missing"),
+        (r"\boxed{34", "34", "missing"),
+        (r"\boxed{34} or rather \boxed{35}", "34", "wrong"),
+        ("Answer: 34\nAnswer: 35", "34", "wrong"),
+        ("Answer: -34", "34", "wrong"),
+        ("Answer: 3 million", "3", "wrong"),
+        ("Answer: 0.0000002", "0.0000001", "wrong"),
+        (f"Answer: {10**30 + 1}", str(10**30), "wrong"),
+        (r"\boxed{\sqrt{7}}", r"\sqrt{8}", "wrong"),
+    ],
+)
+def test_other_answers(response, label, verdict):
+    assert judge(response, label).verdict == verdict
+
+
+def test_a_tower_times_out_in_any_thread_and_the_grader_recovers():
+    with ThreadPoolExecutor(2) as pool:
+        assert pool.submit(grade, r"\boxed{\sqrt{4}}", "2").result()
+        start = time.monotonic()
+        assert pool.submit(judge, r"\boxed{9^{9^{9^9}}}", "34", time_limit=0.5).result().verdict == "timeout"
+        assert time.monotonic() - start < 30
+    assert grade(r"\boxed{\sqrt{9}}", "3")
+
+
+def test_the_reward_reads_only_a_finished_response():
+    problem = Problem([{"role": "user", "content": r"Is it \boxed{34}?"}], "34")
+    attempts = [
+        Attempt(problem, text, [], finished)
+        for text, finished in [("", True), ("#### 34", False), ("#### 34", True)]
+    ]
+    assert math_reward(attempts, 0, 1).values == [0, 0, 1]
