@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The version that the CPU tests run on. For a GPU, name a CUDA build or install one into $(VENV) first.
 TORCH ?= torch==2.13.0
+# Only for a torch that brings no Triton of its own.
+TRITON ?= triton==3.6.0; sys_platform == 'linux'
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint test-gpu test-slow
@@ -32,5 +34,6 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet "$(TRITON)"
 	$(BIN)/pip install --quiet -e ".[dev]"
 	touch $@

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from fp4rl.cli import main
 from fp4rl.cli.terminal import say
@@ -41,7 +42,10 @@ def test_the_demo_learns_offline_with_a_zero_gap(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert all(words in done.stdout for words in ("Backend: reference", "emulated", "% of", "step  300"))
+    assert all(
+        words in done.stdout
+        for words in ("Backend: reference", "emulated", "% of", "First prompt: 'What is", "step  300")
+    )
     rows = list(RunFolder(tmp_path / "demo").rows("metrics.jsonl"))
     first, last = reward_gain(rows)
     assert last - first >= 0.2
@@ -219,6 +223,15 @@ def test_every_benchmark_runs_at_tiny_shapes(tmp_path):
     assert step["value"] == step["baseline"]["seconds"] / step["ours"]["seconds"]
     assert step["ours"]["gap_max_abs"] == 0 and len(step["controls"]) == 2 and "CPU" in step["hardware"]
     assert status("bench", "step", "--device", "cpu") == status("bench", "stpe", "--shapes", "tiny") == 2
+
+
+def test_running_out_of_gpu_memory_says_what_to_change(monkeypatch, capsys):
+    def fail(config, notify):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("fp4rl.cli.train.Trainer", fail)
+    assert status("train") == 1
+    assert "--micro-batch-tokens" in capsys.readouterr().err
 
 
 def test_text_stays_text_in_the_terminal(capsys):

@@ -53,6 +53,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(error, 2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":
+            raise
+        advice = (
+            "Lower --micro-batch-tokens or --cache-tokens, add --recompute layers, or use a smaller model."
+        )
+        return _fail(f"the GPU ran out of memory. {advice}", 1)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

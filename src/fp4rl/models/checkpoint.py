@@ -1,5 +1,7 @@
 """Reading and writing Hugging Face model folders."""
 
+import contextlib
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -35,11 +37,28 @@ def find_model(model: str | Path, weights: bool = True) -> Path:
     return _download(str(model), [*_SMALL_FILES, "model*.safetensors"]) if weights else folder
 
 
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    were_off = utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if not were_off:
+            utils.enable_progress_bars()
+
+
 def _download(repository: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+        # A bar only for the weights, and only for a person.
+        with (
+            contextlib.nullcontext() if patterns != _SMALL_FILES and sys.stderr.isatty() else _without_bars()
+        ):
+            return Path(snapshot_download(repository, allow_patterns=patterns))
     except Exception as error:  # The hub's client raises many unrelated types.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UsageError(

@@ -88,6 +88,7 @@ class Trainer:
             *(banner.describe_model(sampler, "Sampler's recipe") if sampler is not model else []),
             f"{banner.describe_exactness(model, sampler)}; correction {self.config.correction}",
             f"Data: {len(self.collector.prompts):,} prompts{dropped}",
+            f"First prompt: {self.tokenizer.decode([self.collector.prompts[0].ids], special_tokens=True)[0]!r}",
             *([f"Resuming after step {self.progress.step}"] if self.progress.step else []),
         ]
 
