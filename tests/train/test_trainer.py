@@ -11,6 +11,7 @@ from fp4rl.errors import Fp4rlError, UsageError
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import RewardError
 from fp4rl.train import TrainConfig, Trainer
+from fp4rl.train.masters import MasterWeights
 from fp4rl.train.optimizer import MOMENTS, Optimizer, OptimizerSettings
 from tests.support.compare import assert_same
 from tests.support.models import random_decoder
@@ -262,7 +263,7 @@ def test_small_updates_add_up_in_the_master_weights(device):
     optimizer = Optimizer(model, OptimizerSettings(lr=1e-6, weight_decay=0))
     for step in range(1, 101):
         weight.grad = -torch.ones_like(weight)
-        optimizer.step(optimizer.gradient_norm(), step)
+        optimizer.step(MasterWeights(model).gradient_norm(), step)
     assert float(weight.detach().mean()) - 0.02 == pytest.approx(1e-4, rel=0.01)
     first_moment = optimizer.adam.state[weight]["exp_avg"]
     assert float(first_moment.norm()) == pytest.approx(1.0, rel=0.01), "the gradient is clipped to norm 1"

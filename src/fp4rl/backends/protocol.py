@@ -66,6 +66,9 @@ class Backend(Protocol):
     def transpose(self, quantized: Quantized, rows: Tensor | None = None) -> Tensor:
         """The transposed values of an E4M3 operand, [..., K, rows], unchanged. Row -1 is zeros."""
 
+    def expand(self, quantized: Quantized) -> Tensor:
+        """The values, made from the packed form if they are on the meta device."""
+
     def dequantize(self, quantized: Quantized) -> Tensor:
         """Decode to BF16, outer scale included."""
 

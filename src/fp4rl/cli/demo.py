@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fp4rl.cli.options import parse
+from fp4rl.cli.report import write_page
 from fp4rl.cli.terminal import say
 from fp4rl.cli.train import exit_status, run_training
 from fp4rl.cli.warmstart import run_warm_start
+from fp4rl.diagnostics.report import runs_page
 from fp4rl.experiments.demo import DemoConfig, reward_gain
 from fp4rl.runs.atomic import require_unused
 
@@ -24,4 +26,5 @@ def main(arguments: Sequence[str]) -> int:
             f"Mean reward went from {first:.2f} in the first tenth of the steps to {last:.2f} in the last.",
             f"Largest gap: {gap:g}.",
         )
+        write_page(trainer.folder.path / "report.html", runs_page([trainer.folder.path]))
     return exit_status(trainer)

@@ -36,6 +36,11 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: 
     (console if console.is_terminal else Console(width=400, highlight=False)).print(table)
 
 
+def with_interval(value: float, interval: Sequence[float] | None, form: str) -> str:
+    bounds = f" ({interval[0]:{form}}–{interval[1]:{form}})" if interval and any(interval) else ""
+    return f"{value:{form}}{bounds}"
+
+
 def progress_bar() -> Progress:
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -51,7 +56,7 @@ def follow(
     rows: Iterable[dict[str, Any]],
     done: int,
     total: int,
-    line: Callable[[dict[str, Any]], str | None],
+    line: Callable[[dict[str, Any]], str | None] = lambda _: None,
 ) -> list[dict[str, Any]]:
     """Shows a bar while steps run, and each step's line if it has one. Returns the rows."""
     seen = []

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.cli.options import fields_for, file_settings, parse, peek
+from fp4rl.cli.dry_run import dry_run
+from fp4rl.cli.options import check_writable, fields_for, file_settings, parse, peek, write_json
 from fp4rl.cli.terminal import follow, say
+from fp4rl.errors import require
 from fp4rl.runs import RunFolder
 from fp4rl.train import TrainConfig, Trainer
 from fp4rl.train.record import stored_settings
@@ -17,6 +19,14 @@ class Options(TrainConfig):
 
     config: str | None = None
     """A YAML file of settings. Flags override it."""
+    dry_run: bool = False
+    """Print the resolved settings, the stop ids and a memory estimate, and do not train."""
+    ranks: tuple[int, ...] = (1,)
+    """The numbers of GPUs that --dry-run estimates for."""
+    card_gib: float = 79.0
+    """The memory of each. An 80 GB H100 has 79 GiB."""
+    json: str | None = None
+    """With --dry-run, also write what it prints to this file."""
 
 
 def step_line(row: dict[str, Any]) -> str:
@@ -31,6 +41,8 @@ def step_line(row: dict[str, Any]) -> str:
 
 def run_training(config: TrainConfig) -> tuple[Trainer, list[dict[str, Any]]]:
     trainer = Trainer(config, say)
+    if not trainer.world.is_writer:
+        return trainer, trainer.train()
     say(*trainer.describe())
     rows = follow("Training", trainer.run(), trainer.progress.step, config.steps, step_line)
     if trainer.stop_signal is None:
@@ -47,4 +59,20 @@ def main(arguments: Sequence[str]) -> int:
     out = peek(arguments, "--out")[0] or defaults.get("out")
     if ("--resume" in arguments or defaults.get("resume")) and out and RunFolder(out).exists():
         defaults = stored_settings(RunFolder(out)) | defaults
-    return exit_status(run_training(fields_for(TrainConfig, parse(Options, "train", arguments, defaults)))[0])
+    options = parse(Options, "train", arguments, defaults)
+    config = fields_for(TrainConfig, options)
+    require(min(options.ranks, default=0) >= 1, "ranks", options.ranks, "each be at least 1")
+    if options.dry_run:
+        check_writable("json", options.json, [config.data or ""])
+        write_json(options.json, dry_run(config, options.ranks, options.card_gib))
+        return 0
+    require(
+        options.ranks == (1,),
+        "ranks",
+        options.ranks,
+        "come with --dry-run. To train on several, use torchrun",
+    )
+    require(options.json is None, "json", options.json, "come with --dry-run. A run writes metrics.jsonl")
+    trainer, _ = run_training(config)
+    trainer.world.close()
+    return exit_status(trainer)

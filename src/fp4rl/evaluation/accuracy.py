@@ -1,11 +1,14 @@
 """Sampling answers to problems and grading them."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from fp4rl.evaluation.estimates import pass_at, wilson_interval
 from fp4rl.models import Tokenizer
 from fp4rl.runs import Response
-from fp4rl.sampler import Sampler, Sampling, group_requests
+from fp4rl.sampler import Generator, Sampling, group_requests
 from fp4rl.tasks import Grade, Prompt
 from fp4rl.tasks.rewards import Attempt, grade_attempt
 
@@ -35,15 +38,55 @@ class Evaluation:
     def accuracy(self) -> float:
         return sum(grade.verdict == "correct" for grade in self.grades) / len(self.grades)
 
+    def summary(self) -> dict[str, Any]:
+        """Intervals count distinct problems, however many samples each has."""
+        right = [
+            sum(grade.verdict == "correct" for grade in self.grades[start : start + self.samples])
+            for start in range(0, len(self.grades), self.samples)
+        ]
+        tries = sorted({self.samples, *(2**power for power in range(self.samples.bit_length()))})
+        passes = {k: sum(pass_at(k, self.samples, count) for count in right) / len(right) for k in tries}
+        verdicts = Counter(grade.verdict for grade in self.grades)
+        truncated = sum(not attempt.finished for attempt in self.attempts)
+        return {
+            "problems": len(right),
+            "samples": self.samples,
+            "accuracy": self.accuracy,
+            "accuracy_interval": wilson_interval(self.accuracy, len(right)),
+            "pass_at_k": passes[self.samples],
+            "pass_at_k_interval": wilson_interval(passes[self.samples], len(right)),
+            "pass_at": {str(k): share for k, share in passes.items()},
+            "correct": verdicts["correct"],
+            "wrong": verdicts["wrong"],
+            "missing": verdicts["missing"] - truncated,
+            "truncated": truncated,
+            "timeout": verdicts["timeout"],
+        }
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for index, (attempt, grade) in enumerate(zip(self.attempts, self.grades, strict=True)):
+            yield {
+                "problem": index // self.samples,
+                "sample": index % self.samples,
+                "prompt": attempt.problem.messages[-1]["content"],
+                "label": attempt.problem.label,
+                "text": attempt.text,
+                "answer": grade.answer,
+                "verdict": grade.verdict if attempt.finished else "truncated",
+                "tokens": len(attempt.token_ids),
+            }
+
 
 def evaluate(
-    sampler: Sampler,
+    sampler: Generator,
     tokenizer: Tokenizer,
     prompts: Sequence[Prompt],
     sampling: Sampling,
     samples: int = 1,
     seed: int = 0,
+    strict: bool = False,
+    progress: Callable[[int], None] | None = None,
 ) -> Evaluation:
     requests = group_requests([prompt.ids for prompt in prompts], samples, seed, _EVALUATION_STEP)
-    attempts = attempts_of(prompts, sampler.generate(requests, sampling), tokenizer)
-    return Evaluation(attempts, [grade_attempt(attempt) for attempt in attempts], samples)
+    attempts = attempts_of(prompts, sampler.generate(requests, sampling, progress), tokenizer)
+    return Evaluation(attempts, [grade_attempt(attempt, strict) for attempt in attempts], samples)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -17,7 +17,10 @@ from fp4rl.runs import Response
 _MOST_CAUTION = 0.4
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
-"""Takes the indices [b] of some whole responses and their log-probs [b, t]; returns their part of the loss."""
+"""Takes the indices [b] of some whole responses and their log-probs [b, t]; returns their part of the loss.
+
+If the responses hold the sampler's top tokens, the log-probs are [b, t, 1 + count], the sampled token's first.
+"""
 
 
 @dataclass
@@ -29,6 +32,12 @@ class Scores:
     micro_batches: int = 0
     flipped: Tensor | None = None
     """For each expert layer, the number of tokens whose set of experts differs from the sampler's."""
+
+    def flip_rates(self, tokens: int) -> dict[str, Any]:
+        if self.flipped is None:
+            return {}
+        by_layer = (self.flipped / tokens).tolist()
+        return {"routing_flip_rate": sum(by_layer) / len(by_layer), "routing_flip_rate_by_layer": by_layer}
 
 
 class Learner:
@@ -49,6 +58,8 @@ class Learner:
         """The share of the estimated room that is used. It shrinks when the estimate proves wrong."""
         self.micro_batch_tokens, self.replay_routes = micro_batch_tokens, replay_routes
         self.recompute: RecomputeChoice = recompute
+        self.retries = True
+        """Whether running out of memory starts an update over. It cannot if gradients have already been sent."""
 
     def run(
         self,
@@ -62,9 +73,8 @@ class Learner:
                 "routing replay needs the sampler's routes. Create the Sampler with record_routes=True."
             )
         learns = [loss is not None] * len(responses) if learns is None or loss is None else learns
-        can_start_over = self.micro_batch_tokens is None and all(
-            p.grad is None for p in self.model.parameters()
-        )
+        is_fresh = all(parameter.grad is None for parameter in self.model.parameters())
+        can_start_over = self.retries and self.micro_batch_tokens is None and is_fresh
         while True:
             try:
                 return self._run_once(responses, loss, learns)
@@ -143,11 +153,13 @@ class Learner:
         )
         size = len(chunk.indices) * chunk.longest
         logprobs, entropy = (
-            values.new_zeros(size)
+            values.new_zeros(size, *values.shape[1:])
             .index_copy(0, chunk.places, values[: len(chunk.places)])
-            .view(-1, chunk.longest)
+            .unflatten(0, (-1, chunk.longest))
             for values in flat
         )
-        scores.logprobs[chunk.indices, : chunk.longest] = logprobs.detach()
+        scores.logprobs[chunk.indices, : chunk.longest] = (
+            logprobs if logprobs.dim() == 2 else logprobs[..., 0]
+        ).detach()
         scores.entropy[chunk.indices, : chunk.longest] = entropy
         return logprobs

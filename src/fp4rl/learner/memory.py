@@ -12,7 +12,7 @@ RecomputeChoice = Literal["auto", "none", "mlp", "layers"]
 CPU_TOKENS = 4096
 _MOST_TOKENS = 65536
 # A chunk of logits, one layer's gradients in flight, and the allocator's slack.
-_FIXED_BYTES = 1800 << 20
+FIXED_BYTES = 1800 << 20
 # Below this many tokens a GPU waits for Python's launches, of which a quantized backward pass has twice as many.
 _BUSY_TOKENS = {"bf16": 2048, "quantized": 6144}
 
@@ -39,7 +39,7 @@ def tokens_that_fit(model: Decoder) -> dict[Recompute, int]:
     if model.device.type != "cuda":
         return dict.fromkeys(get_args(Recompute), CPU_TOKENS)
     gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad and p.grad is None)
-    room = free_bytes(model.device) - (gradients if torch.is_grad_enabled() else 0) - _FIXED_BYTES
+    room = free_bytes(model.device) - (gradients if torch.is_grad_enabled() else 0) - FIXED_BYTES
     multiple = model.backend.row_multiple
     return {
         recompute: min(max(room // bytes_per_token(model, recompute) // multiple, 1) * multiple, _MOST_TOKENS)

@@ -59,6 +59,7 @@ class Chunk(NamedTuple):
     rows: Tensor
     """The rows that predict their tokens, then padding."""
     targets: Tensor
+    """[rows], or [rows, 1 + count] if the responses hold the sampler's top tokens."""
     places: Tensor
     """Where each row, padding aside, lies in the flattened [responses, longest] matrix."""
     longest: int
@@ -94,6 +95,10 @@ def _chunk(
     places = runs([(place * longest, segment.length) for place, segment in enumerate(segments)])
     padded = torch.nn.functional.pad(torch.stack([rows, targets, places]), (0, -len(rows) % multiple))
     rows, targets, padded_places = to_device(padded, device)
+    tops = [top for index in indices if (top := responses[index].top_ids) is not None]
+    if tops:
+        others = np.pad(np.concatenate(tops).astype(np.int64), ((0, len(rows) - len(places)), (0, 0)))
+        targets = torch.cat([targets[:, None], to_device(torch.from_numpy(others), device)], dim=1)
     return Chunk(
         to_device(torch.tensor(indices), device), rows, targets, padded_places[: len(places)], longest
     )

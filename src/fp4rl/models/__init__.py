@@ -1,8 +1,9 @@
 """One decoder for learner and sampler, and its Hugging Face files."""
 
-from fp4rl.models.checkpoint import find_model, load_model, save_model
+from fp4rl.models.checkpoint import load_model, save_model
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.decoder import Decoder
+from fp4rl.models.finding import find_model, prompt_room, read_config
 from fp4rl.models.layers import Pass, Recompute, Routes
 from fp4rl.models.tokenizer import Tokenizer
 
@@ -15,5 +16,7 @@ __all__ = [
     "Tokenizer",
     "find_model",
     "load_model",
+    "prompt_room",
+    "read_config",
     "save_model",
 ]

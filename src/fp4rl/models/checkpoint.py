@@ -1,81 +1,38 @@
 """Reading and writing Hugging Face model folders."""
 
-import contextlib
-import sys
+import dataclasses
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4rl.backends import Backend, default_device
-from fp4rl.errors import UsageError
+from fp4rl.backends import Backend, Quantized, default_device
+from fp4rl.errors import UsageError, require
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.decoder import Decoder
-from fp4rl.models.naming import pieces
+from fp4rl.models.finding import find_model, read_config
+from fp4rl.models.naming import pieces, projection_names
+from fp4rl.models.nvfp4_files import NVFP4Reader, open_weights
 from fp4rl.models.storage import WeightStorage, choose_storage
 from fp4rl.models.tensor_files import TensorReader, read_json, write_json, write_tensors
 from fp4rl.models.tokenizer import Tokenizer
-from fp4rl.recipes import RecipeLike
+from fp4rl.recipes import Recipe, RecipeLike, get_recipe
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-
-
-def find_model(model: str | Path, weights: bool = True) -> Path:
-    """The folder of a local model, of a run's final model, or of a hub model, downloaded if need be."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        folder = path / "model" if (path / "model" / "config.json").exists() else path
-        if not (folder / "config.json").exists():
-            raise UsageError(f"model is {str(model)!r}, but that folder holds no config.json.")
-        return folder
-    if path.is_absolute() or path.exists() or str(model).startswith(".") or len(path.parts) > 2:
-        raise UsageError(f"model is {str(model)!r}, but there is no such folder. Give a folder or a hub id.")
-    folder = _download(str(model), _SMALL_FILES)
-    # An unsupported model is refused before its weights are fetched.
-    read_config(folder)
-    return _download(str(model), [*_SMALL_FILES, "model*.safetensors"]) if weights else folder
-
-
-@contextlib.contextmanager
-def _without_bars() -> Iterator[None]:
-    from huggingface_hub import utils
-
-    were_off = utils.are_progress_bars_disabled()
-    utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if not were_off:
-            utils.enable_progress_bars()
-
-
-def _download(repository: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        # A bar only for the weights, and only for a person.
-        with (
-            contextlib.nullcontext() if patterns != _SMALL_FILES and sys.stderr.isatty() else _without_bars()
-        ):
-            return Path(snapshot_download(repository, allow_patterns=patterns))
-    except Exception as error:  # The hub's client raises many unrelated types.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UsageError(
-            f"model is {repository!r}, but that is no folder here and the hub did not serve it: {reason}"
-        ) from None
-
-
-def read_config(folder: Path) -> ModelConfig:
-    return ModelConfig.from_dict(read_json(folder / "config.json"))
+_RECIPE_FILE, _RECIPE_VERSION = "fp4rl_recipe.json", 1
 
 
 def read_parameters(reader: TensorReader, model: Decoder, suffix: str = "") -> Iterator[tuple[str, Tensor]]:
     """One FP32 tensor on the model's device for each of its parameters, fused as the decoder holds them."""
     for name, parameter in list(model.named_parameters()):
-        fused = torch.empty_like(parameter, device=model.device)
+        fused = torch.empty(parameter.shape, dtype=torch.float32, device=model.device)
         for piece in pieces(model.config, name, parameter.shape, reader.files):
             stored = reader.read(piece.name + suffix, fused[piece.place].shape)
+            if stored.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+                raise UsageError(
+                    f"{piece.name} in {reader.folder} is {stored.dtype}, but comes without its scales."
+                )
             fused[piece.place] = stored.to(model.device)
         if not fused.isfinite().all():
             raise UsageError(
@@ -93,7 +50,7 @@ def split_parameters(
             yield piece.name + suffix, tensor[piece.place]
 
 
-def _refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
+def refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
     used = {
         piece.name
         for name, parameter in model.named_parameters()
@@ -112,6 +69,57 @@ def _refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
         )
 
 
+def _places(model: Decoder, layer: str, reader: TensorReader) -> dict[str, tuple[int | slice, ...]]:
+    name = f"{layer}.weight"
+    return dict(pieces(model.config, name, model.get_parameter(name).shape, reader.files))
+
+
+def _is_stored_in_nvfp4(model: Decoder, layer: str, reader: NVFP4Reader) -> bool:
+    return all(name in reader.quantized for name in _places(model, layer, reader))
+
+
+def stored_recipe(folder: Path) -> Recipe | None:
+    """The precision of an NVFP4 checkpoint, or the one that a model of ours last sampled in."""
+    reader = open_weights(folder)
+    if isinstance(reader, NVFP4Reader):
+        model = Decoder(read_config(folder), "bf16", torch.device("cpu"))
+        kept = {
+            part: "bf16"
+            for name, layer in model.quantized_layers()
+            for part in projection_names(name, layer)
+            if not _is_stored_in_nvfp4(model, name, reader)
+        }
+        base = "nvfp4" if reader.quantizes_inputs else "nvfp4-w4a16"
+        cache = "fp8" if reader.fp8_cache else "bf16"
+        return get_recipe({"base": base, "name": f"{base}-as-stored", "overrides": kept, "kv_cache": cache})
+    if not (folder / _RECIPE_FILE).exists():
+        return None
+    stored = read_json(folder / _RECIPE_FILE)
+    version = stored.get("format_version")
+    require(
+        version == _RECIPE_VERSION,
+        f"the format_version of {folder / _RECIPE_FILE}",
+        version,
+        "be 1. Upgrade fp4rl",
+    )
+    return get_recipe(stored.get("recipe", ""))
+
+
+def _keep_stored_codes(model: Decoder, reader: NVFP4Reader, static_scales: bool) -> None:
+    """Quantizing decoded weights again can choose other scales, so nearest-scale layers take the file's own."""
+    for name, layer in model.quantized_layers():
+        if layer.recipe.weight == get_recipe("nvfp4").weight and _is_stored_in_nvfp4(model, name, reader):
+            places = _places(model, name, reader)
+            stored = Quantized(
+                *(p if p is None else p.to(model.device) for p in reader.fused(places, layer.weight.shape))
+            )
+            layer.synced = (
+                stored.packed_only() if layer.holds == "packed" and stored.codes is not None else stored
+            )
+            if static_scales and reader.quantizes_inputs:
+                layer.static_amax = reader.input_amax(list(places)).to(model.device)
+
+
 def load_model(
     model: str | Path,
     recipe: RecipeLike = "nvfp4",
@@ -119,24 +127,53 @@ def load_model(
     backend: Backend | None = None,
     trainable: bool = True,
     storage: WeightStorage = "auto",
+    *,
+    static_scales: bool = False,
 ) -> Decoder:
-    """Unless `trainable`, each tensor is quantized as it is read and no master weights are kept."""
+    """Unless `trainable`, each tensor is quantized as it is read and no master weights are kept.
+
+    An NVFP4 checkpoint's decoded weights become the masters. Its activation scales apply with `static_scales`.
+    """
+    require(
+        not (trainable and static_scales), "static_scales", static_scales, "be false for a trainable model"
+    )
     folder = find_model(model)
     decoder = Decoder(read_config(folder), recipe, device or default_device(), backend)
     choose_storage(decoder, storage, trainable)
-    reader = TensorReader(folder)
-    _refuse_unused_tensors(reader, decoder)
+    reader = open_weights(folder)
+    refuse_unused_tensors(reader, decoder)
     for name, master in read_parameters(reader, decoder):
         decoder.set_parameter(name, master, trainable)
+    if isinstance(reader, NVFP4Reader) and not trainable:
+        _keep_stored_codes(decoder, reader, static_scales)
     return decoder
 
 
-def save_model(model: Decoder, tokenizer: Tokenizer, folder: Path) -> None:
-    """Writes the master weights in FP32: BF16 would lose small updates and change their FP4 codes."""
+def write_config(folder: Path, config: ModelConfig, **changes: Any) -> None:
+    outdated = ("torch_dtype", "auto_map", "quantization_config")
+    write_json(
+        folder / "config.json", {k: v for k, v in config.source.items() if k not in outdated} | changes
+    )
+
+
+def save_model(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    folder: Path,
+    masters: Iterable[tuple[str, Tensor]] | None = None,
+    recipe: Recipe | None = None,
+) -> None:
+    """Writes the master weights in FP32: BF16 would lose small updates and change their FP4 codes.
+
+    `masters` and `recipe` replace the model's own, where those are sharded or its sampler has another.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder, split_parameters(model.config, model.named_parameters()))
-    config = {
-        key: value for key, value in model.config.source.items() if key not in ("torch_dtype", "auto_map")
-    }
-    write_json(folder / "config.json", config | {"dtype": "float32"})
+    write_tensors(
+        folder, split_parameters(model.config, model.named_parameters() if masters is None else masters)
+    )
+    write_config(folder, model.config, dtype="float32")
+    write_json(
+        folder / _RECIPE_FILE,
+        {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe or model.recipe)},
+    )
     tokenizer.save(folder)

@@ -95,12 +95,9 @@ def _positive(source: Mapping[str, Any], key: str, default: float | None = None)
 
 def _refuse_unsupported(source: Mapping[str, Any]) -> None:
     require_choice("the model's hidden_act", source.get("hidden_act", "silu"), ("silu", "swish"))
-    if source.get("quantization_config"):
-        raise UsageError(
-            "the model has a quantization_config, which is not supported. Use its unquantized weights."
-        )
     if source.get("layer_types"):
-        for layer_type in source["layer_types"]:
+        kinds = source["layer_types"]
+        for layer_type in kinds if isinstance(kinds, list) else [kinds]:
             require_choice("an entry of the model's layer_types", layer_type, ["full_attention"])
     elif source.get("use_sliding_window") and source.get("sliding_window", 1):
         raise UsageError("the model has use_sliding_window = true, but only full attention is supported.")
@@ -138,6 +135,7 @@ def _experts(source: Mapping[str, Any], layers: int) -> Experts:
     if source["model_type"] == "granitemoe":
         return Experts(count, top_k, source["intermediate_size"], True, frozenset(range(layers)))
     period, dense = _size(source, "decoder_sparse_step", 1), source.get("mlp_only_layers") or []
+    require(isinstance(dense, list), "the model's mlp_only_layers", dense, "be a list")
     sparse = frozenset(layer for layer in range(period - 1, layers, period) if layer not in dense)
     return Experts(
         count, top_k, _size(source, "moe_intermediate_size"), bool(source.get("norm_topk_prob")), sparse

@@ -15,7 +15,7 @@ _PACKED_BYTES = 9 / 16
 _SAMPLED_ONE_IN = 17
 
 
-def choose_storage(model: "Decoder", storage: WeightStorage, trainable: bool) -> None:
+def choose_storage(model: "Decoder", storage: WeightStorage, trainable: bool, ranks: int = 1) -> None:
     """Call before the weights are installed. `auto` keeps both forms while memory is plentiful."""
     layers = [layer for _, layer in model.quantized_layers() if layer.recipe.weight.format == "nvfp4"]
     if storage == "auto" and model.device.type == "cuda":
@@ -25,7 +25,9 @@ def choose_storage(model: "Decoder", storage: WeightStorage, trainable: bool) ->
         )
         packed = sum(layer.weight.numel() for layer in layers) * _PACKED_BYTES
         # Master weights, gradients and Adam's two moments.
-        spare = free_bytes(model.device) - 16 * trainable * sum(p.numel() for p in model.parameters())
+        spare = (
+            free_bytes(model.device) - 16 * trainable * sum(p.numel() for p in model.parameters()) // ranks
+        )
         if expanded > (spare - packed) / 3:
             storage = "packed"
         elif packed > spare / 20 and model.config.experts is None:

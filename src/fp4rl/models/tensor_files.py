@@ -11,8 +11,6 @@ from torch import Tensor
 
 from fp4rl.errors import UsageError
 
-_SHARD_BYTES = 2 << 30
-
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -65,7 +63,10 @@ class TensorReader:
         if name not in self.files:
             raise UsageError(f"{self.folder} lacks the tensor {name}, which its config.json calls for.")
         with self._open(self.files[name]) as shard:
-            tensor: Tensor = shard.get_tensor(name)
+            try:
+                tensor: Tensor = shard.get_tensor(name)
+            except (SafetensorError, RuntimeError, ValueError) as error:
+                raise UsageError(f"{name} in {self.files[name]} is damaged ({error}).") from None
         if shape is not None and tensor.shape != shape:
             raise UsageError(
                 f"{name} in {self.folder} has shape {tuple(tensor.shape)}, but config.json calls for {tuple(shape)}."
@@ -73,7 +74,9 @@ class TensorReader:
         return tensor
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], stem: str = "model") -> None:
+def write_tensors(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], stem: str = "model", shard_bytes: int = 2 << 30
+) -> None:
     """Holds one shard in memory at a time."""
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
@@ -88,7 +91,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], stem: str
         pending.clear()
 
     for name, tensor in tensors:
-        if pending and total - flushed + tensor.nbytes > _SHARD_BYTES:
+        if pending and total - flushed + tensor.nbytes > shard_bytes:
             flush()
             flushed = total
         pending[name] = tensor.detach().to("cpu", copy=True).contiguous()

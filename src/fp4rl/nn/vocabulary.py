@@ -40,11 +40,27 @@ class Vocabulary(QuantizedLayer):
     def logprobs(
         self, hidden: Tensor, tokens: Tensor, temperature: float, chunk_tokens: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The tokens' log-probs, and without a gradient the entropies. Both passes work chunk by chunk."""
+        """The tokens' log-probs, and without a gradient the entropies. Both passes work chunk by chunk.
+
+        `tokens` is [rows], or [rows, count] for several at each position, the sampled one first.
+        """
         logprobs, entropy = _LogProbs.apply(
             hidden, self.weight, tokens, self, temperature, chunk_tokens or self.chunk_tokens()
         )
         return logprobs, entropy
+
+
+def logprobs_at(logits: Tensor, ids: Tensor, log_normalizer: Tensor, temperature: float) -> Tensor:
+    """FP32 log-probs of `ids` [rows, count]."""
+    return logits.gather(1, ids).float() / temperature - log_normalizer[:, None]
+
+
+def _gradient_for_several(
+    logits: Tensor, ids: Tensor, log_normalizer: Tensor, gradient: Tensor, temperature: float
+) -> Tensor:
+    probabilities = logits.float().div_(temperature).sub_(log_normalizer[:, None]).exp_()
+    total = probabilities.mul_(-gradient.sum(1, keepdim=True)).scatter_add_(1, ids, gradient)
+    return total.div_(temperature).bfloat16()
 
 
 class _Embed(Function):
@@ -79,7 +95,12 @@ class _LogProbs(Function):
         for rows, targets in zip(hidden.split(chunk), tokens.split(chunk), strict=True):
             ctx.last_logits = None
             ctx.last_logits = head.logits(rows)
-            parts.append(backend.score(ctx.last_logits, targets, temperature))
+            sampled = targets if targets.dim() == 1 else targets[:, 0].contiguous()
+            part = backend.score(ctx.last_logits, sampled, temperature)
+            if targets.dim() == 2:
+                others = logprobs_at(ctx.last_logits, targets[:, 1:], part.log_normalizer, temperature)
+                part = part._replace(logprobs=torch.cat([part.logprobs[:, None], others], dim=1))
+            parts.append(part)
         scores = TokenScores(*map(torch.cat, zip(*parts, strict=True)))
         ctx.setting = head, temperature, chunk
         ctx.save_for_backward(hidden, tokens, scores.log_normalizer)
@@ -97,7 +118,8 @@ class _LogProbs(Function):
         # Last chunk first, because its logits are still here.
         for rows, targets, log_normalizer, incoming in reversed(list(chunks)):
             logits, ctx.last_logits = head.logits(rows) if ctx.last_logits is None else ctx.last_logits, None
-            logits = backend.logits_gradient(logits, targets, log_normalizer, incoming, temperature)
+            of_logits = backend.logits_gradient if targets.dim() == 1 else _gradient_for_several
+            logits = of_logits(logits, targets, log_normalizer, incoming, temperature)
             parts.append(backend.input_gradient(Quantized(logits), transposed, rows.dtype, None))
             if ctx.needs_input_grad[1]:
                 head.weight.grad = backend.weight_gradient(

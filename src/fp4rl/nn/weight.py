@@ -1,5 +1,6 @@
 """What every quantized layer has: a master weight, a recipe, and the weight's quantized form."""
 
+from dataclasses import replace
 from typing import Literal, cast
 
 import torch
@@ -11,7 +12,7 @@ from fp4rl.nn.activation import Activation, InputForm, input_form, quantize_inpu
 from fp4rl.nn.compiled import compiled_product, outside_graphs, recipe_key
 from fp4rl.nn.product import Plan, product
 from fp4rl.nn.siblings import Siblings
-from fp4rl.recipes import Recipe, RecipeLike, get_recipe
+from fp4rl.recipes import BF16, Recipe, RecipeLike, get_recipe
 
 _INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -26,6 +27,8 @@ class QuantizedLayer(torch.nn.Module):
     holds: Literal["both", "packed", "expanded"] = "both"
     """The forms in which a synced 4-bit weight is kept. A packed one is expanded for each large product."""
     siblings: Siblings | None = None
+    static_amax: Tensor | None = None
+    """A calibrated maximum that replaces each token's own, as in serving engines. For inference only."""
     accumulates_in_place = False
     """Add the weight gradient straight into .grad, unseen by autograd's hooks."""
 
@@ -75,6 +78,8 @@ class QuantizedLayer(torch.nn.Module):
         return backend.quantize(self.weight.detach(), self.recipe.weight, pack=pack, amax=self.shared_amax())
 
     def input_form(self, device: torch.device) -> InputForm:
+        if self.static_amax is not None:
+            return InputForm(BF16, False, True)
         learns = torch.is_grad_enabled() and self.weight.requires_grad
         return input_form(self.recipe, self.backend_on(device), learns)
 
@@ -89,6 +94,9 @@ class QuantizedLayer(torch.nn.Module):
         accumulator = self.weight if self.accumulates_in_place else None
         plan = Plan(self.recipe, self.backend_on(x.handle.device), dispatch, accumulator)
         bias = cast(Tensor | None, getattr(self, "bias", None))
+        if self.static_amax is not None:
+            operand = replace(self.recipe.activation, outer="tensor")
+            x = Activation(x.handle, plan.backend.quantize(x.handle.detach(), operand, amax=self.static_amax))
         return product(x, self.weight, self.quantized_weight(), bias, plan, dtype or x.handle.dtype)
 
     def multiply(self, rows: Tensor, counts: Tensor | None = None, source: Tensor | None = None) -> Tensor:

@@ -3,9 +3,19 @@
 import torch
 from torch import Tensor
 
+from fp4rl.errors import UsageError, require
+from fp4rl.objectives.corrections import (
+    centered_scores,
+    icepop_weights,
+    mean_gaps,
+    reference_kl,
+    sequence_mask,
+    truncated_weights,
+)
 from fp4rl.objectives.settings import LossSettings
+from fp4rl.objectives.statistics import gap_statistics
 from fp4rl.objectives.tokens import Tokens, Totals
-from fp4rl.objectives.triage import gate_weights, repair_penalties
+from fp4rl.objectives.triage import Ramp, gate_weights, repair_penalties
 
 # Far beyond any clip, and keeps exp finite so that a clipped token's zero gradient does not become NaN.
 _LOG_RATIO_LIMIT = 60.0
@@ -17,44 +27,80 @@ def _clipped_losses(tokens: Tokens, settings: LossSettings) -> Tensor:
     return torch.maximum(-tokens.advantages * ratio, -tokens.advantages * clipped)
 
 
-def policy_loss(tokens: Tokens, settings: LossSettings, totals: Totals | None = None) -> Tensor:
-    """These tokens' part of the loss. Parts computed with the same `totals` add up to the whole."""
-    totals = totals or Totals.of(tokens.mask)
-    losses = _clipped_losses(tokens, settings)
-    if settings.correction != "none":
-        losses = losses * tokens.gap.exp().clamp(max=settings.tis_cap)
-    is_triage = settings.correction == "triage"
-    weights = (
-        tokens.mask * gate_weights(tokens) if is_triage and settings.gate else tokens.mask.to(losses.dtype)
-    )
+def _by_ratio(ratio: Tensor, kind: str, settings: LossSettings) -> Tensor:
+    if kind == "icepop":
+        return icepop_weights(ratio, settings.icepop_low, settings.icepop_high)
+    return torch.ones_like(ratio) if kind == "none" else truncated_weights(ratio, settings.tis_cap)
+
+
+def correction_weights(tokens: Tokens, settings: LossSettings) -> Tensor:
+    """[B, T], detached: what the correction multiplies each token's loss by. TRIAGE's gate comes on top."""
+    kind, gap = settings.correction, tokens.gap
+    if kind == "sequence-mask":
+        return sequence_mask(tokens, settings.mask_threshold).expand_as(gap)
+    if kind in ("sequence-tis", "geometric-tis"):
+        gap = (gap.sum(1, keepdim=True) if kind == "sequence-tis" else mean_gaps(tokens)).expand_as(gap)
+    return _by_ratio(gap.exp(), settings.centering_weight if kind == "score-centering" else kind, settings)
+
+
+def reduced(
+    losses: Tensor, weights: Tensor, tokens: Tokens, settings: LossSettings, totals: Totals
+) -> Tensor:
+    """The reduction that the settings choose. `weights` shift emphasis within a response, not between them."""
     weight_sums = weights.sum(1)
     means = (weights * losses).sum(1) / weight_sums.masked_fill(weight_sums == 0, 1)
     if settings.reduction == "response":
-        loss = means.sum() / totals.responses.clamp(min=1)
+        return means.sum() / totals.responses.clamp(min=1)
+    return (means * tokens.mask.sum(1)).sum() / totals.tokens.clamp(min=1)
+
+
+def policy_loss(
+    tokens: Tokens,
+    settings: LossSettings,
+    totals: Totals | None = None,
+    *,
+    ramp: Ramp | None = None,
+    top_logprobs: tuple[Tensor, Tensor] | None = None,
+    reference_logprobs: Tensor | None = None,
+) -> Tensor:
+    """These tokens' part of the loss. Parts computed with the same `totals` add up to the whole.
+
+    A calibrated gate needs `ramp`, score centering the learner's and the sampler's `top_logprobs`, and a KL
+    penalty `reference_logprobs`.
+    """
+    totals, evenly = totals or Totals.of(tokens.mask), tokens.mask.to(tokens.logprobs.dtype)
+    require(not settings.calibrate_gate or ramp is not None, "ramp", ramp, "be given for a calibrated gate")
+    if settings.correction == "score-centering":
+        if top_logprobs is None:
+            raise UsageError("correction is 'score-centering', but that needs top_logprobs from both sides.")
+        losses = centered_scores(
+            tokens, *top_logprobs, lambda x: _by_ratio(x, settings.centering_weight, settings)
+        )
     else:
-        loss = (means * tokens.mask.sum(1)).sum() / totals.tokens.clamp(min=1)
+        losses = _clipped_losses(tokens, settings) * correction_weights(tokens, settings)
+    is_triage = settings.correction == "triage"
+    weights = evenly * gate_weights(tokens, ramp) if is_triage and settings.gate else evenly
+    loss = reduced(losses, weights, tokens, settings, totals)
     if is_triage and settings.repair_weight:
         loss = loss + settings.repair_weight * repair_penalties(tokens).sum() / totals.repair_segments.clamp(
             min=1
         )
+    if settings.kl_weight:
+        if reference_logprobs is None:
+            raise UsageError(f"kl_weight is {settings.kl_weight}, but that needs reference_logprobs.")
+        kl = reference_kl(tokens, reference_logprobs)
+        loss = loss + settings.kl_weight * reduced(kl, evenly, tokens, settings, totals)
     return loss
 
 
 @torch.no_grad()
-def loss_metrics(tokens: Tokens) -> dict[str, float]:
-    """The gap's size, and what TRIAGE's gate and repair do, or would do under another correction."""
-    totals, size, penalties = Totals.of(tokens.mask), tokens.gap.abs(), repair_penalties(tokens)
-    count, segments = totals.tokens.clamp(min=1), totals.repair_segments.clamp(min=1)
-    metrics = {
-        "gap_mean_abs": size.sum() / count,
-        "gap_max_abs": size.max() if size.numel() else size.sum(),
-        "gate_share": (gate_weights(tokens) < 1).sum() / count,
-        "repair_share": (penalties > 0).sum() / segments,
-        "repair_loss": penalties.sum() / segments,
-    }
-    return dict(
-        zip(metrics, torch.stack([value.double() for value in metrics.values()]).tolist(), strict=True)
-    )
+def loss_metrics(
+    tokens: Tokens, settings: LossSettings | None = None, ramp: Ramp | None = None
+) -> dict[str, float]:
+    """The gap's statistics, what TRIAGE's gate and repair do or would do, and the share of weight that is kept."""
+    stakes = tokens.advantages.abs() * tokens.mask
+    kept = (stakes * correction_weights(tokens, settings or LossSettings())).sum() / stakes.sum()
+    return gap_statistics(tokens, ramp) | {"kept_weight": float(kept.nan_to_num(1.0))}
 
 
 def triage_loss(
@@ -74,4 +120,4 @@ def triage_loss(
     """
     tokens = Tokens.of(logprobs, sampler_logprobs, advantages, mask, old_logprobs)
     tokens.require_finite()
-    return policy_loss(tokens, settings or LossSettings(), totals), loss_metrics(tokens)
+    return policy_loss(tokens, settings or LossSettings(), totals), loss_metrics(tokens, settings)

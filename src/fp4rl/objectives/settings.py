@@ -5,7 +5,10 @@ from typing import Literal, get_args
 
 from fp4rl.errors import require, require_at_least, require_choice
 
-Correction = Literal["triage", "tis", "none"]
+Correction = Literal[
+    "triage", "tis", "none", "icepop", "sequence-mask", "score-centering", "sequence-tis", "geometric-tis"
+]
+TokenWeight = Literal["none", "tis", "icepop"]
 Reduction = Literal["response", "token"]
 
 
@@ -20,15 +23,39 @@ class LossSettings:
     clip_high: float = 0.28
     """The PPO ratio is clipped above 1 + clip_high."""
     tis_cap: float = 2.0
-    """The largest weight that `tis` and `triage` give a token."""
+    """The largest weight that `triage` and the three kinds of `tis` give."""
     gate: bool = True
     """TRIAGE's gate, which damps risky segments of bad responses."""
     repair_weight: float = 0.015
     """The weight of TRIAGE's repair term. 0 switches it off."""
+    calibrate_gate: int = 0
+    """Fit the gate's thresholds on this many first steps (its authors use 20). 0 keeps the paper's."""
+    icepop_low: float = 0.5
+    icepop_high: float = 5.0
+    """`icepop` drops tokens whose ratio of learner to sampler is outside this band."""
+    mask_threshold: float = 0.5
+    """`sequence-mask` drops a bad response whose mean gap is further below 0 than this."""
+    centering_tokens: int = 128
+    """How many of the sampler's likeliest tokens `score-centering` uses."""
+    centering_weight: TokenWeight = "none"
+    """The token weight inside `score-centering`."""
+    kl_weight: float = 0.0
+    """The weight of a KL penalty to the starting model, under the learner's recipe."""
 
     def __post_init__(self) -> None:
         require_choice("correction", self.correction, get_args(Correction))
         require_choice("reduction", self.reduction, get_args(Reduction))
         require(0 <= self.clip_low <= 1, "clip_low", self.clip_low, "be from 0 to 1")
-        require_at_least(self, 0, "clip_high", "repair_weight")
-        require_at_least(self, 1, "tis_cap")
+        require_at_least(
+            self, 0, "clip_high", "repair_weight", "calibrate_gate", "mask_threshold", "kl_weight"
+        )
+        require_at_least(self, 1, "tis_cap", "icepop_high", "centering_tokens")
+        require(0 <= self.icepop_low <= 1, "icepop_low", self.icepop_low, "be from 0 to 1")
+        require_choice("centering_weight", self.centering_weight, get_args(TokenWeight))
+        has_gate = self.correction == "triage" and self.gate
+        require(
+            has_gate or not self.calibrate_gate,
+            "calibrate_gate",
+            self.calibrate_gate,
+            "come with TRIAGE's gate",
+        )

@@ -18,6 +18,10 @@ def segment_sums(values: Tensor, length: int) -> Tensor:
     return F.pad(values, (0, -values.shape[1] % length)).view(len(values), segments, length).sum(-1)
 
 
+def segment_means(values: Tensor, mask: Tensor, length: int) -> Tensor:
+    return segment_sums(values, length) / segment_sums(mask, length).clamp(min=1)
+
+
 @dataclass(frozen=True)
 class Tokens:
     """[B, T] each, except `advantages` [B, 1]. Masked places hold zeros, whatever was there."""

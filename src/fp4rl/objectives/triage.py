@@ -1,9 +1,11 @@
 """TRIAGE's gate and repair (arXiv 2610.07043), with the paper's settings."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from fp4rl.objectives.tokens import REPAIR_SEGMENT, Tokens, segment_sums
+from fp4rl.objectives.tokens import REPAIR_SEGMENT, Tokens, segment_means, segment_sums
 
 GATE_SEGMENT = 64
 _SEVERE_MEAN, _SEVERE_WEIGHT = -1.5, 0.1
@@ -12,19 +14,25 @@ TAIL_GAP, _TAIL_TOKENS = -6.0, 2
 _REPAIR_MARGIN, _REPAIR_BETA_SQUARED = 0.03, 0.0005
 
 
-def segment_means(values: Tensor, mask: Tensor, length: int) -> Tensor:
-    return segment_sums(values, length) / segment_sums(mask, length).clamp(min=1)
+class Ramp(NamedTuple):
+    """The depths, minus a segment's mean gap, between which its weight falls from 1 to 0.1."""
+
+    start: float
+    end: float
 
 
-def gate_weights(tokens: Tokens) -> Tensor:
+def _weights_by_mean(mean: Tensor, ramp: Ramp | None) -> Tensor:
+    if ramp is None:
+        mild = torch.ones_like(mean).masked_fill(mean < _MILD_MEAN, _MILD_WEIGHT)
+        return mild.masked_fill(mean < _SEVERE_MEAN, _SEVERE_WEIGHT)
+    along = ((-mean - ramp.start) / (ramp.end - ramp.start)).clamp(max=1)
+    return torch.where(-mean > ramp.start, 1 - (1 - _SEVERE_WEIGHT) * along, 1)
+
+
+def gate_weights(tokens: Tokens, ramp: Ramp | None = None) -> Tensor:
     """Below 1 for tokens with a negative gap, in segments of bad responses where the gap is deep."""
     gap = tokens.gap
-    mean = segment_means(gap, tokens.mask, GATE_SEGMENT)
-    by_mean = (
-        torch.ones_like(mean)
-        .masked_fill(mean < _MILD_MEAN, _MILD_WEIGHT)
-        .masked_fill(mean < _SEVERE_MEAN, _SEVERE_WEIGHT)
-    )
+    by_mean = _weights_by_mean(segment_means(gap, tokens.mask, GATE_SEGMENT), ramp)
     tail_tokens = segment_sums((gap < TAIL_GAP).to(gap.dtype), GATE_SEGMENT)
     by_tail = 1 - (1 - _SEVERE_WEIGHT) * (tail_tokens / _TAIL_TOKENS).clamp(max=1)
     weights = torch.minimum(by_mean, by_tail).repeat_interleave(GATE_SEGMENT, dim=1)[:, : gap.shape[1]]

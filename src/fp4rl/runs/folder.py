@@ -13,7 +13,7 @@ from fp4rl.errors import UsageError
 from fp4rl.runs.atomic import PARTIAL, remove_folder, require_unused, write_atomically
 
 FORMAT_VERSION = 1
-METRICS, ROLLOUTS = "metrics.jsonl", "rollouts.jsonl"
+METRICS, ROLLOUTS, LAYERS = "metrics.jsonl", "rollouts.jsonl", "layers.jsonl"
 _LOCK = ".lock"
 
 
@@ -38,9 +38,9 @@ def _without_nan(value: Any) -> Any:
 def json_line(row: Mapping[str, Any]) -> str:
     """Strict JSON, in which a non-finite number is null."""
     try:
-        return json.dumps(row, allow_nan=False) + "\n"
+        return json.dumps(row, allow_nan=False, default=str) + "\n"
     except ValueError:
-        return json.dumps(_without_nan(dict(row))) + "\n"
+        return json.dumps(_without_nan(dict(row)), default=str) + "\n"
 
 
 class RunFolder:
@@ -51,6 +51,10 @@ class RunFolder:
 
     def exists(self) -> bool:
         return (self.path / "config.json").exists()
+
+    def has_steps(self) -> bool:
+        """Tells a run from a model's folder, which has a config.json too."""
+        return self.exists() and (self.path / METRICS).exists()
 
     def require_new(self) -> None:
         if self.exists():
@@ -112,13 +116,13 @@ class RunFolder:
                 try:
                     if line.endswith(b"\n"):
                         yield dict(json.loads(line))
-                except (ValueError, TypeError) as error:
+                except (ValueError, TypeError, RecursionError) as error:
                     raise UsageError(f"{path}, line {number}, is damaged: {error}") from None
 
     def flushed_log_sizes(self) -> dict[str, int]:
         """Put the logs on disk and return their lengths, for a checkpoint to remember."""
         sizes = {}
-        for log in (METRICS, ROLLOUTS):
+        for log in (METRICS, ROLLOUTS, LAYERS):
             if (self.path / log).exists():
                 with (self.path / log).open("ab") as file:
                     os.fsync(file.fileno())
@@ -127,7 +131,7 @@ class RunFolder:
 
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
         """Drop the rows of steps that will be run again."""
-        for log in (METRICS, ROLLOUTS):
+        for log in (METRICS, ROLLOUTS, LAYERS):
             path = self.path / log
             if path.exists() and path.stat().st_size > sizes.get(log, 0):
                 os.truncate(path, sizes.get(log, 0))

@@ -17,6 +17,11 @@ class Response:
     weight_version: int = 0
     routes: NDArray[np.int16] | None = None
     """The sampler's experts for every input position, prompt included: [positions, expert layers, top_k]."""
+    top_ids: NDArray[np.int32] | None = None
+    """The sampler's likeliest tokens at each sampled position, [tokens, count]."""
+    top_logprobs: NDArray[np.float32] | None = None
+    is_remote: bool = False
+    """Whether another rank sampled it, and so is the one to learn from it."""
 
     def __len__(self) -> int:
         return len(self.token_ids)

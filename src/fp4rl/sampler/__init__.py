@@ -1,6 +1,6 @@
 """Decoding with a paged cache."""
 
-from fp4rl.sampler.sampler import Sampler
+from fp4rl.sampler.sampler import Generator, Sampler
 from fp4rl.sampler.settings import Request, Sampling, group_requests
 
-__all__ = ["Request", "Sampler", "Sampling", "group_requests"]
+__all__ = ["Generator", "Request", "Sampler", "Sampling", "group_requests"]

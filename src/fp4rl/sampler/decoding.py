@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PagedCache
 from fp4rl.models import Decoder, Pass
+from fp4rl.nn.vocabulary import logprobs_at
 from fp4rl.sampler.filters import keep_likeliest
 from fp4rl.sampler.scheduler import Indices, pages_for
 from fp4rl.sampler.settings import Sampling
@@ -34,7 +35,8 @@ class Decoded(NamedTuple):
 
     tokens: Indices
     logprobs: NDArray[np.float32]
-    routes: NDArray[np.int16] | None
+    extras: dict[str, NDArray[np.generic]]
+    """Those of a Response's routes, top_ids and top_logprobs that were asked for."""
 
 
 def graph_batch_size(sequences: int) -> int:
@@ -45,7 +47,13 @@ def graph_batch_size(sequences: int) -> int:
 
 class DecodingRunner:
     def __init__(
-        self, model: Decoder, cache: PagedCache, max_batch: int, record_routes: bool, graphs: bool
+        self,
+        model: Decoder,
+        cache: PagedCache,
+        max_batch: int,
+        record_routes: bool,
+        graphs: bool,
+        top_tokens: int,
     ) -> None:
         self.model, self.cache = model, cache
         self.uses_graphs = graphs and model.backend.supports_graphs and model.device.type == "cuda"
@@ -56,11 +64,14 @@ class DecodingRunner:
         self._starts = zeros(2, width)
         self._plan = zeros(self.burst_steps, 3, width)
         self._page_table = zeros(width, pages_for(model.config.max_positions) + 2, dtype=torch.int32)
-        self._outputs = [zeros(self.burst_steps, width), zeros(self.burst_steps, width, dtype=torch.float32)]
+        output = functools.partial(zeros, self.burst_steps, width)
+        self._outputs = {"tokens": output(), "logprobs": output(dtype=torch.float32)}
         if record_routes and (experts := model.config.experts):
-            self._outputs.append(
-                zeros(self.burst_steps, width, len(experts.layers), experts.top_k, dtype=torch.int32)
-            )
+            self._outputs["routes"] = output(len(experts.layers), experts.top_k, dtype=torch.int16)
+        self._top_tokens = min(top_tokens, model.config.vocabulary)
+        if top_tokens:
+            self._outputs["top_ids"] = output(self._top_tokens, dtype=torch.int32)
+            self._outputs["top_logprobs"] = output(self._top_tokens, dtype=torch.float32)
         self._graphs: dict[tuple[float, ...], torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle() if self.uses_graphs else None
 
@@ -75,8 +86,8 @@ class DecodingRunner:
         self._load(burst, batch)
         for _ in range(steps):
             step()
-        tokens, logprobs, *routes = (output[:steps, :sequences].cpu().numpy() for output in self._outputs)
-        return Decoded(tokens, logprobs, routes[0].astype(np.int16) if routes else None)
+        arrays = {name: output[:steps, :sequences].cpu().numpy() for name, output in self._outputs.items()}
+        return Decoded(arrays.pop("tokens"), arrays.pop("logprobs"), arrays)
 
     def _load(self, burst: Burst, batch: int) -> None:
         """Padding rows are all zeros: token 0 at position 0, on the scratch page."""
@@ -101,19 +112,27 @@ class DecodingRunner:
         positions, slots, uniform_bits = self._plan.index_select(0, self._cursor)[0, :, :batch]
         step = Pass(DecodeBatch(self._page_table[:batch], prefix_lengths, positions), self.cache, slots)
         logits = self.model.head.logits(self.model(tokens, step))
-        results = [*self._choose(logits, uniform_bits.view(torch.float64), sampling)]
-        if len(self._outputs) > len(results):
-            results.append(step.routes.stacked())
-        for output, result in zip(self._outputs, results, strict=True):
-            output[:, :batch].index_copy_(0, self._cursor, result[None])
-        tokens.copy_(results[0])
+        temperature = self.model.effective_temperature(sampling.temperature or 1.0)
+        chosen, logprobs = self._choose(logits, uniform_bits.view(torch.float64), sampling, temperature)
+        results = {"tokens": chosen, "logprobs": logprobs}
+        if "routes" in self._outputs:
+            results["routes"] = step.routes.stacked().short()
+        if self._top_tokens:
+            ids = logits.topk(self._top_tokens).indices
+            normalizer = self.model.backend.score(logits, chosen, temperature).log_normalizer
+            results |= {
+                "top_ids": ids.int(),
+                "top_logprobs": logprobs_at(logits, ids, normalizer, temperature),
+            }
+        for name, result in results.items():
+            self._outputs[name][:, :batch].index_copy_(0, self._cursor, result[None])
+        tokens.copy_(chosen)
         self._cursor += 1
 
-    def _choose(self, logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-        backend, temperature = (
-            self.model.backend,
-            self.model.effective_temperature(sampling.temperature or 1.0),
-        )
+    def _choose(
+        self, logits: Tensor, uniforms: Tensor, sampling: Sampling, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        backend = self.model.backend
         if sampling.temperature == 0:
             tokens = logits.argmax(-1)
             return tokens, backend.score(logits, tokens, temperature).logprobs

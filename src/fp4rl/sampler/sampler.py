@@ -1,6 +1,7 @@
 """Samples responses. Its log-probs always come from its own decoding."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class _Transcripts:
         self.inputs[:, 0] = [request.prompt_ids[-1] for request in requests]
         self.logprobs = np.zeros((len(requests), sampling.max_new_tokens), dtype=np.float32)
         self.finished = np.zeros(len(requests), dtype=bool)
-        self.routes: np.ndarray | None = None
+        self.extras: dict[str, np.ndarray] = {}
 
     def plan(self, scheduler: Scheduler, running: Indices, steps: int) -> Burst:
         generated = scheduler.generated[running]
@@ -49,10 +50,10 @@ class _Transcripts:
         numbers = scheduler.generated[running] + np.arange(steps)[:, None]
         self.inputs[running, numbers + 1] = decoded.tokens
         self.logprobs[running, numbers] = decoded.logprobs
-        if decoded.routes is not None:
-            if self.routes is None:
-                self.routes = np.zeros((*self.logprobs.shape, *decoded.routes.shape[2:]), dtype=np.int16)
-            self.routes[running, numbers] = decoded.routes
+        for name, values in decoded.extras.items():
+            if name not in self.extras:
+                self.extras[name] = np.zeros((*self.logprobs.shape, *values.shape[2:]), dtype=values.dtype)
+            self.extras[name][running, numbers] = values
         stops = np.isin(decoded.tokens, self.sampling.stop_ids)
         self.finished[running] = stops.any(0)
         scheduler.generated[running] += np.where(self.finished[running], stops.argmax(0) + 1, steps)
@@ -61,17 +62,23 @@ class _Transcripts:
 
     def response(self, scheduler: Scheduler, index: int, weight_version: int) -> Response:
         length, prefix_routes = scheduler.generated[index], scheduler.prefixes[index].routes
-        routes = None if self.routes is None else self.routes[index, :length]
+        extras: dict[str, Any] = {name: values[index, :length] for name, values in self.extras.items()}
+        if prefix_routes is not None:
+            extras["routes"] = np.concatenate([prefix_routes, extras["routes"]])
         return Response(
             prompt_ids=self.requests[index].prompt_ids,
             token_ids=self.inputs[index, 1 : length + 1].copy(),
             sampler_logprobs=self.logprobs[index, :length].copy(),
             finished=bool(self.finished[index]),
             weight_version=weight_version,
-            routes=routes
-            if routes is None or prefix_routes is None
-            else np.concatenate([prefix_routes, routes]),
+            **extras,
         )
+
+
+class Generator(Protocol):
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None] | None = None
+    ) -> list[Response]: ...
 
 
 class Sampler:
@@ -84,13 +91,14 @@ class Sampler:
         cache_tokens: int | None = None,
         record_routes: bool = False,
         graphs: bool = True,
+        top_tokens: int = 0,
     ) -> None:
         """`cache_tokens` defaults to what the requests can use, within the memory that is free."""
         require(max_batch >= 1, "max_batch", max_batch, "be at least 1")
         self.model, self.max_batch, self.cache_tokens = model, max_batch, cache_tokens
         self.record_routes = record_routes and model.config.experts is not None
         self.cache = model.new_cache()
-        self.runner = DecodingRunner(model, self.cache, max_batch, self.record_routes, graphs)
+        self.runner = DecodingRunner(model, self.cache, max_batch, self.record_routes, graphs, top_tokens)
         self.preemptions = 0
         """How often the last call ran out of cache."""
 

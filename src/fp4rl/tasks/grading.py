@@ -9,6 +9,7 @@ from fp4rl.tasks.symbolic import symbolically_equal
 
 Verdict = Literal["correct", "wrong", "missing", "timeout"]
 TIME_LIMIT = 5.0
+_STRICT_CHARACTERS = 300
 
 
 class Grade(NamedTuple):
@@ -38,6 +39,27 @@ def _compare(answer: str, label: str, time_limit: float) -> Verdict:
         return "correct"
     same = symbolically_equal(_as_latex(answer), _as_latex(label), time_limit)
     return "timeout" if same is None else "correct" if same else "wrong"
+
+
+def same_label(first: str, second: str) -> bool:
+    """Whether two labels are one text or one number."""
+    return first == second or ((number := parse_number(first)) is not None and number == parse_number(second))
+
+
+def judge_strictly(response: str, label: str) -> Grade:
+    """DAPO's rule, for comparing with papers: the last `Answer:` line near the end must equal the label as text."""
+    lines = re.findall(r"(?i)Answer\s*:\s*([^\n]+)", response[-_STRICT_CHARACTERS:])
+    if not lines:
+        return Grade("missing", None)
+    return Grade("correct" if _strict_form(lines[-1]) == _strict_form(label) else "wrong", lines[-1].strip())
+
+
+def _strict_form(text: str) -> str:
+    text = re.sub(r"\\text\{[^{}]*\}$|\^\{?\\circ\}?|\\\$|\s", "", text.rpartition("=")[2].strip())
+    if maths := re.search(r"\$(.*?)\$", text):
+        text = maths[1]
+    text = re.sub(r"\\(?:boxed|textbf|text)\{(.*)\}", r"\1", text)
+    return text.replace(",", "") if text.replace(",", "").isdigit() else text
 
 
 def judge(response: str, label: str, *, unmarked: bool = False, time_limit: float = TIME_LIMIT) -> Grade:

@@ -1,13 +1,17 @@
 """Loading a set of problems."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fp4rl.errors import UsageError
 from fp4rl.tasks.arithmetic import arithmetic_problems, is_arithmetic
-from fp4rl.tasks.columns import to_problem
-from fp4rl.tasks.files import read_rows
+from fp4rl.tasks.columns import Columns
+from fp4rl.tasks.files import Row, explained_read_errors, json_rows, jsonl_rows, parquet_rows
+from fp4rl.tasks.grading import same_label
+from fp4rl.tasks.hub import hub_rows, is_hub_name
 from fp4rl.tasks.problem import Problem
+from fp4rl.tasks.tables import table_rows
 
 
 @dataclass(frozen=True)
@@ -15,28 +19,63 @@ class DataSet:
     problems: list[Problem]
     """One for each distinct prompt, with the first label it came with."""
     rows: int
+    first_rows: list[int] = field(default_factory=list)
+    """The row, counted from 1, where each problem first comes."""
+    conflicts: list[dict[str, int]] = field(default_factory=list)
+    """For each prompt that comes with different labels, each label's first row."""
 
 
-def load_data(source: str | Path, *, needs_labels: bool = True) -> DataSet:
+def _rows(source: str | Path, columns: Columns) -> Iterator[Row]:
+    if isinstance(source, str) and is_hub_name(source):
+        yield from hub_rows(source)
+        return
+    path = Path(source).expanduser()
+    readers: dict[str, Callable[[Path], Iterator[Row]]] = {
+        ".jsonl": jsonl_rows,
+        ".ndjson": jsonl_rows,
+        ".json": json_rows,
+        ".parquet": parquet_rows,
+    } | dict.fromkeys((".csv", ".tsv"), lambda table: table_rows(table, columns.is_prompt))
+    with explained_read_errors(path):
+        if not path.is_file():
+            raise UsageError(
+                f"data is {str(path)!r}, but there is no such file. Give a data file, 'arithmetic' or hub:OWNER/NAME."
+            )
+        if path.suffix.lower() not in readers:
+            raise UsageError(f"data is {str(path)!r}, but its name must end in one of: {', '.join(readers)}.")
+        yield from readers[path.suffix.lower()](path)
+
+
+def _distinct(source: str | Path, columns: Columns, needs_labels: bool) -> DataSet:
+    first: dict[object, tuple[int, Problem]] = {}
+    conflicts: dict[object, dict[str, int]] = {}
+    rows = 0
+    for number, row in _rows(source, columns):
+        try:
+            problem = columns.problem(row, needs_labels)
+        except UsageError as error:
+            raise UsageError(f"{source}, row {number}: {error}.") from None
+        first_row, kept = first.setdefault(problem.key, (number, problem))
+        if not same_label(kept.label, problem.label):
+            conflicts.setdefault(problem.key, {kept.label: first_row}).setdefault(problem.label, number)
+        rows += 1
+    problems, first_rows = [problem for _, problem in first.values()], [row for row, _ in first.values()]
+    return DataSet(problems, rows, first_rows, list(conflicts.values()))
+
+
+def load_data(source: str | Path, *, needs_labels: bool = True, columns: Columns | None = None) -> DataSet:
     if isinstance(source, str) and is_arithmetic(source):
         problems = arithmetic_problems(source)
-        data = DataSet(problems, len(problems))
+        data = DataSet(problems, len(problems), list(range(1, len(problems) + 1)))
     else:
-        distinct: dict[object, Problem] = {}
-        rows = 0
-        for number, row in read_rows(Path(source).expanduser()):
-            try:
-                problem = to_problem(row, needs_labels)
-            except UsageError as error:
-                raise UsageError(f"{source}, row {number}: {error}.") from None
-            distinct.setdefault(problem.key, problem)
-            rows += 1
-        data = DataSet(list(distinct.values()), rows)
+        data = _distinct(source, columns or Columns(), needs_labels)
     if not data.problems:
         raise UsageError(f"data is {str(source)!r}, but it is empty. Give a file with at least one problem.")
     return data
 
 
-def load_problems(path: str | Path) -> list[Problem]:
-    """The problems of a file, or built-in ones by name. Duplicates are dropped."""
-    return load_data(path).problems
+def load_problems(
+    path: str | Path, *, prompt_column: str | None = None, label_column: str | None = None
+) -> list[Problem]:
+    """The problems of a file, of a hub data set, or built-in ones by name. Duplicates are dropped."""
+    return load_data(path, columns=Columns(prompt_column, label_column)).problems

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import yaml
 
 from fp4rl.errors import UsageError, require, require_at_least
+from fp4rl.tasks.columns import Columns
 from fp4rl.tasks.loading import DataSet, load_data
 from fp4rl.tasks.problem import Problem
 
@@ -21,6 +22,10 @@ _BOX_INSTRUCTION = r"Think step by step, and put the final answer in \boxed{}."
 
 @dataclass(frozen=True, kw_only=True)
 class PromptSettings:
+    prompt_column: str | None = None
+    """The data's column of prompts, if it has none of the usual names. Dots reach into nested columns."""
+    label_column: str | None = None
+    """Likewise for labels."""
     instruction: str | None = None
     """Text added to each prompt. By default, math prompts that name no answer format are told one."""
     chat_template: bool = True
@@ -41,12 +46,20 @@ class PromptSettings:
             require(bool(name and equals), "template_options", option, "have the form NAME=VALUE")
             try:
                 options[name] = yaml.safe_load(value)
-            except yaml.YAMLError:
+            except (yaml.YAMLError, ValueError, RecursionError):
                 options[name] = value
         return options
 
-    def load(self, source: str, needs_labels: bool = True) -> DataSet:
-        return load_data(source, needs_labels=needs_labels)
+    def load(self, source: str, needs_labels: bool = True, notify: Callable[[str], None] = print) -> DataSet:
+        data = load_data(
+            source, needs_labels=needs_labels, columns=Columns(self.prompt_column, self.label_column)
+        )
+        if data.conflicts:
+            notify(
+                f"{len(data.conflicts)} prompts in {source} come with different labels. Each keeps its first; "
+                "`fp4rl data` lists them."
+            )
+        return data
 
     def messages(self, problem: Problem, for_math: bool = True) -> list[dict[str, str]]:
         """The problem's conversation with the instruction added to its last turn."""

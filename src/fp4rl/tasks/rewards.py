@@ -1,6 +1,7 @@
 """Rewards: the math grader, or a user's function with TRL's signature."""
 
 import asyncio
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -15,8 +16,10 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from fp4rl.errors import UsageError, require, suggestion
-from fp4rl.tasks.grading import Grade, judge
+from fp4rl.tasks.grading import Grade, judge, judge_strictly
 from fp4rl.tasks.problem import Problem
+
+GRADERS = ("math", "dapo")
 
 
 class RewardError(UsageError):
@@ -38,20 +41,36 @@ class Rewards:
     extras: dict[str, list[Any]]
     """Columns that the function logged, one entry a response."""
 
+    @classmethod
+    def joined(cls, parts: Sequence["Rewards"]) -> "Rewards":
+        """Time-outs add up. Every other metric is a mean over responses."""
+        metrics = {}
+        for name in dict.fromkeys(name for part in parts for name in part.metrics):
+            logged = [(part.metrics[name], len(part.values)) for part in parts if name in part.metrics]
+            mean = sum(value * count for value, count in logged) / sum(count for _, count in logged)
+            metrics[name] = sum(value for value, _ in logged) if name == "grader_timeouts" else mean
+        extras = {
+            name: [entry for part in parts for entry in part.extras.get(name, [None] * len(part.values))]
+            for name in dict.fromkeys(name for part in parts for name in part.extras)
+        }
+        return cls([value for part in parts for value in part.values], metrics, extras)
+
 
 Reward = Callable[[Sequence[Attempt], int, int], Rewards]
 """Takes the attempts, the steps done and the steps planned."""
 
 
-def grade_attempt(attempt: Attempt) -> Grade:
+def grade_attempt(attempt: Attempt, strict: bool = False) -> Grade:
     """A response that was cut off has no final answer: rewarding it would teach the model never to stop."""
     if not attempt.finished:
         return Grade("missing", None)
+    if strict:
+        return judge_strictly(attempt.text, attempt.problem.label)
     return judge(attempt.text, attempt.problem.label, unmarked=attempt.problem.answer_is_last_number)
 
 
-def math_reward(attempts: Sequence[Attempt], step: int, steps: int) -> Rewards:
-    verdicts = [grade_attempt(attempt).verdict for attempt in attempts]
+def math_reward(attempts: Sequence[Attempt], step: int, steps: int, strict: bool = False) -> Rewards:
+    verdicts = [grade_attempt(attempt, strict).verdict for attempt in attempts]
     counts = Counter(verdicts)
     metrics = {
         "answer_missing_share": counts["missing"] / len(attempts),
@@ -151,12 +170,15 @@ def _import(location: str) -> ModuleType:
 
 
 def load_reward(name: str) -> Reward:
-    """`math`, `package.module:function` or `file.py:function`."""
-    if name == "math":
-        return math_reward
+    """`math`, `dapo`, `package.module:function` or `file.py:function`."""
+    if name in GRADERS:
+        return functools.partial(math_reward, strict=name == "dapo")
     location, _, attribute = name.rpartition(":")
     require(
-        bool(location and attribute), "reward", name, "be math, package.module:function or file.py:function"
+        bool(location and attribute),
+        "reward",
+        name,
+        "be math, dapo, package.module:function or file.py:function",
     )
     try:
         module = _import(location)

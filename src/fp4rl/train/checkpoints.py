@@ -1,17 +1,23 @@
 """A checkpoint: a Hugging Face model folder, plus Adam's moments and the run's position."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from fp4rl.errors import UsageError
 from fp4rl.models import Tokenizer, save_model
 from fp4rl.models.checkpoint import read_parameters, split_parameters
 from fp4rl.models.tensor_files import TensorReader, read_json, write_json, write_tensors
+from fp4rl.objectives.calibration import GateCalibration
 from fp4rl.runs import FORMAT_VERSION, RunFolder
 from fp4rl.runs.atomic import building_folder
 from fp4rl.runs.folder import require_known_version
-from fp4rl.train.optimizer import MOMENTS, Optimizer
+from fp4rl.train.engine import Engine
+from fp4rl.train.optimizer import MOMENTS
 
 
 @dataclass
@@ -25,23 +31,45 @@ class Progress:
     log_bytes: dict[str, int] = field(default_factory=dict)
 
 
-def save_checkpoint(
-    run: RunFolder, progress: Progress, optimizer: Optimizer, tokenizer: Tokenizer, keep: int
-) -> None:
-    model = optimizer.model
+def _write_model(engine: Engine, tokenizer: Tokenizer, folder: Path) -> None:
+    masters = engine.masters.whole(engine.masters.parameters.items())
+    save_model(engine.model, tokenizer, folder, masters, engine.sampler_model.recipe)
+
+
+def _send_to_writer(engine: Engine, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    for _ in engine.masters.whole(tensors):
+        pass
+
+
+def save_final_model(run: RunFolder, engine: Engine, tokenizer: Tokenizer) -> None:
+    if not engine.world.is_writer:
+        return _send_to_writer(engine, engine.masters.parameters.items())
+    with building_folder(run.model) as folder:
+        return _write_model(engine, tokenizer, folder)
+
+
+def save_checkpoint(run: RunFolder, progress: Progress, engine: Engine, tokenizer: Tokenizer) -> None:
+    """Every rank calls this. The files hold whole tensors, so any number of ranks can resume from them."""
+    optimizer = engine.optimizer
+    if not engine.world.is_writer:
+        for tensors in (engine.masters.parameters.items(), *map(optimizer.moments, MOMENTS)):
+            _send_to_writer(engine, tensors)
+        return
     progress = dataclasses.replace(
         progress, optimizer_updates=optimizer.updates, log_bytes=run.flushed_log_sizes()
     )
     with building_folder(run.checkpoint(progress.step)) as folder:
-        save_model(model, tokenizer, folder)
+        _write_model(engine, tokenizer, folder)
         for kind in MOMENTS:
-            write_tensors(
-                folder, split_parameters(model.config, optimizer.moments(kind)), stem=f"adam_{kind}"
-            )
+            moments = engine.masters.whole(optimizer.moments(kind))
+            write_tensors(folder, split_parameters(engine.model.config, moments), stem=f"adam_{kind}")
+        if engine.calibration.updates:
+            state = {"depths": engine.calibration.depths, "updates": torch.tensor(engine.calibration.updates)}
+            write_tensors(folder, state.items(), stem="gate")
         write_json(
             folder / "progress.json", {"format_version": FORMAT_VERSION, **dataclasses.asdict(progress)}
         )
-    run.prune_checkpoints(keep)
+    run.prune_checkpoints(engine.config.keep_checkpoints)
 
 
 def read_progress(checkpoint: Path) -> Progress:
@@ -56,9 +84,13 @@ def read_progress(checkpoint: Path) -> Progress:
     return Progress(**{entry.name: stored[entry.name] for entry in dataclasses.fields(Progress)})
 
 
-def restore_optimizer(checkpoint: Path, progress: Progress, optimizer: Optimizer) -> None:
+def restore_engine(checkpoint: Path, progress: Progress, engine: Engine) -> None:
+    """Everything but the weights, which the engine was built from."""
     for kind in MOMENTS:
-        moments = dict(optimizer.moments(kind))
-        for name, stored in read_parameters(TensorReader(checkpoint, f"adam_{kind}"), optimizer.model):
-            moments[name].copy_(stored)
-    optimizer.set_updates(progress.optimizer_updates)
+        moments = dict(engine.optimizer.moments(kind))
+        for name, stored in read_parameters(TensorReader(checkpoint, f"adam_{kind}"), engine.model):
+            moments[name].copy_(engine.masters.part(name, stored))
+    engine.optimizer.set_updates(progress.optimizer_updates)
+    if (checkpoint / "gate.safetensors").exists():
+        reader = TensorReader(checkpoint, "gate")
+        engine.calibration = GateCalibration(reader.read("depths"), int(reader.read("updates", ())))

@@ -7,6 +7,7 @@ from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import ModelSettings
 from fp4rl.objectives import LossSettings
 from fp4rl.recipes import Recipe, get_recipe
+from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
 from fp4rl.train.optimizer import OptimizerSettings
 
@@ -32,7 +33,7 @@ class _RunSettings:
     """Must be 0 in training."""
     seed: int = 0
     reward: str = "math"
-    """math, package.module:function or file.py:function, with TRL's signature."""
+    """math, dapo (its strict grader), package.module:function or file.py:function, with TRL's signature."""
     reward_timeout: float = 600.0
     """Seconds that one step's rewards may take."""
     scale_advantages: bool = True
@@ -67,6 +68,12 @@ class _RunSettings:
     keep_checkpoints: int = 2
     save_rollouts: bool = False
     """Write every response to rollouts.jsonl."""
+    layer_stats_every: int = 0
+    """Steps between measurements of each layer's quantization error, written to layers.jsonl."""
+    sinks: tuple[SinkName, ...] = ()
+    """Also send the metrics to these."""
+    rank_timeout: float = 1800.0
+    """Under torchrun, the seconds that a rank waits for the others."""
     resume: bool = False
     """Continue the run in `out` from its last checkpoint."""
     allow_changes: bool = False
@@ -87,6 +94,8 @@ class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings,
         )
         require_at_least(self, 1, "micro_batch_tokens", "max_batch", "cache_tokens", "keep_checkpoints")
         require_at_least(self, 0, "seed", "resample_rounds", "eval_every", "eval_temperature", "save_every")
+        require_at_least(self, 0, "layer_stats_every")
+        require_at_least(self, 1, "rank_timeout")
         require(self.seed < 2**63, "seed", self.seed, "be below 2^63")
         require(self.reward_timeout > 0, "reward_timeout", self.reward_timeout, "be above 0")
         require(

@@ -2,14 +2,13 @@
 
 import contextlib
 import hashlib
-import itertools
 import math
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,10 +16,17 @@ from fp4rl.backends.layout import to_device
 from fp4rl.learner import Learner, Scores
 from fp4rl.models import Decoder
 from fp4rl.objectives import Tokens, Totals, loss_metrics, policy_loss
+from fp4rl.objectives.calibration import GateCalibration
+from fp4rl.objectives.corrections import reference_kl
+from fp4rl.objectives.triage import Ramp
 from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
+from fp4rl.train.batch import Batch
 from fp4rl.train.config import TrainConfig
+from fp4rl.train.masters import MasterWeights
 from fp4rl.train.optimizer import Optimizer
+from fp4rl.train.shared_sampler import SharedSampler
+from fp4rl.train.world import World
 
 
 @contextlib.contextmanager
@@ -42,83 +48,136 @@ class Update:
 
 
 class Engine:
-    def __init__(self, model: Decoder, config: TrainConfig, stop_ids: tuple[int, ...]) -> None:
-        self.model, self.config = model, config
-        sampler_recipe = config.recipes()[1]
-        self.sampler_model = (
-            model if sampler_recipe == model.recipe else model.twin(sampler_recipe, storage=config.weights)
+    def __init__(
+        self,
+        model: Decoder | MasterWeights,
+        config: TrainConfig,
+        stop_ids: tuple[int, ...],
+        world: World | None = None,
+        reference: Decoder | None = None,
+    ) -> None:
+        """`reference` is the starting model, for a KL penalty."""
+        if isinstance(model, Decoder):
+            recipe = config.recipes()[1]
+            model = MasterWeights(
+                model, None if recipe == model.recipe else model.twin(recipe, storage=config.weights)
+            )
+        self.masters, self.model, self.sampler_model, self.config = (
+            model,
+            model.model,
+            model.sampler_model,
+            config,
         )
-        routes_can_differ = not config.exact or self.sampler_model is not model
-        batch = min(
-            config.max_batch, max(config.prompts_per_step * config.group_size, 256 if config.eval_data else 1)
-        )
+        self.world = world or World(self.model.device)
+        routes_can_differ = not config.exact or self.sampler_model is not self.model
+        responses = max(config.prompts_per_step * config.group_size, 256 if config.eval_data else 1)
         self.sampler = Sampler(
-            self.sampler_model, batch, config.cache_tokens, routes_can_differ or config.routing_replay
+            self.sampler_model,
+            min(config.max_batch, responses),
+            config.cache_tokens,
+            record_routes=routes_can_differ or config.routing_replay,
+            top_tokens=config.centering_tokens if config.correction == "score-centering" else 0,
         )
+        self.generator = SharedSampler(self.sampler, self.world, config.group_size)
         self.sampling = Sampling(config.max_new_tokens, stop_ids, config.temperature)
         self.learner = Learner(
-            model, config.temperature, config.micro_batch_tokens, config.recompute, config.routing_replay
+            self.model, config.temperature, config.micro_batch_tokens, config.recompute, config.routing_replay
         )
-        self.optimizer = Optimizer(model, config)
+        self.learner.retries = not self.world.is_distributed
+        self.reference = (
+            None if reference is None else Learner(reference, config.temperature, config.micro_batch_tokens)
+        )
+        self.optimizer = Optimizer(self.model, config, self.masters.parameters)
+        self.calibration = GateCalibration()
 
     def rollout(
         self, prompts: Sequence[tuple[int, ...]], step: int, seen: Counter[tuple[int, ...]] | None = None
     ) -> list[Response]:
         requests = group_requests(prompts, self.config.group_size, self.config.seed, step, seen)
         with seeded(self.config.seed, step, "rollout"):
-            return self.sampler.generate(requests, self.sampling)
+            return self.generator.generate(requests, self.sampling)
 
     def update(self, responses: Sequence[Response], advantages: Tensor, step: int) -> Update:
         """Learn from one rollout. Call sync() afterwards."""
-        batch = _Batch(responses, advantages, self.config, self.model.device)
+        config, everything = self.config, range(len(responses))
+        batch = Batch(responses, advantages, config, self.model.device)
         shares = batch.shares()
-        with seeded(self.config.seed, step, "update"):
-            first = self._accumulate(batch, range(len(responses)), shares[0], None)
-            outcomes = [self._apply(first, step)]
+        ramp = self.calibration.ramp(config.calibrate_gate) if config.calibrate_gate else None
+        with seeded(config.seed, step, "update"):
+            if self.reference:
+                scores = self.reference.run([responses[index] for index in batch.own(everything)])
+                batch.reference_logprobs = self._pooled(scores, batch).logprobs
+            first = self._pooled(self._accumulate(batch, everything, shares[0], None, ramp), batch)
+            outcomes = [self._apply(first.loss, step)]
             for share in shares[1:]:
-                self.model.sync()
-                outcomes.append(self._apply(self._accumulate(batch, share, share, first.logprobs), step))
+                self.masters.sync(learner_only=True)
+                outcomes.append(
+                    self._apply(self._accumulate(batch, share, share, first.logprobs, ramp).loss, step)
+                )
         tokens = Tokens.of(first.logprobs, batch.sampler_logprobs, batch.advantages, batch.sampled)
         losses, norms = zip(*outcomes, strict=True)
-        count = sum(map(len, responses))
-        metrics: dict[str, Any] = loss_metrics(tokens) | {
+        count, started = sum(map(len, responses)), time.perf_counter()
+        metrics: dict[str, Any] = loss_metrics(tokens, config, ramp) | first.flip_rates(count)
+        metrics |= {
+            "time_statistics": time.perf_counter() - started,
             "loss": sum(losses) / len(losses),
             "grad_norm": sum(norms) / len(norms),
             "entropy": float(first.entropy.sum()) / count,
             "micro_batches": first.micro_batches,
         }
-        if first.flipped is not None:
-            by_layer = (first.flipped / count).tolist()
-            metrics |= {
-                "routing_flip_rate": sum(by_layer) / len(by_layer),
-                "routing_flip_rate_by_layer": by_layer,
-            }
-        return Update(metrics, tokens, any(batch.has_signal), all(map(math.isfinite, losses + norms)))
+        if batch.reference_logprobs is not None:
+            metrics["kl_to_start"] = float(reference_kl(tokens, batch.reference_logprobs).sum()) / count
+        if config.calibrate_gate:
+            self.calibration = self.calibration.observed(tokens, config.calibrate_gate)
+        return Update(metrics, tokens, any(batch.has_gradient), all(map(math.isfinite, losses + norms)))
+
+    def _pooled(self, own: Scores, batch: Batch) -> Scores:
+        """All ranks' scores of the whole rollout. The loss stays this rank's part."""
+        if not self.world.is_distributed:
+            return own
+        both = own.logprobs.new_zeros(2, *batch.sampled.shape)
+        rows = batch.own(range(len(batch.responses)))
+        both[:, rows, : own.logprobs.shape[1]] = torch.stack([own.logprobs, own.entropy])
+        logprobs, entropy = self.world.sum(both, "scores")
+        counts = self.world.each(
+            lambda: (own.micro_batches, None if own.flipped is None else own.flipped.tolist())
+        )
+        flips = [flipped for _, flipped in counts if flipped is not None]
+        flipped = torch.tensor(flips).sum(0) if flips else None
+        return Scores(logprobs, entropy, own.loss, sum(count for count, _ in counts), flipped)
 
     def _accumulate(
-        self, batch: "_Batch", scored: range, learned: range, old_logprobs: Tensor | None
+        self, batch: Batch, scored: range, learned: range, old_logprobs: Tensor | None, ramp: Ramp | None
     ) -> Scores:
-        totals = Totals.of(batch.mask[learned.start : learned.stop])
+        totals, own = Totals.of(batch.mask[learned.start : learned.stop]), batch.own(scored)
+        own_rows = to_device(torch.tensor(own, dtype=torch.int64), self.model.device)
 
         def loss(indices: Tensor, logprobs: Tensor) -> Tensor:
-            rows = indices + scored.start
+            rows, top = own_rows[indices], None
             at = (rows, slice(logprobs.shape[1]))
-            old = None if old_logprobs is None else old_logprobs[at]
+            if logprobs.dim() == 3:
+                logprobs, top = logprobs[..., 0], (logprobs[..., 1:], batch.sampler_top_logprobs(rows))
+            old, reference = (
+                None if held is None else held[at] for held in (old_logprobs, batch.reference_logprobs)
+            )
             tokens = Tokens.of(
                 logprobs, batch.sampler_logprobs[at], batch.advantages[rows], batch.mask[at], old
             )
-            return policy_loss(tokens, self.config, totals)
+            return policy_loss(
+                tokens, self.config, totals, ramp=ramp, top_logprobs=top, reference_logprobs=reference
+            )
 
-        # A response without signal has a zero gradient: it is scored, for its gap, but not differentiated.
-        learns = [index in learned and batch.has_signal[index] for index in scored]
-        return self.learner.run([batch.responses[index] for index in scored], loss, learns)
+        # A response with a zero gradient is scored, for its gap, but not differentiated.
+        learns = [index in learned and batch.has_gradient[index] for index in own]
+        with self.masters.accumulating():
+            return self.learner.run([batch.responses[index] for index in own], loss, learns)
 
-    def _apply(self, scores: Scores, step: int) -> tuple[float, float]:
+    def _apply(self, loss: Tensor, step: int) -> tuple[float, float]:
         """Returns the loss and the gradient's norm. Weights move only if both are finite."""
-        if all(parameter.grad is None for parameter in self.model.parameters()):
+        norm = self.masters.gradient_norm()
+        if norm is None:
             return 0.0, 0.0
-        norm = self.optimizer.gradient_norm()
-        outcome = float(scores.loss), float(norm)
+        outcome = float(self.world.sum(loss.view(1), "control")), float(norm)
         if all(map(math.isfinite, outcome)):
             self.optimizer.step(norm, step)
         self.optimizer.discard_gradients()
@@ -127,33 +186,6 @@ class Engine:
     def sync(self, step: int) -> float:
         """Returns the share of the sampler's FP4 codes that changed."""
         with seeded(self.config.seed, step, "sync"):
-            changed = [model.sync() for model in dict.fromkeys([self.sampler_model, self.model])]
+            changed = self.masters.sync()
         self.sampler_model.version = self.model.version = step
-        return float(changed[0])
-
-
-class _Batch:
-    """A rollout as padded tensors on the device."""
-
-    def __init__(
-        self, responses: Sequence[Response], advantages: Tensor, config: TrainConfig, device: torch.device
-    ) -> None:
-        self.responses, self.config = responses, config
-        lengths = np.array([len(response) for response in responses])
-        sampled = np.arange(lengths.max()) < lengths[:, None]
-        logprobs = np.zeros(sampled.shape, dtype=np.float32)
-        logprobs[sampled] = np.concatenate([response.sampler_logprobs for response in responses])
-        counted = np.array([response.finished or not config.mask_truncated for response in responses])
-        self.has_signal: list[bool] = (counted & (advantages != 0).numpy()).tolist()
-        arrays = (logprobs, sampled, sampled & counted[:, None])
-        self.sampler_logprobs, self.sampled, self.mask = (
-            to_device(torch.from_numpy(array), device) for array in arrays
-        )
-        self.advantages = to_device(advantages, device)
-
-    def shares(self) -> list[range]:
-        """Whole groups for each of the rollout's updates."""
-        size, groups = self.config.group_size, -(-len(self.responses) // self.config.group_size)
-        count = min(self.config.updates_per_rollout, groups)
-        ends = [min(groups * part // count * size, len(self.responses)) for part in range(count + 1)]
-        return [range(start, end) for start, end in itertools.pairwise(ends)]
+        return float(changed)

@@ -82,6 +82,16 @@ class Collector:
         return list(itertools.chain(*kept)), metrics
 
     def _rewards(self, attempts: Sequence[Attempt], step: int) -> Rewards:
+        """Each rank rewards the groups that it sampled."""
+        world = self.engine.world
+        if not world.is_distributed:
+            return self._timed_rewards(attempts, step)
+        share = world.share(len(attempts), self.config.group_size)
+        own = attempts[share.start : share.stop]
+        parts = world.each(lambda: vars(self._timed_rewards(own, step)) if own else None, RewardError)
+        return Rewards.joined([Rewards(**part) for part in parts if part])
+
+    def _timed_rewards(self, attempts: Sequence[Attempt], step: int) -> Rewards:
         try:
             with time_limit(self.config.reward_timeout):
                 return self.reward(attempts, step - 1, self.config.steps)

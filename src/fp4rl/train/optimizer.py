@@ -32,9 +32,12 @@ class OptimizerSettings:
 
 
 class Optimizer:
-    def __init__(self, model: Decoder, settings: OptimizerSettings) -> None:
+    def __init__(
+        self, model: Decoder, settings: OptimizerSettings, parameters: dict[str, Tensor] | None = None
+    ) -> None:
+        """`parameters` replace the model's own, where those are sharded."""
         self.model, self.settings = model, settings
-        self.parameters = dict(model.named_parameters())
+        self.parameters = parameters or dict(model.named_parameters())
         groups = [
             {
                 "params": [p for p in self.parameters.values() if (p.dim() > 1) == decays],
@@ -55,9 +58,6 @@ class Optimizer:
 
     def moments(self, kind: str) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.adam.state[parameter][kind]) for name, parameter in self.parameters.items())
-
-    def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
 
     def step(self, norm: Tensor, step: int) -> None:
         """Apply the gradients, whose norm is `norm`, at the learning rate of `step` (from 1), and free them."""

@@ -13,21 +13,23 @@ from typing import Any
 import torch
 
 import fp4rl
-from fp4rl.errors import UsageError
+from fp4rl.errors import UsageError, require
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import Problem
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.settings_file import typed_settings
+from fp4rl.train.world import rank_device
 
 _NOT_SETTINGS = ("format_version", "recipes", "data_fingerprint", "versions", "hardware")
 _PER_INVOCATION = ("resume", "allow_changes")
 # The data is compared by its contents, so the file may move.
-_FREE_TO_CHANGE = {
+FREE_TO_CHANGE = {
     *_PER_INVOCATION,
     *("out", "data", "steps", "reward_timeout", "save_every", "keep_checkpoints", "save_rollouts"),
     *("micro_batch_tokens", "recompute", "max_batch", "cache_tokens", "device", "weights"),
     *("eval_data", "eval_every", "eval_samples", "eval_temperature"),
+    *("layer_stats_every", "sinks", "rank_timeout"),
 }
 
 
@@ -53,7 +55,7 @@ def _absolute(place: str | None) -> str | None:
 
 def resolved(config: TrainConfig) -> TrainConfig:
     """With the automatic choices made, and with paths that hold from any folder."""
-    device, backend = config.hardware()
+    device, backend = dataclasses.replace(config, device=rank_device(config.device)).hardware()
     reward_file, _, function = config.reward.rpartition(":")
     changes: dict[str, Any] = {
         "model": _absolute(config.model),
@@ -74,6 +76,8 @@ def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, An
     names = filter(None, (config.recipe, config.sampler_recipe))
     contents = json.dumps([(problem.key, problem.label) for problem in problems]).encode()
     return settings | {
+        # Without the card's number, so that each rank of a resumed run takes its own.
+        "device": "cuda" if config.device == "cuda:0" else config.device,
         "recipes": {name: dataclasses.asdict(get_recipe(name)) for name in names},
         "data_fingerprint": hashlib.sha256(contents).hexdigest(),
         "versions": versions(),
@@ -85,7 +89,8 @@ def stored_settings(run: RunFolder) -> dict[str, Any]:
     """A run's settings as arguments for TrainConfig. Its own recipes become known by their names."""
     record = run.read_config()
     recipes = record.get("recipes")
-    for name, recipe in recipes.items() if isinstance(recipes, dict) else ():
+    require(isinstance(recipes, dict), f"recipes in {run.path / 'config.json'}", recipes, "be a mapping")
+    for name, recipe in record["recipes"].items():
         if name not in recipe_names():
             register_recipe(recipe)
     settings = {name: value for name, value in record.items() if name not in _NOT_SETTINGS}
@@ -97,7 +102,7 @@ def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]
     changes = [
         f"{name} was {getattr(before, name)!r} and is now {value!r}"
         for name, value in dataclasses.asdict(config).items()
-        if name not in _FREE_TO_CHANGE and value != getattr(before, name)
+        if name not in FREE_TO_CHANGE and value != getattr(before, name)
     ]
     if record["data_fingerprint"] != stored.get("data_fingerprint"):
         changes.append(f"data ({config.data}) holds other problems than before")

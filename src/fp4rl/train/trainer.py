@@ -1,118 +1,134 @@
 """The GRPO loop."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fp4rl.errors import Fp4rlError, UsageError, require, required
+from fp4rl.diagnostics.layer_statistics import layer_statistics
+from fp4rl.errors import Fp4rlError, UsageError, required
 from fp4rl.evaluation import evaluate
-from fp4rl.models import Tokenizer, find_model, load_model, save_model
-from fp4rl.models.checkpoint import read_config
+from fp4rl.models import Decoder, load_model
+from fp4rl.objectives.drift import DriftWatch
 from fp4rl.runs import RunFolder
-from fp4rl.runs.atomic import building_folder
-from fp4rl.runs.folder import METRICS, ROLLOUTS
-from fp4rl.tasks import RewardError, load_prompts, load_reward
+from fp4rl.runs.atomic import remove_folder
+from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS
+from fp4rl.runs.sinks import open_sinks
+from fp4rl.tasks import RewardError
 from fp4rl.train import banner
-from fp4rl.train.checkpoints import Progress, read_progress, restore_optimizer, save_checkpoint
+from fp4rl.train.checkpoints import Progress, restore_engine, save_checkpoint, save_final_model
 from fp4rl.train.clock import Clock, peak_memory_gib
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.engine import Engine, Update
 from fp4rl.train.experience import Collector, Sample
+from fp4rl.train.inputs import Inputs
 from fp4rl.train.interrupts import deferred_stop
-from fp4rl.train.record import require_same_run, resolved, run_record
+from fp4rl.train.masters import MasterWeights
+from fp4rl.train.record import resolved
+from fp4rl.train.sharding import ShardedWeights
+from fp4rl.train.world import World
 
 _MOST_SKIPS_IN_A_ROW = 3
+_LAYER_STATISTICS_RESPONSES = 2
 
 
 class Trainer:
-    """Construction checks and loads everything, and writes nothing. `notify` receives messages for people."""
+    """Construction checks and loads everything, and writes nothing. `notify` receives messages for people.
+
+    Under torchrun every rank makes one. Only the first writes files and gets the messages.
+    """
 
     def __init__(self, config: TrainConfig, notify: Callable[[str], None] = print) -> None:
         required("model", config.model)
         self.config = config = resolved(config)
-        self.notify, self.folder = notify, RunFolder(required("out", config.out))
+        self.folder = RunFolder(required("out", config.out))
+        self.world = World(torch.device(config.device), config.rank_timeout)
+        self.notify = notify if self.world.is_writer else lambda _: None
         self.stop_signal: int | None = None
         if not config.resume:
             self.folder.require_new()
-        reward = load_reward(config.reward)
-        data = config.load(required("data", config.data), needs_labels=config.reward == "math")
-        eval_data = {name: config.load(name) for name in config.eval_data}
-        self._record = run_record(config, data.problems)
-        checkpoint = self._checkpoint_to_resume() if config.resume else None
-        self.progress = read_progress(checkpoint) if checkpoint else Progress()
-        rule = f"be at least {self.progress.step}, the step of the run's last checkpoint"
-        require(config.steps >= self.progress.step, "steps", config.steps, rule)
-
-        source = checkpoint or find_model(required("model", config.model))
-        positions = read_config(source).max_positions
-        rule = f"be below the model's {positions} positions"
-        require(config.max_new_tokens < positions, "max_new_tokens", config.max_new_tokens, rule)
-        self.tokenizer = Tokenizer.load(source)
-        room = positions - config.max_new_tokens
-        prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=config.reward == "math")
-        self._eval_prompts = {
-            name: load_prompts(sets, self.tokenizer, config, room, notify) for name, sets in eval_data.items()
-        }
-
-        model = load_model(source, config.recipes()[0], *config.hardware(), storage=config.weights)
-        self.engine = Engine(model, config, self.tokenizer.stop_ids)
-        self.collector = Collector(self.engine, self.tokenizer, prompts, reward)
-        if checkpoint:
-            restore_optimizer(checkpoint, self.progress, self.engine.optimizer)
+        self.inputs = inputs = Inputs(config, self.notify)
+        self.tokenizer, self.progress = inputs.tokenizer, inputs.progress
+        self.engine = self._new_engine()
+        self.collector = Collector(self.engine, self.tokenizer, inputs.prompts, inputs.reward)
+        self._drift = DriftWatch()
+        if inputs.checkpoint:
+            restore_engine(inputs.checkpoint, self.progress, self.engine)
             self.collector.order.position = self.progress.data_position
-        if checkpoint or any(recipe.is_stochastic for recipe in config.recipes()):
+            for row in itertools.islice(self.folder.rows(METRICS), self.progress.step):
+                self._drift.observe(row)
+        if inputs.checkpoint or any(recipe.is_stochastic for recipe in config.recipes()):
             self.engine.sync(self.progress.step)
         self._saved_step, self._skips_in_a_row = self.progress.step, 0
-        self._duplicates = data.rows - len(data.problems)
 
-    def _checkpoint_to_resume(self) -> Path | None:
-        if not self.folder.exists():
-            raise UsageError(
-                f"resume is true, but {self.folder.path} holds no run. Remove --resume to start one."
+    def _new_engine(self) -> Engine:
+        config, source, recipes = self.config, self.inputs.source, self.config.recipes()
+        device, backend = config.hardware()
+        reference = None
+        if config.kl_weight:
+            reference = load_model(
+                required("model", config.model), recipes[0], device, backend, False, config.weights
             )
-        require_same_run(self.folder, self.config, self._record)
-        checkpoints = self.folder.checkpoints()
-        if not checkpoints:
-            self.notify("The run has no checkpoint yet, so it starts again from step 1.")
-        return checkpoints[-1] if checkpoints else None
+        model: Decoder | MasterWeights = (
+            ShardedWeights(source, recipes, backend, self.world, config.weights)
+            if self.world.is_distributed
+            else load_model(source, recipes[0], device, backend, storage=config.weights)
+        )
+        return Engine(model, config, self.tokenizer.stop_ids, self.world, reference)
 
     def describe(self) -> list[str]:
         model, sampler = self.engine.model, self.engine.sampler_model
-        dropped = f" ({self._duplicates:,} duplicates dropped)" if self._duplicates else ""
         return [
             banner.describe_backend(model),
+            *([banner.describe_ranks(self.world)] if self.world.is_distributed else []),
             *banner.describe_model(model),
             *(banner.describe_model(sampler, "Sampler's recipe") if sampler is not model else []),
             f"{banner.describe_exactness(model, sampler)}; correction {self.config.correction}",
-            f"Data: {len(self.collector.prompts):,} prompts{dropped}",
-            f"First prompt: {self.tokenizer.decode([self.collector.prompts[0].ids], special_tokens=True)[0]!r}",
-            *([f"Resuming after step {self.progress.step}"] if self.progress.step else []),
+            *self.inputs.describe(),
         ]
+
+    def _claim_folder(self) -> None:
+        if not self.world.is_writer:
+            return
+        self.folder.lock()
+        if not self.config.resume:
+            self.folder.require_new()
+        elif self.folder.checkpoints()[-1:] != [path for path in [self.inputs.checkpoint] if path]:
+            raise UsageError(
+                f"another process has advanced {self.folder.path} meanwhile. Start this one again."
+            )
+        self.folder.write_config(self.inputs.record)
+        self.folder.rewind_logs(self.progress.log_bytes)
+        if self.progress.step < self.config.steps:
+            # It is about to be outdated, and the last checkpoint holds the same weights.
+            remove_folder(self.folder.model)
 
     def run(self) -> Iterator[dict[str, Any]]:
         """Yields each step's metrics. Ctrl-C or SIGTERM finishes the step, saves, and sets `stop_signal`."""
-        self.folder.lock()
-        try:
-            if not self.config.resume:
-                self.folder.require_new()
-            self.folder.write_config(self._record)
-            self.folder.rewind_logs(self.progress.log_bytes)
-            with deferred_stop() as received:
-                yield from self._steps(received)
-                self._save()
-                if self.progress.step < self.config.steps:
-                    self.stop_signal = received[0]
-                    self.notify(
-                        f"Stopped and saved after step {self.progress.step}. Add --resume to continue."
-                    )
-                    return
-                with building_folder(self.folder.model) as folder:
-                    save_model(self.engine.model, self.tokenizer, folder)
-        finally:
-            self.folder.unlock()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.folder.unlock)
+            received = stack.enter_context(deferred_stop())
+            # No rank may still be checking that the folder is new.
+            self.world.any(False)
+            self.world.each(self._claim_folder)
+            sinks = self.config.sinks if self.world.is_writer else ()
+            send = stack.enter_context(
+                open_sinks(sinks, self.folder.path, self.inputs.record, self.progress.step)
+            )
+            for row in self._steps(received):
+                send(row)
+                yield row
+            self._save()
+            if self.progress.step < self.config.steps:
+                self.stop_signal = max(self.world.each(lambda: max(received, default=0)))
+                self.notify(f"Stopped and saved after step {self.progress.step}. Add --resume to continue.")
+            else:
+                save_final_model(self.folder, self.engine, self.tokenizer)
+            # The launcher stops every rank as soon as one fails, so none leaves before the files are whole.
+            self.world.any(False)
 
     def train(self) -> list[dict[str, Any]]:
         """Run to the end, and return the metrics."""
@@ -120,7 +136,7 @@ class Trainer:
 
     def _steps(self, stop_requests: Sequence[int]) -> Iterator[dict[str, Any]]:
         config = self.config
-        while self.progress.step < config.steps and not stop_requests:
+        while self.progress.step < config.steps and not self.world.any(bool(stop_requests)):
             try:
                 row = self._step(self.progress.step + 1)
             except RewardError as error:
@@ -141,19 +157,15 @@ class Trainer:
 
     def _save(self) -> None:
         if self._saved_step < self.progress.step:
-            save_checkpoint(
-                self.folder,
-                self.progress,
-                self.engine.optimizer,
-                self.tokenizer,
-                self.config.keep_checkpoints,
-            )
+            save_checkpoint(self.folder, self.progress, self.engine, self.tokenizer)
             self._saved_step = self.progress.step
+            self.world.any(False)
 
     def _step(self, step: int) -> dict[str, Any]:
         config, engine = self.config, self.engine
         before = self._evaluate("start_accuracy") if step == 1 else {}
         clock = Clock(engine.model.device)
+        self.world.sent.clear()
         samples, row = self.collector.collect(step, clock)
         with clock.phase("update"):
             advantages = torch.tensor([sample.advantage for sample in samples])
@@ -166,13 +178,30 @@ class Trainer:
             {"step": step} | row | update.metrics | {"codes_changed_share": changed, "skipped_steps": skipped}
         )
         row |= clock.times() | {"peak_memory_gib": peak_memory_gib(engine.model.device)} | before
+        row |= {f"bytes_{purpose}": count for purpose, count in self.world.sent.items()}
+        for kind, message in self._drift.observe(row).items():
+            row.setdefault("warnings", []).append(kind)
+            self.notify(f"Warning at step {step}: {message}")
         if step == config.steps or (config.eval_every and step % config.eval_every == 0):
             row |= self._evaluate("accuracy")
-        if config.save_rollouts:
-            self.folder.append(ROLLOUTS, _rollout_rows(step, samples, update))
-        self.folder.append(METRICS, [row])
+        self._log(step, row, samples, update)
         self.progress = Progress(step, self.collector.order.position, skipped_steps=skipped)
         return row
+
+    def _log(self, step: int, row: dict[str, Any], samples: Sequence[Sample], update: Update) -> None:
+        config, masters = self.config, self.engine.masters
+        logs: dict[str, Iterable[dict[str, Any]]] = {}
+        if config.layer_stats_every and step % config.layer_stats_every == 0:
+            few = [sample.response for sample in samples[:: config.group_size][:_LAYER_STATISTICS_RESPONSES]]
+            layers = layer_statistics(
+                self.engine.sampler_model, masters.whole(masters.parameters.items()), few
+            )
+            logs[LAYERS] = ({"step": step} | layer for layer in layers)
+        if config.save_rollouts:
+            logs[ROLLOUTS] = _rollout_rows(step, samples, update)
+        if self.world.is_writer:
+            for log, rows in (logs | {METRICS: [row]}).items():
+                self.folder.append(log, rows)
 
     def _explain(self, step: int, update: Update, row: dict[str, Any]) -> None:
         self._skips_in_a_row = 0 if update.was_finite else self._skips_in_a_row + 1
@@ -198,9 +227,15 @@ class Trainer:
         sampling = dataclasses.replace(self.engine.sampling, temperature=config.eval_temperature)
         return {
             f"{label}/{name}": evaluate(
-                self.engine.sampler, self.tokenizer, prompts, sampling, config.eval_samples, config.seed
+                self.engine.generator,
+                self.tokenizer,
+                prompts,
+                sampling,
+                config.eval_samples,
+                config.seed,
+                config.reward == "dapo",
             ).accuracy
-            for name, prompts in self._eval_prompts.items()
+            for name, prompts in self.inputs.eval_prompts.items()
         }
 
 

@@ -20,8 +20,10 @@ from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.folder import json_line
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.tasks import DataSet, Problem, Prompt, PromptSettings, load_prompts
+from fp4rl.tasks.columns import UNMARKED_COLUMN
 from fp4rl.train import banner
 from fp4rl.train.engine import seeded
+from fp4rl.train.masters import MasterWeights
 from fp4rl.train.optimizer import Optimizer, OptimizerSettings
 from fp4rl.train.order import DataOrder
 
@@ -89,7 +91,7 @@ class WarmStart:
         self.config, self.notify = config, notify
         self.out = Path(required("out", config.out)).expanduser().resolve()
         require_unused(self.out)
-        data = config.load(required("data", config.data))
+        data = config.load(required("data", config.data), notify=notify)
         with seeded(config.seed, "start"):
             self.tokenizer, self.model = (
                 self._given_model(config.model) if config.model else self._fresh_model(data)
@@ -179,7 +181,8 @@ class WarmStart:
     def _step(self, step: int, batch: list[Response]) -> dict[str, Any]:
         tokens = sum(map(len, batch))
         loss = self.learner.run(batch, lambda _, logprobs: -logprobs.sum() / tokens).loss
-        norm = self.optimizer.gradient_norm()
+        norm = MasterWeights(self.model).gradient_norm()
+        assert norm is not None
         row = {"step": step, "loss": float(loss), "grad_norm": float(norm)}
         if not math.isfinite(row["loss"] + row["grad_norm"]):
             raise Fp4rlError(f"the loss or its gradient is not finite at step {step}. Lower --lr.")
@@ -201,6 +204,7 @@ class WarmStart:
                 "label": p.label,
                 "solution": p.solution,
             }
+            | ({UNMARKED_COLUMN: True} if p.answer_is_last_number else {})
             for p, _ in self.prompts
         ]
         require_unused(self.out)

@@ -56,6 +56,9 @@ class HopperBackend:
     def __init__(self, exact: bool = True) -> None:
         self.exact = exact
 
+    def expand(self, quantized: Quantized) -> Tensor:
+        return quantizers.expanded(quantized).expanded
+
     def arithmetic(self, recipe: Recipe) -> str:
         cores = "FP8" if recipe.activation.fits_e4m3 and recipe.weight.fits_e4m3 else "BF16"
         has_fp4 = "nvfp4" in (recipe.activation.format, recipe.weight.format)

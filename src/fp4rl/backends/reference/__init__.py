@@ -23,6 +23,7 @@ class ReferenceBackend:
     quantize = staticmethod(quantizers.quantize)
     quantize_columns = staticmethod(quantizers.quantize_columns)
     transpose = staticmethod(quantizers.transpose)
+    expand = staticmethod(quantizers.expand)
     dequantize = staticmethod(quantizers.dequantize)
     norm = staticmethod(producers.norm)
     norm_backward = staticmethod(producers.norm_backward)

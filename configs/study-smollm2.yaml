@@ -1,0 +1,20 @@
+# Three arms on SmolLM2-135M-Instruct and two-digit addition, judged on held-out sums. Runs on a CPU.
+out: runs/study-smollm2
+seeds: [1, 2]
+base:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  data: arithmetic
+  eval_data: arithmetic:test
+  steps: 40
+  prompts_per_step: 6
+  group_size: 6
+  max_new_tokens: 16
+  temperature: 0.7
+  lr: 2e-5
+  correction: none
+  save_every: 0
+  save_rollouts: true
+arms:
+  bf16: {recipe: bf16, exact: false}
+  w4a4-uncorrected: {recipe: nvfp4, exact: false}
+  w4a4-exact: {recipe: nvfp4}

@@ -1,0 +1,64 @@
+"""fp4rl eval"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fp4rl.cli.options import check_writable, fields_for, file_settings, parse, write_json
+from fp4rl.cli.terminal import progress_bar, say, show_table, with_interval
+from fp4rl.errors import require
+from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
+from fp4rl.runs.folder import json_line
+from fp4rl.train import banner
+
+_COUNTS = ("correct", "wrong", "missing", "truncated", "timeout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(EvalConfig):
+    """Measure accuracy on sets of problems, under any recipe."""
+
+    config: str | None = None
+    """A YAML file of settings. Flags override it."""
+    responses: str | None = None
+    """Write each response, with its extracted answer and verdict, to this new JSONL file."""
+    json: str | None = None
+    """Also write the results to this file."""
+
+
+def _line(name: str, summary: dict[str, Any]) -> list[object]:
+    shares = [
+        with_interval(summary[key], summary[f"{key}_interval"], ".1%") for key in ("accuracy", "pass_at_k")
+    ]
+    return [name, summary.get("problems", ""), *shares, *(summary.get(count, "") for count in _COUNTS)]
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Options, "eval", arguments, file_settings(EvalConfig, arguments))
+    for field in ("json", "responses"):
+        check_writable(field, getattr(options, field), options.data)
+    is_new = not (options.responses and Path(options.responses).exists())
+    require(is_new, "responses", options.responses, "be a new file")
+    suite = Suite(fields_for(EvalConfig, options), say)
+    say(banner.describe_backend(suite.model), *banner.describe_model(suite.model))
+    sets = {}
+    with progress_bar() as bar:
+        task = bar.add_task("Sampling", total=suite.responses)
+        for name, evaluation in suite.run(lambda ended: bar.advance(task, ended)):
+            sets[name] = evaluation.summary()
+            if options.responses:
+                with Path(options.responses).open("a", encoding="utf-8") as file:
+                    file.writelines(json_line({"data": name} | row) for row in evaluation.rows())
+    mean = mean_across_sets(list(sets.values()))
+    write_json(
+        options.json, {"model": options.model, "recipe": suite.model.recipe.name, "sets": sets, "mean": mean}
+    )
+    show_table(
+        ["Set", "Problems", "Accuracy", f"pass@{options.samples}", *map(str.capitalize, _COUNTS)],
+        [
+            *(_line(name, summary) for name, summary in sets.items()),
+            *([_line("Mean", mean)] * (len(sets) > 1)),
+        ],
+        f"{options.samples} samples a problem at temperature {options.temperature:g}, with 95% intervals over problems",
+    )

@@ -1,0 +1,50 @@
+"""fp4rl export"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tyro
+
+from fp4rl.cli.options import check_writable, fields_for, parse, write_json
+from fp4rl.cli.terminal import say
+from fp4rl.export import ExportConfig, export_model
+from fp4rl.runs import RunFolder
+from fp4rl.tasks import PromptSettings
+from fp4rl.train.record import stored_settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(ExportConfig):
+    """Write a run or a model as an NVFP4 or BF16 checkpoint, load it back, and print what the conversion changed."""
+
+    source: tyro.conf.Positional[str | None] = None
+    """A run's folder, a model's folder or a hub id."""
+    json: str | None = None
+    """Also write the results to this file."""
+
+
+def _prompts_of_run(source: str | None) -> dict[str, Any]:
+    if source is None or not RunFolder(source).has_steps():
+        return {}
+    names = {"data", *(field.name for field in dataclasses.fields(PromptSettings))}
+    return {name: value for name, value in stored_settings(RunFolder(source)).items() if name in names}
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Options, "export", arguments)
+    source = options.source or options.model
+    inherited = {} if options.data else _prompts_of_run(source)
+    options = parse(Options, "export", arguments, inherited | {"model": source})
+    check_writable("json", options.json, [options.data or ""])
+    record = export_model(fields_for(ExportConfig, options), say)
+    write_json(options.json, record)
+    say(
+        f"Wrote {options.out}: {options.format}, from the recipe {record['recipe']['name']}.",
+        f"Conversion error, the gap of the export as loaded back from the model as trained: mean "
+        f"{record['gap_mean_abs']:.4g}, max {record['gap_max_abs']:.3g}, over {record['checked_tokens']} tokens.",
+    )
+    if record["calibration_tokens"]:
+        say(
+            f"The weights are the same. Activations have static scales, from {record['calibration_tokens']} tokens."
+        )

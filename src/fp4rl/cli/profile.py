@@ -1,0 +1,76 @@
+"""fp4rl profile"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fp4rl.cli.options import check_writable, fields_for, file_settings, parse, write_json
+from fp4rl.cli.terminal import say, show_table
+from fp4rl.experiments.profile import PHASES, ProfileConfig, profile
+from fp4rl.experiments.trace import KINDS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ProfileConfig):
+    """Split a step's time by phase and by kind of kernel, beside another recipe's. No run is written."""
+
+    config: str | None = None
+    """A YAML file of settings. Flags override it."""
+    json: str | None = None
+    """Also write the results to this file."""
+
+
+def _show_trace(traced: dict[str, dict[str, float]]) -> None:
+    show_table(
+        [
+            "Phase",
+            "Seconds",
+            "Quantization",
+            "GEMM",
+            "Attention",
+            "Other",
+            "Idle",
+            "Kernels",
+            "Launches",
+            "Host syncs",
+        ],
+        [
+            [
+                *(name, f"{phase['seconds']:.3f}"),
+                *(f"{phase[kind] / phase['seconds']:.0%}" for kind in (*KINDS, "idle")),
+                *(f"{phase[count]:,.0f}" for count in ("kernels", "launches", "host_syncs")),
+            ]
+            for name, phase in traced.items()
+        ],
+        "One traced step, which tracing slows down. Quantization includes the norms and SwiGLU fused with it",
+    )
+
+
+def _line(arm: dict[str, Any]) -> list[str]:
+    times = (f"{arm['seconds'][name]:.3f}" for name in (*PHASES, "step"))
+    return [arm["recipe"] + ("" if arm["exact"] else ", not exact"), *times, f"{arm['peak_memory_gib']:.2f}"]
+
+
+def main(arguments: Sequence[str]) -> None:
+    # A training file's folder and length are not the profile's.
+    defaults = {k: v for k, v in file_settings(ProfileConfig, arguments).items() if k not in ("out", "steps")}
+    options = parse(Options, "profile", arguments, defaults)
+    for field in ("json", "trace"):
+        check_writable(field, getattr(options, field), [options.data or ""])
+    result = profile(fields_for(ProfileConfig, options), say)
+    write_json(options.json, result)
+    show_table(
+        ["Recipe", "Rollout", "Reward", "Scoring and update", "Quantize and sync", "Step", "Peak GiB"],
+        [_line(result[arm]) for arm in ("ours", "against") if arm in result],
+        f"Mean seconds over {options.steps} steps on {result['hardware']}: {result['ours']['arithmetic']}",
+    )
+    _show_trace(result["ours"]["traced"])
+    if result["hardware"].startswith("CPU"):
+        say(
+            "On a CPU, kernels are backend operations, idle is the Python between them, and nothing is launched."
+        )
+    else:
+        say("The split by kind of kernel has never been checked on a GPU.")
+    if speedup := result.get("speedup"):
+        change = f"{speedup:.2f}× faster" if speedup >= 1 else f"{1 / speedup:.2f}× slower"
+        say(f"A step in {options.recipe} is {change} than in {options.against}.")

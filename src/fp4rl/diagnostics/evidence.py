@@ -1,0 +1,167 @@
+"""Sums over a file of log-probs that tell the causes of a gap apart. They take constant memory."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fp4rl.diagnostics.logprob_files import Rollout
+from fp4rl.objectives.statistics import Floats, GapStatistics, padded_tokens
+
+PROBABILITY_EDGES = (0.0, 0.001, 0.01, 0.1, 0.3, 0.6, 0.9, 0.99, 1.0)
+SHIFTS = (-2, -1, 1, 2)
+_POSITION_BINS = 32
+_BATCH_TOKENS = 1 << 18
+_WORST_RESPONSES = 8
+_MOST_STEPS = 100_000
+# A token is confident if both sides give it at least this, and informative unless one is all but certain.
+_CONFIDENT, _CERTAIN = np.log(0.5), -1e-5
+
+
+class Sums:
+    """The count, the sum and the sum of squares of some values, in bins."""
+
+    def __init__(self, bins: int = 1) -> None:
+        self.count, self.total, self.squares = np.zeros((3, bins))
+
+    def add(self, values: Floats, bins: np.ndarray | None = None) -> None:
+        bins = np.zeros(len(values), dtype=np.int64) if bins is None else bins
+        for sums, weights in ((self.count, None), (self.total, values), (self.squares, np.square(values))):
+            sums += np.bincount(bins, weights, len(sums))
+
+    @property
+    def means(self) -> Floats:
+        return self.total / self.count.clip(1)
+
+    @property
+    def mean(self) -> float:
+        return float(self.total.sum() / max(self.count.sum(), 1))
+
+    @property
+    def standard_error(self) -> float:
+        count = self.count.sum()
+        return (
+            float(np.sqrt(max(self.squares.sum() / count - self.mean**2, 0) / (count - 1)))
+            if count > 1
+            else np.inf
+        )
+
+
+def _batches(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
+    batch: list[Rollout] = []
+    longest = 0
+    for rollout in rollouts:
+        longest = max(longest, len(rollout.mask))
+        if batch and (len(batch) + 1) * max(longest, 16) > _BATCH_TOKENS:
+            yield batch
+            batch, longest = [], len(rollout.mask)
+        batch.append(rollout)
+    if batch:
+        yield batch
+
+
+def _probability_bins(logprobs: Floats) -> np.ndarray:
+    return np.searchsorted(np.log(PROBABILITY_EDGES[1:-1]), logprobs)
+
+
+class Evidence:
+    def __init__(self, rollouts: Iterable[Rollout]) -> None:
+        self.statistics = GapStatistics()
+        bins = len(PROBABILITY_EDGES) - 1
+        self.size_by_position, self.gap_by_position = Sums(_POSITION_BINS), Sums(_POSITION_BINS)
+        self.size_by_probability, self.gap_by_probability = Sums(bins), Sums(bins)
+        self.size_at = {place: Sums(bins) for place in ("first", "inner", "last")}
+        """By the higher of the two probabilities, which a fault on one side leaves alone."""
+        self.size_when_shifted = {shift: Sums() for shift in SHIFTS}
+        self.sharpness = Sums()
+        """For confident tokens: the log of the probability that the learner leaves to others, over the sampler's."""
+        self.certain_in_sampler_only = 0
+        self.above, self.below = 0, 0
+        self.size_by_step: dict[int, Sums] = defaultdict(Sums)
+        self.lags: dict[int, int] = defaultdict(int)
+        self.has_advantages = False
+        self.worst: list[Rollout] = []
+        for batch in _batches(rollouts):
+            self._add(batch)
+
+    def _add(self, batch: list[Rollout]) -> None:
+        _, learners, samplers, masks, advantages, *_ = zip(*batch, strict=True)
+        self.has_advantages |= any(advantage is not None for advantage in advantages)
+        tokens = padded_tokens(learners, samplers, [advantage or 0.0 for advantage in advantages], masks)
+        self.statistics.add(tokens)
+        learner, sampler, mask = (
+            side.numpy() for side in (tokens.logprobs, tokens.sampler_logprobs, tokens.mask)
+        )
+        self._add_places(learner, sampler, mask)
+        self._add_shapes(learner[mask], sampler[mask])
+        for shift, sums in self.size_when_shifted.items():
+            late, early = (learner, sampler) if shift > 0 else (sampler, learner)
+            both = mask[:, abs(shift) :] & mask[:, : -abs(shift)]
+            sums.add(np.abs(late[:, abs(shift) :] - early[:, : -abs(shift)])[both])
+        sizes = np.abs(learner - sampler)
+        for rollout, mean in zip(batch, sizes.sum(1) / mask.sum(1), strict=True):
+            if rollout.step is not None and (
+                rollout.step in self.size_by_step or len(self.size_by_step) < _MOST_STEPS
+            ):
+                self.size_by_step[rollout.step].add(np.array([mean]))
+            if rollout.lag is not None:
+                self.lags[rollout.lag] += 1
+        candidates = [
+            batch[index] for index in np.argsort(-sizes.max(1))[:_WORST_RESPONSES] if sizes[index].any()
+        ]
+        self.worst = heapq.nlargest(
+            _WORST_RESPONSES,
+            self.worst + candidates,
+            key=lambda rollout: np.abs(rollout.learner - rollout.sampler).max(),
+        )
+
+    def _add_places(self, learner: Floats, sampler: Floats, mask: np.ndarray) -> None:
+        counted = mask.cumsum(1)
+        position, is_last = counted[mask] - 1, (counted == counted[:, -1:])[mask]
+        gap = (learner - sampler)[mask]
+        sizes, by_position, by_probability = (
+            np.abs(gap),
+            np.frexp(position)[1],
+            _probability_bins(sampler[mask]),
+        )
+        self.size_by_position.add(sizes, by_position)
+        self.gap_by_position.add(gap, by_position)
+        self.size_by_probability.add(sizes, by_probability)
+        self.gap_by_probability.add(gap, by_probability)
+        higher = _probability_bins(np.maximum(learner, sampler)[mask])
+        places = {
+            "first": position == 0,
+            "inner": (position > 0) & ~is_last,
+            "last": (position > 0) & is_last,
+        }
+        for place, chosen in places.items():
+            self.size_at[place].add(sizes[chosen], higher[chosen])
+
+    def _add_shapes(self, learner: Floats, sampler: Floats) -> None:
+        confident = (np.minimum(learner, sampler) > _CONFIDENT) & (np.maximum(learner, sampler) < _CERTAIN)
+        self.sharpness.add(np.log(np.expm1(learner[confident]) / np.expm1(sampler[confident])))
+        self.certain_in_sampler_only += int(((sampler > -1e-7) & (learner < -5e-3)).sum())
+        self.above += int((learner > sampler).sum())
+        self.below += int((learner < sampler).sum())
+
+    def by_position(self) -> list[dict[str, Any]]:
+        edges = [0, *(2**power for power in range(_POSITION_BINS))]
+        spans = [(start, end - 1) for start, end in itertools.pairwise(edges)]
+        return _table(spans, self.size_by_position, self.gap_by_position)
+
+    def by_probability(self) -> list[dict[str, Any]]:
+        """By the sampler's probability of the token."""
+        return _table(
+            list(itertools.pairwise(PROBABILITY_EDGES)), self.size_by_probability, self.gap_by_probability
+        )
+
+
+def _table(spans: list[tuple[Any, Any]], sizes: Sums, gaps: Sums) -> list[dict[str, Any]]:
+    return [
+        {"from": start, "to": end, "tokens": int(count), "gap_mean_abs": float(size), "gap_mean": float(gap)}
+        for (start, end), count, size, gap in zip(spans, sizes.count, sizes.means, gaps.means, strict=True)
+        if count
+    ]

@@ -1,0 +1,65 @@
+"""What quantization does to each layer's weight and input."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends import Backend, Dispatch
+from fp4rl.formats import quantization_statistics
+from fp4rl.formats.elements import E2M1_MAX
+from fp4rl.formats.scale_rules import BLOCK
+from fp4rl.learner import Learner
+from fp4rl.models import Decoder
+from fp4rl.models.watching import InputWatcher
+from fp4rl.nn import QuantizedLayer
+from fp4rl.recipes import Operand
+from fp4rl.runs import Response
+
+# Rounding in the outer scale must not make a block's own maximum look clipped.
+_ROUNDING = 1 + 2.0**-20
+
+
+def operand_statistics(x: Tensor, operand: Operand, backend: Backend) -> dict[str, float]:
+    """The relative squared error, and the shares of elements that decode to zero or are clipped by their block."""
+    quantized = backend.quantize(x, operand, pack=True, seed=0)
+    outer = 1.0 if quantized.scale is None else quantized.scale.unsqueeze(-1)
+    found = quantization_statistics(x, quantized.expanded.float() * outer)
+    clipped = 0
+    if operand.format == "nvfp4" and quantized.block_scales is not None:
+        ceilings = quantized.block_scales.float() * outer * (E2M1_MAX * _ROUNDING)
+        clipped = int((x.abs().unflatten(-1, (-1, BLOCK)) > ceilings.unsqueeze(-1)).sum())
+    size = max(x.numel(), 1)
+    return {
+        "error": found.relative_squared_error,
+        "underflow": found.underflowed_elements / size,
+        "saturation": clipped / size,
+    }
+
+
+@torch.no_grad()
+def layer_statistics(
+    model: Decoder, masters: Iterable[tuple[str, Tensor]], responses: Sequence[Response]
+) -> Iterator[dict[str, Any]]:
+    """A row for each quantized layer. Inputs are those of one extra forward pass over `responses`."""
+    rows: dict[str, dict[str, Any]] = {}
+    backend, layers = model.backend, dict(model.quantized_layers())
+
+    def note(name: str, role: str, x: Tensor, operand: Operand) -> None:
+        if operand.format != "bf16":
+            found = operand_statistics(x, operand, backend)
+            rows.setdefault(name, {"layer": name}).update(
+                {f"{role}_{key}": value for key, value in found.items()}
+            )
+
+    def observe(name: str, layer: QuantizedLayer, x: Tensor, _: Dispatch | None) -> None:
+        note(name, "input", x, layer.recipe.activation)
+
+    for parameter, master in masters:
+        if (name := parameter.removesuffix(".weight")) in layers:
+            note(name, "weight", master.detach(), layers[name].recipe.weight)
+    tokens = sum(len(response.prompt_ids) + len(response) for response in responses)
+    with InputWatcher(model, observe).attached():
+        Learner(model, micro_batch_tokens=tokens).run(responses)
+    return iter(rows.values())

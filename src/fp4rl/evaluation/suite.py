@@ -1,0 +1,108 @@
+"""One model on several sets of problems."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from fp4rl.errors import UsageError, require, require_at_least, required
+from fp4rl.evaluation.accuracy import Evaluation, evaluate
+from fp4rl.evaluation.estimates import mean_with_interval
+from fp4rl.models import Tokenizer, find_model, load_model, prompt_room
+from fp4rl.models.checkpoint import stored_recipe
+from fp4rl.models.settings import ModelSettings
+from fp4rl.recipes import Recipe, get_recipe
+from fp4rl.sampler import Sampler, Sampling
+from fp4rl.tasks import Prompt, PromptSettings, load_prompts
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(PromptSettings, ModelSettings):
+    """Measure accuracy on sets of problems."""
+
+    recipe: str = "auto"
+    """The precision recipe. `auto` is what an NVFP4 checkpoint or a trained model says of itself, or else bf16."""
+    data: tuple[str, ...] = ()
+    """Files of problems, `arithmetic`, or hub:OWNER/NAME[:CONFIG][@SPLIT]."""
+    samples: int = 1
+    """Responses for each problem: the k of pass@k."""
+    temperature: float = 0.7
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    max_new_tokens: int = 1024
+    max_problems: int | None = None
+    """Draw at most this many problems from each set, by the seed."""
+    grader: Literal["math", "dapo"] = "math"
+    """`dapo` is DAPO's strict rule."""
+    seed: int = 0
+    max_batch: int = 256
+    """The most responses that are decoded at once."""
+
+    def __post_init__(self) -> None:
+        for part in (ModelSettings, PromptSettings):
+            part.__post_init__(self)
+        require_at_least(self, 1, "samples", "max_problems", "max_batch")
+        require_at_least(self, 0, "seed")
+        require(len(set(self.data)) == len(self.data), "data", self.data, "name each set once")
+        require(self.temperature > 0 or self.samples == 1, "samples", self.samples, "be 1 at temperature 0")
+        self.sampling()
+
+    def check_recipe(self, field: str, name: str) -> None:
+        if name != "auto":
+            super().check_recipe(field, name)
+
+    def sampling(self, stop_ids: tuple[int, ...] = ()) -> Sampling:
+        return Sampling(self.max_new_tokens, stop_ids, self.temperature, self.top_p, self.top_k)
+
+
+class Suite:
+    """Construction checks and loads everything."""
+
+    def __init__(self, config: EvalConfig, notify: Callable[[str], None] = print) -> None:
+        self.config, model = config, required("model", config.model)
+        if not config.data:
+            raise UsageError("data is not set, but this command needs it. Add --data.")
+        sets = {name: config.load(name, notify=notify) for name in config.data}
+        folder = find_model(model)
+        self.tokenizer, room = Tokenizer.load(folder), prompt_room(folder, config.max_new_tokens)
+        self.prompts = {
+            name: self._drawn(load_prompts(data, self.tokenizer, config, room, notify))
+            for name, data in sets.items()
+        }
+        is_own = config.recipe == "auto"
+        recipe: Recipe = (
+            (stored_recipe(folder) or get_recipe("bf16")) if is_own else get_recipe(config.recipe)
+        )
+        recipe = recipe.replace(kv_cache=config.kv_cache or recipe.kv_cache)
+        hardware = (
+            replace(config, exact=False) if is_own and recipe.obstacle_to_exactness else config
+        ).hardware()
+        self.model = load_model(folder, recipe, *hardware, False, config.weights, static_scales=is_own)
+        self.responses = config.samples * sum(map(len, self.prompts.values()))
+
+    def _drawn(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        order = np.random.default_rng(self.config.seed).permutation(len(prompts))
+        return [prompts[index] for index in sorted(order[: self.config.max_problems])]
+
+    def run(self, progress: Callable[[int], None] | None = None) -> Iterator[tuple[str, Evaluation]]:
+        config = self.config
+        sampler = Sampler(self.model, min(config.max_batch, self.responses))
+        settings = (
+            config.sampling(self.tokenizer.stop_ids),
+            config.samples,
+            config.seed,
+            config.grader == "dapo",
+        )
+        for name, prompts in self.prompts.items():
+            yield name, evaluate(sampler, self.tokenizer, prompts, *settings, progress)
+
+
+def mean_across_sets(summaries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Each set counts the same, whatever its size."""
+    means: dict[str, Any] = {}
+    for name in ("accuracy", "pass_at_k"):
+        columns = ([summary[key] for summary in summaries] for key in (name, f"{name}_interval"))
+        means[name], means[f"{name}_interval"] = mean_with_interval(*columns)
+    return means

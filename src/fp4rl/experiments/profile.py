@@ -1,0 +1,114 @@
+"""Where a step's time goes, beside another recipe's."""
+
+import contextlib
+import dataclasses
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from fp4rl.errors import require, required
+from fp4rl.experiments.bench.timing import release_memory
+from fp4rl.experiments.trace import Labeller, split_trace
+from fp4rl.models import load_model
+from fp4rl.train import Engine, TrainConfig
+from fp4rl.train.clock import Clock, peak_memory_gib, reset_peak_memory
+from fp4rl.train.experience import Collector
+from fp4rl.train.inputs import Inputs
+from fp4rl.train.record import hardware_name, resolved
+
+PHASES = ("rollout", "reward", "update", "sync")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileConfig(TrainConfig):
+    """Time a few steps of fixed length, and trace one more. No run is written."""
+
+    data: str | None = "arithmetic"
+    """A file of problems, or `arithmetic`."""
+    steps: int = 5
+    """Timed steps, after one to warm up."""
+    prompts_per_step: int = 4
+    group_size: int = 4
+    max_new_tokens: int = 16
+    """Every response has this length: EOS is ignored."""
+    against: str = "bf16"
+    """A recipe to time too, without exact mode, or `none`."""
+    trace: str | None = None
+    """Write the traced step to this file, for Perfetto or chrome://tracing."""
+
+    def __post_init__(self) -> None:
+        TrainConfig.__post_init__(self)
+        if self.against != "none":
+            dataclasses.replace(self, recipe=self.against, against="none", exact=False)
+        for field in ("out", "resume", "resample_rounds", "kl_weight"):
+            require(not getattr(self, field), field, getattr(self, field), "be left out of a profile")
+
+
+def _step(collector: Collector, step: int) -> dict[str, float]:
+    engine = collector.engine
+    clock = Clock(engine.model.device)
+    samples, _ = collector.collect(step, clock)
+    with clock.phase("update"):
+        # Real advantages would often be zero here, and the backward pass would then be skipped.
+        advantages = torch.tensor([1.0, -1.0]).repeat(len(samples))[: len(samples)]
+        engine.update([sample.response for sample in samples], advantages, step)
+    with clock.phase("sync"):
+        engine.sync(step)
+    return clock.times()
+
+
+def _traced_step(collector: Collector, step: int, trace: str | None) -> dict[str, dict[str, float]]:
+    engine = collector.engine
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (engine.model.device.type == "cuda")]
+    with contextlib.ExitStack() as stack:
+        for model in {engine.model, engine.sampler_model}:
+            stack.enter_context(Labeller(model).attached())
+        profiler = stack.enter_context(torch.profiler.profile(activities=activities))
+        _step(collector, step)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(trace or Path(scratch) / "trace.json")
+        profiler.export_chrome_trace(str(path))
+        events = json.loads(path.read_bytes())["traceEvents"]
+    return split_trace(events, engine.model.recipe.activation.format != "bf16")
+
+
+def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict[str, Any]:
+    device, backend = config.hardware()
+    release_memory()
+    reset_peak_memory(device)
+    model = load_model(inputs.source, config.recipes()[0], device, backend, storage=config.weights)
+    collector = Collector(Engine(model, config, stop_ids=()), inputs.tokenizer, inputs.prompts, inputs.reward)
+    timed = [_step(collector, step) for step in range(1, config.steps + 2)][1:]
+    arm = {
+        "recipe": config.recipe,
+        "exact": config.exact,
+        "arithmetic": backend.arithmetic(model.recipe),
+        "seconds": {
+            name: sum(times[f"time_{name}"] for times in timed) / len(timed) for name in (*PHASES, "step")
+        },
+        "peak_memory_gib": peak_memory_gib(device),
+    }
+    return arm | ({"traced": _traced_step(collector, config.steps + 2, config.trace)} if is_traced else {})
+
+
+def profile(config: ProfileConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
+    """`speedup` is below 1 for a slowdown."""
+    required("model", config.model)
+    inputs = Inputs(resolved(config), notify)
+    result: dict[str, Any] = {"hardware": hardware_name(config.hardware()[0])}
+    # The baseline goes first, because a trace leaves much memory behind.
+    if config.against != "none":
+        other = dataclasses.replace(
+            config, recipe=config.against, sampler_recipe=None, kv_cache=None, exact=False
+        )
+        result["against"] = _profile_arm(other, inputs, is_traced=False)
+    result["ours"] = _profile_arm(config, inputs, is_traced=True)
+    if "against" in result:
+        result["speedup"] = result["against"]["seconds"]["step"] / result["ours"]["seconds"]["step"]
+    return result

@@ -1,0 +1,133 @@
+"""Writing a model for other programs, and measuring what the conversion changed."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from fp4rl.errors import UsageError, require, require_at_least, require_choice, required
+from fp4rl.export.calibration import Calibration, calibrate
+from fp4rl.export.layouts import EXPORT_VERSION, quantizes_inputs, write_layout
+from fp4rl.learner import Learner
+from fp4rl.models import Decoder, Tokenizer, find_model, load_model, prompt_room, read_config
+from fp4rl.models.checkpoint import stored_recipe
+from fp4rl.models.settings import ModelSettings
+from fp4rl.models.storage import WeightStorage
+from fp4rl.models.tensor_files import write_json
+from fp4rl.recipes import Recipe, get_recipe
+from fp4rl.runs import Response
+from fp4rl.runs.atomic import building_folder, require_unused
+from fp4rl.sampler import Sampler, Sampling, group_requests
+from fp4rl.tasks import PromptSettings, load_prompts
+
+ExportFormat = Literal["compressed-tensors", "modelopt", "bf16"]
+# One prompt in this many is kept out of calibration, so that the check can see clipping.
+_CHECKED_ONE_IN = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(PromptSettings, ModelSettings):
+    """Write a checkpoint that other programs load."""
+
+    out: str | None = None
+    """The new folder."""
+    format: ExportFormat = "compressed-tensors"
+    """`bf16` holds the sampler's weights decoded. With --recipe bf16, it holds the master weights."""
+    recipe: str = "auto"
+    """`auto` is the recipe that the model was trained to sample in, or else nvfp4 (bf16 for --format bf16)."""
+    data: str | None = None
+    """Prompts for calibrating and checking. A run's own are the default. W4A4 needs some."""
+    prompts: int = 32
+    max_new_tokens: int = 64
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for part in (ModelSettings, PromptSettings):
+            part.__post_init__(self)
+        require_choice("format", self.format, get_args(ExportFormat))
+        require_at_least(self, 2, "prompts")
+        require_at_least(self, 1, "max_new_tokens")
+        require_at_least(self, 0, "seed")
+
+    def check_recipe(self, field: str, name: str) -> None:
+        if name != "auto":
+            get_recipe(name)
+
+
+def _recipe(config: ExportConfig, source: Path) -> Recipe:
+    default = get_recipe("bf16" if config.format == "bf16" else "nvfp4")
+    recipe = (stored_recipe(source) or default) if config.recipe == "auto" else get_recipe(config.recipe)
+    rule = "round its weights to nearest: random rounding would not give the sampler's weights again"
+    require(recipe.weight.rounding == "nearest", "recipe", recipe.name, rule)
+    return recipe.replace(kv_cache=config.kv_cache or recipe.kv_cache)
+
+
+def _prompts(
+    config: ExportConfig, source: Path, tokenizer: Tokenizer, notify: Callable[[str], None]
+) -> list[tuple[int, ...]]:
+    room = prompt_room(source, config.max_new_tokens)
+    if config.data is None:
+        notify("Without --data, the check lets the model write from an empty prompt.")
+        return [
+            ids[:room] or (0,) for ids in tokenizer.encode_prompts([[{"role": "user", "content": ""}]] * 4)
+        ]
+    prompts = load_prompts(config.load(config.data, False, notify), tokenizer, config, room, notify)
+    order = np.random.default_rng(config.seed).permutation(len(prompts))
+    return [prompts[index].ids for index in np.resize(order, max(min(config.prompts, len(order)), 2))]
+
+
+def _logprobs(model: Decoder, responses: Sequence[Response]) -> np.ndarray:
+    scored = Learner(model).run(responses).logprobs.cpu().numpy()
+    return np.concatenate([row[: len(response)] for row, response in zip(scored, responses, strict=True)])
+
+
+def export_model(config: ExportConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
+    """Returns what fp4rl_export.json holds. Master weights are read a tensor at a time, and never all held."""
+    out = Path(required("out", config.out)).expanduser().resolve()
+    require_unused(out)
+    source = find_model(required("model", config.model))
+    recipe, tokenizer = _recipe(config, source), Tokenizer.load(source)
+    hardware = dataclasses.replace(config, exact=config.exact and not recipe.obstacle_to_exactness).hardware()
+    calibrates = config.format != "bf16" and quantizes_inputs(Decoder(read_config(source), recipe, *hardware))
+    if calibrates and config.data is None:
+        raise UsageError(
+            "data is not set, but W4A4 needs prompts to calibrate its activation scales. Add --data."
+        )
+    requests = group_requests(_prompts(config, source, tokenizer, notify), 1, config.seed, 0)
+    storage: WeightStorage = "packed" if config.weights != "auto" or hardware[0].type == "cuda" else "auto"
+
+    model = load_model(source, recipe, *hardware, False, storage)
+    sampling = Sampling(config.max_new_tokens, tokenizer.stop_ids)
+    responses = Sampler(model, min(len(requests), 256)).generate(requests, sampling)
+    checked = responses[::_CHECKED_ONE_IN]
+    seen = [response for index, response in enumerate(responses) if index % _CHECKED_ONE_IN]
+    calibration = calibrate(model, seen) if calibrates else Calibration({}, {})
+    for layer, experts in calibration.idle_experts.items():
+        notify(
+            f"{layer}: no calibration token chose experts {experts}. They take the scale of the layer's others."
+        )
+    with building_folder(out) as folder:
+        write_layout(folder, model, config.format, calibration.amax)
+        tokenizer.save(folder)
+        before = _logprobs(model, checked)
+        del model
+        loaded = load_model(
+            folder, stored_recipe(folder) or "bf16", *hardware, False, storage, static_scales=True
+        )
+        gap = np.abs(_logprobs(loaded, checked) - before)
+        record = {
+            "format_version": EXPORT_VERSION,
+            "format": config.format,
+            "recipe": dataclasses.asdict(recipe),
+            "calibration_tokens": sum(len(r.prompt_ids) + len(r) - 1 for r in seen) * calibrates,
+            "idle_experts": calibration.idle_experts,
+            "checked_tokens": len(gap),
+            "gap_mean_abs": float(gap.mean()),
+            "gap_max_abs": float(gap.max()),
+        }
+        write_json(folder / "fp4rl_export.json", record)
+        require_unused(out)
+    return record

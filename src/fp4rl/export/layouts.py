@@ -1,0 +1,104 @@
+"""A decoder's tensors and settings as other programs expect to find them."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fp4rl
+from fp4rl.errors import UsageError
+from fp4rl.formats.elements import E4M3
+from fp4rl.formats.scale_rules import BLOCK
+from fp4rl.models import Decoder
+from fp4rl.models.checkpoint import write_config
+from fp4rl.models.naming import pieces
+from fp4rl.models.nvfp4_files import DIALECTS, MODELOPT_FILE, StoredWeight
+from fp4rl.models.tensor_files import write_json, write_tensors
+from fp4rl.nn import QuantizedLayer
+
+EXPORT_VERSION = 1
+_SHARD_BYTES = 512 << 20
+# Lifts the FP8-exact scales, 2^-8 to 64, out of E4M3's subnormals, which some engines read as zero.
+_FP8_EXACT_LIFT = 4.0
+
+
+def quantizes_inputs(model: Decoder) -> bool:
+    """Whether the model is W4A4 rather than W4A16. Refuses one that the NVFP4 layouts cannot hold."""
+    recipes = {layer.recipe for _, layer in model.quantized_layers()}
+    kinds = {(recipe.weight.format, recipe.activation.format) for recipe in recipes} - {("bf16", "bf16")}
+    by_row = any(recipe.weight.format == "nvfp4" and recipe.weight.outer == "row" for recipe in recipes)
+    if kinds not in ({("nvfp4", "nvfp4")}, {("nvfp4", "bf16")}) or by_row:
+        raise UsageError(
+            f"recipe is {model.recipe.name!r}, but an NVFP4 checkpoint holds W4A4 or W4A16, with one outer scale a "
+            "matrix. Add --recipe nvfp4 or --recipe nvfp4-w4a16, or use --format bf16."
+        )
+    return kinds == {("nvfp4", "nvfp4")}
+
+
+def _stored(layer: QuantizedLayer, place: tuple[int | slice, ...]) -> StoredWeight:
+    held = layer.quantized_weight()
+    if held.codes is None or held.block_scales is None or held.scale is None:
+        raise UsageError(
+            "the model's fused projections have unequal outer scales, which engines would misread."
+        )
+    lift = _FP8_EXACT_LIFT if layer.recipe.weight.scales == "fp8_exact" else 1.0
+    block_scales = (held.block_scales[place].float() * lift).to(E4M3)
+    return StoredWeight(held.codes[place], block_scales, held.scale[place[: layer.weight.dim() - 2]] / lift)
+
+
+def _tensors(model: Decoder, form: str, input_amax: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    layers = {f"{name}.weight": layer for name, layer in model.quantized_layers()}
+    for name, parameter in model.named_parameters():
+        layer, parts = layers.get(name), pieces(model.config, name, parameter.shape)
+        if layer is not None and layer.recipe.weight.format == "nvfp4" and form in DIALECTS:
+            amax = input_amax.get(name.removesuffix(".weight"))
+            for part in parts:
+                yield from DIALECTS[form].tensors(
+                    part.name.removesuffix(".weight"), _stored(layer, part.place), amax
+                )
+        else:
+            dense = parameter if layer is None else model.backend.dequantize(layer.quantized_weight())
+            yield from ((part.name, dense[part.place].to(torch.bfloat16)) for part in parts)
+
+
+def _unquantized_linears(model: Decoder) -> list[str]:
+    return ["lm_head"] + [
+        part.name.removesuffix(".weight")
+        for name, layer in model.quantized_layers()
+        if name.startswith("layers.") and layer.recipe.weight.format == "bf16"
+        for part in pieces(model.config, f"{name}.weight", layer.weight.shape)
+    ]
+
+
+def _quantization_config(form: str, has_inputs: bool, ignored: list[str]) -> dict[str, Any]:
+    weights = {"num_bits": 4, "type": "float", "group_size": BLOCK, "dynamic": False}
+    inputs = weights
+    if form == "modelopt":
+        own = {"quant_algo": "NVFP4" if has_inputs else "W4A16_NVFP4", "group_size": BLOCK}
+    else:
+        own = {"format": "nvfp4-pack-quantized", "quantization_status": "compressed"}
+        weights = weights | {
+            "strategy": "tensor_group",
+            "symmetric": True,
+            "scale_dtype": "torch.float8_e4m3fn",
+        }
+        inputs = weights | {"dynamic": "local"}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs if has_inputs else None}
+    return {"quant_method": form, **own, "ignore": ignored, "config_groups": {"group_0": group}}
+
+
+def write_layout(folder: Path, model: Decoder, form: str, input_amax: Mapping[str, Tensor]) -> None:
+    """The weights are the model's own quantized buffers, so nothing is quantized a second time."""
+    write_tensors(folder, _tensors(model, form, input_amax), shard_bytes=_SHARD_BYTES)
+    if form not in DIALECTS:
+        write_config(folder, model.config, dtype="bfloat16")
+        return
+    stated = _quantization_config(form, bool(input_amax), _unquantized_linears(model))
+    write_config(folder, model.config, dtype="bfloat16", quantization_config=stated)
+    if form == "modelopt":
+        inner = {key: stated[key] for key in ("quant_algo", "group_size")}
+        inner |= {"kv_cache_quant_algo": None, "exclude_modules": stated["ignore"]}
+        producer = {"name": "fp4rl", "version": fp4rl.__version__}
+        write_json(folder / MODELOPT_FILE, {"producer": producer, "quantization": inner})

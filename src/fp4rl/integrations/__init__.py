@@ -1,0 +1,1 @@
+"""fp4rl inside other trainers."""

@@ -1,0 +1,82 @@
+"""From a name to a model's folder."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from fp4rl.errors import UsageError, require
+from fp4rl.models.config import ModelConfig
+from fp4rl.models.tensor_files import read_json
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+def find_model(model: str | Path, weights: bool = True) -> Path:
+    """The folder of a local model, of a run's final model or last checkpoint, or of a hub model, downloaded."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        folder = path / "model" if (path / "model" / "config.json").exists() else path
+        if folder == path and (path / "metrics.jsonl").exists():
+            return _last_checkpoint(path)
+        if not (folder / "config.json").exists():
+            raise UsageError(f"model is {str(model)!r}, but that folder holds no config.json.")
+        return folder
+    if path.is_absolute() or path.exists() or str(model).startswith(".") or len(path.parts) > 2:
+        raise UsageError(f"model is {str(model)!r}, but there is no such folder. Give a folder or a hub id.")
+    folder = _download(str(model), _SMALL_FILES)
+    # An unsupported model is refused before its weights are fetched.
+    read_config(folder)
+    return _download(str(model), [*_SMALL_FILES, "model*.safetensors"]) if weights else folder
+
+
+def _last_checkpoint(run: Path) -> Path:
+    found = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdigit()]
+    if not found:
+        raise UsageError(f"model is {str(run)!r}, but that run has no checkpoint yet.")
+    return max(found, key=lambda path: int(path.name[5:]))
+
+
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    were_off = utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if not were_off:
+            utils.enable_progress_bars()
+
+
+def _download(repository: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        # A bar only for the weights, and only for a person.
+        with (
+            contextlib.nullcontext() if patterns != _SMALL_FILES and sys.stderr.isatty() else _without_bars()
+        ):
+            return Path(snapshot_download(repository, allow_patterns=patterns))
+    except Exception as error:  # The hub's client raises many unrelated types.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UsageError(
+            f"model is {repository!r}, but that is no folder here and the hub did not serve it: {reason}"
+        ) from None
+
+
+def read_config(folder: Path) -> ModelConfig:
+    return ModelConfig.from_dict(read_json(folder / "config.json"))
+
+
+def prompt_room(folder: Path, max_new_tokens: int) -> int:
+    """The most tokens that a prompt may have."""
+    positions = read_config(folder).max_positions
+    require(
+        max_new_tokens < positions,
+        "max_new_tokens",
+        max_new_tokens,
+        f"be below the model's {positions} positions",
+    )
+    return positions - max_new_tokens

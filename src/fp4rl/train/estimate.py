@@ -1,0 +1,82 @@
+"""A GPU rank's memory, from the model's shape alone."""
+
+import math
+from typing import NamedTuple
+
+from fp4rl.backends import PAGE_TOKENS
+from fp4rl.learner.memory import FIXED_BYTES, bytes_per_token
+from fp4rl.models import Decoder
+from fp4rl.nn import QuantizedLayer
+from fp4rl.train.config import TrainConfig
+from fp4rl.train.sharding import shard_length
+
+GIB = 2**30
+# The CUDA context, libraries and graphs, which torch's own count of its peak leaves out.
+_OUTSIDE_TORCH = 1.5 * GIB
+
+
+class MemoryEstimate(NamedTuple):
+    """GiB for each rank."""
+
+    parts: dict[str, float]
+    least: float
+    """With one response at a time, and every layer recomputed."""
+    wanted: float
+    """With the whole step in the cache and in one micro-batch. A run takes this, or as much as the card has."""
+    available: float
+
+    @property
+    def fits(self) -> bool:
+        return self.least <= self.available
+
+    @property
+    def peak(self) -> float:
+        return max(min(self.wanted, self.available), self.least)
+
+
+def _held_bytes(layer: QuantizedLayer, config: TrainConfig) -> float:
+    operand, size = layer.recipe.weight, layer.weight.numel()
+    expanded = size * (1 if operand.fits_e4m3 else 2)
+    # `auto` packs when it must, so what it needs at least is the packed size.
+    return size * 9 / 16 if operand.format == "nvfp4" and config.weights != "expanded" else expanded
+
+
+def estimate_memory(
+    models: list[Decoder], config: TrainConfig, prompt_tokens: int, ranks: int, card_gib: float
+) -> MemoryEstimate:
+    """`models` are the learner's decoder and, if it differs, the sampler's. Their weights need not be loaded."""
+    model, shapes = models[0], [parameter.shape for parameter in models[0].parameters()]
+    shard = 4 * sum(shard_length(s, ranks) * math.prod(s[1:]) if len(s) > 1 else s[0] for s in shapes)
+    replicas = [*models, *models[: bool(config.kl_weight)]]
+    copies = sum(_held_bytes(layer, config) for held in replicas for _, layer in held.quantized_layers())
+    in_flight = 0
+    if ranks > 1:
+        copies += sum(
+            2 * q.weight.numel()
+            for _, q in model.quantized_layers()
+            if q.recipe.dgrad_weight.source == "original"
+        )
+        widest = max(sum(p.numel() for p in layer.parameters()) for layer in model.layers)
+        in_flight = 4 * (widest + sum(head.weight.numel() for head in {model.embed_tokens, model.head}))
+    groups, length = -(-config.prompts_per_step // ranks), prompt_tokens + config.max_new_tokens
+    step_tokens = groups * (prompt_tokens + config.group_size * config.max_new_tokens)
+    cache_token = models[-1].new_cache().page_bytes / PAGE_TOKENS
+    parts = {
+        "master weights": shard,
+        "Adam's state": 2 * shard,
+        "quantized weights, embedding and head": copies,
+        "gradients": shard + in_flight,
+        "logits and workspace": FIXED_BYTES,
+        "activations of one response, recomputed": length * bytes_per_token(model, "layers"),
+    }
+    resident = 3 * shard + copies
+    micro_batch = min(config.micro_batch_tokens or step_tokens, step_tokens)
+    activations = micro_batch * bytes_per_token(
+        model, "none" if config.recompute == "auto" else config.recompute
+    )
+    learning = parts["gradients"] + FIXED_BYTES + activations
+    # The cache and the update take turns in the same memory.
+    least = max(sum(parts.values()), resident + length * cache_token)
+    wanted = resident + max(learning, min(config.cache_tokens or step_tokens, step_tokens) * cache_token)
+    in_gib = {name: size / GIB for name, size in parts.items()}
+    return MemoryEstimate(in_gib, least / GIB, wanted / GIB, card_gib - _OUTSIDE_TORCH / GIB)

@@ -1,0 +1,53 @@
+"""Everything that a run reads before its weights, checked."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fp4rl.errors import UsageError, require, required
+from fp4rl.models import Tokenizer, find_model, prompt_room
+from fp4rl.runs import RunFolder
+from fp4rl.runs.sinks import require_installed
+from fp4rl.tasks import load_prompts, load_reward
+from fp4rl.tasks.rewards import GRADERS
+from fp4rl.train.checkpoints import Progress, read_progress
+from fp4rl.train.config import TrainConfig
+from fp4rl.train.record import require_same_run, run_record
+
+
+class Inputs:
+    def __init__(self, config: TrainConfig, notify: Callable[[str], None], weights: bool = True) -> None:
+        """Without `weights`, a hub model's are not downloaded."""
+        require_installed(config.sinks)
+        self.reward, is_math = load_reward(config.reward), config.reward in GRADERS
+        data = config.load(required("data", config.data), is_math, notify)
+        eval_data = {name: config.load(name, notify=notify) for name in config.eval_data}
+        self.record, self.duplicates = run_record(config, data.problems), data.rows - len(data.problems)
+        self.checkpoint = self._checkpoint_to_resume(config, notify) if config.resume else None
+        self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
+        rule = f"be at least {self.progress.step}, the step of the run's last checkpoint"
+        require(config.steps >= self.progress.step, "steps", config.steps, rule)
+
+        self.source = self.checkpoint or find_model(required("model", config.model), weights)
+        room, self.tokenizer = prompt_room(self.source, config.max_new_tokens), Tokenizer.load(self.source)
+        self.prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=is_math)
+        self.eval_prompts = {
+            name: load_prompts(sets, self.tokenizer, config, room, notify) for name, sets in eval_data.items()
+        }
+
+    def _checkpoint_to_resume(self, config: TrainConfig, notify: Callable[[str], None]) -> Path | None:
+        folder = RunFolder(required("out", config.out))
+        if not folder.exists():
+            raise UsageError(f"resume is true, but {folder.path} holds no run. Remove --resume to start one.")
+        require_same_run(folder, config, self.record)
+        checkpoints = folder.checkpoints()
+        if not checkpoints:
+            notify("The run has no checkpoint yet, so it starts again from step 1.")
+        return checkpoints[-1] if checkpoints else None
+
+    def describe(self) -> list[str]:
+        dropped = f" ({self.duplicates:,} duplicates dropped)" if self.duplicates else ""
+        return [
+            f"Data: {len(self.prompts):,} prompts{dropped}",
+            f"First prompt: {self.tokenizer.decode([self.prompts[0].ids], special_tokens=True)[0]!r}",
+            *([f"Resuming after step {self.progress.step}"] if self.progress.step else []),
+        ]

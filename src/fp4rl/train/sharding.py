@@ -1,0 +1,189 @@
+"""Master weights split among ranks, each of which runs a whole quantized replica."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends import Backend, Quantized
+from fp4rl.formats.elements import E4M3, count_changed_codes
+from fp4rl.formats.outer_scale import outer_amax
+from fp4rl.formats.scale_rules import BLOCK
+from fp4rl.models import Decoder, read_config
+from fp4rl.models.checkpoint import read_parameters, refuse_unused_tensors
+from fp4rl.models.nvfp4_files import open_weights
+from fp4rl.models.storage import WeightStorage, choose_storage
+from fp4rl.nn import QuantizedLayer
+from fp4rl.recipes import Recipe
+from fp4rl.train.masters import MasterWeights
+from fp4rl.train.world import World
+
+
+def shard_length(shape: Sequence[int], ranks: int) -> int:
+    """Matrices split by rows, in runs of 16 so that no tile is cut, and stacks of experts by whole experts."""
+    unit = BLOCK if len(shape) == 2 else 1
+    return -(-shape[0] // (unit * ranks)) * unit
+
+
+def _padded(tensor: Tensor, length: int) -> Tensor:
+    missing = length - len(tensor)
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
+
+
+def _weight_stand_in(layer: QuantizedLayer, master: Tensor) -> torch.nn.Parameter:
+    """It collects the layer's gradient. It has memory, in BF16, only if the backward pass reads originals."""
+    if layer.recipe.dgrad_weight.source != "original":
+        return torch.nn.Parameter(master.new_zeros(()).expand(master.shape))
+    original = torch.nn.Parameter(master.bfloat16())
+    original.grad_dtype = torch.float32
+    return original
+
+
+class ShardedWeights(MasterWeights):
+    """Matrices are sharded, with zeros as padding. Vectors are small, and every rank updates its own copy."""
+
+    def __init__(
+        self, folder: Path, recipes: Sequence[Recipe], backend: Backend, world: World, storage: WeightStorage
+    ) -> None:
+        """`recipes` are the learner's and the sampler's. Tensors are read one at a time."""
+        config, reader, self.world = read_config(folder), open_weights(folder), world
+        models = [Decoder(config, recipe, world.device, backend) for recipe in dict.fromkeys(recipes)]
+        super().__init__(models[0], models[-1])
+        refuse_unused_tensors(reader, self.model)
+        self._lengths = {
+            name: len(parameter) for name, parameter in self.parameters.items() if parameter.dim() > 1
+        }
+        for model in models:
+            choose_storage(model, storage, trainable=model is self.model, ranks=world.size)
+        for name, master in read_parameters(reader, self.model):
+            self.parameters[name] = torch.nn.Parameter(self.part(name, master))
+            for model in models:
+                self._install(model, name, master)
+        self._rounds = 0
+        self.model.register_forward_pre_hook(self._announce_pass)
+        for index, layer in enumerate(self.model.layers):
+            layer.register_forward_pre_hook(
+                functools.partial(self._reduce_after_backward, f"layers.{index}.")
+            )
+
+    def _install(self, model: Decoder, name: str, master: Tensor) -> None:
+        owner, _, leaf = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if name not in self._lengths:
+            setattr(module, leaf, self.parameters[name])
+            return
+        assert isinstance(module, QuantizedLayer)
+        module.sync(master=master)
+        module.weight = _weight_stand_in(module, master) if model is self.model else module.weight
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        if name not in self._lengths:
+            return whole
+        length = shard_length(whole.shape, self.world.size)
+        return _padded(whole[self.world.rank * length :][:length], length).clone()
+
+    def _gathered(self, name: str, part: Tensor, purpose: str) -> Tensor:
+        return self.world.gather(part.detach(), purpose).flatten(0, 1)[: self._lengths[name]]
+
+    def whole(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, part in tensors:
+            yield name, self._gathered(name, part, "checkpoint") if name in self._lengths else part
+
+    def _announce_pass(self, *_: Any) -> None:
+        if torch.is_grad_enabled():
+            self.world.any(True)
+            self._rounds += 1
+
+    def _reduce_after_backward(self, prefix: str, _: Any, inputs: tuple[Any, ...]) -> None:
+        """A layer's input gets its gradient last, so no rank holds more than one layer's whole gradients."""
+
+        def reduce(_: Tensor) -> None:
+            # Recomputation runs this hook's registration twice.
+            if self.model.get_parameter(f"{prefix}self_attn.o_proj.weight").grad is not None:
+                self._reduce(prefix)
+
+        if inputs[0].requires_grad:
+            inputs[0].register_hook(reduce)
+
+    def _reduce(self, *prefixes: str) -> None:
+        for name in (name for name in self._lengths if name.startswith(prefixes)):
+            stand_in, shard = self.model.get_parameter(name), self.parameters[name]
+            whole = shard.new_zeros(stand_in.shape) if stand_in.grad is None else stand_in.grad.contiguous()
+            stand_in.grad = None
+            part = self.world.sum_and_scatter(_padded(whole, len(shard) * self.world.size), "gradients")
+            shard.grad = part if shard.grad is None else shard.grad.add_(part)
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        self._rounds = 0
+        yield
+        # A rank with fewer micro-batches than another, or with none, adds zeros until all are done.
+        while self.world.any(False):
+            self._rounds += 1
+            for index in reversed(range(len(self.model.layers))):
+                self._reduce(f"layers.{index}.")
+        if self._rounds:
+            self._reduce("embed_tokens.", "lm_head.")
+            vectors = [p for name, p in self.parameters.items() if name not in self._lengths]
+            flat = torch.cat([torch.zeros_like(p) if p.grad is None else p.grad for p in vectors])
+            parts = self.world.sum(flat, "gradients").split(list(map(len, vectors)))
+            for vector, gradient in zip(vectors, parts, strict=True):
+                vector.grad = gradient.clone()
+
+    def gradient_norm(self) -> Tensor | None:
+        if not self._rounds:
+            return None
+        counted = [
+            p.grad for name, p in self.parameters.items() if name in self._lengths or self.world.is_writer
+        ]
+        squared = (
+            torch.nn.utils.get_total_norm([grad for grad in counted if grad is not None]).double().square()
+        )
+        return self.world.sum(squared.view(1), "control")[0].sqrt().float()
+
+    @torch.no_grad()
+    def sync(self, learner_only: bool = False) -> Tensor:
+        matrices = [name for name in self._lengths if self.parameters[name].dim() == 2]
+        own = torch.cat([outer_amax(self.parameters[name], "tensor") for name in matrices])
+        maxima = dict(zip(matrices, self.world.gather(own, "sync").amax(0).split(1), strict=True))
+        models = [self.model] if learner_only else dict.fromkeys([self.sampler_model, self.model])
+        changed = [self._sync_model(model, maxima) for model in models]
+        return changed[0]
+
+    def _sync_model(self, model: Decoder, maxima: dict[str, Tensor]) -> Tensor:
+        changed, codes = torch.zeros((), dtype=torch.float64, device=model.device), 0
+        for module, layer in model.quantized_layers():
+            name, held = f"{module}.weight", layer.quantized_weight()
+            fresh = self._quantize_and_gather(name, layer, maxima.get(name))
+            if layer.recipe.weight.format == "nvfp4" and held.codes is not None and fresh.codes is not None:
+                changed += count_changed_codes(held.codes, fresh.codes)
+                codes += 2 * held.codes.numel()
+            # In place, so that captured CUDA graphs stay valid.
+            for target, source in zip(held, fresh, strict=True):
+                if target is not None and source is not None and not target.is_meta:
+                    target.copy_(source)
+            if model is self.model and layer.recipe.dgrad_weight.source == "original":
+                layer.weight.copy_(self._gathered(name, self.parameters[name].bfloat16(), "sync"))
+        model.version += 1
+        return changed / max(codes, 1)
+
+    def _quantize_and_gather(self, name: str, layer: QuantizedLayer, amax: Tensor | None) -> Quantized:
+        operand, backend, held = layer.recipe.weight, self.model.backend, layer.quantized_weight()
+        amax = amax if operand.has_outer_scale and operand.outer == "tensor" else None
+        part = backend.quantize(self.parameters[name].detach(), operand, pack=True, amax=amax)
+        scale, maximum = (
+            outer if outer is None or amax is not None else self._gathered(name, outer, "sync")
+            for outer in (part.scale, part.amax)
+        )
+        if part.codes is None or part.block_scales is None:
+            values = part.expanded.to(E4M3) if operand.format == "fp8" else part.expanded
+            return Quantized(self._gathered(name, values, "sync"), scale, amax=maximum)
+        codes, block_scales = (
+            self._gathered(name, packed, "sync") for packed in (part.codes, part.block_scales)
+        )
+        whole = Quantized(held.expanded.to("meta"), scale, codes, block_scales, maximum)
+        return whole._replace(values=backend.expand(whole)) if held.is_expanded else whole

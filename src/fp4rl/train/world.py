@@ -1,0 +1,122 @@
+"""The processes that train together, and everything that they send each other."""
+
+import contextlib
+import datetime
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fp4rl.errors import Fp4rlError, UsageError
+
+
+class RankError(Fp4rlError):
+    """Another rank has died, or does not answer."""
+
+
+def is_launched_by_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
+
+
+def rank_device(name: str) -> str:
+    """Under torchrun, each rank takes the card of its place on the machine."""
+    wants_a_card = name == "cuda" or (name == "auto" and torch.cuda.is_available())
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if wants_a_card and is_launched_by_torchrun() else name
+
+
+class World:
+    """Without torchrun it is one process, which sends nothing."""
+
+    def __init__(self, device: torch.device, timeout: float | None = None) -> None:
+        """With a `timeout` in seconds, joins torchrun's group if there is one."""
+        self.device, self.is_distributed = device, timeout is not None and is_launched_by_torchrun()
+        self.sent: Counter[str] = Counter()
+        """Bytes by purpose: the size of each collective's whole result, or whole input if that is larger."""
+        if self.is_distributed and not dist.is_initialized():
+            is_gpu = device.type == "cuda"
+            dist.init_process_group(
+                "nccl" if is_gpu else "gloo",
+                timeout=datetime.timedelta(seconds=timeout or 0),
+                device_id=device if is_gpu else None,
+            )
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.is_distributed else (0, 1)
+
+    @property
+    def is_writer(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int, unit: int = 1) -> range:
+        """This rank's run of `count` items, in whole units. It may be empty."""
+        units = -(-count // unit)
+        start, end = (min(-(-units * rank // self.size) * unit, count) for rank in (self.rank, self.rank + 1))
+        return range(start, end)
+
+    @contextlib.contextmanager
+    def _sending(self, purpose: str, tensor: Tensor) -> Iterator[None]:
+        self.sent[purpose] += tensor.nbytes
+        try:
+            yield
+        except RuntimeError as error:
+            raise RankError(
+                f"rank {self.rank} stops, because another rank has died or did not answer within --rank-timeout. "
+                "Start the run again with --resume."
+            ) from error
+
+    def sum(self, tensor: Tensor, purpose: str) -> Tensor:
+        """In place."""
+        if self.is_distributed:
+            with self._sending(purpose, tensor):
+                dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        if not self.is_distributed:
+            return flag
+        return bool(self.sum(torch.tensor([int(flag)], device=self.device), "control"))
+
+    def gather(self, part: Tensor, purpose: str) -> Tensor:
+        """[ranks, *part.shape]. Sent as bytes, which every backend takes."""
+        whole = part.new_empty(self.size, *part.shape)
+        with self._sending(purpose, whole):
+            dist.all_gather_into_tensor(
+                whole.view(-1).view(torch.uint8), part.contiguous().view(-1).view(torch.uint8)
+            )
+        return whole
+
+    def sum_and_scatter(self, whole: Tensor, purpose: str) -> Tensor:
+        """This rank's part of the sum of everyone's `whole`, whose length divides among the ranks."""
+        part = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
+        with self._sending(purpose, whole):
+            dist.reduce_scatter_tensor(part, whole)
+        return part
+
+    def gather_bytes(self, data: bytes, purpose: str) -> list[bytes]:
+        lengths = self.gather(torch.tensor([len(data)], device=self.device), "control").flatten().tolist()
+        padded = torch.frombuffer(bytearray(data.ljust(max(*lengths, 1))), dtype=torch.uint8).to(self.device)
+        rows = self.gather(padded, purpose).cpu().numpy()
+        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    def each(self, work: Callable[[], Any], failure: type[Fp4rlError] = UsageError) -> list[Any]:
+        """Every rank's result, sent as JSON. If one rank raises `failure`, all do."""
+        if not self.is_distributed:
+            return [work()]
+        try:
+            outcome = {"result": work()}
+        except failure as error:
+            outcome = {"error": str(error)}
+        outcomes = list(
+            map(json.loads, self.gather_bytes(json.dumps(outcome, default=str).encode(), "control"))
+        )
+        for other in outcomes:
+            if "error" in other:
+                raise failure(other["error"])
+        return [other["result"] for other in outcomes]
+
+    def close(self) -> None:
+        if self.is_distributed and dist.is_initialized():
+            dist.destroy_process_group()
