@@ -63,3 +63,40 @@ def tiny_model(tmp_path_factory):
     )
     list(WarmStart(config).run())
     return out
+
+
+@pytest.fixture
+def make(tiny_model, tmp_path):
+    """Makes a Trainer for a few tiny steps. Its messages are kept in `.messages`."""
+    from fp4rl.train import TrainConfig, Trainer
+
+    def make(out="run", **settings):
+        defaults = {
+            "model": str(tiny_model),
+            "data": "arithmetic:0-9",
+            "reward": "tests.support.rewards:varied",
+            "device": "cpu",
+        }
+        defaults |= {
+            "steps": 2,
+            "prompts_per_step": 4,
+            "group_size": 4,
+            "max_new_tokens": 4,
+            "lr": 1e-3,
+            "save_rollouts": True,
+        }
+        messages = []
+        trainer = Trainer(TrainConfig(out=str(tmp_path / out), **defaults | settings), messages.append)
+        trainer.messages = messages
+        return trainer
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_moe(tmp_path_factory):
+    """A folder with a random mixture of six experts, saved by transformers."""
+    from tests.support.models import save_with_tokenizer, transformers_model
+
+    torch.manual_seed(0)
+    return save_with_tokenizer(transformers_model("qwen3-moe"), tmp_path_factory.mktemp("moe"))

@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from fp4rl.cli import main
 from fp4rl.cli.terminal import say
 from fp4rl.experiments.demo import reward_gain
 from fp4rl.recipes import recipe_names
 from fp4rl.runs import RunFolder
+from tests.support.commands import status
 
 SMALL = [
     "--steps",
@@ -26,13 +26,6 @@ SMALL = [
 ]
 
 
-def status(*arguments):
-    try:
-        return main(list(map(str, arguments)))
-    except SystemExit as stop:
-        return stop.code
-
-
 def test_the_demo_learns_offline_with_a_zero_gap(tmp_path):
     command = [sys.executable, "-m", "fp4rl", "demo", "--out", tmp_path / "demo"]
     done = subprocess.run(
@@ -46,6 +39,7 @@ def test_the_demo_learns_offline_with_a_zero_gap(tmp_path):
         words in done.stdout
         for words in ("Backend: reference", "emulated", "% of", "First prompt: 'What is", "step  300")
     )
+    assert "Reward by step" in (tmp_path / "demo" / "report.html").read_text()
     rows = list(RunFolder(tmp_path / "demo").rows("metrics.jsonl"))
     first, last = reward_gain(rows)
     assert last - first >= 0.2

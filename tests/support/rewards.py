@@ -1,5 +1,7 @@
 """Reward functions, as a user would write them."""
 
+import os
+import signal
 import time
 
 
@@ -17,3 +19,14 @@ def fails_on_the_third_step(completion_ids, trainer_state):
 
 def hangs(completions):
     time.sleep(60)
+
+
+def only_for_small_sums(completion_ids, label):
+    """Most groups have no signal, so ranks have different amounts to learn from."""
+    return [float(sum(ids) % 7) * (int(total) < 8) for ids, total in zip(completion_ids, label, strict=True)]
+
+
+def kills_the_second_rank(completion_ids, trainer_state):
+    if os.environ.get("DOOMED_RANK") == os.environ.get("RANK", "") and trainer_state.global_step == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return varied(completion_ids)

@@ -5,18 +5,16 @@ import signal
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from fp4rl.errors import Fp4rlError, UsageError
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import RewardError
-from fp4rl.train import TrainConfig, Trainer
 from fp4rl.train.masters import MasterWeights
 from fp4rl.train.optimizer import MOMENTS, Optimizer, OptimizerSettings
 from tests.support.compare import assert_same
 from tests.support.models import random_decoder
+from tests.support.runs import REWARDS, stored, weights
 
-REWARDS = "tests.support.rewards"
 PUBLIC_METRICS = {
     "step",
     "reward",
@@ -28,44 +26,6 @@ PUBLIC_METRICS = {
     "response_length",
 }
 PUBLIC_METRICS |= {"time_rollout", "time_reward", "time_update", "time_sync", "time_step"}
-
-
-@pytest.fixture
-def make(tiny_model, tmp_path):
-    def make(out="run", **settings):
-        defaults = {
-            "model": str(tiny_model),
-            "data": "arithmetic:0-9",
-            "reward": f"{REWARDS}:varied",
-            "device": "cpu",
-        }
-        defaults |= {
-            "steps": 2,
-            "prompts_per_step": 4,
-            "group_size": 4,
-            "max_new_tokens": 4,
-            "lr": 1e-3,
-            "save_rollouts": True,
-        }
-        messages = []
-        trainer = Trainer(TrainConfig(out=str(tmp_path / out), **defaults | settings), messages.append)
-        trainer.messages = messages
-        return trainer
-
-    return make
-
-
-def weights(trainer):
-    return torch.cat([parameter.detach().flatten() for parameter in trainer.engine.model.parameters()])
-
-
-def stored(run):
-    rows = [
-        {k: v for k, v in row.items() if not k.startswith(("time", "peak"))}
-        for row in run.rows("metrics.jsonl")
-    ]
-    tensors = load_file(run.model / "model.safetensors")
-    return rows, list(run.rows("rollouts.jsonl")), {name: tensor.tolist() for name, tensor in tensors.items()}
 
 
 def test_a_run_writes_its_records(make, device):

@@ -10,6 +10,7 @@ import numpy as np
 
 from fp4rl.diagnostics.logprob_files import Rollout
 from fp4rl.objectives.statistics import Floats, GapStatistics, padded_tokens
+from fp4rl.objectives.triage import TAIL_GAP
 
 PROBABILITY_EDGES = (0.0, 0.001, 0.01, 0.1, 0.3, 0.6, 0.9, 0.99, 1.0)
 SHIFTS = (-2, -1, 1, 2)
@@ -41,13 +42,13 @@ class Sums:
         return float(self.total.sum() / max(self.count.sum(), 1))
 
     @property
+    def deviation(self) -> float:
+        return float(np.sqrt(max(self.squares.sum() / max(self.count.sum(), 1) - self.mean**2, 0)))
+
+    @property
     def standard_error(self) -> float:
         count = self.count.sum()
-        return (
-            float(np.sqrt(max(self.squares.sum() / count - self.mean**2, 0) / (count - 1)))
-            if count > 1
-            else np.inf
-        )
+        return float(self.deviation / np.sqrt(count - 1)) if count > 1 else np.inf
 
 
 def _batches(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
@@ -81,6 +82,8 @@ class Evidence:
         self.certain_in_sampler_only = 0
         self.above, self.below = 0, 0
         self.size_by_step: dict[int, Sums] = defaultdict(Sums)
+        """Of the logarithm of each response's mean, so that no single response decides."""
+        self.size_without_outliers = Sums()
         self.lags: dict[int, int] = defaultdict(int)
         self.has_advantages = False
         self.worst: list[Rollout] = []
@@ -106,7 +109,7 @@ class Evidence:
             if rollout.step is not None and (
                 rollout.step in self.size_by_step or len(self.size_by_step) < _MOST_STEPS
             ):
-                self.size_by_step[rollout.step].add(np.array([mean]))
+                self.size_by_step[rollout.step].add(np.log([mean + 1e-4]))
             if rollout.lag is not None:
                 self.lags[rollout.lag] += 1
         candidates = [
@@ -144,6 +147,7 @@ class Evidence:
         confident = (np.minimum(learner, sampler) > _CONFIDENT) & (np.maximum(learner, sampler) < _CERTAIN)
         self.sharpness.add(np.log(np.expm1(learner[confident]) / np.expm1(sampler[confident])))
         self.certain_in_sampler_only += int(((sampler > -1e-7) & (learner < -5e-3)).sum())
+        self.size_without_outliers.add(np.abs(learner - sampler)[learner - sampler >= TAIL_GAP])
         self.above += int((learner > sampler).sum())
         self.below += int((learner < sampler).sum())
 

@@ -23,6 +23,8 @@ USUAL_GAP: dict[str, float] = {
 
 LEAST_TOKENS = 200
 _LEAST_RESPONSES = 4
+# The least mean sharpness that counts, and how widely rounding alone scatters it.
+_SHARPNESS_LIMITS = {"bf16": (0.05, 0.15), "w4a16": (0.05, 0.15), "w4a4": (0.2, 1.0), "mixed": (0.6, 1.3)}
 
 
 class Finding(NamedTuple):
@@ -65,9 +67,13 @@ def _top_p(evidence: Evidence) -> Finding | None:
 
 def _temperature(evidence: Evidence, precision: Precision) -> Finding | None:
     sharpness = evidence.sharpness
-    least = 0.05 if precision == "bf16" or evidence.size_by_position.mean < USUAL_GAP["w4a16"] else 0.2
-    least = 0.6 if precision == "mixed" else least
+    least, noise = _SHARPNESS_LIMITS.get(precision, _SHARPNESS_LIMITS["w4a4"])
+    if evidence.size_by_position.mean < USUAL_GAP["w4a16"]:
+        least = _SHARPNESS_LIMITS["bf16"][0]
     if sharpness.count[0] < 20 or abs(sharpness.mean) < max(least, 4 * sharpness.standard_error):
+        return None
+    # A temperature sharpens every token. Other weights sharpen some and flatten others.
+    if sharpness.deviation > math.hypot(0.8 * sharpness.mean, noise):
         return None
     sharper, flatter = ("sampler", "learner") if sharpness.mean > 0 else ("learner", "sampler")
     message = (
@@ -116,14 +122,14 @@ def _growing(evidence: Evidence) -> Finding | None:
         return None
     tenth = max(len(steps) // 10, 1)
     early, late = ([evidence.size_by_step[step] for step in part] for part in (steps[:tenth], steps[-tenth:]))
-    before, after = (float(np.mean([sums.mean for sums in part])) for part in (early, late))
+    before, after = (math.exp(np.mean([sums.mean for sums in part])) for part in (early, late))
     error = math.hypot(*(sums.standard_error for sums in early + late)) / tenth
-    if after < max(2 * before, before + 0.02, before + 4 * error):
+    if after < max(2 * before, before + 0.02) or math.log(after / before) < 4 * error:
         return None
     return Finding(
         "stale",
-        f"The mean |gap| grows from {before:.3g} at step {steps[0]} to {after:.3g} at step {steps[-1]}, as when "
-        "the sampler keeps old weights. Log-probs alone cannot tell that from a run that is drifting towards collapse: "
+        f"A typical response's |gap| grows from {before:.3g} at step {steps[0]} to {after:.3g} at step {steps[-1]}, "
+        "as when the sampler keeps old weights. Log-probs alone cannot tell that from a drift towards collapse: "
         "compare the two sides' weights, as `fp4rl align --sampler-model` does.",
         ("collapse",),
     )
@@ -145,7 +151,8 @@ def _too_large(evidence: Evidence, precision: Precision) -> Finding | None:
 
 def _outliers(evidence: Evidence, precision: Precision) -> Finding | None:
     deep, tokens = evidence.statistics.sums["deep"], evidence.statistics.sums["tokens"]
-    if deep < max(3, (0.01 if precision == "mixed" else 0.002) * tokens):
+    explains_the_gap = evidence.size_without_outliers.mean <= USUAL_GAP[precision]
+    if deep < max(5, (0.01 if precision == "mixed" else 0.003) * tokens) or not explains_the_gap:
         return None
     return Finding(
         "outliers",

@@ -95,8 +95,12 @@ class Suite:
             config.seed,
             config.grader == "dapo",
         )
+        # All sets at once, so that the batch stays full while one set's last responses end.
+        everything = [prompt for prompts in self.prompts.values() for prompt in prompts]
+        whole, start = evaluate(sampler, self.tokenizer, everything, *settings, progress), 0
         for name, prompts in self.prompts.items():
-            yield name, evaluate(sampler, self.tokenizer, prompts, *settings, progress)
+            part = slice(start, start := start + len(prompts) * config.samples)
+            yield name, Evaluation(whole.attempts[part], whole.grades[part], config.samples)
 
 
 def mean_across_sets(summaries: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class ReferenceBackend:
 
     def __init__(self, exact: bool = True) -> None:
         self.exact = exact
-        self._product_dtype = torch.float64 if exact else torch.float32
+        self._product_dtype = torch.float64 if exact else products.FASTEST_PRECISION
         self._attention_dtype = torch.float64 if exact else torch.bfloat16
 
     def arithmetic(self, recipe: Recipe) -> str:

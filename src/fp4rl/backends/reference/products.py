@@ -9,10 +9,20 @@ from fp4rl.backends.reference.quantizers import expand
 # A weight is widened in pieces of this many elements, which stay in a CPU's cache until they are used.
 _PIECE = 1 << 19
 # With these instructions a BF16 product is five times faster than FP32; without, many times slower.
-_CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
+FASTEST_PRECISION = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def _bf16_sums(left: Tensor, right: Tensor) -> Tensor:
+    """The library adds in FP32 but returns BF16, so a second product recovers what that rounding lost."""
+    with torch.autocast("cpu", enabled=False):
+        rounded = left @ right.T
+        return rounded.float().add_(torch.addmm(rounded, left, right.T, beta=-1))
 
 
 def _sums(left: Tensor, right: Tensor, precision: torch.dtype) -> Tensor:
+    if precision == torch.bfloat16:
+        usable = left.is_cpu and left.dtype == right.dtype == precision and left.numel()
+        return _bf16_sums(left, right) if usable else _sums(left, right, torch.float32)
     left = left.to(precision)
     rows = max(_PIECE // max(right.shape[1], 1), 1) if right.is_contiguous() else len(right)
     sums = left.new_empty(len(left), len(right), dtype=torch.float32)
@@ -66,6 +76,14 @@ def matmul(
     precision: torch.dtype,
 ) -> Tensor:
     weight = Quantized(expand(weight), weight.scale)
+    is_plain = dispatch is None and bias is None and x.scale is None and weight.scale is None
+    if (
+        is_plain
+        and x.expanded.is_cpu
+        and precision == dtype == x.expanded.dtype == weight.expanded.dtype == torch.bfloat16
+    ):
+        with torch.autocast("cpu", enabled=False):
+            return x.expanded @ weight.expanded.T
     out = _dense(x, weight, precision) if dispatch is None else _by_expert(x, weight, dispatch, precision)
     if bias is not None:
         out += bias.to(dtype)
@@ -76,10 +94,8 @@ def input_gradient(
     gradient: Quantized, weight: Quantized, dtype: torch.dtype, counts: Tensor | None
 ) -> Tensor:
     is_plain = counts is None and gradient.scale is None and weight.scale is None and dtype == torch.bfloat16
-    if is_plain and _CPU_HAS_BF16 and gradient.expanded.is_cpu:
-        with torch.autocast("cpu", enabled=False):
-            return gradient.expanded @ weight.expanded.T
-    return matmul(gradient, weight, dtype, None, None if counts is None else Dispatch(counts), torch.float32)
+    precision = FASTEST_PRECISION if is_plain else torch.float32
+    return matmul(gradient, weight, dtype, None, None if counts is None else Dispatch(counts), precision)
 
 
 def weight_gradient(gradient: Quantized, x: Quantized, counts: Tensor | None, into: Tensor | None) -> Tensor:

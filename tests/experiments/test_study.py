@@ -1,0 +1,108 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from fp4rl.cli.options import file_settings
+from fp4rl.experiments.study import read_plan
+from fp4rl.experiments.study.summary import outcome
+from fp4rl.train import TrainConfig
+from tests.support.commands import results, status
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+PLAN = {
+    "seeds": [0, 1],
+    "warmstart": {
+        "data": "arithmetic:0-4",
+        "layers": 1,
+        "width": 64,
+        "steps": 20,
+        "lr": 3e-3,
+        "device": "cpu",
+    },
+    "base": {
+        "steps": 3,
+        "prompts_per_step": 4,
+        "group_size": 4,
+        "max_new_tokens": 4,
+        "lr": 1e-3,
+        "device": "cpu",
+    },
+    "arms": {"bf16": {"recipe": "bf16"}, "mixed": {"recipe": "bf16", "sampler_recipe": "nvfp4"}},
+}
+
+
+def written(folder, **changes):
+    (folder / "study.yaml").write_text(yaml.safe_dump(PLAN | changes))
+    return folder / "study.yaml"
+
+
+def test_results_from_two_places_merge_and_are_not_made_again(tmp_path, capsys):
+    plan, here, there = written(tmp_path), tmp_path / "here", tmp_path / "there"
+    assert status("study", plan, "--out", here, "--seeds", 0) == 0
+    assert (
+        status(
+            "study", plan, "--out", there, "--seeds", 1, "--model", here / "warmstart", "--no-keep-weights"
+        )
+        == 0
+    )
+    summary = results(tmp_path, "study", plan, "--out", here, "--merge", there)
+    assert "4 runs are finished, and 0 will be made" in capsys.readouterr().out
+    assert (
+        not (here / "runs" / "bf16-seed1").exists() and not (there / "runs" / "bf16-seed1" / "model").exists()
+    )
+    bf16, mixed = summary["arms"]
+    rewards = [run["final_reward"] for run in mixed["runs"]]
+    assert mixed["final_reward"] == pytest.approx({"mean": np.mean(rewards), "sd": np.std(rewards, ddof=1)})
+    assert (
+        bf16["gap_mean_abs"]["mean"] == 0 < mixed["gap_mean_abs"]["mean"] and summary["measures"] == "recall"
+    )
+    assert "quantized_after" in bf16 and "quantized_after" not in mixed and bf16["own"]["mean"] > 0
+    assert (here / "summary.png").read_bytes().startswith(b"\x89PNG") and "| mixed | 2 |" in (
+        here / "summary.md"
+    ).read_text()
+
+    assert status("study", written(tmp_path, base=PLAN["base"] | {"lr": 1}), "--out", here) == 2
+    assert "another lr" in capsys.readouterr().err
+    plan = written(tmp_path, seeds=[2], warmstart=PLAN["warmstart"] | {"seed": 1})
+    assert status("study", plan, "--out", tmp_path / "other", "--arms", "bf16") == 0
+    assert status("study", plan, "--out", here, "--merge", tmp_path / "other") == 2
+    assert "start_hash" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"arms": {"../up": {}}},
+        {"arms": {"a": {"lrr": 1}}},
+        {"arms": {"a": {"seed": 1}}},
+        {"seeds": [1, 1]},
+        {"arm": 1},
+    ],
+)
+def test_a_bad_plan_is_refused_before_any_work(tmp_path, changes):
+    assert status("study", written(tmp_path, **changes), "--out", tmp_path / "out") == 2
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_rise_and_fall_is_a_decline_and_noise_is_not():
+    noise = np.random.default_rng(0).normal(0, 0.05, 1000)
+    assert outcome(np.linspace(0.2, 0.6, 1000) + noise).decline_step is None
+    fallen = outcome(np.interp(np.arange(1000), [0, 500, 1000], [0.2, 0.6, 0.1]) + noise)
+    assert 550 < fallen.decline_step < 700 and fallen.peak_reward > 0.55 > 0.2 > fallen.final_reward
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("study-*.yaml")), ids=lambda path: path.stem)
+def test_the_shipped_studies_are_valid(path):
+    plan = read_plan(str(path), data="problems.jsonl")
+    assert "bf16" in plan.arms and len({arm.reduction for arm in plan.arms.values()}) == 1
+
+
+@pytest.mark.parametrize(("name", "steps"), [("qwen3-4b", 600), ("qwen3-30b-a3b", 1700)])
+def test_the_published_experiments_are_valid_and_marked_as_not_run(name, steps):
+    path = CONFIGS / f"triage-{name}.yaml"
+    config = TrainConfig(**file_settings(TrainConfig, ["--config", str(path)]))
+    assert (config.steps, config.prompts_per_step, config.group_size, config.lr) == (steps, 16, 16, 1e-6)
+    assert config.recipes()[0].bf16_attention and config.routing_replay == ("a3b" in name)
+    assert config.correction == "triage" and not config.exact and "Not run at this size" in path.read_text()

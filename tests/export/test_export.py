@@ -1,0 +1,248 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fp4rl.errors import UsageError
+from fp4rl.export import ExportConfig, export_model
+from fp4rl.export.calibration import calibrate
+from fp4rl.export.layouts import write_layout
+from fp4rl.formats import quantize_nvfp4
+from fp4rl.learner import Learner
+from fp4rl.models import load_model
+from fp4rl.models.checkpoint import split_parameters, stored_recipe
+from fp4rl.models.nvfp4_files import DIALECTS, StoredWeight
+from tests.support.commands import results, status
+from tests.support.models import CPU, random_decoder, save_with_tokenizer, transformers_model
+from tests.support.responses import sample
+
+BLOCK = torch.tensor([[0.5, 1, 0, 1.5, 2, 3, 4, 6, -0.5, -1, 0, -1.5, -2, -3, -4, -6]])
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def exported(architecture="qwen3", recipe="nvfp4", form="compressed-tensors"):
+        """The model as the sampler holds it, the export's folder, and its record."""
+        source = save_with_tokenizer(transformers_model(architecture), tmp_path / "source")
+        sizes = {"prompts": 8, "max_new_tokens": 8, "data": "arithmetic", "device": "cpu"}
+        config = ExportConfig(
+            model=str(source), out=str(tmp_path / "out"), format=form, recipe=recipe, **sizes
+        )
+        return load_model(source, recipe, CPU), tmp_path / "out", export_model(config)
+
+    return exported
+
+
+def sampler_weights(model):
+    """In BF16, under the checkpoint's names."""
+    decoded = {f"{n}.weight": model.backend.dequantize(layer.synced) for n, layer in model.quantized_layers()}
+    return dict(split_parameters(model.config, decoded.items()))
+
+
+def test_one_block_by_hand_in_both_dialects():
+    quantized = quantize_nvfp4(BLOCK)
+    weight = StoredWeight(quantized.codes, quantized.scales, quantized.amax / quantized.peak)
+    ours, theirs = (dict(dialect.tensors("w", weight, None)) for dialect in DIALECTS.values())
+    assert ours["w.weight_packed"][0, 0] == theirs["w.weight"][0, 0] == 0x21
+    assert ours["w.weight_scale"].float() == 448
+    assert ours["w.weight_global_scale"].tolist() == [448]
+    assert theirs["w.weight_scale_2"] == torch.tensor(1 / 448) and theirs["w.weight_scale_2"].shape == ()
+    assert torch.equal(weight.decoded().bfloat16(), BLOCK.bfloat16())
+
+
+@pytest.mark.parametrize("form", DIALECTS)
+@pytest.mark.parametrize("architecture", ["llama3-tied", "qwen2", "qwen3-moe-mixed", "granite-moe"])
+def test_weights_alone_convert_without_error(exported, architecture, form):
+    model, out, record = exported(architecture, "nvfp4-w4a16", form)
+    torch.testing.assert_close(
+        sampler_weights(load_model(out, stored_recipe(out), CPU, trainable=False)),
+        sampler_weights(model),
+        rtol=0,
+        atol=0,
+    )
+    # A reciprocal outer scale can move the last bit of an FP32 product, and so flip a rare BF16 rounding.
+    assert record["gap_max_abs"] <= (0 if form == "modelopt" else 0.05)
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-w4a16", "nvfp4-hopper", "nvfp4-4over6"])
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+def test_compressed_tensors_decodes_the_samplers_weights(exported, architecture, recipe):
+    compressed_tensors = pytest.importorskip("compressed_tensors")
+    model, out, _ = exported(architecture, recipe)
+    stated = json.loads((out / "config.json").read_text())["quantization_config"]
+    scheme = compressed_tensors.QuantizationConfig.model_validate(stated).config_groups["group_0"]
+    reader = compressed_tensors.BaseCompressor.get_value_from_registry(stated["format"])
+    tensors, wanted = load_file(out / "model.safetensors"), sampler_weights(model)
+    modules = [name.removesuffix(".weight_packed") for name in tensors if name.endswith("weight_packed")]
+    assert len(modules) == (14 if architecture == "qwen3" else 44)
+    for module in modules:
+        state = {
+            key: tensors[f"{module}.{key}"]
+            for key in ("weight_packed", "weight_scale", "weight_global_scale")
+        }
+        assert torch.equal(reader.decompress(state, scheme)["weight"].bfloat16(), wanted[f"{module}.weight"])
+        assert state["weight_scale"].float().min() >= 2**-6
+    for kind in ["weight"] + ["input"] * (recipe != "nvfp4-w4a16"):
+        assert (
+            len({float(tensors[f"model.layers.0.self_attn.{x}_proj.{kind}_global_scale"]) for x in "qkv"})
+            == 1
+        )
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+def test_modelopt_decodes_the_samplers_weights(exported, architecture):
+    NVFP4QTensor = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
+    model, out, _ = exported(architecture, "nvfp4-hopper", "modelopt")
+    tensors, wanted = load_file(out / "model.safetensors"), sampler_weights(model)
+    modules = [name.removesuffix(".input_scale") for name in tensors if name.endswith("input_scale")]
+    assert len(modules) == (14 if architecture == "qwen3" else 44)
+    for module in modules:
+        weight = wanted[f"{module}.weight"]
+        scales = {
+            "scale": tensors[f"{module}.weight_scale"],
+            "double_scale": tensors[f"{module}.weight_scale_2"],
+        }
+        packed = NVFP4QTensor(weight.shape, torch.float32, tensors[f"{module}.weight"])
+        assert torch.equal(packed.dequantize(block_sizes={-1: 16}, **scales).bfloat16(), weight)
+    inner = json.loads((out / "hf_quant_config.json").read_text())["quantization"]
+    assert inner.keys() == {"quant_algo", "group_size", "kv_cache_quant_algo", "exclude_modules"}
+    assert ("model.layers.0.mlp.gate" in inner["exclude_modules"]) == (architecture == "qwen3-moe")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "form"),
+    [("qwen3", "compressed-tensors"), ("qwen3-moe", "compressed-tensors"), ("granite-moe", "bf16")],
+)
+def test_transformers_loads_the_samplers_weights(exported, tmp_path, architecture, form):
+    pytest.importorskip("compressed_tensors")
+    from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+
+    model, out, _ = exported(architecture, form=form)
+    options = {} if form == "bf16" else {"quantization_config": CompressedTensorsConfig(dequantize=True)}
+    theirs = AutoModelForCausalLM.from_pretrained(out, **options).state_dict()
+    for name, layer in model.quantized_layers():
+        if name.endswith("down_proj"):
+            (key,) = (key for key in theirs if name.rsplit(".", 2)[0] in key and "down_proj" in key)
+            assert torch.equal(theirs[key], model.backend.dequantize(layer.synced))
+    assert torch.equal(
+        theirs["model.layers.1.self_attn.k_proj.weight"],
+        sampler_weights(model)["model.layers.1.self_attn.k_proj.weight"],
+    )
+    assert AutoTokenizer.from_pretrained(out).chat_template
+
+
+def test_transformers_quantizes_inputs_as_we_do_with_static_scales(exported):
+    pytest.importorskip("compressed_tensors")
+    from transformers import AutoModelForCausalLM
+
+    _, out, record = exported()
+    static = load_model(out, stored_recipe(out), CPU, trainable=False, static_scales=True)
+    theirs, seen = AutoModelForCausalLM.from_pretrained(out), {}
+    responses = sample(static, [(5, 6, 7)], 8, 40, 1.0, stop_ids=())
+    ids = torch.tensor([[5, 6, 7, *response.token_ids] for response in responses])
+    theirs.model.layers[1].mlp.down_proj.register_forward_pre_hook(
+        lambda _, x: seen.update(x=x[0].flatten(0, 1))
+    )
+    theirs.model.layers[1].mlp.down_proj.register_forward_hook(lambda _, x, y: seen.update(y=y.flatten(0, 1)))
+    with torch.no_grad():
+        scored = theirs(ids).logits[:, 2:-1].float().log_softmax(-1).gather(2, ids[:, 3:, None])[..., 0]
+        others = [load_model(out, recipe, CPU, trainable=False) for recipe in ("nvfp4", "nvfp4-w4a16")]
+        layers = [model.layers[1].mlp.down_proj for model in (static, *others)]
+        errors = [
+            float((q.project(q.quantize_input(seen["x"])) - seen["y"]).norm() / seen["y"].norm())
+            for q in layers
+        ]
+    gaps = [
+        float((Learner(model).run(responses).logprobs - scored).abs().mean()) for model in (static, *others)
+    ]
+    # Their quantizer works in BF16, which moves up to 2% of the codes, and later layers magnify that.
+    assert errors[0] < 0.6 * min(errors[1:]) and gaps[0] < min(gaps[1:]), (errors, gaps)
+    assert record["gap_mean_abs"] > 0
+
+
+def test_we_load_what_compressed_tensors_wrote(tmp_path):
+    compressed_tensors = pytest.importorskip("compressed_tensors")
+    from compressed_tensors import quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    theirs = transformers_model("qwen3")
+    scheme = quantization.preset_name_to_scheme("NVFP4", ["Linear"])
+    config = quantization.QuantizationConfig(
+        config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*1.mlp.down_proj"]
+    )
+    quantization.apply_quantization_config(theirs, config)
+    wanted = {}
+    for name, module in theirs.named_modules():
+        if hasattr(module, "weight_global_scale"):
+            weight, blocks = module.weight.data, module.weight.data.unflatten(1, (-1, 16))
+            outer = module.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+            scales, zeros = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme.weights, outer)
+            module.weight_scale.data, module.input_global_scale.data = scales, torch.tensor([100.0])
+            wanted[f"{name}.weight"] = quantization.fake_quantize(
+                weight, scales, zeros, scheme.weights, global_scale=outer
+            )
+    compressor = compressed_tensors.ModelCompressor.from_pretrained_model(
+        theirs, quantization_format="nvfp4-pack-quantized"
+    )
+    compressor.compress_model(theirs)
+    compressor.update_config(save_with_tokenizer(theirs, tmp_path))
+    assert "model.layers.0.mlp.up_proj.weight_packed" in load_file(tmp_path / "model.safetensors")
+    model = load_model(tmp_path, stored_recipe(tmp_path), CPU, trainable=False, static_scales=True)
+    assert len(wanted) == 13 and model.layers[1].mlp.down_proj.recipe.name == "bf16"
+    assert all(
+        torch.equal(sampler_weights(model)[name], weight.bfloat16()) for name, weight in wanted.items()
+    )
+    assert float(model.layers[0].mlp.down_proj.static_amax) == pytest.approx(26.88)
+    assert results(tmp_path, "eval", "--model", tmp_path, "--data", "arithmetic:0-3", "--max-new-tokens", 2)[
+        "sets"
+    ]
+
+
+@pytest.mark.parametrize("form", DIALECTS)
+def test_an_idle_expert_gets_a_reported_scale_and_a_missing_one_is_named(tmp_path, form):
+    model = random_decoder("nvfp4", "qwen3-moe")
+
+    def avoid_expert_three(_, inputs):
+        pairs = torch.tensor([[0, 1], [2, 4], [5, 0]], dtype=torch.int32)[inputs[0] % 3]
+        inputs[1].routes.forced = {1: pairs}
+
+    model.register_forward_pre_hook(avoid_expert_three)
+    calibration = calibrate(model, sample(model))
+    assert calibration.idle_experts == {"layers.1.mlp": [3]}
+    write_layout(tmp_path, model, form, calibration.amax)
+    tensors, key = (
+        load_file(tmp_path / "model.safetensors"),
+        f"model.layers.1.mlp.experts.3.up_proj.{DIALECTS[form].input_outer}",
+    )
+    assert all(0 < value < torch.inf for name, value in tensors.items() if name.endswith(DIALECTS[form][1:3]))
+    del tensors[key]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match=key):
+        load_model(tmp_path, "nvfp4", CPU)
+
+
+@pytest.mark.parametrize("form", DIALECTS)
+def test_a_run_exports_its_samplers_weights_and_commands_take_the_result(make, tmp_path, form):
+    trainer, out = make(recipe="bf16", sampler_recipe="nvfp4-hopper"), tmp_path / "out"
+    trainer.train()
+    assert (
+        results(tmp_path, "export", tmp_path / "run", "--format", form, "--out", out)["calibration_tokens"]
+        > 0
+    )
+    for trainable in (False, True):
+        loaded = load_model(out, "bf16" if trainable else "nvfp4", CPU, trainable=trainable)
+        torch.testing.assert_close(
+            sampler_weights(loaded), sampler_weights(trainer.engine.sampler_model), rtol=0, atol=0
+        )
+    assert make("again", model=str(out)).train()[-1]["gap_max_abs"] == 0
+    assert "quantization_config" not in json.loads((tmp_path / "again/model/config.json").read_text())
+    sizes = ("--data", "arithmetic:0-9", "--max-new-tokens", 4)
+    assert results(tmp_path, "eval", "--model", out, *sizes)["recipe"] == "nvfp4-as-stored"
+    assert results(tmp_path, "mismatch", "--model", out, *sizes, "--prompts", 2)["rows"]
+
+
+@pytest.mark.parametrize(("flags", "words"), [(("--recipe", "nvfp4-w4a8"), "W4A4 or W4A16"), ((), "--data")])
+def test_what_cannot_be_exported_is_refused(tiny_model, tmp_path, capsys, flags, words):
+    assert status("export", tiny_model, "--out", tmp_path / "out", *flags) == 2
+    assert words in capsys.readouterr().err and not list(tmp_path.iterdir())
