@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from fp4rl import Linear
+from fp4rl import Linear, convert
 from fp4rl.errors import UsageError
 from tests.support.commands import results
 from tests.support.rewards import varied
@@ -118,9 +118,12 @@ def test_shifting_the_samplers_logprobs_changes_the_gradient_as_triage_says(new_
 def test_without_a_gap_the_gradient_is_trls_own(new_trainer, loss_type):
     options = {"settings": {"loss_type": loss_type, "beta": 0.1}, "rollout_func": shifted_rollout(0.0)}
     ours = gradient_of_a_step(new_trainer(recipe="bf16", correction="none", **options))
-    theirs = gradient_of_a_step(new_trainer(kind=trl.GRPOTrainer, **options))
-    # Ours multiplies in BF16, and theirs in FP32.
-    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+    plain = new_trainer(kind=trl.GRPOTrainer, **options)
+    for model in (plain.model, plain.ref_model):
+        convert(model, "bf16")
+    theirs = gradient_of_a_step(plain)
+    # Factors are applied in another order, which can flip a BF16 rounding in the backward pass.
+    assert (ours - theirs).norm() < 0.002 * theirs.norm()
 
 
 @pytest.mark.parametrize("has_experts", [False, True])

@@ -112,6 +112,7 @@ def test_nan_is_harmless_under_the_mask_and_named_outside_it():
 def test_a_fully_masked_batch_has_a_zero_loss_and_gradient():
     logprobs, sampled, advantages, mask = random_batch()
     loss, metrics = triage_loss(logprobs, sampled, advantages, mask & False)
+    assert metrics.pop("kept_weight") == 1
     assert loss == 0 and not any(metrics.values()) and not torch.autograd.grad(loss, logprobs)[0].any()
 
 

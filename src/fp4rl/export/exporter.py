@@ -26,6 +26,10 @@ from fp4rl.tasks import PromptSettings, load_prompts
 ExportFormat = Literal["compressed-tensors", "modelopt", "bf16"]
 # One prompt in this many is kept out of calibration, so that the check can see clipping.
 _CHECKED_ONE_IN = 4
+_EXPERT_LIMITS = {
+    "qwen3_moe": "transformers 5.27 ignores the outer scales of NVFP4 experts. For it, use --format bf16.",
+    "granitemoe": "Granite's experts are written stacked, which no other reader is known to load in NVFP4.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +113,8 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
         notify(
             f"{layer}: no calibration token chose experts {experts}. They take the scale of the layer's others."
         )
+    if model.config.experts and config.format != "bf16":
+        notify(_EXPERT_LIMITS[model.config.model_type])
     with building_folder(out) as folder:
         write_layout(folder, model, config.format, calibration.amax)
         tokenizer.save(folder)

@@ -10,11 +10,12 @@ from torch import Tensor
 import fp4rl
 from fp4rl.errors import UsageError
 from fp4rl.formats.elements import E4M3
+from fp4rl.formats.nvfp4 import NVFP4Tensor
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.models import Decoder
 from fp4rl.models.checkpoint import write_config
 from fp4rl.models.naming import pieces
-from fp4rl.models.nvfp4_files import DIALECTS, MODELOPT_FILE, StoredWeight
+from fp4rl.models.nvfp4_files import DIALECTS, MODELOPT_FILE
 from fp4rl.models.tensor_files import write_json, write_tensors
 from fp4rl.nn import QuantizedLayer
 
@@ -37,15 +38,17 @@ def quantizes_inputs(model: Decoder) -> bool:
     return kinds == {("nvfp4", "nvfp4")}
 
 
-def _stored(layer: QuantizedLayer, place: tuple[int | slice, ...]) -> StoredWeight:
-    held = layer.quantized_weight()
-    if held.codes is None or held.block_scales is None or held.scale is None:
+def _stored(layer: QuantizedLayer, place: tuple[int | slice, ...]) -> NVFP4Tensor:
+    held, operand = layer.quantized_weight(), layer.recipe.weight
+    if held.codes is None or held.block_scales is None or held.amax is None:
         raise UsageError(
             "the model's fused projections have unequal outer scales, which engines would misread."
         )
-    lift = _FP8_EXACT_LIFT if layer.recipe.weight.scales == "fp8_exact" else 1.0
+    lift = _FP8_EXACT_LIFT if operand.scales == "fp8_exact" else 1.0
     block_scales = (held.block_scales[place].float() * lift).to(E4M3)
-    return StoredWeight(held.codes[place], block_scales, held.scale[place[: layer.weight.dim() - 2]] / lift)
+    return NVFP4Tensor(
+        held.codes[place], block_scales, held.amax[place[: layer.weight.dim() - 2]], operand.peak * lift
+    )
 
 
 def _tensors(model: Decoder, form: str, input_amax: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -8,6 +8,7 @@ from fp4rl.backends import Heads
 from fp4rl.errors import UsageError, require, require_choice
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
+_MOST_LAYERS, _MOST_SIZE = 1 << 10, 1 << 24
 _LLAMA3_ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -83,7 +84,13 @@ def _setting(source: Mapping[str, Any], key: str, default: Any) -> Any:
 
 def _size(source: Mapping[str, Any], key: str, default: int | None = None) -> int:
     value: int = _setting(source, key, default)
-    require(type(value) is int and value > 0, f"the model's {key}", value, "be a positive integer")
+    most = _MOST_LAYERS if key == "num_hidden_layers" else _MOST_SIZE
+    require(
+        type(value) is int and 0 < value <= most,
+        f"the model's {key}",
+        value,
+        f"be a positive integer up to {most}",
+    )
     return value
 
 

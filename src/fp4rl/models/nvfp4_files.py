@@ -10,7 +10,7 @@ from torch import Tensor
 from fp4rl.backends import Quantized
 from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.formats.elements import E4M3, divide, unpack_e2m1
-from fp4rl.formats.nvfp4 import times_block_scales
+from fp4rl.formats.nvfp4 import NVFP4Tensor, times_block_scales
 from fp4rl.formats.scale_rules import BLOCK, SCALE_RULES
 from fp4rl.models.tensor_files import TensorReader, read_json
 
@@ -40,19 +40,19 @@ class Dialect(NamedTuple):
     input_outer: str
     is_reciprocal: bool
 
-    def stored_outer(self, scale: Tensor) -> Tensor:
+    def _outer(self, amax: Tensor, peak: float) -> Tensor:
         """A matrix of zeros has no scale of its own, and readers need a positive one."""
-        scale = scale.float().masked_fill(scale == 0, 1)
-        return divide(1.0, scale) if self.is_reciprocal else scale.squeeze(-1)
+        amax = amax.masked_fill(amax == 0, peak)
+        return divide(peak, amax) if self.is_reciprocal else (amax * (1 / peak)).squeeze(-1)
 
     def tensors(
-        self, module: str, weight: StoredWeight, input_amax: Tensor | None
+        self, module: str, weight: NVFP4Tensor, input_amax: Tensor | None
     ) -> Iterator[tuple[str, Tensor]]:
         yield f"{module}.{self.codes}", weight.codes
-        yield f"{module}.weight_scale", weight.block_scales
-        yield f"{module}.{self.weight_outer}", self.stored_outer(weight.scale)
+        yield f"{module}.weight_scale", weight.scales
+        yield f"{module}.{self.weight_outer}", self._outer(weight.amax, weight.peak)
         if input_amax is not None:
-            yield f"{module}.{self.input_outer}", self.stored_outer(divide(input_amax, INPUT_PEAK))
+            yield f"{module}.{self.input_outer}", self._outer(input_amax, INPUT_PEAK)
 
 
 DIALECTS = {
@@ -151,6 +151,8 @@ class NVFP4Reader(TensorReader):
                 f"{module} in {self.folder} must have uint8 codes and E4M3 scales for blocks of 16."
             )
         outer = self._outer(f"{module}.{self.dialect.weight_outer}", torch.Size(leading[:-1]).numel())
+        if not block_scales.float().isfinite().all():
+            raise UsageError(f"{module}.weight_scale in {self.folder} holds NaN. Use another checkpoint.")
         if self.quantizes_inputs:
             self.input_amax([name])
         return StoredWeight(codes, block_scales, outer.view(*leading[:-1], 1))
@@ -175,7 +177,8 @@ class NVFP4Reader(TensorReader):
         values = StoredWeight(codes, block_scales, scale).values().bfloat16()
         if (scale != scale[..., :1]).any():
             return Quantized(values, scale)
-        return Quantized(values, scale[..., :1].contiguous(), codes, block_scales)
+        outer = scale[..., :1].contiguous()
+        return Quantized(values, outer, codes, block_scales, outer * INPUT_PEAK)
 
 
 def open_weights(folder: Path) -> TensorReader:

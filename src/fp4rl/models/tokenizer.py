@@ -32,6 +32,8 @@ class Tokenizer:
             raise UsageError(f"{folder} holds no tokenizer. Copy the model's tokenizer files into it.")
         try:
             inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Some damage shows only on first use.
+            inner("a", verbose=False)
         except Exception as error:  # transformers and tokenizers raise many unrelated types.
             raise UsageError(f"the tokenizer in {folder} cannot be loaded: {error}") from None
         generation = folder / "generation_config.json"

@@ -1,5 +1,7 @@
 """GRPO's clipped loss under each correction."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -100,7 +102,11 @@ def loss_metrics(
     """The gap's statistics, what TRIAGE's gate and repair do or would do, and the share of weight that is kept."""
     stakes = tokens.advantages.abs() * tokens.mask
     kept = (stakes * correction_weights(tokens, settings or LossSettings())).sum() / stakes.sum()
-    return gap_statistics(tokens, ramp) | {"kept_weight": float(kept.nan_to_num(1.0))}
+    statistics = gap_statistics(tokens, ramp)
+    if not math.isnan(statistics["gap_mean_abs"]):
+        # A ratio with nothing to divide by, such as the asymmetry of a zero gap, is left out.
+        statistics = {name: value for name, value in statistics.items() if not math.isnan(value)}
+    return statistics | {"kept_weight": float(kept.nan_to_num(1.0))}
 
 
 def triage_loss(
