@@ -99,6 +99,7 @@ def check_job(name, job, ranks, alone):
         job["out"],
         job.get("sampler_recipe", job.get("recipe", "nvfp4")),
         CPU,
+        get_backend("reference", CPU, exact=False),
         storage=job.get("weights", "auto"),
     )
     for tensors in seen:

@@ -69,8 +69,6 @@ def main(arguments: Sequence[str]) -> None:
         say(
             "On a CPU, kernels are backend operations, idle is the Python between them, and nothing is launched."
         )
-    else:
-        say("The split by kind of kernel has never been checked on a GPU.")
     if speedup := result.get("speedup"):
         change = f"{speedup:.2f}× faster" if speedup >= 1 else f"{1 / speedup:.2f}× slower"
         say(f"A step in {options.recipe} is {change} than in {options.against}.")

@@ -17,6 +17,12 @@ from fp4rl.sampler import Sampler, Sampling, group_requests
 
 # FP8 tensor cores keep about 14 bits of a running sum; everything else is far closer.
 _PRODUCT_TOLERANCE = 2e-3
+_EXTRAS = {
+    "trl": "the TRL trainer, and bench step-trl",
+    "datasets": "reading data from the hub",
+    "tensorboard": "the TensorBoard sink",
+    "wandb": "the W&B sink",
+}
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,7 @@ def missing_pieces(device: torch.device) -> dict[str, str]:
         missing["GPUs"] = "this is a CPU build of torch"
     elif importlib.util.find_spec("cuda") is None:
         missing["the packed-weight kernel"] = "it needs cuda-bindings, which is not installed"
-    if importlib.util.find_spec("trl") is None:
-        missing["bench step-trl"] = "it needs the `trl` extra"
+    for extra, feature in _EXTRAS.items():
+        if importlib.util.find_spec(extra) is None:
+            missing[feature] = f"it needs the `{extra}` extra"
     return missing

@@ -3,7 +3,6 @@
 from fp4rl.models import Decoder
 from fp4rl.nn import coverage
 from fp4rl.train.record import hardware_name
-from fp4rl.train.world import World
 
 
 def describe_model(model: Decoder, role: str = "Recipe") -> list[str]:
@@ -15,11 +14,6 @@ def describe_model(model: Decoder, role: str = "Recipe") -> list[str]:
 
 def describe_backend(model: Decoder) -> str:
     return f"Backend: {model.backend.name} on {hardware_name(model.device)}"
-
-
-def describe_ranks(world: World) -> str:
-    untried = "; sharded training has never been run on GPUs" if world.device.type == "cuda" else ""
-    return f"Ranks: {world.size}, with master weights, gradients and Adam's state sharded{untried}"
 
 
 def describe_exactness(learner: Decoder, sampler: Decoder) -> str:

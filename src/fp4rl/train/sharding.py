@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends import Backend, Quantized
+from fp4rl.backends.selection import warn_if_untried
 from fp4rl.formats.elements import E4M3, count_changed_codes
 from fp4rl.formats.outer_scale import outer_amax
 from fp4rl.formats.scale_rules import BLOCK
@@ -53,6 +54,7 @@ class ShardedWeights(MasterWeights):
         config, reader, self.world = read_config(folder), open_weights(folder), world
         models = [Decoder(config, recipe, world.device, backend) for recipe in dict.fromkeys(recipes)]
         super().__init__(models[0], models[-1])
+        warn_if_untried("sharded training", world.device)
         refuse_unused_tensors(reader, self.model)
         self._lengths = {
             name: len(parameter) for name, parameter in self.parameters.items() if parameter.dim() > 1

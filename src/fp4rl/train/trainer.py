@@ -83,7 +83,11 @@ class Trainer:
         model, sampler = self.engine.model, self.engine.sampler_model
         return [
             banner.describe_backend(model),
-            *([banner.describe_ranks(self.world)] if self.world.is_distributed else []),
+            *(
+                [f"Ranks: {self.world.size}, with sharded master weights"]
+                if self.world.is_distributed
+                else []
+            ),
             *banner.describe_model(model),
             *(banner.describe_model(sampler, "Sampler's recipe") if sampler is not model else []),
             f"{banner.describe_exactness(model, sampler)}; correction {self.config.correction}",
