@@ -160,3 +160,22 @@ def test_logprob_files(tmp_path, data):
     (tmp_path / "rows.jsonl").write_bytes(b"\n".join([first, *rest]))
     with contextlib.suppress(UsageError):
         assert diagnose(tmp_path / "rows.jsonl").result["responses"] in (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lr: 1\nlr: 2", "sets 'lr' twice"),
+        ("lr: &a [*a]", "over the limit"),
+        (
+            "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28)),
+            "over the limit",
+        ),
+        ("#" * (2 << 20), "at most 1 MiB"),
+    ],
+    ids=["repeated", "circular", "multiplying", "large"],
+)
+def test_a_config_beyond_the_limits_is_refused(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        file_settings(TrainConfig, ["--config", str(tmp_path / "a.yaml")])

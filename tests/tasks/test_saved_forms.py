@@ -70,6 +70,7 @@ def test_flags_name_other_columns(tmp_path):
         ("a.csv", "question,answer\nx,1\nHow many, then?,2\n", "row 3: it has 3 cells"),
         ("a.csv", 'question,answer\nx,1\n"open,2\ny,3\n', "row 3: its quotes are broken"),
         ("a.csv", "question,answer,Answer\nx,1,2\n", "row 1: the column 'answer' comes twice"),
+        ("a.csv", "question;answer\nx;12,5\n", "row 2: its label '12,5' may be a decimal"),
         ("a.csv", "q,a\nx,1\n", "--prompt-column"),
         ("a.csv", "question,answer\né,1\n".encode("cp1252"), "row 2, is not UTF-8"),
         (

@@ -13,6 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from fp4rl.backends import get_backend
 from fp4rl.models import load_model
 from fp4rl.runs import RunFolder
 from tests.support.models import CPU

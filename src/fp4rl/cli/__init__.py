@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -53,6 +54,8 @@ def _fail(message: object, status: int) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, 1 for another failure."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not arguments:
         print(_usage(), file=sys.stderr)
         return 2

@@ -18,7 +18,7 @@ from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.trace import Labeller, split_trace
 from fp4rl.models import load_model
 from fp4rl.train import Engine, TrainConfig
-from fp4rl.train.clock import Clock, peak_memory_gib, reset_peak_memory
+from fp4rl.train.clock import Clock, peak_memory_gib
 from fp4rl.train.experience import Collector
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.record import hardware_name, resolved
@@ -82,7 +82,6 @@ def _traced_step(collector: Collector, step: int, trace: str | None) -> dict[str
 def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict[str, Any]:
     device, backend = config.hardware()
     release_memory()
-    reset_peak_memory(device)
     model = load_model(inputs.source, config.recipes()[0], device, backend, storage=config.weights)
     collector = Collector(Engine(model, config, stop_ids=()), inputs.tokenizer, inputs.prompts, inputs.reward)
     timed = [_step(collector, step) for step in range(1, config.steps + 2)][1:]

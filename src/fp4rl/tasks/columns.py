@@ -120,6 +120,10 @@ class Columns:
     def prompt_names(self) -> tuple[str, ...]:
         return (self.prompt,) if self.prompt else PROMPT_COLUMNS
 
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return (self.label,) if self.label else LABEL_COLUMNS
+
     def is_prompt(self, name: str) -> bool:
         return _folded(name) in map(_folded, self.prompt_names)
 
@@ -143,7 +147,7 @@ class Columns:
         solution = next((value for _, value in lookup(row, ("solution",))), None)
         solution = solution[0] if isinstance(solution, list) else solution
         solution = _checked_text(solution) if isinstance(solution, str) else None
-        found = lookup(row, (self.label,) if self.label else LABEL_COLUMNS)
+        found = lookup(row, self.label_names)
         if not found or _folded(found[0][0]) == "solution":
             box = last_boxed(solution or "") if found or not self.label else None
             if box or not found:

@@ -35,7 +35,7 @@ def _rows(source: str | Path, columns: Columns) -> Iterator[Row]:
         ".ndjson": jsonl_rows,
         ".json": json_rows,
         ".parquet": parquet_rows,
-    } | dict.fromkeys((".csv", ".tsv"), lambda table: table_rows(table, columns.is_prompt))
+    } | dict.fromkeys((".csv", ".tsv"), lambda table: table_rows(table, columns))
     with explained_read_errors(path):
         if not path.is_file():
             raise UsageError(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fp4rl.errors import UsageError
+from fp4rl.tasks.columns import Columns, lookup
 from fp4rl.tasks.files import MOST_ROW_BYTES, Row, checked_lines
 
 _DELIMITERS = ",;\t|"
@@ -38,12 +39,12 @@ def _find_header(path: Path, is_prompt_column: Callable[[str], bool]) -> tuple[i
     return lone
 
 
-def table_rows(path: Path, is_prompt_column: Callable[[str], bool]) -> Iterator[Row]:
-    """`is_prompt_column` tells the header from titles above it. A row's number is that of its first line."""
+def table_rows(path: Path, columns: Columns) -> Iterator[Row]:
+    """The header is the row that names a prompt column. A row's number is that of its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_BYTES))
     number = 1
     try:
-        if (header := _find_header(path, is_prompt_column)) is None:
+        if (header := _find_header(path, columns.is_prompt)) is None:
             return
         skipped, delimiter, names = header
         folded = [name.lower() for name in names if name]
@@ -55,12 +56,24 @@ def table_rows(path: Path, is_prompt_column: Callable[[str], bool]) -> Iterator[
         number = skipped + 1
         for cells in reader:
             if any(map(str.strip, cells)) and [cell.strip("\ufeff ") for cell in cells] != names:
-                yield number, _named(cells, names, delimiter, f"{path}, row {number}")
+                row = _named(cells, names, delimiter, f"{path}, row {number}")
+                if delimiter == ";":
+                    _refuse_decimal_commas(row, columns, f"{path}, row {number}")
+                yield number, row
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
             f"{path}, row {number}: its quotes are broken ({error}). Double any inner quote."
         ) from None
+
+
+def _refuse_decimal_commas(row: dict[str, str], columns: Columns, where: str) -> None:
+    """Spreadsheets that save with semicolons also write 12.5 as 12,5, which the grader would read as a list."""
+    for _, label in lookup(row, columns.label_names):
+        if re.fullmatch(r"\s*-?\d+,\d+\s*", label):
+            raise UsageError(
+                f"{where}: its label {label!r} may be a decimal, a list or thousands. Write 12.5, '12, 5' or 12500."
+            )
 
 
 def _named(cells: list[str], names: list[str], delimiter: str, where: str) -> dict[str, str]:

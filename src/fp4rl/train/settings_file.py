@@ -1,25 +1,51 @@
 """Settings from a YAML file, checked against a dataclass's types."""
 
 import dataclasses
+import itertools
 import json
 import types
 import typing
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
 
-from fp4rl.errors import UsageError, require_choice, suggestion
+from fp4rl.errors import UsageError, require, require_choice, suggestion
 from fp4rl.recipes import register_recipe
+from fp4rl.tasks.files import MOST_NESTING
 
+_MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
 _RECIPE_FIELDS = ("recipe", "sampler_recipe")
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
+def _check_structure(path: str | Path, node: yaml.Node, depth: int, counter: Iterator[int]) -> None:
+    """Aliases count each time that they are used, since a short file can repeat them without end."""
+    where = f"{path}, line {node.start_mark.line + 1},"
+    if depth > MOST_NESTING or next(counter) > _MOST_VALUES:
+        raise UsageError(f"{where} is over the limit of {MOST_NESTING} levels or {_MOST_VALUES:,} values.")
+    children = node.value if isinstance(node, yaml.SequenceNode) else []
+    if isinstance(node, yaml.MappingNode):
+        keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        if repeated := [key for key, count in keys.items() if count > 1]:
+            raise UsageError(f"{where} starts a section that sets {repeated[0]!r} twice. Remove one.")
+        children = [part for pair in node.value for part in pair]
+    for child in children:
+        _check_structure(path, child, depth + 1, counter)
+
+
 def read_yaml(path: str | Path) -> dict[str, Any]:
     try:
-        contents = yaml.safe_load(Path(path).read_bytes())
+        with Path(path).expanduser().open("rb") as file:
+            text = file.read(_MOST_BYTES + 1)
+        require(len(text) <= _MOST_BYTES, "config", str(path), f"be at most {_MOST_BYTES >> 20} MiB")
+        if root := yaml.compose(text, yaml.SafeLoader):
+            _check_structure(path, root, 0, itertools.count())
+        contents = yaml.safe_load(text)
+    except UsageError:
+        raise
     except OSError as error:
         raise UsageError(f"config is {str(path)!r}, but that cannot be read: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -1,5 +1,6 @@
 """The tokens with the largest gaps, in their text."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,18 @@ import numpy as np
 from fp4rl.diagnostics.logprob_files import Rollout
 from fp4rl.errors import UsageError
 from fp4rl.models import Tokenizer, find_model
+from fp4rl.runs import RunFolder
 
 _BEFORE, _AFTER = 60, 20
 
 
 def tokenizer_beside(file: Path) -> Tokenizer | None:
-    """That of the run which a file of rollouts lies in, if it has saved one."""
-    try:
-        return Tokenizer.load(find_model(file.resolve().parent))
-    except UsageError:
-        return None
+    """That of the run which a file of rollouts lies in: its own copy, or else its starting model's."""
+    run = RunFolder(file.resolve().parent)
+    for source in (lambda: run.path, lambda: str(run.read_config().get("model"))) if run.has_steps() else ():
+        with contextlib.suppress(UsageError):
+            return Tokenizer.load(find_model(source(), weights=False))
+    return None
 
 
 def _texts(rollout: Rollout, shown: slice, tokenizer: Tokenizer | None) -> list[str]:

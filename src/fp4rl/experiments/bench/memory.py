@@ -33,7 +33,7 @@ def long_responses(session: Session) -> dict[str, Any]:
 def memory_growth(session: Session) -> dict[str, Any]:
     """The value is the larger growth, with ten times the tokens, of what a step needs beyond weights and Adam."""
     if session.device.type != "cuda":
-        return {"value": None, "note": "a CPU's peak memory cannot be reset between steps"}
+        return {"value": None, "note": "it needs a GPU, whose allocator gives freed memory back"}
     shape = ModelConfig.from_dict(session.sizes.dense | {"num_hidden_layers": _LAYERS})
     usual = session.workload(session.sizes.step)._replace(prompts=1)
     works = (usual, usual._replace(new_tokens=_GROWTH * usual.new_tokens), usual._replace(prompts=_GROWTH))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.errors import Fp4rlError
-from fp4rl.train.clock import peak_memory_gib
+from fp4rl.train.clock import peak_memory_gib, reset_peak_memory
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+    reset_peak_memory()
 
 
 def _as_graph(work: Callable[[], object]) -> Callable[[], object]:
