@@ -10,7 +10,7 @@ from fp4rl.tasks.rewards import Attempt, grade_attempt
 from tests.support.commands import results, status
 
 
-@pytest.mark.parametrize(("k", "right"), itertools.product([1, 2, 6], [0, 1, 4, 6]))
+@pytest.mark.parametrize(("k", "right"), list(itertools.product([1, 2, 6], [0, 1, 4, 6])))
 def test_pass_at_k_equals_counting(k, right):
     draws = list(itertools.combinations(range(6), k))
     assert pass_at(k, 6, right) == pytest.approx(sum(min(draw) < right for draw in draws) / len(draws))

@@ -32,7 +32,7 @@ def trainer(shared, out, data, **settings):
 
 def test_a_short_run_has_a_zero_gap_while_codes_change(shared, tmp_path):
     rows = trainer(
-        shared, tmp_path, GSM8K, steps=2, prompts_per_step=1, group_size=3, max_new_tokens=6
+        shared, tmp_path, GSM8K, steps=2, prompts_per_step=1, group_size=4, max_new_tokens=12
     ).train()
     assert all(row["gap_max_abs"] == 0 < row["codes_changed_share"] for row in rows)
 

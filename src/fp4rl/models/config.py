@@ -9,6 +9,7 @@ from fp4rl.errors import UsageError, require, require_choice
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
 _MOST_LAYERS, _MOST_SIZE = 1 << 10, 1 << 24
+_QUANTIZATION_METHODS = ("compressed-tensors", "modelopt", "modelopt_fp4")
 _LLAMA3_ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -102,6 +103,9 @@ def _positive(source: Mapping[str, Any], key: str, default: float | None = None)
 
 def _refuse_unsupported(source: Mapping[str, Any]) -> None:
     require_choice("the model's hidden_act", source.get("hidden_act", "silu"), ("silu", "swish"))
+    if stated := source.get("quantization_config"):
+        method = stated.get("quant_method") if isinstance(stated, Mapping) else stated
+        require_choice("the quant_method of the model's quantization_config", method, _QUANTIZATION_METHODS)
     if source.get("layer_types"):
         kinds = source["layer_types"]
         for layer_type in kinds if isinstance(kinds, list) else [kinds]:

@@ -12,6 +12,7 @@ from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.formats.elements import E4M3, divide, unpack_e2m1
 from fp4rl.formats.nvfp4 import NVFP4Tensor, times_block_scales
 from fp4rl.formats.scale_rules import BLOCK, SCALE_RULES
+from fp4rl.models.finding import read_config
 from fp4rl.models.tensor_files import TensorReader, read_json
 
 INPUT_PEAK = SCALE_RULES["nearest"].peak
@@ -91,20 +92,14 @@ def _compressed_tensors_has_inputs(stated: Mapping[str, Any]) -> bool:
 
 def _stated_quantization(folder: Path) -> tuple[Dialect, bool, bool] | None:
     """The dialect, whether inputs are quantized, and whether the cache is."""
-    stated = (
-        read_json(folder / "config.json").get("quantization_config")
-        if (folder / "config.json").exists()
-        else None
-    )
+    stated = read_config(folder).source.get("quantization_config")
     if not stated and (folder / MODELOPT_FILE).exists():
-        stated = read_json(folder / MODELOPT_FILE) | {"quant_method": "modelopt"}
+        stated = read_json(folder / MODELOPT_FILE)
     if not stated:
         return None
-    require(isinstance(stated, Mapping), "the model's quantization_config", stated, "be a mapping")
     if isinstance(stated.get("quantization"), Mapping):
         stated = {**stated, **stated["quantization"]}
     method = stated.get("quant_method")
-    require_choice("the quant_method of the model's quantization_config", method, [*DIALECTS, "modelopt_fp4"])
     fp8_cache = bool(stated.get("kv_cache_scheme") or stated.get("kv_cache_quant_algo"))
     if method == "compressed-tensors":
         return DIALECTS[method], _compressed_tensors_has_inputs(stated), fp8_cache
