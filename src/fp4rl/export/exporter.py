@@ -106,7 +106,7 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
     storage: WeightStorage = "packed" if config.weights != "auto" or hardware[0].type == "cuda" else "auto"
 
     model = load_model(source, recipe, *hardware, False, storage)
-    sampling = Sampling(config.max_new_tokens, tokenizer.stop_ids)
+    sampling = Sampling(config.max_new_tokens, tokenizer.stop_ids if config.data else ())
     responses = Sampler(model, min(len(requests), 256)).generate(requests, sampling)
     checked = responses[::_CHECKED_ONE_IN]
     seen = [response for index, response in enumerate(responses) if index % _CHECKED_ONE_IN]
