@@ -1,4 +1,4 @@
-# Three arms on SmolLM2-135M-Instruct and two-digit addition, judged on held-out sums. Runs on a CPU.
+# SmolLM2-135M-Instruct on two-digit addition, judged on held-out sums. Runs on a CPU.
 out: runs/study-smollm2
 seeds: [1, 2]
 base:
@@ -18,3 +18,7 @@ arms:
   bf16: {recipe: bf16, exact: false}
   w4a4-uncorrected: {recipe: nvfp4, exact: false}
   w4a4-exact: {recipe: nvfp4}
+  # Costlier recipes. The first keeps in BF16 what `mismatch --sensitive` ranks highest.
+  w4a4-sensitive-exact: {recipe: {base: nvfp4, name: nvfp4-inner-mlps, bf16_attention: true, bf16_last: 1}}
+  w4a4-4over6-exact: {recipe: nvfp4-4over6}
+  w4a8-exact: {recipe: nvfp4-w4a8}

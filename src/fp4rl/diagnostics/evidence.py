@@ -86,7 +86,7 @@ class Evidence:
         self.size_without_outliers = Sums()
         self.lags: dict[int, int] = defaultdict(int)
         self.has_advantages = False
-        self.worst: list[Rollout] = []
+        self._worst: dict[float, Rollout] = {}
         for batch in _batches(rollouts):
             self._add(batch)
 
@@ -112,14 +112,17 @@ class Evidence:
                 self.size_by_step[rollout.step].add(np.log([mean + 1e-4]))
             if rollout.lag is not None:
                 self.lags[rollout.lag] += 1
-        candidates = [
-            batch[index] for index in np.argsort(-sizes.max(1))[:_WORST_RESPONSES] if sizes[index].any()
-        ]
-        self.worst = heapq.nlargest(
-            _WORST_RESPONSES,
-            self.worst + candidates,
-            key=lambda rollout: np.abs(rollout.learner - rollout.sampler).max(),
-        )
+        self._keep_worst(batch, sizes.max(1))
+
+    def _keep_worst(self, batch: list[Rollout], largest: Floats) -> None:
+        """A group's responses often share their worst token, so each size of gap is kept once."""
+        sizes, firsts = (part[-_WORST_RESPONSES:] for part in np.unique(largest, return_index=True))
+        found = {size: batch[index] for size, index in zip(sizes, firsts, strict=True) if size} | self._worst
+        self._worst = dict(heapq.nlargest(_WORST_RESPONSES, found.items(), key=lambda entry: entry[0]))
+
+    @property
+    def worst(self) -> list[Rollout]:
+        return list(self._worst.values())
 
     def _add_places(self, learner: Floats, sampler: Floats, mask: np.ndarray) -> None:
         counted = mask.cumsum(1)

@@ -152,7 +152,9 @@ def _too_large(evidence: Evidence, precision: Precision) -> Finding | None:
 def _outliers(evidence: Evidence, precision: Precision) -> Finding | None:
     deep, tokens = evidence.statistics.sums["deep"], evidence.statistics.sums["tokens"]
     explains_the_gap = evidence.size_without_outliers.mean <= USUAL_GAP[precision]
-    if deep < max(5, (0.01 if precision == "mixed" else 0.003) * tokens) or not explains_the_gap:
+    # Sharp distributions under 4-bit activations put up to 1% of healthy tokens there.
+    most = 0.02 if USUAL_GAP[precision] >= USUAL_GAP["w4a4"] else 0.003
+    if deep < max(5, most * tokens) or not explains_the_gap:
         return None
     return Finding(
         "outliers",

@@ -74,7 +74,7 @@ def line_chart(title: str, runs: Sequence[Rows], fields: dict[str, str], by_time
     def draw(axes: Axes) -> None:
         for index, rows in enumerate(runs):
             x = np.nancumsum(column(rows, "time_step")) / 60 if by_time else column(rows, "step")
-            window, shown = max(len(rows) // 30, 1), slice(None, None, -max(len(rows) // _MOST_POINTS, 1))
+            window, shown = max(len(rows) // 10, 1), slice(None, None, -max(len(rows) // _MOST_POINTS, 1))
             for style, name in zip(_STYLES, fields, strict=False):
                 values = column(rows, name)
                 if len(fields) == 1 and window > 1:

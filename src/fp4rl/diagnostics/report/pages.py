@@ -110,7 +110,7 @@ def runs_page(folders: Sequence[str | Path]) -> str:
             for row in rows
             if row.get("warnings")
         ],
-        caption="Reward is the first tenth of the steps against the last. Lines are trailing means over a thirtieth.",
+        caption="Reward is the first tenth of the steps against the last. Lines are trailing means over a tenth.",
         charts=_run_charts(logs),
         worst=list(map(_worst_of_run, runs, logs)),
     )
