@@ -10,6 +10,9 @@ from fp4rl.backends.cache import PAGE_TOKENS, DecodeBatch, PagedCache
 from fp4rl.backends.layout import PackedLayout, Segment
 from fp4rl.backends.records import Heads
 
+# Gathering more elements than this at once costs a CPU fresh memory pages at every step.
+_CPU_PIECE = 1 << 21
+
 
 class _PaddedBatch(NamedTuple):
     query_rows: Tensor
@@ -77,12 +80,18 @@ def attend_cached(
     pages = batch.page_table.gather(1, places // PAGE_TOKENS).long()
     head = torch.arange(2 * heads.kv, device=last.device)[:, None]
     index = (pages[:, None] * (2 * heads.kv) + head) * PAGE_TOKENS + (places % PAGE_TOKENS)[:, None]
-    entries = cache.entries[layer].view(-1, heads.dim).index_select(0, index.flatten()).view(*index.shape, -1)
-    if cache.is_fp8:
-        entries = entries.float() * cache.scales[layer].flatten()[index].unsqueeze(-1)
-    k, v = entries.to(dtype).chunk(2, dim=1)
-    q = rotated[:, : heads.query].unflatten(1, (heads.kv, -1)).to(dtype)
+    queries = rotated[:, : heads.query].unflatten(1, (heads.kv, -1)).to(dtype)
     visible = (positions <= last)[:, None, None]
-    return (
-        F.scaled_dot_product_attention(q, k, v, visible, scale=heads.softmax_scale).flatten(1, 2).bfloat16()
-    )
+
+    def attend_some(rows: Tensor, q: Tensor, mask: Tensor) -> Tensor:
+        entries = (
+            cache.entries[layer].view(-1, heads.dim).index_select(0, rows.flatten()).view(*rows.shape, -1)
+        )
+        if cache.is_fp8:
+            entries = entries.float() * cache.scales[layer].flatten()[rows].unsqueeze(-1)
+        k, v = entries.to(dtype).chunk(2, dim=1)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=heads.softmax_scale)
+
+    sequences = max(_CPU_PIECE // (index[0].numel() * heads.dim), 1) if index.is_cpu else len(index)
+    pieces = map(attend_some, *(part.split(sequences) for part in (index, queries, visible)))
+    return torch.cat(list(pieces)).flatten(1, 2).bfloat16()
