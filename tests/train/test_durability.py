@@ -61,6 +61,16 @@ def test_a_full_disk_is_explained_and_keeps_the_last_checkpoint(make, tmp_path, 
     assert [row["step"] for row in trainer.folder.rows("metrics.jsonl")] == [1, 2, 3]
 
 
+def test_resuming_without_a_checkpoint_keeps_the_only_copy_of_the_weights(make, tmp_path):
+    make().train()
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    before = (tmp_path / "run/model/model.safetensors").read_bytes()
+    running = make(resume=True).run()
+    next(running)
+    running.close()
+    assert (tmp_path / "run/model/model.safetensors").read_bytes() == before
+
+
 def test_running_out_of_memory_says_what_to_change(make, tmp_path, monkeypatch, capsys):
     make().train()
 

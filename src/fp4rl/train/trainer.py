@@ -106,7 +106,7 @@ class Trainer:
             )
         self.folder.write_config(self.inputs.record)
         self.folder.rewind_logs(self.progress.log_bytes)
-        if self.progress.step < self.config.steps:
+        if self.inputs.checkpoint and self.progress.step < self.config.steps:
             # It is about to be outdated, and the last checkpoint holds the same weights.
             remove_folder(self.folder.model)
 
