@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fp4rl.experiments.profile import PHASES
 from fp4rl.experiments.trace import KINDS, split_trace
+from fp4rl.runs.folder import PHASES
 from tests.support.commands import results
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from fp4rl.cli.options import check_writable, fields_for, file_settings, parse, write_json
 from fp4rl.cli.terminal import say, show_table
-from fp4rl.experiments.profile import PHASES, ProfileConfig, profile
+from fp4rl.experiments.profile import ProfileConfig, profile
 from fp4rl.experiments.trace import KINDS
+from fp4rl.runs.folder import PHASES
 
 
 @dataclass(frozen=True, kw_only=True)

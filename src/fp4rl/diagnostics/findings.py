@@ -1,7 +1,7 @@
 """From the evidence to likely causes, in plain words. docs/diagnostics.md says how the thresholds were set."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -167,13 +167,9 @@ def _outliers(evidence: Evidence, precision: Precision) -> Finding | None:
 def _findings(evidence: Evidence, precision: Precision) -> Iterator[Finding | None]:
     yield _lagging(evidence)
     # Each of these distorts the signs of those after it, so only the first is reported.
-    tests: list[Callable[[], Finding | None]] = [
-        lambda: _shifted(evidence),
-        lambda: _top_p(evidence),
-        lambda: _growing(evidence),
-        lambda: _temperature(evidence, precision),
-    ]
-    general = next(filter(None, (test() for test in tests)), None)
+    general = (
+        _shifted(evidence) or _top_p(evidence) or _growing(evidence) or _temperature(evidence, precision)
+    )
     edges = (
         []
         if general and general.kind == "shifted"

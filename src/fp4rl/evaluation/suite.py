@@ -12,7 +12,6 @@ from fp4rl.evaluation.estimates import mean_with_interval
 from fp4rl.models import Tokenizer, find_model, load_model, prompt_room
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.settings import ModelSettings
-from fp4rl.recipes import Recipe, get_recipe
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.tasks import Prompt, PromptSettings, load_prompts
 
@@ -72,10 +71,7 @@ class Suite:
             for name, data in sets.items()
         }
         is_own = config.recipe == "auto"
-        recipe: Recipe = (
-            (stored_recipe(folder) or get_recipe("bf16")) if is_own else get_recipe(config.recipe)
-        )
-        recipe = recipe.replace(kv_cache=config.kv_cache or recipe.kv_cache)
+        recipe = config.with_cache((stored_recipe(folder) or "bf16") if is_own else None)
         hardware = (
             replace(config, exact=False) if is_own and recipe.obstacle_to_exactness else config
         ).hardware()

@@ -17,13 +17,12 @@ from fp4rl.errors import require, required
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.trace import Labeller, split_trace
 from fp4rl.models import load_model
+from fp4rl.runs.folder import PHASES
 from fp4rl.train import Engine, TrainConfig
 from fp4rl.train.clock import Clock, peak_memory_gib
 from fp4rl.train.experience import Collector
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.record import hardware_name, resolved
-
-PHASES = ("rollout", "reward", "update", "sync")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,11 +63,11 @@ class ExportConfig(PromptSettings, ModelSettings):
 
 
 def _recipe(config: ExportConfig, source: Path) -> Recipe:
-    default = get_recipe("bf16" if config.format == "bf16" else "nvfp4")
-    recipe = (stored_recipe(source) or default) if config.recipe == "auto" else get_recipe(config.recipe)
+    default = "bf16" if config.format == "bf16" else "nvfp4"
+    recipe = config.with_cache((stored_recipe(source) or default) if config.recipe == "auto" else None)
     rule = "round its weights to nearest: random rounding would not give the sampler's weights again"
     require(recipe.weight.rounding == "nearest", "recipe", recipe.name, rule)
-    return recipe.replace(kv_cache=config.kv_cache or recipe.kv_cache)
+    return recipe
 
 
 def _prompts(

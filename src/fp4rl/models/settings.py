@@ -43,8 +43,8 @@ class ModelSettings:
                 f"{field} {name!r} cannot run in exact mode: {recipe.obstacle_to_exactness}. Add --no-exact."
             )
 
-    def with_cache(self, name: str | None = None) -> Recipe:
-        """The named recipe, or this one's own, with the chosen cache format."""
+    def with_cache(self, name: str | Recipe | None = None) -> Recipe:
+        """The given recipe, or this one's own, with the chosen cache format."""
         recipe = get_recipe(name or self.recipe)
         return recipe.replace(kv_cache=self.kv_cache) if self.kv_cache else recipe
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 WeightStorage = Literal["auto", "packed", "expanded"]
 
-_PACKED_BYTES = 9 / 16
+PACKED_BYTES = 9 / 16
 # Without packed forms, one matrix in this many keeps its own, so that changed codes can still be counted.
 # It shares no factor with the four matrices of a layer, so each kind is among them.
 _SAMPLED_ONE_IN = 17
@@ -23,7 +23,7 @@ def choose_storage(model: "Decoder", storage: WeightStorage, trainable: bool, ra
         expanded = sum(
             layer.weight.numel() * (2 - small) for layer, small in zip(layers, in_e4m3, strict=True)
         )
-        packed = sum(layer.weight.numel() for layer in layers) * _PACKED_BYTES
+        packed = sum(layer.weight.numel() for layer in layers) * PACKED_BYTES
         # Master weights, gradients and Adam's two moments.
         spare = (
             free_bytes(model.device) - 16 * trainable * sum(p.numel() for p in model.parameters()) // ranks

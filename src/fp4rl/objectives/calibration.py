@@ -19,9 +19,11 @@ class GateCalibration(NamedTuple):
 
     def observed(self, tokens: Tokens, wanted: int) -> "GateCalibration":
         """With one more update's segments, unless `wanted` are in, or this one has none or is not finite."""
+        if self.updates >= wanted:
+            return self
         eligible = (tokens.advantages < 0) & (segment_sums(tokens.mask, GATE_SEGMENT) > 0)
         depths = -segment_means(tokens.gap, tokens.mask, GATE_SEGMENT)[eligible].float().cpu()
-        if self.updates >= wanted or not len(depths) or not depths.isfinite().all():
+        if not len(depths) or not depths.isfinite().all():
             return self
         return GateCalibration(torch.cat([self.depths, depths]), self.updates + 1)
 

@@ -14,6 +14,9 @@ from fp4rl.runs.atomic import PARTIAL, remove_folder, require_unused, write_atom
 
 FORMAT_VERSION = 1
 METRICS, ROLLOUTS, LAYERS = "metrics.jsonl", "rollouts.jsonl", "layers.jsonl"
+_LOGS = (METRICS, ROLLOUTS, LAYERS)
+PHASES = ("rollout", "reward", "update", "sync")
+"""The parts of a step, each with a `time_` field in its metrics."""
 _LOCK = ".lock"
 
 
@@ -122,7 +125,7 @@ class RunFolder:
     def flushed_log_sizes(self) -> dict[str, int]:
         """Put the logs on disk and return their lengths, for a checkpoint to remember."""
         sizes = {}
-        for log in (METRICS, ROLLOUTS, LAYERS):
+        for log in _LOGS:
             if (self.path / log).exists():
                 with (self.path / log).open("ab") as file:
                     os.fsync(file.fileno())
@@ -131,7 +134,7 @@ class RunFolder:
 
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
         """Drop the rows of steps that will be run again."""
-        for log in (METRICS, ROLLOUTS, LAYERS):
+        for log in _LOGS:
             path = self.path / log
             if path.exists() and path.stat().st_size > sizes.get(log, 0):
                 os.truncate(path, sizes.get(log, 0))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fp4rl.backends import PAGE_TOKENS
 from fp4rl.learner.memory import FIXED_BYTES, bytes_per_token
 from fp4rl.models import Decoder
+from fp4rl.models.storage import PACKED_BYTES
 from fp4rl.nn import QuantizedLayer
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.sharding import shard_length
@@ -38,7 +39,7 @@ def _held_bytes(layer: QuantizedLayer, config: TrainConfig) -> float:
     operand, size = layer.recipe.weight, layer.weight.numel()
     expanded = size * (1 if operand.fits_e4m3 else 2)
     # `auto` packs when it must, so what it needs at least is the packed size.
-    return size * 9 / 16 if operand.format == "nvfp4" and config.weights != "expanded" else expanded
+    return size * PACKED_BYTES if operand.format == "nvfp4" and config.weights != "expanded" else expanded
 
 
 def estimate_memory(

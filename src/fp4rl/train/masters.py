@@ -29,9 +29,11 @@ class MasterWeights:
 
     def sync(self, learner_only: bool = False) -> Tensor:
         """Quantize in place. Returns the share of the first synced model's FP4 codes that changed."""
-        models = [self.model] if learner_only else dict.fromkeys([self.sampler_model, self.model])
-        changed = [model.sync() for model in models]
+        changed = [model.sync() for model in self._to_sync(learner_only)]
         return changed[0]
+
+    def _to_sync(self, learner_only: bool) -> list[Decoder]:
+        return [self.model] if learner_only else list(dict.fromkeys([self.sampler_model, self.model]))
 
     def whole(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """From tensors shaped like `parameters` to the model's full shapes, one at a time."""

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends import Backend, Quantized
+from fp4rl.backends.reference.quantizers import overwrite
 from fp4rl.backends.selection import warn_if_untried
-from fp4rl.formats.elements import E4M3, count_changed_codes
+from fp4rl.formats.elements import E4M3
 from fp4rl.formats.outer_scale import outer_amax
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.models import Decoder, read_config
@@ -152,8 +153,7 @@ class ShardedWeights(MasterWeights):
         matrices = [name for name in self._lengths if self.parameters[name].dim() == 2]
         own = torch.cat([outer_amax(self.parameters[name], "tensor") for name in matrices])
         maxima = dict(zip(matrices, self.world.gather(own, "sync").amax(0).split(1), strict=True))
-        models = [self.model] if learner_only else dict.fromkeys([self.sampler_model, self.model])
-        changed = [self._sync_model(model, maxima) for model in models]
+        changed = [self._sync_model(model, maxima) for model in self._to_sync(learner_only)]
         return changed[0]
 
     def _sync_model(self, model: Decoder, maxima: dict[str, Tensor]) -> Tensor:
@@ -161,13 +161,10 @@ class ShardedWeights(MasterWeights):
         for module, layer in model.quantized_layers():
             name, held = f"{module}.weight", layer.quantized_weight()
             fresh = self._quantize_and_gather(name, layer, maxima.get(name))
-            if layer.recipe.weight.format == "nvfp4" and held.codes is not None and fresh.codes is not None:
-                changed += count_changed_codes(held.codes, fresh.codes)
-                codes += 2 * held.codes.numel()
             # In place, so that captured CUDA graphs stay valid.
-            for target, source in zip(held, fresh, strict=True):
-                if target is not None and source is not None and not target.is_meta:
-                    target.copy_(source)
+            overwrite(held, fresh, layer.recipe.weight, changed)
+            if layer.recipe.weight.format == "nvfp4" and held.codes is not None:
+                codes += 2 * held.codes.numel()
             if model is self.model and layer.recipe.dgrad_weight.source == "original":
                 layer.weight.copy_(self._gathered(name, self.parameters[name].bfloat16(), "sync"))
         model.version += 1

@@ -116,7 +116,7 @@ class Trainer:
             stack.callback(self.folder.unlock)
             received = stack.enter_context(deferred_stop())
             # No rank may still be checking that the folder is new.
-            self.world.any(False)
+            self.world.wait()
             self.world.each(self._claim_folder)
             sinks = self.config.sinks if self.world.is_writer else ()
             send = stack.enter_context(
@@ -132,7 +132,7 @@ class Trainer:
             else:
                 save_final_model(self.folder, self.engine, self.tokenizer)
             # The launcher stops every rank as soon as one fails, so none leaves before the files are whole.
-            self.world.any(False)
+            self.world.wait()
 
     def train(self) -> list[dict[str, Any]]:
         """Run to the end, and return the metrics."""
@@ -163,7 +163,7 @@ class Trainer:
         if self._saved_step < self.progress.step:
             save_checkpoint(self.folder, self.progress, self.engine, self.tokenizer)
             self._saved_step = self.progress.step
-            self.world.any(False)
+            self.world.wait()
 
     def _step(self, step: int) -> dict[str, Any]:
         config, engine = self.config, self.engine

@@ -98,6 +98,7 @@ class WarmStart:
             )
         self.prompts, self.examples = self._examples(data)
         lr = config.lr or (2e-5 if config.model else 1.5e-3)
+        self.masters = MasterWeights(self.model)
         self.optimizer = Optimizer(self.model, replace(config, lr=lr))
         self.learner = Learner(self.model, micro_batch_tokens=config.micro_batch_tokens)
         self.sampler = Sampler(self.model, _CHECKED_SAMPLES)
@@ -181,13 +182,13 @@ class WarmStart:
     def _step(self, step: int, batch: list[Response]) -> dict[str, Any]:
         tokens = sum(map(len, batch))
         loss = self.learner.run(batch, lambda _, logprobs: -logprobs.sum() / tokens).loss
-        norm = MasterWeights(self.model).gradient_norm()
+        norm = self.masters.gradient_norm()
         assert norm is not None
         row = {"step": step, "loss": float(loss), "grad_norm": float(norm)}
         if not math.isfinite(row["loss"] + row["grad_norm"]):
             raise Fp4rlError(f"the loss or its gradient is not finite at step {step}. Lower --lr.")
         self.optimizer.step(norm, step)
-        self.model.sync()
+        self.masters.sync()
         return row
 
     def _accuracy(self, step: int) -> float:

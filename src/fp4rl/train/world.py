@@ -79,6 +79,10 @@ class World:
             return flag
         return bool(self.sum(torch.tensor([int(flag)], device=self.device), "control"))
 
+    def wait(self) -> None:
+        """Until every rank is here."""
+        self.any(False)
+
     def gather(self, part: Tensor, purpose: str) -> Tensor:
         """[ranks, *part.shape]. Sent as bytes, which every backend takes."""
         whole = part.new_empty(self.size, *part.shape)

@@ -18,9 +18,8 @@ from fp4rl.errors import UsageError
 from fp4rl.models import Tokenizer
 from fp4rl.objectives.statistics import REGIONS
 from fp4rl.runs import RunFolder
-from fp4rl.runs.folder import METRICS, ROLLOUTS
+from fp4rl.runs.folder import METRICS, PHASES, ROLLOUTS
 
-_PHASES = ("rollout", "reward", "update", "sync")
 _REGION_LABELS = dict(
     zip((f"region_{r}" for r in REGIONS), ("A>0, d>0", "A>0, d<0", "A<0, d>0", "A<0, d<0"), strict=True)
 )
@@ -61,7 +60,7 @@ def _overview(run: RunFolder, rows: Rows) -> list[object]:
 
 
 def _run_charts(logs: Sequence[Rows]) -> list[Markup]:
-    times = [[_mean(rows, f"time_{phase}") for phase in _PHASES] for rows in logs]
+    times = [[_mean(rows, f"time_{phase}") for phase in PHASES] for rows in logs]
     return [
         line_chart("Reward by step", logs, {"reward": ""}),
         line_chart("Reward by time", logs, {"reward": ""}, by_time=True),
@@ -76,7 +75,7 @@ def _run_charts(logs: Sequence[Rows]) -> list[Markup]:
         line_chart("Gradient norm", logs, {"grad_norm": ""}),
         line_chart("Response length", logs, {"response_length": ""}),
         line_chart("Share of FP4 codes changed by a sync", logs, {"codes_changed_share": ""}),
-        bar_chart("Seconds a step, by phase", "", _PHASES, times),
+        bar_chart("Seconds a step, by phase", "", PHASES, times),
     ]
 
 
