@@ -5,14 +5,18 @@ TORCH ?= torch==2.13.0
 # Only for a torch that brings no Triton of its own.
 TRITON ?= triton==3.6.0; sys_platform == 'linux'
 BIN := $(VENV)/bin
+# Most installed modules are never imported, so each is compiled on first use, and kept.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-gpu test-slow
 
 demo: $(VENV)/.installed
 	$(BIN)/fp4rl demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
+# Tests are handed out one by one, so that neither worker ends alone with the long ones.
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal -m "not gpu and not slow"
+	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "not gpu and not slow"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -29,11 +33,11 @@ test-slow: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet -e .
+	$(BIN)/python -c "import torch" 2>/dev/null || $(INSTALL) "$(TORCH)"
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet "$(TRITON)"
-	$(BIN)/pip install --quiet -e ".[dev]"
+	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) "$(TRITON)"
+	$(INSTALL) -e ".[dev]"
 	touch $@
