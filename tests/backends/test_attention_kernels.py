@@ -71,7 +71,12 @@ def test_attention_and_its_gradient(hopper, device, exact, families):
 
 
 @pytest.mark.parametrize("cache_format", ["bf16", "fp8"])
-def test_decoding_after_a_shared_prefix_equals_the_full_pass(hopper, device, cache_format):
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_decoding_after_a_shared_prefix_equals_the_full_pass(
+    hopper, device, cache_format, in_pieces, monkeypatch
+):
+    if in_pieces:
+        monkeypatch.setattr("fp4rl.backends.reference.attention._CPU_PIECE", 1)
     prefix, length = 21, 60
     for backend, place in ((hopper, device), (REFERENCE, CPU)):
         layout = PackedLayout([(prefix, [length])], place)
