@@ -10,7 +10,7 @@ from fp4rl.cli.terminal import say
 from fp4rl.experiments.demo import reward_gain
 from fp4rl.recipes import recipe_names
 from fp4rl.runs import RunFolder
-from tests.support.commands import status
+from tests.support.commands import results, status
 
 SMALL = [
     "--steps",
@@ -192,28 +192,21 @@ def test_recipes_and_doctor(tmp_path, capsys, device, monkeypatch):
     assert status("doctor", "--device", device) == 1
 
 
-def test_every_benchmark_runs_at_tiny_shapes(tmp_path):
+def test_every_benchmark_runs_at_tiny_shapes(tmp_path, monkeypatch):
     from fp4rl.experiments.bench import ROWS
 
-    names = [name for name in ROWS if name not in ("step-trl", "memory-growth")]
-    assert (
-        status(
-            "bench",
-            *names,
-            "--shapes",
-            "tiny",
-            "--device",
-            "cpu",
-            "--repeats",
-            "1",
-            "--json",
-            tmp_path / "b.json",
-        )
-        == 0
-    )
-    results = json.loads((tmp_path / "b.json").read_text())
-    assert list(results) == names
-    step = results["step"]
+    # What torchrun tells its only rank.
+    for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    names = [name for name in ROWS if name not in ("step-trl", "memory-growth", "memory-estimate")]
+    rows = results(tmp_path, "bench", *names, "--shapes", "tiny", "--device", "cpu", "--repeats", 1)
+    assert list(rows) == names and not torch.distributed.is_initialized()
+    sharded = rows["sharding-cost"]
+    assert sharded["ours"]["gap_max_abs"] == 0 and "bytes_sync" not in sharded["baseline"]
+    assert 0 < sharded["ours"]["bytes_sync"] < sharded["bf16_broadcast_bytes"]
+    assert 0 < rows["statistics"]["ours"]["seconds"] < rows["step"]["phases"]["ours"]["update"]
+    step = rows["step"]
     assert step["value"] == step["baseline"]["seconds"] / step["ours"]["seconds"]
     assert step["ours"]["gap_max_abs"] == 0 and len(step["controls"]) == 2 and "CPU" in step["hardware"]
     assert status("bench", "step", "--device", "cpu") == status("bench", "stpe", "--shapes", "tiny") == 2

@@ -97,8 +97,8 @@ def test_experts_are_matched_when_routing_differs():
     assert align(learner, learner.twin("nvfp4", swapped), REQUESTS, 5)["aligned"]
 
 
-def test_a_suppressed_sync_is_named_and_a_whole_one_equals_a_fresh_model():
-    learner, moved = random_decoder(), random_decoder(seed=1)
+def test_a_suppressed_sync_is_named_and_a_whole_one_equals_a_fresh_model(device):
+    learner, moved = random_decoder(device=device), random_decoder(device=device, seed=1)
     learner.load_state_dict(moved.state_dict())
     forgotten = learner.layers[1].mlp.down_proj
     forgotten.sync = lambda changed: None
@@ -114,8 +114,8 @@ def test_a_suppressed_sync_is_named_and_a_whole_one_equals_a_fresh_model():
     }
 
 
-def test_the_command_exits_one_on_a_difference(make, tiny_model, tmp_path):
-    command = ("align", "--model", tiny_model, "--data", "arithmetic:0-9")
+def test_the_command_exits_one_on_a_difference(make, tiny_model, tmp_path, device):
+    command = ("align", "--model", tiny_model, "--data", "arithmetic:0-9", "--device", device)
     assert results(tmp_path, *command)["aligned"]
     cached = results(tmp_path, *command, "--no-exact", "--kv-cache", "fp8", expected=1)
     assert first(cached) == ("layers.0", "self_attn.attention", "output")

@@ -22,18 +22,18 @@ BLOCK = torch.tensor([[0.5, 1, 0, 1.5, 2, 3, 4, 6, -0.5, -1, 0, -1.5, -2, -3, -4
 
 @pytest.fixture
 def exported(tmp_path):
-    def exported(architecture="qwen3", recipe="nvfp4", form="compressed-tensors"):
+    def exported(architecture="qwen3", recipe="nvfp4", form="compressed-tensors", device=CPU):
         """The model as the sampler holds it, the export's folder, and its record."""
         trained = transformers_model(architecture)
         for parameter in trained.parameters():
             # Trained masters are not BF16 numbers, whose decoded values can lie exactly between two others.
             parameter.data *= 1 + 1e-3 * torch.randn_like(parameter)
         source = save_with_tokenizer(trained, tmp_path / "source")
-        sizes = {"prompts": 8, "max_new_tokens": 8, "data": "arithmetic", "device": "cpu"}
+        sizes = {"prompts": 8, "max_new_tokens": 8, "data": "arithmetic", "device": str(device)}
         config = ExportConfig(
             model=str(source), out=str(tmp_path / "out"), format=form, recipe=recipe, **sizes
         )
-        return load_model(source, recipe, CPU), tmp_path / "out", export_model(config)
+        return load_model(source, recipe, device), tmp_path / "out", export_model(config)
 
     return exported
 
@@ -59,10 +59,10 @@ def test_one_block_by_hand_in_both_dialects():
 
 @pytest.mark.parametrize("form", DIALECTS)
 @pytest.mark.parametrize("architecture", ["llama3-tied", "qwen2", "qwen3-moe-mixed", "granite-moe"])
-def test_weights_alone_convert_without_error(exported, architecture, form):
-    model, out, record = exported(architecture, "nvfp4-w4a16", form)
+def test_weights_alone_convert_without_error(exported, architecture, form, device):
+    model, out, record = exported(architecture, "nvfp4-w4a16", form, device)
     torch.testing.assert_close(
-        sampler_weights(load_model(out, stored_recipe(out), CPU, trainable=False)),
+        sampler_weights(load_model(out, stored_recipe(out), device, trainable=False)),
         sampler_weights(model),
         rtol=0,
         atol=0,
@@ -233,21 +233,19 @@ def test_an_idle_expert_gets_a_reported_scale_and_a_missing_one_is_named(tmp_pat
 
 
 @pytest.mark.parametrize("form", DIALECTS)
-def test_a_run_exports_its_samplers_weights_and_commands_take_the_result(make, tmp_path, form):
-    trainer, out = make(recipe="bf16", sampler_recipe="nvfp4-hopper"), tmp_path / "out"
+def test_a_run_exports_its_samplers_weights_and_commands_take_the_result(make, tmp_path, form, device):
+    trainer, out = make(recipe="bf16", sampler_recipe="nvfp4-hopper", device=str(device)), tmp_path / "out"
     trainer.train()
-    assert (
-        results(tmp_path, "export", tmp_path / "run", "--format", form, "--out", out)["calibration_tokens"]
-        > 0
-    )
+    flags = ("--format", form, "--out", out, "--device", device)
+    assert results(tmp_path, "export", tmp_path / "run", *flags)["calibration_tokens"] > 0
     for trainable in (False, True):
-        loaded = load_model(out, "bf16" if trainable else "nvfp4", CPU, trainable=trainable)
+        loaded = load_model(out, "bf16" if trainable else "nvfp4", device, trainable=trainable)
         torch.testing.assert_close(
             sampler_weights(loaded), sampler_weights(trainer.engine.sampler_model), rtol=0, atol=0
         )
-    assert make("again", model=str(out)).train()[-1]["gap_max_abs"] == 0
+    assert make("again", model=str(out), device=str(device)).train()[-1]["gap_max_abs"] == 0
     assert "quantization_config" not in json.loads((tmp_path / "again/model/config.json").read_text())
-    sizes = ("--data", "arithmetic:0-9", "--max-new-tokens", 4)
+    sizes = ("--data", "arithmetic:0-9", "--max-new-tokens", 4, "--device", device)
     assert results(tmp_path, "eval", "--model", out, *sizes)["recipe"] == "nvfp4-as-stored"
     assert results(tmp_path, "mismatch", "--model", out, *sizes, "--prompts", 2)["rows"]
 

@@ -128,9 +128,10 @@ def test_without_a_gap_the_gradient_is_trls_own(new_trainer, loss_type):
 
 @pytest.mark.parametrize("has_experts", [False, True])
 def test_a_plain_run_trains_the_converted_model_and_logs_for_diagnose(
-    new_trainer, tiny_model, tiny_moe, tmp_path, has_experts
+    new_trainer, tiny_model, tiny_moe, tmp_path, has_experts, device
 ):
     settings = {"max_steps": 2, "temperature": 0.8, "learning_rate": 1e-3, "num_iterations": 2}
+    settings["use_cpu"] = device.type == "cpu"
     trainer = new_trainer(tiny_moe if has_experts else tiny_model, settings, recipe="nvfp4", correction="tis")
     layer = trainer.model.model.layers[0].self_attn.q_proj
     before = layer.weight.detach().clone()

@@ -20,7 +20,7 @@ COLLECTIVES = (
 
 def replica(trainer):
     return {
-        f"{role}.{name}.{field}": part.clone().view(torch.uint8)
+        f"{role}.{name}.{field}": part.to("cpu", copy=True).view(torch.uint8)
         for role, model in {"learner": trainer.engine.model, "sampler": trainer.engine.sampler_model}.items()
         for name, layer in model.quantized_layers()
         for field, part in layer.synced._asdict().items()
@@ -43,7 +43,7 @@ def observed_run(settings):
 
     def step_after_looking(*arguments):
         for name, gradient in masters.whole((name, p.grad) for name, p in masters.parameters.items()):
-            seen.setdefault(f"gradient.{name}", gradient.clone())
+            seen.setdefault(f"gradient.{name}", gradient.to("cpu", copy=True))
         step(*arguments)
 
     if not settings.get("save_every"):

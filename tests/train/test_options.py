@@ -84,12 +84,15 @@ def test_a_nan_from_the_sampler_is_counted_and_skips_the_step(make, monkeypatch)
     assert any("1 of the sampler's log-probs are not finite" in message for message in trainer.messages)
 
 
-def test_layer_statistics_are_logged_on_request_and_change_nothing(make, tiny_moe):
-    plain, watched = make("plain", model=str(tiny_moe)), make(model=str(tiny_moe), layer_stats_every=2)
+def test_layer_statistics_are_logged_on_request_and_change_nothing(make, tiny_moe, device):
+    shared = {"model": str(tiny_moe), "device": str(device)}
+    plain, watched = make("plain", **shared), make(**shared, layer_stats_every=2)
     plain.train()
     watched.train()
     rows = list(watched.folder.rows("layers.jsonl"))
-    assert [row["step"] for row in rows] == [2] * 8 and stored(plain.folder) == stored(watched.folder)
+    assert [row["step"] for row in rows] == [2] * 8
+    # A GPU adds the embedding's gradient in no fixed order.
+    assert device.type == "cuda" or stored(plain.folder) == stored(watched.folder)
     for row in rows:
         # Gaussian values lose about 0.009 of their energy.
         assert 0.007 < row["weight_error"] < 0.011 and 0.003 < row["input_error"] < 0.02

@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from fp4rl.backends import get_backend
+from fp4rl.backends import default_device, get_backend
 from fp4rl.models import load_model
 from fp4rl.runs import RunFolder
 from tests.support.models import CPU
@@ -73,6 +73,16 @@ def torchrun(ranks, *arguments, **environment):
     )
 
 
+def jobs_for(dense, moe, folder, **shared):
+    return {
+        name: BASE
+        | {"model": str(moe if "moe" in name else dense), "out": str(folder / name)}
+        | shared
+        | changes
+        for name, changes in JOBS.items()
+    }
+
+
 def run_jobs(ranks, folder, jobs):
     (folder / "jobs.json").write_text(json.dumps(jobs))
     done = torchrun(ranks, "-m", "tests.support.ranks", folder / "jobs.json")
@@ -96,11 +106,12 @@ def check_job(name, job, ranks, alone):
     wanted, _ = observed_run(job | {"out": str(alone)})
     rows, rows_alone = (list(RunFolder(out).rows("metrics.jsonl")) for out in (job["out"], alone))
     assert [row["step"] for row in rows] == [1, 2]
+    device = default_device(job["device"])
     fresh = load_model(
         job["out"],
         job.get("sampler_recipe", job.get("recipe", "nvfp4")),
-        CPU,
-        get_backend("reference", CPU, exact=False),
+        device,
+        get_backend("auto", device, exact=False),
         storage=job.get("weights", "auto"),
     )
     for tensors in seen:
@@ -109,7 +120,8 @@ def check_job(name, job, ranks, alone):
         for layer_name, layer in fresh.quantized_layers():
             field = "values" if layer.synced.codes is None else "codes"
             assert_equal(
-                tensors[f"end.sampler.{layer_name}.{field}"], getattr(layer.synced, field).view(torch.uint8)
+                tensors[f"end.sampler.{layer_name}.{field}"],
+                getattr(layer.synced, field).cpu().view(torch.uint8),
             )
         assert name == "tiles" or tensors["held"] < 1.25 * wanted["held"] / ranks
     if name in NOT_COMPARABLE:
@@ -153,12 +165,7 @@ def check_traffic(job, ranks):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_agree_with_one_process(ranks, tiny_model, tiny_moe, tmp_path):
-    jobs = {
-        name: BASE
-        | {"model": str(tiny_moe if "moe" in name else tiny_model), "out": str(tmp_path / name)}
-        | changes
-        for name, changes in JOBS.items()
-    }
+    jobs = jobs_for(tiny_model, tiny_moe, tmp_path)
     run_jobs(ranks, tmp_path, list(jobs.values()))
     for name, job in jobs.items():
         print(f"checking {name}")
@@ -192,14 +199,10 @@ def test_a_dead_rank_stops_the_others_and_any_number_resumes(tiny_moe, tmp_path)
 
 
 @pytest.mark.gpu
-def test_one_gpu_under_nccl_samples_as_a_plain_run_does(tiny_moe, tmp_path):
-    job = BASE | {
-        "model": str(tiny_moe),
-        "device": "cuda",
-        "recipe": "nvfp4-hopper",
-        "out": str(tmp_path / "nccl"),
-    }
-    run_jobs(1, tmp_path, [job])
-    observed_run(job | {"out": str(tmp_path / "plain")})
-    assert samples(tmp_path / "nccl", 1) == samples(tmp_path / "plain", 1)
-    assert [row["gap_max_abs"] for row in RunFolder(tmp_path / "nccl").rows("metrics.jsonl")] == [0, 0]
+def test_one_gpu_under_nccl_agrees_with_a_plain_run(tiny_model, tiny_moe, tmp_path):
+    jobs = jobs_for(tiny_model, tiny_moe, tmp_path, device="cuda")
+    run_jobs(1, tmp_path, list(jobs.values()))
+    for name, job in jobs.items():
+        print(f"checking {name}")
+        check_job(name, job, 1, tmp_path / f"{name}-alone")
+    check_traffic(jobs["counted"], 1)

@@ -13,6 +13,7 @@ from fp4rl.train.masters import MasterWeights
 from fp4rl.train.optimizer import MOMENTS, Optimizer, OptimizerSettings
 from tests.support.compare import assert_same
 from tests.support.models import random_decoder
+from tests.support.responses import transcripts
 from tests.support.runs import REWARDS, stored, weights
 
 PUBLIC_METRICS = {
@@ -69,10 +70,17 @@ def test_six_steps_equal_three_and_three(make, settings):
     assert stored(resumed.folder) == stored(whole.folder)
 
 
-def test_the_restored_state_and_next_rollout_are_bit_equal(make, device):
-    first = make(device=str(device), recipe="nvfp4-hopper")
+@pytest.mark.parametrize(
+    ("model", "recipe"),
+    [("tiny_model", "nvfp4-hopper"), ("tiny_model", "nvfp4"), ("tiny_moe", "nvfp4-hopper-fast")],
+)
+def test_the_restored_state_and_next_rollout_are_bit_equal(make, device, request, model, recipe):
+    shared = {"model": str(request.getfixturevalue(model)), "recipe": recipe, "device": str(device)}
+    first = make(**shared)
     first.train()
-    resumed = make(device=str(device), recipe="nvfp4-hopper", steps=3, resume=True)
+    resumed = make(**shared, steps=3, resume=True)
+    assert resumed.engine.optimizer.updates == first.engine.optimizer.updates == 2
+    assert resumed.collector.order.position == first.collector.order.position
     assert_same(weights(resumed), weights(first))
     for kind in MOMENTS:
         for (_, ours), (_, theirs) in zip(
@@ -82,7 +90,7 @@ def test_the_restored_state_and_next_rollout_are_bit_equal(make, device):
     ours, theirs = (
         t.engine.rollout([prompt.ids for prompt in t.collector.prompts[:4]], 3) for t in (resumed, first)
     )
-    assert [r.sampler_logprobs.tolist() for r in ours] == [r.sampler_logprobs.tolist() for r in theirs]
+    assert transcripts(ours) == transcripts(theirs)
 
 
 def test_a_crash_repeats_no_row_and_a_half_written_checkpoint_is_ignored(make):

@@ -10,8 +10,6 @@ from fp4rl.cli.options import check_writable, parse, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.experiments.bench import ROWS, BenchConfig, run_rows
 
-_NOT_SPEEDUPS = ("sync", "exact-cost", "long-responses", "memory-growth")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options(BenchConfig):
@@ -34,7 +32,9 @@ def _duration(timing: dict[str, Any] | None) -> str:
 def _shown(name: str, value: float | None) -> str:
     if value is None:
         return "not measured"
-    return f"{value:.3g}" if name in _NOT_SPEEDUPS else f"{value:.2f}×" + (" (slower)" if value < 1 else "")
+    if not ROWS[name].is_speedup:
+        return f"{value:.4g}"
+    return f"{value:.2f}×" + (" (slower)" if value < 1 else "")
 
 
 def _line(label: str, value: str, timing: dict[str, Any] | None, against: str = "") -> list[str]:

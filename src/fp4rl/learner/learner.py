@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from fp4rl.errors import UsageError, require_choice
-from fp4rl.learner.memory import RecomputeChoice, default_budget, least_recompute, tokens_that_fit
+from fp4rl.learner.memory import (
+    RecomputeChoice,
+    default_budget,
+    least_recompute,
+    missing_gradient_bytes,
+    tokens_that_fit,
+)
 from fp4rl.learner.packing import Chunk, MicroBatch, build_micro_batch, plan_micro_batches
 from fp4rl.models import Decoder, Pass, Recompute, Routes
 from fp4rl.runs import Response
@@ -60,6 +66,8 @@ class Learner:
         self.recompute: RecomputeChoice = recompute
         self.retries = True
         """Whether running out of memory starts an update over. It cannot if gradients have already been sent."""
+        self.gradient_bytes: Callable[[], int] = lambda: missing_gradient_bytes(model.parameters())
+        """What gradients will take beside a micro-batch, beyond what they hold now."""
 
     def run(
         self,
@@ -105,7 +113,8 @@ class Learner:
         self, responses: Sequence[Response], indices: Sequence[int], loss: LossFunction | None, scores: Scores
     ) -> None:
         model, choice = self.model, self.recompute
-        fitting = {kind: int(tokens * self._caution) for kind, tokens in tokens_that_fit(model).items()}
+        estimated = tokens_that_fit(model, 0 if loss is None else self.gradient_bytes())
+        fitting = {kind: int(tokens * self._caution) for kind, tokens in estimated.items()}
         budget = self.micro_batch_tokens or (
             default_budget(model, fitting) if choice == "auto" else fitting[choice]
         )

@@ -1,8 +1,9 @@
 """How many tokens fit in a micro-batch, and what to recompute so that enough do."""
 
+from collections.abc import Iterable
 from typing import Literal, get_args
 
-import torch
+from torch import Tensor
 
 from fp4rl.backends.memory import free_bytes
 from fp4rl.models import Decoder, Recompute
@@ -34,12 +35,15 @@ def bytes_per_token(model: Decoder, recompute: Recompute) -> int:
     return config.layers * saved + 2 * layer
 
 
-def tokens_that_fit(model: Decoder) -> dict[Recompute, int]:
+def missing_gradient_bytes(parameters: Iterable[Tensor]) -> int:
+    return sum(p.nbytes for p in parameters if p.requires_grad and p.grad is None)
+
+
+def tokens_that_fit(model: Decoder, gradient_bytes: int) -> dict[Recompute, int]:
     """On a CPU a fixed number, so that a run's rounding does not depend on the machine's load."""
     if model.device.type != "cuda":
         return dict.fromkeys(get_args(Recompute), CPU_TOKENS)
-    gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad and p.grad is None)
-    room = free_bytes(model.device) - (gradients if torch.is_grad_enabled() else 0) - FIXED_BYTES
+    room = free_bytes(model.device) - gradient_bytes - FIXED_BYTES
     multiple = model.backend.row_multiple
     return {
         recompute: min(max(room // bytes_per_token(model, recompute) // multiple, 1) * multiple, _MOST_TOKENS)

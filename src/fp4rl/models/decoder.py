@@ -85,10 +85,7 @@ class Decoder(torch.nn.Module):
             master = master if trainable else master.to("meta")
         setattr(module, leaf, torch.nn.Parameter(master, requires_grad=trainable))
 
-    def randomize(
-        self, seed: int, deviation: float = 0.02, trainable: bool = True, storage: WeightStorage = "auto"
-    ) -> "Decoder":
-        choose_storage(self, storage, trainable)
+    def random_masters(self, seed: int, deviation: float = 0.02) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(self.device).manual_seed(seed)
         for name, parameter in list(self.named_parameters()):
             master = torch.empty_like(parameter, device=self.device)
@@ -96,6 +93,13 @@ class Decoder(torch.nn.Module):
                 master.normal_(std=deviation, generator=generator)
             else:
                 master.fill_(0.0 if name.endswith("bias") else 1.0)
+            yield name, master
+
+    def randomize(
+        self, seed: int, deviation: float = 0.02, trainable: bool = True, storage: WeightStorage = "auto"
+    ) -> "Decoder":
+        choose_storage(self, storage, trainable)
+        for name, master in self.random_masters(seed, deviation):
             self.set_parameter(name, master, trainable)
         return self
 

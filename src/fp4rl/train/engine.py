@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import math
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from fp4rl.objectives.triage import Ramp
 from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.train.batch import Batch
+from fp4rl.train.clock import Clock
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.masters import MasterWeights
 from fp4rl.train.optimizer import Optimizer
@@ -84,6 +84,7 @@ class Engine:
             self.model, config.temperature, config.micro_batch_tokens, config.recompute, config.routing_replay
         )
         self.learner.retries = not self.world.is_distributed
+        self.learner.gradient_bytes = self.masters.gradient_bytes
         self.reference = (
             None if reference is None else Learner(reference, config.temperature, config.micro_batch_tokens)
         )
@@ -116,10 +117,10 @@ class Engine:
                 )
         tokens = Tokens.of(first.logprobs, batch.sampler_logprobs, batch.advantages, batch.sampled)
         losses, norms = zip(*outcomes, strict=True)
-        count, started = sum(map(len, responses)), time.perf_counter()
+        count, clock = sum(map(len, responses)), Clock(self.model.device)
         metrics: dict[str, Any] = loss_metrics(tokens, config, ramp) | first.flip_rates(count)
         metrics |= {
-            "time_statistics": time.perf_counter() - started,
+            "time_statistics": clock.times()["time_step"],
             "loss": sum(losses) / len(losses),
             "grad_norm": sum(norms) / len(norms),
             "entropy": float(first.entropy.sum()) / count,

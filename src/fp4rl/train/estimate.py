@@ -9,7 +9,7 @@ from fp4rl.models import Decoder
 from fp4rl.models.storage import PACKED_BYTES
 from fp4rl.nn import QuantizedLayer
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.sharding import shard_length
+from fp4rl.train.sharding import shard_length, whole_gradient_bytes
 
 GIB = 2**30
 # The CUDA context, libraries and graphs, which torch's own count of its peak leaves out.
@@ -57,8 +57,7 @@ def estimate_memory(
             for _, q in model.quantized_layers()
             if q.recipe.dgrad_weight.source == "original"
         )
-        widest = max(sum(p.numel() for p in layer.parameters()) for layer in model.layers)
-        in_flight = 4 * (widest + sum(head.weight.numel() for head in {model.embed_tokens, model.head}))
+        in_flight = whole_gradient_bytes(model)
     groups, length = -(-config.prompts_per_step // ranks), prompt_tokens + config.max_new_tokens
     step_tokens = groups * (prompt_tokens + config.group_size * config.max_new_tokens)
     cache_token = models[-1].new_cache().page_bytes / PAGE_TOKENS

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder
 
 
@@ -21,6 +22,10 @@ class MasterWeights:
     def accumulating(self) -> Iterator[None]:
         """Surrounds the backward passes of one update. Afterwards `parameters` hold its gradients."""
         yield
+
+    def gradient_bytes(self) -> int:
+        """What gradients will take beside a micro-batch, beyond what they hold now."""
+        return missing_gradient_bytes(self.parameters.values())
 
     def gradient_norm(self) -> Tensor | None:
         """None if nothing was differentiated."""

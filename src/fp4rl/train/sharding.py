@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fp4rl.backends import Backend, Quantized
 from fp4rl.backends.reference.quantizers import overwrite
-from fp4rl.backends.selection import warn_if_untried
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.outer_scale import outer_amax
 from fp4rl.formats.scale_rules import BLOCK
+from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder, read_config
 from fp4rl.models.checkpoint import read_parameters, refuse_unused_tensors
 from fp4rl.models.nvfp4_files import open_weights
@@ -24,11 +24,19 @@ from fp4rl.recipes import Recipe
 from fp4rl.train.masters import MasterWeights
 from fp4rl.train.world import World
 
+_VOCABULARY = ("embed_tokens.", "lm_head.")
+
 
 def shard_length(shape: Sequence[int], ranks: int) -> int:
     """Matrices split by rows, in runs of 16 so that no tile is cut, and stacks of experts by whole experts."""
     unit = BLOCK if len(shape) == 2 else 1
     return -(-shape[0] // (unit * ranks)) * unit
+
+
+def whole_gradient_bytes(model: Decoder) -> int:
+    """What a rank holds unreduced during a backward pass: one layer's gradients, and the vocabulary's."""
+    widest = max(sum(p.numel() for p in layer.parameters()) for layer in model.layers)
+    return 4 * (widest + sum(head.weight.numel() for head in {model.embed_tokens, model.head}))
 
 
 def _padded(tensor: Tensor, length: int) -> Tensor:
@@ -49,20 +57,21 @@ class ShardedWeights(MasterWeights):
     """Matrices are sharded, with zeros as padding. Vectors are small, and every rank updates its own copy."""
 
     def __init__(
-        self, folder: Path, recipes: Sequence[Recipe], backend: Backend, world: World, storage: WeightStorage
+        self,
+        models: Sequence[Decoder],
+        masters: Iterable[tuple[str, Tensor]],
+        world: World,
+        storage: WeightStorage,
     ) -> None:
-        """`recipes` are the learner's and the sampler's. Tensors are read one at a time."""
-        config, reader, self.world = read_config(folder), open_weights(folder), world
-        models = [Decoder(config, recipe, world.device, backend) for recipe in dict.fromkeys(recipes)]
+        """`models` are the learner's empty decoder and, if it differs, the sampler's."""
         super().__init__(models[0], models[-1])
-        warn_if_untried("sharded training", world.device)
-        refuse_unused_tensors(reader, self.model)
+        self.world = world
         self._lengths = {
             name: len(parameter) for name, parameter in self.parameters.items() if parameter.dim() > 1
         }
         for model in models:
             choose_storage(model, storage, trainable=model is self.model, ranks=world.size)
-        for name, master in read_parameters(reader, self.model):
+        for name, master in masters:
             self.parameters[name] = torch.nn.Parameter(self.part(name, master))
             for model in models:
                 self._install(model, name, master)
@@ -118,7 +127,8 @@ class ShardedWeights(MasterWeights):
             whole = shard.new_zeros(stand_in.shape) if stand_in.grad is None else stand_in.grad.contiguous()
             stand_in.grad = None
             part = self.world.sum_and_scatter(_padded(whole, len(shard) * self.world.size), "gradients")
-            shard.grad = part if shard.grad is None else shard.grad.add_(part)
+            # A view would keep the whole gradient alive.
+            shard.grad = part.clone() if shard.grad is None else shard.grad.add_(part)
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -130,12 +140,17 @@ class ShardedWeights(MasterWeights):
             for index in reversed(range(len(self.model.layers))):
                 self._reduce(f"layers.{index}.")
         if self._rounds:
-            self._reduce("embed_tokens.", "lm_head.")
+            self._reduce(*_VOCABULARY)
             vectors = [p for name, p in self.parameters.items() if name not in self._lengths]
             flat = torch.cat([torch.zeros_like(p) if p.grad is None else p.grad for p in vectors])
             parts = self.world.sum(flat, "gradients").split(list(map(len, vectors)))
             for vector, gradient in zip(vectors, parts, strict=True):
                 vector.grad = gradient.clone()
+
+    def gradient_bytes(self) -> int:
+        # The vocabulary's shards get theirs last, when the activations are gone.
+        shards = (p for name, p in self.parameters.items() if not name.startswith(_VOCABULARY))
+        return missing_gradient_bytes(shards) + whole_gradient_bytes(self.model)
 
     def gradient_norm(self) -> Tensor | None:
         if not self._rounds:
@@ -186,3 +201,13 @@ class ShardedWeights(MasterWeights):
         )
         whole = Quantized(held.expanded.to("meta"), scale, codes, block_scales, maximum)
         return whole._replace(values=backend.expand(whole)) if held.is_expanded else whole
+
+
+def load_sharded(
+    folder: Path, recipes: Sequence[Recipe], backend: Backend, world: World, storage: WeightStorage
+) -> ShardedWeights:
+    """`recipes` are the learner's and the sampler's. Tensors are read one at a time."""
+    config, reader = read_config(folder), open_weights(folder)
+    models = [Decoder(config, recipe, world.device, backend) for recipe in dict.fromkeys(recipes)]
+    refuse_unused_tensors(reader, models[0])
+    return ShardedWeights(models, read_parameters(reader, models[0]), world, storage)

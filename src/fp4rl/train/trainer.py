@@ -28,7 +28,7 @@ from fp4rl.train.inputs import Inputs
 from fp4rl.train.interrupts import deferred_stop
 from fp4rl.train.masters import MasterWeights
 from fp4rl.train.record import resolved
-from fp4rl.train.sharding import ShardedWeights
+from fp4rl.train.sharding import load_sharded
 from fp4rl.train.world import World
 
 _MOST_SKIPS_IN_A_ROW = 3
@@ -73,7 +73,7 @@ class Trainer:
                 required("model", config.model), recipes[0], device, backend, False, config.weights
             )
         model: Decoder | MasterWeights = (
-            ShardedWeights(source, recipes, backend, self.world, config.weights)
+            load_sharded(source, recipes, backend, self.world, config.weights)
             if self.world.is_distributed
             else load_model(source, recipes[0], device, backend, storage=config.weights)
         )

@@ -93,8 +93,8 @@ class World:
         return whole
 
     def sum_and_scatter(self, whole: Tensor, purpose: str) -> Tensor:
-        """This rank's part of the sum of everyone's `whole`, whose length divides among the ranks."""
-        part = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
+        """This rank's part of the sum of everyone's `whole`, in place. Its length must divide among the ranks."""
+        part = whole.chunk(self.size)[self.rank]
         with self._sending(purpose, whole):
             dist.reduce_scatter_tensor(part, whole)
         return part

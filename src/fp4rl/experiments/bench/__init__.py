@@ -13,6 +13,7 @@ from fp4rl.train.record import hardware_name, versions
 class Row(NamedTuple):
     measure: Callable[[Session], dict[str, Any]]
     meaning: str
+    is_speedup: bool = True
 
 
 ROWS = {
@@ -33,10 +34,17 @@ ROWS = {
     "update-moe": Row(steps.update_moe, "a mixture-of-experts update against BF16"),
     "step": Row(steps.step, "a whole RL step against BF16"),
     "step-trl": Row(transformers_baselines.step_trl, "a whole RL step against TRL's, without vLLM"),
-    "sync": Row(steps.sync, "sync's share of a step; lower is better"),
-    "exact-cost": Row(steps.exact_cost, "a step's time over its time without exact mode; lower is better"),
-    "long-responses": Row(memory.long_responses, "peak GiB of one step with very long responses"),
-    "memory-growth": Row(memory.memory_growth, "growth of a step's memory with ten times the tokens"),
+    "sync": Row(steps.sync, "sync's share of a step; lower is better", False),
+    "statistics": Row(steps.statistics, "the gap statistics' share of a step; lower is better", False),
+    "exact-cost": Row(
+        steps.exact_cost, "a step's time over its time without exact mode; lower is better", False
+    ),
+    "long-responses": Row(memory.long_responses, "peak GiB of one step with very long responses", False),
+    "memory-growth": Row(memory.memory_growth, "growth of a step's memory with ten times the tokens", False),
+    "memory-estimate": Row(memory.memory_estimate, "--dry-run's expected peak over the measured one", False),
+    "sharding-cost": Row(
+        steps.sharding_cost, "a sharded step's time on one rank over the plain step's; lower is better", False
+    ),
 }
 
 
@@ -48,9 +56,10 @@ def run_rows(names: Sequence[str], config: BenchConfig) -> Iterator[tuple[str, d
     if "step-trl" in names:
         transformers_baselines.require_trl()
     about = {"shapes": config.shapes, "hardware": hardware_name(session.device), "versions": versions()}
-    for name in names:
-        yield name, ROWS[name].measure(session) | {"meaning": ROWS[name].meaning} | about
-        release_memory()
+    with session.cleanup:
+        for name in names:
+            yield name, ROWS[name].measure(session) | {"meaning": ROWS[name].meaning} | about
+            release_memory()
 
 
 __all__ = ["ROWS", "BenchConfig", "run_rows"]

@@ -20,6 +20,8 @@ from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.train import Engine, TrainConfig
 from fp4rl.train.clock import Clock, peak_memory_gib
+from fp4rl.train.sharding import ShardedWeights
+from fp4rl.train.world import World
 
 _WARM_UP_TOKENS = 17
 
@@ -28,12 +30,14 @@ class Arm(NamedTuple):
     recipe: str
     exact: bool = True
     kv_cache: CacheFormat | None = None
+    sharded: bool = False
 
     def __str__(self) -> str:
         return (
             self.recipe
             + (" with an FP8 cache" if self.kv_cache else "")
             + ("" if self.exact else ", not exact")
+            + (", sharded" if self.sharded else "")
         )
 
 
@@ -41,7 +45,7 @@ BF16_ARM = Arm("bf16", exact=False)
 CONTROLS = (Arm("bf16", exact=False, kv_cache="fp8"), Arm("fp8"))
 
 
-def _config(arm: Arm, work: Workload) -> TrainConfig:
+def train_config(arm: Arm, work: Workload) -> TrainConfig:
     sizes: dict[str, Any] = {
         "prompts_per_step": work.prompts,
         "group_size": work.group_size,
@@ -60,10 +64,14 @@ def routing_table(shape: ModelConfig) -> Tensor:
     return patterns[torch.randint(len(patterns), (shape.layers, shape.vocabulary), generator=generator)]
 
 
-def _random_model(session: Session, shape: ModelConfig, config: TrainConfig, trainable: bool) -> Decoder:
+def _empty_model(session: Session, shape: ModelConfig, config: TrainConfig) -> Decoder:
     release_memory()
     backend = get_backend("auto", session.device, config.exact)
-    model = Decoder(shape, config.recipes()[0], session.device, backend).randomize(0, trainable=trainable)
+    return Decoder(shape, config.recipes()[0], session.device, backend)
+
+
+def _random_model(session: Session, shape: ModelConfig, config: TrainConfig, trainable: bool) -> Decoder:
+    model = _empty_model(session, shape, config).randomize(0, trainable=trainable)
     if shape.experts:
         table = routing_table(shape).to(session.device)
 
@@ -109,22 +117,28 @@ def _timings(
 
 def new_engine(session: Session, shape: ModelConfig, arm: Arm, work: Workload) -> Engine:
     """Without EOS ids, so that every response has the workload's length."""
-    config = _config(arm, work)
-    return Engine(_random_model(session, shape, config, trainable=True), config, stop_ids=())
+    config = train_config(arm, work)
+    if not arm.sharded:
+        return Engine(_random_model(session, shape, config, trainable=True), config, stop_ids=())
+    model, world = _empty_model(session, shape, config), World(session.device, config.rank_timeout)
+    session.cleanup.callback(world.close)
+    return Engine(ShardedWeights([model], model.random_masters(0), world, config.weights), config, (), world)
 
 
 def run_step(engine: Engine, arm: Arm, work: Workload, step: int) -> tuple[dict[str, float], dict[str, Any]]:
     """One checked step's times, and the metrics worth reporting."""
     prompts, clock = random_prompts(engine.model.config, work, step), Clock(engine.model.device)
+    engine.world.sent.clear()
     with clock.phase("rollout"):
         responses = engine.rollout(prompts, step)
     with clock.phase("update"):
         metrics = engine.update(responses, _advantages(responses, work.group_size), step).metrics
     with clock.phase("sync"):
         changed = engine.sync(step)
-    times = clock.times()
+    times = clock.times() | {"time_statistics": metrics["time_statistics"]}
     _check_update(metrics, arm)
     reported = {name: metrics[name] for name in ("gap_mean_abs", "gap_max_abs", "micro_batches")}
+    reported |= {f"bytes_{purpose}": count for purpose, count in engine.world.sent.items()}
     return times, reported | {"codes_changed_share": changed, "recompute": engine.learner.recompute}
 
 
@@ -155,7 +169,7 @@ def _short_rollout(engine: Engine, work: Workload) -> list[Response]:
 
 
 def time_steps(session: Session, arm: Arm, work: Workload) -> dict[str, Timing]:
-    """Timings of `rollout`, `update`, `sync` and the whole `step`."""
+    """Timings of `rollout`, `update`, the `statistics` within it, `sync` and the whole `step`."""
     key = ("steps", arm, work)
     if key not in session.measured:
         engine, runs = new_engine(session, session.dense, arm, work), []
@@ -221,7 +235,7 @@ def _experts_touched(shape: ModelConfig, responses: Sequence[Response], whole: b
 
 def time_rollouts(session: Session, arm: Arm, shape: ModelConfig, work: Workload) -> Timing:
     """With the sampler loaded alone, without master weights."""
-    model = _random_model(session, shape, _config(arm, work), trainable=False)
+    model = _random_model(session, shape, train_config(arm, work), trainable=False)
     sampler, runs = Sampler(model, work.prompts * work.group_size), []
     for step in range(session.config.repeats + 1):
         requests = group_requests(random_prompts(shape, work, step), work.group_size, 0, step)

@@ -1,15 +1,21 @@
-"""Rows about memory: one step with very long responses, and how the peak grows with the tokens."""
+"""Rows about memory: a step's peak, how it grows with the tokens, and how well it is estimated."""
 
 from typing import Any
 
-from fp4rl.experiments.bench.arms import Arm, new_engine, run_step
+import torch
+
+from fp4rl.experiments.bench.arms import Arm, new_engine, run_step, time_steps, train_config
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory
-from fp4rl.models import ModelConfig
+from fp4rl.models import Decoder, ModelConfig
 from fp4rl.train.clock import peak_memory_gib
+from fp4rl.train.estimate import GIB, estimate_memory
 
 _GROWTH = 10
 _LAYERS = 4
+# Too few tokens to fill the card, so that the estimate is more than the card's size.
+_SMALL_STEP = Workload(prompts=1, group_size=8, prompt_tokens=128, new_tokens=64)
+_NEEDS_A_GPU = {"value": None, "note": "it needs a GPU, whose allocator gives freed memory back"}
 
 
 def _one_step(session: Session, shape: ModelConfig, work: Workload) -> Timing:
@@ -33,7 +39,7 @@ def long_responses(session: Session) -> dict[str, Any]:
 def memory_growth(session: Session) -> dict[str, Any]:
     """The value is the larger growth, with ten times the tokens, of what a step needs beyond weights and Adam."""
     if session.device.type != "cuda":
-        return {"value": None, "note": "it needs a GPU, whose allocator gives freed memory back"}
+        return _NEEDS_A_GPU
     shape = ModelConfig.from_dict(session.sizes.dense | {"num_hidden_layers": _LAYERS})
     usual = session.workload(session.sizes.step)._replace(prompts=1)
     works = (usual, usual._replace(new_tokens=_GROWTH * usual.new_tokens), usual._replace(prompts=_GROWTH))
@@ -42,3 +48,22 @@ def memory_growth(session: Session) -> dict[str, Any]:
     check(max(growths) <= _GROWTH, f"memory grew {max(growths):.1f} times with {_GROWTH} times the tokens")
     listed = [timing.report() | {"value": growth} for timing, growth in zip(larger, growths, strict=True)]
     return {"value": max(growths), "ours": base.report(), "larger": listed}
+
+
+def _beside_its_estimate(session: Session, work: Workload, measured: Timing) -> dict[str, Any]:
+    config = train_config(Arm(session.recipe()), work)
+    model = Decoder(session.dense, config.recipes()[0], session.device)
+    card_gib = torch.cuda.mem_get_info(session.device)[1] / GIB
+    peak = estimate_memory([model], config, work.prompt_tokens, 1, card_gib).peak
+    return measured.report() | {"estimated_gib": peak, "value": peak / measured.peak_memory_gib}
+
+
+def memory_estimate(session: Session) -> dict[str, Any]:
+    """The value is the ratio further from 1, of a small step's and of the usual one's."""
+    if session.device.type != "cuda":
+        return _NEEDS_A_GPU
+    usual = session.workload(session.sizes.step)
+    small = _beside_its_estimate(session, _SMALL_STEP, _one_step(session, session.dense, _SMALL_STEP))
+    large = _beside_its_estimate(session, usual, time_steps(session, Arm(session.recipe()), usual)["step"])
+    value = max(small["value"], large["value"], key=lambda ratio: abs(ratio - 1))
+    return {"value": value, "ours": small, "larger": [large]}

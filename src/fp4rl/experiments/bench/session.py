@@ -1,5 +1,6 @@
 """What a benchmark run is asked to measure, and at which sizes."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -89,6 +90,7 @@ class Session:
         self.backend = get_backend("auto", self.device)
         self.dense, self.moe = (ModelConfig.from_dict(shape) for shape in (self.sizes.dense, self.sizes.moe))
         self.measured: dict[object, Any] = {}
+        self.cleanup = contextlib.ExitStack()
 
     def recipe(self, own: str = "nvfp4-hopper-fast") -> str:
         return self.config.recipe or own

@@ -1,5 +1,6 @@
 """Rows that time rollouts, updates and whole steps."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from fp4rl.experiments.bench.arms import BF16_ARM, CONTROLS, Arm, time_rollouts,
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, speedup, time_alternately
 from fp4rl.models import Decoder, ModelConfig
+from fp4rl.train.world import is_launched_by_torchrun
 
 _MOE_UPDATE_LAYERS = 4
 
@@ -22,14 +24,15 @@ def _step_phases(session: Session, arm: Arm) -> dict[str, Timing]:
     return time_steps(session, arm, session.workload(session.sizes.step))
 
 
+def _by_phase(ours: dict[str, Timing], baseline: dict[str, Timing]) -> dict[str, dict[str, float]]:
+    sides = {"ours": ours, "baseline": baseline}
+    return {side: {name: timing.seconds for name, timing in phases.items()} for side, phases in sides.items()}
+
+
 def step(session: Session) -> dict[str, Any]:
     row = _with_controls(session, lambda arm: _step_phases(session, arm)["step"])
-    arms = {"ours": Arm(session.recipe()), "baseline": BF16_ARM}
-    phases = {
-        side: {name: t.seconds for name, t in _step_phases(session, arm).items()}
-        for side, arm in arms.items()
-    }
-    return row | {"phases": phases}
+    ours, baseline = (_step_phases(session, arm) for arm in (Arm(session.recipe()), BF16_ARM))
+    return row | {"phases": _by_phase(ours, baseline)}
 
 
 def _copy_bandwidth(device: torch.device) -> float:
@@ -39,12 +42,16 @@ def _copy_bandwidth(device: torch.device) -> float:
     return 2 * source.nbytes / time_alternately({"copy": lambda: target.copy_(source)}, device)[0].seconds
 
 
+def _bf16_weight_bytes(session: Session) -> int:
+    return 2 * sum(weight.numel() for weight in Decoder(session.dense, "bf16", session.device).parameters())
+
+
 def _least_bf16_bytes(session: Session, work: Workload) -> int:
     """Every decoding step must read all weights, each response's own keys, and each prompt's once."""
     shape = session.dense
-    weights = sum(parameter.numel() for parameter in Decoder(shape, "bf16", session.device).parameters())
     tokens = work.prompts * (work.prompt_tokens + work.group_size * work.new_tokens // 2)
-    return 2 * work.new_tokens * (weights + tokens * shape.layers * 2 * shape.heads.kv * shape.heads.dim)
+    cache = 2 * tokens * shape.layers * 2 * shape.heads.kv * shape.heads.dim
+    return work.new_tokens * (_bf16_weight_bytes(session) + cache)
 
 
 def rollout(session: Session) -> dict[str, Any]:
@@ -53,15 +60,36 @@ def rollout(session: Session) -> dict[str, Any]:
     return row | {"baseline_bandwidth_share": floor / row["baseline"]["seconds"]}
 
 
-def sync(session: Session) -> dict[str, Any]:
+def _share_of_a_step(session: Session, phase: str) -> dict[str, Any]:
     phases = _step_phases(session, Arm(session.recipe()))
-    share = phases["sync"].seconds / phases["step"].seconds
-    return {"value": share, "ours": phases["sync"].report(), "baseline": phases["step"].report()}
+    share = phases[phase].seconds / phases["step"].seconds
+    return {"value": share, "ours": phases[phase].report(), "baseline": phases["step"].report()}
+
+
+def sync(session: Session) -> dict[str, Any]:
+    return _share_of_a_step(session, "sync")
+
+
+def statistics(session: Session) -> dict[str, Any]:
+    return _share_of_a_step(session, "statistics")
+
+
+def _cost(session: Session, arm: Arm, without: Arm) -> dict[str, Any]:
+    # The baseline goes first, because NCCL keeps the memory that it takes.
+    baseline, ours = _step_phases(session, without), _step_phases(session, arm)
+    value = ours["step"].seconds / baseline["step"].seconds
+    return speedup(ours["step"], baseline["step"]) | {"value": value, "phases": _by_phase(ours, baseline)}
 
 
 def exact_cost(session: Session) -> dict[str, Any]:
-    exact, ordinary = (_step_phases(session, Arm(session.recipe(), exact))["step"] for exact in (True, False))
-    return speedup(exact, ordinary) | {"value": exact.seconds / ordinary.seconds}
+    return _cost(session, Arm(session.recipe()), Arm(session.recipe(), exact=False))
+
+
+def sharding_cost(session: Session) -> dict[str, Any]:
+    if not is_launched_by_torchrun() or os.environ["WORLD_SIZE"] != "1":
+        return {"value": None, "note": "run it as `torchrun --nproc-per-node 1 -m fp4rl bench sharding-cost`"}
+    row = _cost(session, Arm(session.recipe(), sharded=True), Arm(session.recipe()))
+    return row | {"bf16_broadcast_bytes": _bf16_weight_bytes(session)}
 
 
 def _update(session: Session, recipe: str, shape: ModelConfig) -> dict[str, Any]:
