@@ -11,6 +11,8 @@ from fp4rl.backends import Backend, Quantized, TokenScores
 from fp4rl.nn.weight import QuantizedLayer
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 5 << 26}
+LOGITS_BYTES = 2 * _LOGITS_PER_CHUNK["cuda"]
+"""What a chunk of logits takes on a GPU."""
 
 
 class Vocabulary(QuantizedLayer):

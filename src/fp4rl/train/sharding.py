@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from fp4rl.models.checkpoint import read_parameters, refuse_unused_tensors
 from fp4rl.models.nvfp4_files import open_weights
 from fp4rl.models.storage import WeightStorage, choose_storage
 from fp4rl.nn import QuantizedLayer
+from fp4rl.nn.vocabulary import LOGITS_BYTES
 from fp4rl.recipes import Recipe
 from fp4rl.train.masters import MasterWeights
 from fp4rl.train.world import World
@@ -34,9 +35,11 @@ def shard_length(shape: Sequence[int], ranks: int) -> int:
 
 
 def whole_gradient_bytes(model: Decoder) -> int:
-    """What a rank holds unreduced during a backward pass: one layer's gradients, and the vocabulary's."""
+    """What a rank holds unreduced during a backward pass: the vocabulary's gradients, and two layers'."""
     widest = max(sum(p.numel() for p in layer.parameters()) for layer in model.layers)
-    return 4 * (widest + sum(head.weight.numel() for head in {model.embed_tokens, model.head}))
+    vocabulary = sum(head.weight.numel() for head in {model.embed_tokens, model.head})
+    # The layers' gradients take the place of the logits, which are gone by then.
+    return 4 * vocabulary + max(2 * 4 * widest - LOGITS_BYTES, 0)
 
 
 def _padded(tensor: Tensor, length: int) -> Tensor:
@@ -76,6 +79,7 @@ class ShardedWeights(MasterWeights):
             for model in models:
                 self._install(model, name, master)
         self._rounds = 0
+        self._travelling: list[tuple[Tensor, Callable[[], Tensor]]] = []
         self.model.register_forward_pre_hook(self._announce_pass)
         for index, layer in enumerate(self.model.layers):
             layer.register_forward_pre_hook(
@@ -107,11 +111,12 @@ class ShardedWeights(MasterWeights):
 
     def _announce_pass(self, *_: Any) -> None:
         if torch.is_grad_enabled():
+            self._finish_reducing()
             self.world.any(True)
             self._rounds += 1
 
     def _reduce_after_backward(self, prefix: str, _: Any, inputs: tuple[Any, ...]) -> None:
-        """A layer's input gets its gradient last, so no rank holds more than one layer's whole gradients."""
+        """A layer's input gets its gradient last, so no rank holds more than two layers' whole gradients."""
 
         def reduce(_: Tensor) -> None:
             # Recomputation runs this hook's registration twice.
@@ -122,13 +127,20 @@ class ShardedWeights(MasterWeights):
             inputs[0].register_hook(reduce)
 
     def _reduce(self, *prefixes: str) -> None:
+        """These gradients travel while the next layer's are computed."""
+        self._finish_reducing()
         for name in (name for name in self._lengths if name.startswith(prefixes)):
             stand_in, shard = self.model.get_parameter(name), self.parameters[name]
             whole = shard.new_zeros(stand_in.shape) if stand_in.grad is None else stand_in.grad.contiguous()
             stand_in.grad = None
-            part = self.world.sum_and_scatter(_padded(whole, len(shard) * self.world.size), "gradients")
+            padded = _padded(whole, len(shard) * self.world.size)
+            self._travelling.append((shard, self.world.start_scattered_sum(padded, "gradients")))
+
+    def _finish_reducing(self) -> None:
+        while self._travelling:
+            shard, finish = self._travelling.pop(0)
             # A view would keep the whole gradient alive.
-            shard.grad = part.clone() if shard.grad is None else shard.grad.add_(part)
+            shard.grad = finish().clone() if shard.grad is None else shard.grad.add_(finish())
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -141,6 +153,7 @@ class ShardedWeights(MasterWeights):
                 self._reduce(f"layers.{index}.")
         if self._rounds:
             self._reduce(*_VOCABULARY)
+            self._finish_reducing()
             vectors = [p for name, p in self.parameters.items() if name not in self._lengths]
             flat = torch.cat([torch.zeros_like(p) if p.grad is None else p.grad for p in vectors])
             parts = self.world.sum(flat, "gradients").split(list(map(len, vectors)))

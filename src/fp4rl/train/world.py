@@ -57,8 +57,8 @@ class World:
         return range(start, end)
 
     @contextlib.contextmanager
-    def _sending(self, purpose: str, tensor: Tensor) -> Iterator[None]:
-        self.sent[purpose] += tensor.nbytes
+    def _sending(self, purpose: str, size: int) -> Iterator[None]:
+        self.sent[purpose] += size
         try:
             yield
         except RuntimeError as error:
@@ -70,14 +70,16 @@ class World:
     def sum(self, tensor: Tensor, purpose: str) -> Tensor:
         """In place."""
         if self.is_distributed:
-            with self._sending(purpose, tensor):
+            with self._sending(purpose, tensor.nbytes):
                 dist.all_reduce(tensor)
         return tensor
 
     def any(self, flag: bool) -> bool:
+        """A rank whose own flag is set knows the answer, so its host does not wait for its GPU."""
         if not self.is_distributed:
             return flag
-        return bool(self.sum(torch.tensor([int(flag)], device=self.device), "control"))
+        total = self.sum(torch.full((1,), int(flag), device=self.device), "control")
+        return flag or bool(total)
 
     def wait(self) -> None:
         """Until every rank is here."""
@@ -86,18 +88,24 @@ class World:
     def gather(self, part: Tensor, purpose: str) -> Tensor:
         """[ranks, *part.shape]. Sent as bytes, which every backend takes."""
         whole = part.new_empty(self.size, *part.shape)
-        with self._sending(purpose, whole):
+        with self._sending(purpose, whole.nbytes):
             dist.all_gather_into_tensor(
                 whole.view(-1).view(torch.uint8), part.contiguous().view(-1).view(torch.uint8)
             )
         return whole
 
-    def sum_and_scatter(self, whole: Tensor, purpose: str) -> Tensor:
-        """This rank's part of the sum of everyone's `whole`, in place. Its length must divide among the ranks."""
-        part = whole.chunk(self.size)[self.rank]
-        with self._sending(purpose, whole):
-            dist.reduce_scatter_tensor(part, whole)
-        return part
+    def start_scattered_sum(self, whole: Tensor, purpose: str) -> Callable[[], Tensor]:
+        """Sums everyone's `whole` in place, in the background. The result waits, and returns this rank's part."""
+        part = whole.unflatten(0, (self.size, -1))[self.rank]
+        with self._sending(purpose, whole.nbytes):
+            work = dist.reduce_scatter_tensor(part, whole, async_op=True)
+
+        def finish() -> Tensor:
+            with self._sending(purpose, 0):
+                work.wait()
+            return part
+
+        return finish
 
     def gather_bytes(self, data: bytes, purpose: str) -> list[bytes]:
         lengths = self.gather(torch.tensor([len(data)], device=self.device), "control").flatten().tolist()
