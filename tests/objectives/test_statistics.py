@@ -100,3 +100,12 @@ def test_drift_is_warned_of_once_and_noise_never(seed):
         ("asymmetry", warnings(tails, ratios * rise)),
     ):
         assert [name for _, name in found] == [kind] and 100 < found[0][0] <= 110
+
+
+def test_a_harmless_tail_is_no_warning_and_one_that_hovers_is_not_repeated():
+    steps, level = np.arange(300), np.ones(300)
+    assert warnings(0.002 * np.where(steps >= 100, 5, 1), level) == []
+    hovering = np.where(steps >= 100, 1.5 + 0.1 * np.sin(steps / 10), 1)
+    assert len(warnings(0.2 * hovering, level)) == 1
+    twice = np.where(steps // 60 % 2, 2, 1)
+    assert len(warnings(0.2 * twice, level)) == 2

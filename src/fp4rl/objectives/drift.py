@@ -8,6 +8,8 @@ from typing import Any
 EARLY_STEPS, RECENT_STEPS = 20, 10
 _FACTOR, _STANDARD_ERRORS = 1.5, 4.0
 _LEAST_KEPT_WEIGHT = 0.5
+# A tail this shallow is rounding noise: it moves a token's weight by 2%.
+_HARMLESS_TAIL = 0.02
 _SIGNS = {"tail": "gap_p05", "asymmetry": "asymmetry_per_length"}
 _ADVICE = "This has preceded collapses. Exact mode removes the gap; otherwise use --correction triage or a lower --lr."
 
@@ -42,7 +44,9 @@ class DriftWatch:
             return None
         early, recent = statistics.median(history[:EARLY_STEPS]), statistics.median(history[-RECENT_STEPS:])
         noise = statistics.stdev(history[:EARLY_STEPS]) * math.sqrt(1 / EARLY_STEPS + 1 / RECENT_STEPS)
-        if recent <= max(_FACTOR * early, early + _STANDARD_ERRORS * noise):
+        limit = max(_FACTOR * early, early + _STANDARD_ERRORS * noise, _HARMLESS_TAIL * (kind == "tail"))
+        # A raised warning lasts until halfway back, or a value near the limit would repeat it.
+        if recent <= ((early + limit) / 2 if kind in self._active else limit):
             return None
         if kind == "tail":
             return f"the gap's 5% quantile has sunk from {-early:.3g} in the first steps to {-recent:.3g}. {_ADVICE}"
