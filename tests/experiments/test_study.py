@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import yaml
 from fp4rl.cli.options import file_settings
 from fp4rl.experiments.study import read_plan
 from fp4rl.experiments.study.summary import outcome
+from fp4rl.runs.atomic import taking_turns
 from fp4rl.train import TrainConfig
 from tests.support.commands import results, status
 
@@ -69,6 +71,17 @@ def test_results_from_two_places_merge_and_are_not_made_again(tmp_path, capsys):
     assert status("study", plan, "--out", tmp_path / "other", "--arms", "bf16") == 0
     assert status("study", plan, "--out", here, "--merge", tmp_path / "other") == 2
     assert "start_hash" in capsys.readouterr().err
+
+
+def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tiny_model):
+    command = ("study", written(tmp_path, seeds=[0]), "--out", tmp_path / "out", "--model", tiny_model)
+    assert status(*command, "--arms", "bf16") == 0
+    (tmp_path / "out/summary.md").unlink()
+    with ThreadPoolExecutor(1) as pool:
+        with taking_turns(tmp_path / "out"):
+            waiting = pool.submit(status, *command, "--no-train")
+            assert wait([waiting], timeout=0.5).not_done and not (tmp_path / "out/summary.md").exists()
+        assert waiting.result() == 0 and (tmp_path / "out/summary.md").exists()
 
 
 @pytest.mark.parametrize(

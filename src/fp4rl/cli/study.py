@@ -11,6 +11,7 @@ from fp4rl.cli.train import exit_status, step_line
 from fp4rl.errors import UsageError
 from fp4rl.experiments.study import Study, read_plan
 from fp4rl.experiments.study.summary import table, write_summary
+from fp4rl.runs.atomic import taking_turns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,11 +75,11 @@ def main(arguments: Sequence[str]) -> int:
     for arm, seed in pending:
         if status := _run(study, arm, seed, options.keep_weights):
             return status
-    # Another process may have finished other arms in the same folder.
-    study = Study(study.plan, lambda _: None)
     if not study.results:
         raise UsageError(f"{study.plan.out} holds no results yet. Remove --no-train.")
-    summary = write_summary(study)
+    # Other processes may be running other arms in the same folder.
+    with taking_turns(study.plan.out):
+        summary = write_summary(Study(study.plan, lambda _: None))
     write_json(options.json, summary)
     show_table(*table(summary), f"Start {summary['start_hash']}, on {'; '.join(summary['hardware'])}")
     say(f"The table and the plots are in {study.plan.out}")

@@ -1,6 +1,7 @@
 """Files and folders that are either whole or absent, whenever the process dies."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -24,6 +25,17 @@ def write_atomically(path: Path, text: str) -> None:
     partial.write_text(text, encoding="utf-8")
     _flush(partial)
     partial.replace(path)
+
+
+@contextlib.contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Waits until no other process is in such a block for this folder."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def remove_folder(folder: Path) -> None:
