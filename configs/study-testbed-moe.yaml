@@ -1,5 +1,4 @@
 # The stability study on a small mixture of experts. Its accuracy is recall of the training problems. Add --data.
-# Not run yet: it needs a GPU, and its settings are a starting point.
 out: runs/study-testbed-moe
 seeds: [1, 2, 3]
 warmstart:
@@ -7,16 +6,17 @@ warmstart:
   instruction: ""
   max_prompt_tokens: 80
   min_solution_tokens: 65
-  max_solution_tokens: 128
-  max_problems: 2048
+  max_solution_tokens: 96
+  max_problems: 1024
   batch_size: 256
   warmup_steps: 100
   steps: 2500
   target_accuracy: 0.25
+  layers: 2
   experts: 8
 base:
   instruction: ""
-  max_new_tokens: 144
+  max_new_tokens: 112
   lr: 4e-5
   weight_decay: 0
   steps: 1000

@@ -1,5 +1,4 @@
 # The stability study on the GSM8K testbed. Its accuracy is recall of the training problems. Add --data.
-# Not run yet: it needs a GPU, and its settings are a starting point.
 out: runs/study-testbed
 seeds: [1, 2, 3]
 warmstart:
@@ -36,3 +35,7 @@ arms:
   bf16-learner-triage: {recipe: bf16, sampler_recipe: nvfp4, correction: triage}
   exact-nvfp4: {exact: true}
   exact-nvfp4-hopper-fast: {recipe: nvfp4-hopper-fast, exact: true}
+  # Costlier recipes.
+  exact-4over6: {recipe: nvfp4-4over6, exact: true}
+  exact-w4a8: {recipe: nvfp4-w4a8, exact: true}
+  exact-inner-mlps: {recipe: {base: nvfp4, name: nvfp4-inner-mlps, bf16_attention: true, bf16_last: 1}, exact: true}

@@ -18,9 +18,14 @@ COLLECTIVES = (
 )
 
 
+def comparable(field, part):
+    """Stored forms as bytes. Expanded values as numbers, since only those made from codes keep a zero's sign."""
+    return (part.float() if field == "values" else part.view(torch.uint8)).to("cpu", copy=True)
+
+
 def replica(trainer):
     return {
-        f"{role}.{name}.{field}": part.to("cpu", copy=True).view(torch.uint8)
+        f"{role}.{name}.{field}": comparable(field, part)
         for role, model in {"learner": trainer.engine.model, "sampler": trainer.engine.sampler_model}.items()
         for name, layer in model.quantized_layers()
         for field, part in layer.synced._asdict().items()

@@ -16,7 +16,7 @@ from fp4rl.backends import default_device, get_backend
 from fp4rl.models import load_model
 from fp4rl.runs import RunFolder
 from tests.support.models import CPU
-from tests.support.ranks import observed_run
+from tests.support.ranks import comparable, observed_run
 from tests.support.runs import REWARDS
 
 BASE = {
@@ -120,7 +120,7 @@ def check_job(name, job, ranks, alone):
             field = "values" if layer.synced.codes is None else "codes"
             assert_equal(
                 tensors[f"end.sampler.{layer_name}.{field}"],
-                getattr(layer.synced, field).cpu().view(torch.uint8),
+                comparable(field, getattr(layer.synced, field)),
             )
         assert name == "tiles" or tensors["held"] < 1.25 * wanted["held"] / ranks
     if name in NOT_COMPARABLE:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import warnings
 from typing import get_args
 
 import torch
@@ -25,11 +24,6 @@ def default_device(name: str = "auto") -> torch.device:
     cards = torch.cuda.device_count()
     require(int(index or 0) < cards, "device", name, f"exist, and torch sees {cards} GPUs. Use --device cpu")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
-
-
-def warn_if_untried(feature: str, device: torch.device) -> None:
-    if device.type == "cuda":
-        warnings.warn(f"{feature} has been tested on CPUs alone, and never run on a GPU", stacklevel=2)
 
 
 def obstacle(name: str, device: torch.device) -> str | None:

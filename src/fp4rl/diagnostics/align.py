@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4rl.backends.selection import warn_if_untried
 from fp4rl.diagnostics.probe import ProbeSettings
 from fp4rl.diagnostics.recording import Place, Record, Recorder
 from fp4rl.errors import UsageError, require
@@ -130,7 +129,6 @@ def align(
     routing_replay: bool = False,
 ) -> dict[str, Any]:
     """`learner` must hold master weights. Decoding ignores EOS, and runs outside CUDA graphs to be seen."""
-    warn_if_untried("align", learner.device)
     count = len({request.prompt_ids for request in requests})
     require(count == len(requests), "the number of distinct prompts", count, "be that of the requests")
     tokens, sampler_rows = _token_orders(requests, max_new_tokens)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends import Backend, Dispatch
-from fp4rl.backends.selection import warn_if_untried
 from fp4rl.formats import quantization_statistics
 from fp4rl.formats.elements import E2M1_MAX
 from fp4rl.formats.scale_rules import BLOCK
@@ -44,7 +43,6 @@ def layer_statistics(
     model: Decoder, masters: Iterable[tuple[str, Tensor]], responses: Sequence[Response]
 ) -> Iterator[dict[str, Any]]:
     """A row for each quantized layer. Inputs are those of one extra forward pass over `responses`."""
-    warn_if_untried("layer_stats_every", model.device)
     rows: dict[str, dict[str, Any]] = {}
     backend, layers = model.backend, dict(model.quantized_layers())
 

@@ -9,7 +9,6 @@ import numpy as np
 from torch import Tensor
 
 from fp4rl.backends import get_backend
-from fp4rl.backends.selection import warn_if_untried
 from fp4rl.diagnostics.damage import head_inputs, kl_sums, layer_harm
 from fp4rl.diagnostics.probe import ProbeSettings
 from fp4rl.errors import require, require_at_least
@@ -90,7 +89,6 @@ class Mismatch:
     def __init__(self, config: MismatchConfig, notify: Callable[[str], None] = print) -> None:
         self.config = config
         self.device, self.backend = config.hardware()
-        warn_if_untried("mismatch", self.device)
         self.probe = config.probe(notify)
         self.recipe = get_recipe(config.recipe)
         has_experts = read_config(self.probe.folder).experts is not None

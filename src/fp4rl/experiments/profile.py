@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from fp4rl.backends.selection import warn_if_untried
 from fp4rl.errors import require, required
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.trace import Labeller, split_trace
@@ -99,7 +98,6 @@ def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict
 def profile(config: ProfileConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
     """`speedup` is below 1 for a slowdown."""
     required("model", config.model)
-    warn_if_untried("profile", config.hardware()[0])
     inputs = Inputs(resolved(config), notify)
     result: dict[str, Any] = {"hardware": hardware_name(config.hardware()[0])}
     # The baseline goes first, because a trace leaves much memory behind.

@@ -8,7 +8,6 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from fp4rl.backends.selection import warn_if_untried
 from fp4rl.errors import UsageError, require, require_at_least, require_choice, required
 from fp4rl.export.calibration import Calibration, calibrate
 from fp4rl.export.layouts import EXPORT_VERSION, quantizes_inputs, write_layout
@@ -97,7 +96,6 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
     recipe, tokenizer = _recipe(config, source), Tokenizer.load(source)
     hardware = dataclasses.replace(config, exact=config.exact and not recipe.obstacle_to_exactness).hardware()
     calibrates = config.format != "bf16" and quantizes_inputs(Decoder(read_config(source), recipe, *hardware))
-    warn_if_untried("export", hardware[0])
     if calibrates and config.data is None:
         raise UsageError(
             "data is not set, but W4A4 needs prompts to calibrate its activation scales. Add --data."

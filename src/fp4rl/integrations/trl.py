@@ -2,13 +2,13 @@
 
 import inspect
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4rl.backends.selection import warn_if_untried
 from fp4rl.errors import Fp4rlError, UsageError, require, require_choice
 from fp4rl.integrations.decoding_logprobs import DecodingLogprobs
 from fp4rl.nn import convert
@@ -90,7 +90,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         _loss_settings(given.get("args") or trl.GRPOConfig, correction)
         super().__init__(*arguments, **options)
         self.loss_settings, self.save_rollouts = _loss_settings(self.args, correction), save_rollouts
-        warn_if_untried("the TRL trainer", self.accelerator.device)
+        if self.use_vllm or self.accelerator.num_processes > 1:
+            warnings.warn(
+                "fp4rl's TRL trainer has never run with vLLM or with several processes", stacklevel=2
+            )
         convert(self.model, self.recipe, quiet=not self.accelerator.is_main_process)
         if self.ref_model is not None:
             convert(self.accelerator.unwrap_model(self.ref_model), self.recipe, quiet=True)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends import Backend, Quantized, default_device
-from fp4rl.backends.selection import warn_if_untried
 from fp4rl.errors import UsageError, require
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.decoder import Decoder
@@ -108,7 +107,6 @@ def stored_recipe(folder: Path) -> Recipe | None:
 
 def _keep_stored_codes(model: Decoder, reader: NVFP4Reader, static_scales: bool) -> None:
     """Quantizing decoded weights again can choose other scales, so nearest-scale layers take the file's own."""
-    warn_if_untried("running an NVFP4 checkpoint as stored", model.device)
     for name, layer in model.quantized_layers():
         if layer.recipe.weight == get_recipe("nvfp4").weight and _is_stored_in_nvfp4(model, name, reader):
             places = _places(model, name, reader)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PagedCache
-from fp4rl.backends.selection import warn_if_untried
 from fp4rl.models import Decoder, Pass
 from fp4rl.nn.vocabulary import logprobs_at
 from fp4rl.sampler.filters import keep_likeliest
@@ -71,7 +70,6 @@ class DecodingRunner:
             self._outputs["routes"] = output(len(experts.layers), experts.top_k, dtype=torch.int16)
         self._top_tokens = min(top_tokens, model.config.vocabulary)
         if top_tokens:
-            warn_if_untried("score centering", model.device)
             self._outputs["top_ids"] = output(self._top_tokens, dtype=torch.int32)
             self._outputs["top_logprobs"] = output(self._top_tokens, dtype=torch.float32)
         self._graphs: dict[tuple[float, ...], torch.cuda.CUDAGraph] = {}

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,6 +46,10 @@ class World:
                 device_id=device if is_gpu else None,
             )
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.is_distributed else (0, 1)
+        if self.size > 1 and device.type == "cuda" and self.is_writer:
+            warnings.warn(
+                "sharded training has run on CPUs and on one GPU, but never on several", stacklevel=2
+            )
 
     @property
     def is_writer(self) -> bool:
