@@ -151,23 +151,20 @@ def test_transformers_quantizes_inputs_as_we_do_with_static_scales(tiny_model, t
     prompts = Tokenizer.load(out).encode([f"What is {a} + {b}?\n" for a in range(10) for b in range(10)])
     responses = sample(static, prompts, 1, 2, 1.0, stop_ids=())
     ids = torch.tensor([[*response.prompt_ids, *response.token_ids] for response in responses])
-    theirs.model.layers[1].mlp.down_proj.register_forward_pre_hook(
-        lambda _, x: seen.update(x=x[0].flatten(0, 1))
-    )
-    theirs.model.layers[1].mlp.down_proj.register_forward_hook(lambda _, x, y: seen.update(y=y.flatten(0, 1)))
+    their_layer = theirs.model.layers[1].mlp.down_proj
+    their_layer.register_forward_pre_hook(lambda _, x: seen.update(x=x[0]))
     with torch.no_grad():
         scored = theirs(ids).logits[:, -3:-1].float().log_softmax(-1).gather(2, ids[:, -2:, None])[..., 0]
         others = [load_model(out, recipe, CPU, trainable=False) for recipe in ("nvfp4", "nvfp4-w4a16")]
         layers = [model.layers[1].mlp.down_proj for model in (static, *others)]
-        errors = [
-            float((q.project(q.quantize_input(seen["x"])) - seen["y"]).norm() / seen["y"].norm())
-            for q in layers
-        ]
+        # In BF16 their quantizer moves up to 2% of the codes. In FP32 only the rounding of BF16 tensors is left.
+        x, y = seen["x"].flatten(0, 1), their_layer.float()(seen["x"].float()).flatten(0, 1)
+        errors = [float((q.project(q.quantize_input(x)) - y).norm() / y.norm()) for q in layers]
     gaps = [
         float((Learner(model).run(responses).logprobs - scored).abs().mean()) for model in (static, *others)
     ]
-    # Their quantizer works in BF16, which moves up to 2% of the codes, and later layers magnify that.
-    assert errors[0] < 0.3 * min(errors[1:]) and gaps[0] < min(gaps[1:]), (errors, gaps)
+    # The whole model ran in BF16, and later layers magnify the codes that moved.
+    assert errors[0] < 0.2 * min(errors[1:]) and gaps[0] < min(gaps[1:]), (errors, gaps)
     assert record["gap_mean_abs"] > 0
 
 
