@@ -57,6 +57,30 @@ def _inline_asm(builder, asm, constraints, arguments, *options):
     return SimpleNamespace(get_result=lambda index: result)
 
 
+def _untyped_tuple(self, values, type=None, make=tl.tuple.__init__):
+    if type is None:
+        self.values = list(values)
+    else:
+        make(self, values, type)
+
+
+def _skip_wasted_work():
+    """Bookkeeping that changes no result, and takes most of the interpreter's time."""
+    # The language would be patched again at every call of a device function.
+    interpreter._patch_lang(tl.sum.fn)
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    # Outside debug mode, each overflow check is computed and then thrown away.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda of: (
+        np.dtype(np.uint64) if of.scalar.is_ptr() else numpy_type(of.scalar)
+    )
+    # Every tensor's shape is a tuple, whose own type is rarely read.
+    tl.tuple.__init__ = _untyped_tuple
+    tl.tuple.type = functools.cached_property(lambda self: tl.core._type_for_tuple_values(self.values))
+    tl.tuple.type.__set_name__(tl.tuple, "type")
+
+
 @functools.cache
 def repair_interpreter():
     builder = interpreter.InterpreterBuilder
@@ -74,6 +98,4 @@ def repair_interpreter():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_with_index
-    # Patching the language again at every call of a device function takes most of the interpreter's time.
-    interpreter._patch_lang(tl.sum.fn)
-    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    _skip_wasted_work()
