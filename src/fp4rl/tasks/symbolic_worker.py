@@ -1,6 +1,7 @@
 """The process that runs math-verify. It answers each JSON line [answer, label] with true or false."""
 
 import contextlib
+import functools
 import json
 import logging
 import resource
@@ -14,6 +15,8 @@ _ORPHAN_SECONDS = 120
 _DECIMAL_PLACES = 12
 
 
+# A label comes back with every response to its problem.
+@functools.lru_cache(maxsize=4096)
 def _parse(text: str) -> list[Any]:
     from math_verify import LatexExtractionConfig, parse
 
