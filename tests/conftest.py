@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -16,6 +17,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imports_left_out_of_garbage_collection():
+    """torch and transformers hold a million objects, which every collection would walk again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
