@@ -7,18 +7,18 @@ import pytest
 
 from fp4rl.diagnostics.diagnosis import diagnose
 from tests.support.commands import results, status, write_rows
-from tests.support.faults import planted_files
+from tests.support.faults import PRECISIONS, planted_files, recorded_files
 
-# The thresholds were set on seeds 1 to 3.
-FRESH_SEED = 101
 GOOD = {"learner_logprobs": [-1, -1, -1], "sampler_logprobs": [-1, -0.5, -3]}
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize(("recipe", "precision"), [("bf16", "bf16"), ("nvfp4", "w4a4")])
-def test_each_fault_in_a_real_model_is_found_and_health_raises_nothing(recipe, precision, tmp_path):
+@pytest.mark.parametrize(
+    "files", [recorded_files, pytest.param(planted_files, marks=[pytest.mark.hub, pytest.mark.slow])]
+)
+@pytest.mark.parametrize(("recipe", "precision"), PRECISIONS.items())
+def test_each_fault_in_a_real_model_is_found_and_health_raises_nothing(recipe, precision, files, tmp_path):
     found, wanted = {}, {}
-    for name, rows in planted_files(recipe, FRESH_SEED).items():
+    for name, rows in files(recipe).items():
         for stated in ("unknown", precision):
             result = diagnose(write_rows(tmp_path / "rows.jsonl", rows), precision=stated).result
             found[name, stated] = [finding["kind"] for finding in result["findings"]]

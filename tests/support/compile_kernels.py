@@ -129,7 +129,7 @@ def machine_code(cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
         return subprocess.run(
-            [tools / "nvdisasm", "-c", file.name], capture_output=True, text=True, check=True
+            [tools / "nvdisasm", "-c", "--no-dataflow", file.name], capture_output=True, text=True, check=True
         ).stdout
 
 

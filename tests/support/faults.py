@@ -1,6 +1,12 @@
-"""Files of log-probs from a real model without exact mode: healthy ones, and ones with a fault planted."""
+"""Files of log-probs from a real model without exact mode: healthy ones, and ones with a fault planted.
+
+Making them takes minutes on a CPU, so a recording is kept. To renew it: python -m tests.support.faults
+"""
 
 import dataclasses
+import json
+import lzma
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +17,10 @@ from fp4rl.models import Tokenizer, find_model, load_model
 from fp4rl.sampler import Sampler, Sampling, group_requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The thresholds were set on seeds 1 to 3.
+FRESH_SEED = 101
+PRECISIONS = {"bf16": "bf16", "nvfp4": "w4a4"}
+RECORDING = Path(__file__).parents[1] / "fixtures" / "planted-faults.json.xz"
 QUESTIONS = [
     "A farmer has {} cows and buys {} more. How many has he now?",
     "Explain how to multiply {} by {}.",
@@ -45,7 +55,7 @@ def _move_the_learner_alone(model, distance):
     model.sync()
 
 
-def planted_files(recipe, seed, name=MODEL, responses=16, tokens=40):
+def planted_files(recipe, seed=FRESH_SEED, name=MODEL, responses=16, tokens=40):
     """Rows by "kind of fault" or "kind of fault: how"."""
     cpu, generator = torch.device("cpu"), np.random.default_rng(seed)
     model = load_model(name, recipe, cpu, get_backend("reference", cpu, exact=False))
@@ -87,3 +97,12 @@ def planted_files(recipe, seed, name=MODEL, responses=16, tokens=40):
     _move_the_learner_alone(model, 1e-3)
     moved = _rows(plain, learner, step=9)
     return files | {"stale: by growth": healthy + moved, "stale: one step": moved}
+
+
+def recorded_files(recipe):
+    return json.loads(lzma.decompress(RECORDING.read_bytes()))[recipe]
+
+
+if __name__ == "__main__":
+    by_recipe = {recipe: planted_files(recipe) for recipe in PRECISIONS}
+    RECORDING.write_bytes(lzma.compress(json.dumps(by_recipe).encode()))
