@@ -9,13 +9,17 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-gpu test-slow
+.PHONY: demo test test-cpu lint test-gpu test-slow
 
 demo: $(VENV)/.installed
 	$(BIN)/fp4rl demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
+# mypy uses one core for up to a minute, so the tests start beside it.
+test: $(VENV)/.installed-dev
+	$(MAKE) --no-print-directory -j 2 lint test-cpu
+
 # Tests are handed out one by one, so that neither worker ends alone with the long ones.
-test: lint
+test-cpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "not gpu and not slow"
 
 lint: $(VENV)/.installed-dev

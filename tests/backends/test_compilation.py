@@ -11,7 +11,8 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize(
-    ("capability", "kernel", "cores"), [(90, "_gemm_kernel", "wgmma"), (100, "_grouped_kernel", "fp4")]
+    ("capability", "kernel", "cores"),
+    [(90, "_gemm_kernel", "wgmma"), pytest.param(100, "_grouped_kernel", "fp4", marks=pytest.mark.slow)],
 )
 def test_every_kernel_compiles(capability, kernel, cores):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

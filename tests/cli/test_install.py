@@ -10,16 +10,20 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_the_demo_runs_after_installing(tmp_path, route):
+def package_files(site):
+    return {path.relative_to(site): path.read_bytes() for path in site.glob("fp4rl/**/*.*")}
+
+
+def test_git_and_a_wheel_install_the_same_package_and_its_demo_runs(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
-    source, site = f"git+{ROOT.as_uri()}", tmp_path / "site"
+    source, site, from_git = f"git+{ROOT.as_uri()}", tmp_path / "site", tmp_path / "from-git"
     pip = [sys.executable, "-m", "pip", "--quiet"]
-    if route == "wheel":
-        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
-        (source,) = tmp_path.glob("*.whl")
-    subprocess.run([*pip, "install", "--no-deps", "--target", site, source], check=True)
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    for target, origin in ((site, wheel), (from_git, source)):
+        subprocess.run([*pip, "install", "--no-deps", "--no-compile", "--target", target, origin], check=True)
+    assert package_files(site) == package_files(from_git) and (from_git / "bin" / "fp4rl").exists()
     assert (site / "fp4rl" / "backends" / "hopper" / "packed_gemm.cu").exists()
     environment = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
     located = subprocess.check_output(

@@ -18,7 +18,9 @@ def test_reference_solutions_are_right(shared, names, least):
     assert sum(grade(problem.solution, problem.label) for problem in found) >= least * len(found)
 
 
-@pytest.mark.parametrize("name", ["gsm8k/test.jsonl", "math500/test.jsonl"])
+@pytest.mark.parametrize(
+    "name", ["gsm8k/test.jsonl", pytest.param("math500/test.jsonl", marks=pytest.mark.slow)]
+)
 def test_other_problems_labels_are_wrong(shared, name):
     """Problems often share an answer, and then the grader is right to accept it."""
     found = problems(shared, name)

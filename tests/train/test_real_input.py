@@ -30,6 +30,7 @@ def trainer(shared, out, data, **settings):
     return Trainer(config)
 
 
+@pytest.mark.slow
 def test_a_short_run_has_a_zero_gap_while_codes_change(shared, tmp_path):
     rows = trainer(
         shared, tmp_path, GSM8K, steps=2, prompts_per_step=1, group_size=4, max_new_tokens=12
