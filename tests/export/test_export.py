@@ -14,6 +14,7 @@ from fp4rl.models import Tokenizer, load_model
 from fp4rl.models.checkpoint import split_parameters, stored_recipe
 from fp4rl.models.nvfp4_files import DIALECTS, StoredWeight
 from tests.support.commands import results, status
+from tests.support.compare import relative_error
 from tests.support.models import CPU, random_decoder, save_with_tokenizer, transformers_model
 from tests.support.responses import sample
 
@@ -159,7 +160,7 @@ def test_transformers_quantizes_inputs_as_we_do_with_static_scales(tiny_model, t
         layers = [model.layers[1].mlp.down_proj for model in (static, *others)]
         # In BF16 their quantizer moves up to 2% of the codes. In FP32 only the rounding of BF16 tensors is left.
         x, y = seen["x"].flatten(0, 1), their_layer.float()(seen["x"].float()).flatten(0, 1)
-        errors = [float((q.project(q.quantize_input(x)) - y).norm() / y.norm()) for q in layers]
+        errors = [relative_error(q.project(q.quantize_input(x)), y) for q in layers]
     gaps = [
         float((Learner(model).run(responses).logprobs - scored).abs().mean()) for model in (static, *others)
     ]
