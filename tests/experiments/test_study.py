@@ -102,6 +102,7 @@ def test_a_bad_plan_is_refused_before_any_work(tmp_path, changes):
 def test_a_rise_and_fall_is_a_decline_and_noise_is_not():
     noise = np.random.default_rng(0).normal(0, 0.05, 1000)
     assert outcome(np.linspace(0.2, 0.6, 1000) + noise).decline_step is None
+    assert outcome(np.array([0.6, 0.4])).decline_step is None
     fallen = outcome(np.interp(np.arange(1000), [0, 500, 1000], [0.2, 0.6, 0.1]) + noise)
     assert 550 < fallen.decline_step < 700 and fallen.peak_reward > 0.55 > 0.2 > fallen.final_reward
 

@@ -47,7 +47,8 @@ def outcome(rewards: np.ndarray) -> Outcome:
     window = max(len(rewards) // 10, 1)
     smooth = moving_average(rewards, window)[window - 1 :]
     peak = int(np.nan_to_num(smooth, nan=-np.inf).argmax())
-    noise = np.nanstd(np.diff(rewards)) / np.sqrt(window) if len(rewards) > 1 else 0
+    # A single change has no spread, so nothing tells it from noise.
+    noise = np.nanstd(np.diff(rewards)) / np.sqrt(window) if len(rewards) > 2 else np.inf
     fallen = smooth[peak:] < smooth[peak] - max(_DECLINE, _STANDARD_ERRORS * noise)
     return Outcome(smooth[-1], smooth[peak], peak + int(fallen.argmax()) + window if fallen[-1] else None)
 
