@@ -1,4 +1,4 @@
-# The dense testbed at twice its learning rate, where uncorrected W4A4 stops learning and BF16 does not.
+# The dense testbed at twice its learning rate, where uncorrected W4A4 levels off.
 # It starts from the warm start that study-testbed.yaml leaves.
 out: runs/study-testbed-high-rate
 seeds: [1, 2, 3]
@@ -19,6 +19,5 @@ base:
 arms:
   bf16: {recipe: bf16}
   w4a4-none: {}
-  w4a4-tis: {correction: tis}
   w4a4-triage: {correction: triage}
   exact-nvfp4: {exact: true}
