@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fp4rl.backends import PAGE_TOKENS, CacheWrite, DecodeBatch, Heads, PackedLayout, PagedCache, Rotation
+from fp4rl.backends import PAGE_TOKENS, CacheWrite, DecodeBatch, Heads, PackedLayout, PagedCache, RotaryInputs
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.backends.self_check import decoding_differences
 from fp4rl.formats import quantize_fp8_heads
@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 def make_rotation(layout, with_gains=False, round_to_fp8=False):
     angles = torch.randn(256, HEADS.dim // 2).to(layout.device)
     gains = [torch.randn(HEADS.dim).to(layout.device) if with_gains else None for _ in range(2)]
-    return Rotation(layout.positions, angles.cos(), angles.sin(), *gains, 1e-6, round_to_fp8)
+    return RotaryInputs(layout.positions, angles.cos(), angles.sin(), *gains, 1e-6, round_to_fp8)
 
 
 def random_heads(layout, heads=HEADS.total):

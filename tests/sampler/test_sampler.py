@@ -5,7 +5,7 @@ import torch
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
 from fp4rl.sampler import Request, Sampler, Sampling, group_requests
-from fp4rl.sampler.filters import keep_likeliest
+from fp4rl.sampler.choosing import keep_likeliest
 from fp4rl.sampler.scheduler import Scheduler
 from fp4rl.sampler.settings import stream_uniforms
 from tests.support.compare import assert_same

@@ -19,7 +19,7 @@ from fp4rl.backends import (
     PackedLayout,
     PagedCache,
     Quantized,
-    Rotation,
+    RotaryInputs,
 )
 from fp4rl.backends.blackwell import BlackwellBackend
 from fp4rl.backends.hopper import HopperBackend
@@ -90,7 +90,7 @@ def launch_attention_kernels(backend, cache_format):
     heads, layout = Heads(32, 8, 128, 0.088), PackedLayout([(3, [5])], CPU)
     cache = PagedCache(1, heads, cache_format, CPU)
     qkv, table, gain = bf16(8, heads.total * heads.dim), torch.zeros(8, 64), torch.ones(128)
-    rotation = Rotation(layout.positions, table, table, gain, gain, 1e-6, cache.is_fp8)
+    rotation = RotaryInputs(layout.positions, table, table, gain, gain, 1e-6, cache.is_fp8)
     rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
     backend.attend_cached(
         rotated, cache, 0, DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -14,7 +15,13 @@ from fp4rl.train import TrainConfig, Trainer
 COLLECTIVES = (
     *("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_gather", "reduce_scatter"),
     *("broadcast", "all_to_all", "all_to_all_single", "gather", "scatter", "reduce", "send", "recv"),
-    *("all_gather_object", "broadcast_object_list", "gather_object"),
+    *(
+        "all_gather_object",
+        "broadcast_object_list",
+        "gather_object",
+        "all_gather_single",
+        "reduce_scatter_single",
+    ),
 )
 
 
@@ -72,7 +79,8 @@ def counting(name, collective):
 
 
 if __name__ == "__main__":
-    for collective in COLLECTIVES:
+    warnings.filterwarnings("error", r".*torch\.distributed.*deprecated")
+    for collective in (name for name in COLLECTIVES if hasattr(dist, name)):
         setattr(dist, collective, counting(collective, getattr(dist, collective)))
     for job in json.loads(Path(sys.argv[1]).read_text()):
         tensors, calls = observed_run(job)

@@ -53,7 +53,7 @@ def test_a_full_disk_is_explained_and_keeps_the_last_checkpoint(make, tmp_path, 
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patched:
-        patched.setattr("fp4rl.train.checkpoints.write_json", full)
+        patched.setattr("fp4rl.train.state.checkpoints.write_json", full)
         assert status("train", "--out", tmp_path / "run", "--resume", "--steps", 3) == 1
     assert "free some space" in capsys.readouterr().err
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
@@ -77,7 +77,7 @@ def test_running_out_of_memory_says_what_to_change(make, tmp_path, monkeypatch, 
     def exhausted(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("fp4rl.train.engine.Engine.update", exhausted)
+    monkeypatch.setattr("fp4rl.train.loop.engine.Engine.update", exhausted)
     assert status("train", "--out", tmp_path / "run", "--resume", "--steps", 3) == 1
     assert "--micro-batch-tokens" in capsys.readouterr().err
 

@@ -3,7 +3,7 @@
 from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, PagedCache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend, BackendName
-from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, Rotation, TokenScores
+from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, RotaryInputs, Rotation, TokenScores
 from fp4rl.backends.selection import default_device, get_backend, layer_backend
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "PackedLayout",
     "PagedCache",
     "Quantized",
+    "RotaryInputs",
     "Rotation",
     "TokenScores",
     "default_device",

@@ -1,5 +1,6 @@
 """The paged store of keys and values."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -35,13 +36,22 @@ class PagedCache:
 
     def allocate(self, pages: int) -> None:
         self.release()
+        self.grow(pages)
+
+    def grow(self, pages: int) -> None:
+        """Keeps what is stored. It moves a layer at a time, so the old cache and the new need not fit together."""
         shape = (pages, 2 * self.heads.kv, PAGE_TOKENS)
-        addresses = []
-        for _ in range(len(self.addresses)):
-            self.entries.append(self.addresses.new_empty(*shape, self.heads.dim, dtype=self.dtype))
-            self.scales.append(self.addresses.new_empty(shape if self.is_fp8 else 0, dtype=torch.float32))
-            addresses.append([self.entries[-1].data_ptr(), self.scales[-1].data_ptr()])
-        self.addresses.copy_(torch.tensor(addresses))
+        kinds = (
+            (self.entries, (*shape, self.heads.dim), self.dtype),
+            (self.scales, shape if self.is_fp8 else (0,), torch.float32),
+        )
+        for layer, (tensors, size, dtype) in itertools.product(range(len(self.addresses)), kinds):
+            larger = self.addresses.new_empty(size, dtype=dtype)
+            if layer < len(tensors):
+                larger[: len(tensors[layer])] = tensors[layer]
+            tensors[layer : layer + 1] = [larger]
+        pairs = zip(self.entries, self.scales, strict=True)
+        self.addresses.copy_(torch.tensor([[tensor.data_ptr() for tensor in pair] for pair in pairs]))
 
     def release(self) -> None:
         self.entries, self.scales = [], []

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp4rl.backends.cache import CacheWrite, DecodeBatch, PagedCache
 from fp4rl.backends.layout import PackedLayout
-from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, Rotation, TokenScores
+from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, RotaryInputs, Temperature, TokenScores
 from fp4rl.recipes import Operand, Recipe
 
 BackendName = Literal["auto", "reference", "hopper", "blackwell"]
@@ -112,11 +112,11 @@ class Backend(Protocol):
         With `counts`, each expert's run of tokens gives a matrix of its own.
         """
 
-    def rotate(self, qkv: Tensor, heads: Heads, rotation: Rotation, write: CacheWrite | None) -> Tensor:
+    def rotate(self, qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite | None) -> Tensor:
         """Normalize and rotate queries and keys: BF16 [tokens, heads.total, dim]. Also fills the cache."""
 
     def rotate_backward(
-        self, gradient: Tensor, qkv: Tensor, heads: Heads, rotation: Rotation
+        self, gradient: Tensor, qkv: Tensor, heads: Heads, rotation: RotaryInputs
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Gradients of qkv and of the two gains. Rounding passes gradients straight through."""
 
@@ -132,9 +132,9 @@ class Backend(Protocol):
     def attend_cached(self, rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
         """Attention of one token a sequence over the cache, which already holds that token."""
 
-    def score(self, logits: Tensor, tokens: Tensor, temperature: float) -> TokenScores: ...
+    def score(self, logits: Tensor, tokens: Tensor, temperature: Temperature) -> TokenScores: ...
 
-    def sample(self, logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, uniforms: Tensor, temperature: Temperature) -> tuple[Tensor, Tensor]:
         """Tokens drawn by inverting the CDF at FP64 `uniforms`, and the log-probs that score() gives them."""
 
     def logits_gradient(

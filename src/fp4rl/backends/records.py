@@ -2,7 +2,18 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+Temperature = float | Tensor
+"""One for all rows of logits, or FP64 [rows]. Both give a row the same bits."""
+
+
+def by_row(temperature: Temperature, logits: Tensor) -> Tensor:
+    """FP64 [rows, 1]. A GPU rounds a division by a number otherwise than one by a tensor."""
+    if isinstance(temperature, Tensor):
+        return temperature[:, None]
+    return logits.new_full((len(logits), 1), temperature, dtype=torch.float64)
 
 
 class Quantized(NamedTuple):
@@ -68,7 +79,7 @@ class Heads(NamedTuple):
         return q, k, v
 
 
-class Rotation(NamedTuple):
+class RotaryInputs(NamedTuple):
     """What happens to heads between the projection and attention."""
 
     positions: Tensor
@@ -81,6 +92,9 @@ class Rotation(NamedTuple):
     eps: float
     round_to_fp8: bool
     """Round keys and values as an FP8 cache does."""
+
+
+Rotation = RotaryInputs  # Its released name.
 
 
 class TokenScores(NamedTuple):

@@ -5,7 +5,7 @@ import torch
 from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, PagedCache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend
-from fp4rl.backends.records import Dispatch, Heads, Quantized, Rotation
+from fp4rl.backends.records import Dispatch, Heads, Quantized, RotaryInputs
 from fp4rl.backends.reference.quantizers import quantize
 from fp4rl.recipes import Recipe
 
@@ -18,7 +18,7 @@ def decoding_differences(
     qkv = torch.randn(tokens, heads.total * heads.dim, generator=generator).to(device, torch.bfloat16)
     angles = torch.randn(tokens, heads.dim // 2, generator=generator).to(device)
     layout = PackedLayout([(0, [tokens])], device)
-    rotation = Rotation(layout.positions, angles.cos(), angles.sin(), None, None, 1e-6, fp8_cache)
+    rotation = RotaryInputs(layout.positions, angles.cos(), angles.sin(), None, None, 1e-6, fp8_cache)
     pages = -(-tokens // PAGE_TOKENS)
     cache = PagedCache(1, heads, "fp8" if fp8_cache else "bf16", device)
     cache.allocate(pages)

@@ -11,8 +11,8 @@ from fp4rl.cli.terminal import say, show_table
 from fp4rl.errors import required
 from fp4rl.models import Decoder, read_config
 from fp4rl.train import TrainConfig
-from fp4rl.train.estimate import estimate_memory
-from fp4rl.train.inputs import Inputs
+from fp4rl.train.loop.inputs import Inputs
+from fp4rl.train.ranks.estimate import estimate_memory
 from fp4rl.train.record import resolved
 
 

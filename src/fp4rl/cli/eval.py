@@ -10,7 +10,7 @@ from fp4rl.cli.terminal import progress_bar, say, show_table, with_interval
 from fp4rl.errors import require
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
 from fp4rl.runs.folder import json_line
-from fp4rl.train import banner
+from fp4rl.train.loop import banner
 
 _COUNTS = ("correct", "wrong", "missing", "truncated", "timeout")
 

@@ -11,7 +11,7 @@ from fp4rl.learner import Learner
 from fp4rl.learner.memory import CPU_TOKENS
 from fp4rl.learner.packing import build_micro_batch, plan_micro_batches
 from fp4rl.models import Decoder, Pass
-from fp4rl.models.watching import InputWatcher
+from fp4rl.models.hooks import observing_projections
 from fp4rl.nn import QuantizedLayer
 from fp4rl.runs import Response
 
@@ -48,51 +48,26 @@ def kl_sums(model: Decoder, reference: Sequence[Tensor], other: Sequence[Tensor]
     ]
 
 
-class _ErrorWatcher(InputWatcher):
-    """Weighs each layer's quantization error by the gradient of the log-probs at the layer's output."""
-
-    def __init__(self, reference: Decoder, quantized: Decoder) -> None:
-        super().__init__(reference, self._note_quantized_output)
-        self._twins = dict(quantized.quantized_layers())
-        self._pending: tuple[str, Tensor] | None = None
-        self.harm: dict[str, float] = defaultdict(float)
-
-    def _note_quantized_output(
-        self, name: str, _: QuantizedLayer, x: Tensor, dispatch: Dispatch | None
-    ) -> None:
-        twin = self._twins[name]
-        self._pending = name, twin.project(twin.quantize_input(x), dispatch=dispatch)
-
-    def watch(self, output: Tensor) -> Tensor:
-        if self._pending is not None:
-            (name, quantized), self._pending = self._pending, None
-            error = quantized - output.detach()
-            output.requires_grad_().register_hook(lambda gradient: self._weigh(name, gradient, error))
-        return output
-
-    def _weigh(self, name: str, gradient: Tensor, error: Tensor) -> None:
-        self.harm[name] += float((gradient.float() * error.float()).sum(-1).square().sum()) / 2
-
-
 def layer_harm(reference: Decoder, quantized: Decoder, responses: Sequence[Response]) -> dict[str, float]:
     """A second-order estimate of the KL a token that each quantized layer causes alone, largest first.
 
-    One forward and backward pass serves all layers. `responses` must be the BF16 `reference`'s own samples.
+    A layer's error is weighed by the log-probs' gradient at its output, so one backward pass serves all layers.
+    `responses` must be the BF16 `reference`'s own samples.
     """
-    watcher = _ErrorWatcher(reference, quantized)
-    layers = [layer for _, layer in reference.quantized_layers()]
-    for layer in layers:
-        # project() is no forward(), so torch's hooks would not see it.
-        layer.project = lambda *args, inner=layer.project, **options: watcher.watch(inner(*args, **options))  # type: ignore[method-assign]
-    try:
-        with watcher.attached():
-            Learner(reference, micro_batch_tokens=_BACKWARD_TOKENS, recompute="none").run(
-                responses, lambda _, logprobs: logprobs.sum()
-            )
-    finally:
-        for layer in layers:
-            del layer.project
-        reference.zero_grad()
+    twins, harms = dict(quantized.quantized_layers()), defaultdict[str, float](float)
+
+    def observe(name: str, _: QuantizedLayer, x: Tensor, dispatch: Dispatch | None, output: Tensor) -> None:
+        error = twins[name].project(twins[name].quantize_input(x), dispatch=dispatch) - output.detach()
+
+        def weigh(gradient: Tensor) -> None:
+            harms[name] += float((gradient.float() * error.float()).sum(-1).square().sum()) / 2
+
+        output.requires_grad_().register_hook(weigh)
+
+    with observing_projections(reference, observe):
+        learner = Learner(reference, micro_batch_tokens=_BACKWARD_TOKENS, recompute="none")
+        learner.run(responses, lambda _, logprobs: logprobs.sum())
+    reference.zero_grad()
     tokens = sum(map(len, responses))
-    ranked = sorted(watcher.harm.items(), key=lambda entry: -entry[1])
+    ranked = sorted(harms.items(), key=lambda entry: -entry[1])
     return {name: harm / tokens for name, harm in ranked if harm > 0}

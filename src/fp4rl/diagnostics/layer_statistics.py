@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4rl.backends import Backend, Dispatch
+from fp4rl.backends import Backend
 from fp4rl.formats import quantization_statistics
 from fp4rl.formats.elements import E2M1_MAX
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder
-from fp4rl.models.watching import InputWatcher
+from fp4rl.models.hooks import observing_projections
 from fp4rl.nn import QuantizedLayer
 from fp4rl.recipes import Operand
 from fp4rl.runs import Response
@@ -53,13 +53,13 @@ def layer_statistics(
                 {f"{role}_{key}": value for key, value in found.items()}
             )
 
-    def observe(name: str, layer: QuantizedLayer, x: Tensor, _: Dispatch | None) -> None:
+    def observe(name: str, layer: QuantizedLayer, x: Tensor, *_: object) -> None:
         note(name, "input", x, layer.recipe.activation)
 
     for parameter, master in masters:
         if (name := parameter.removesuffix(".weight")) in layers:
             note(name, "weight", master.detach(), layers[name].recipe.weight)
     tokens = sum(len(response.prompt_ids) + len(response) for response in responses)
-    with InputWatcher(model, observe).attached():
+    with observing_projections(model, observe):
         Learner(model, micro_batch_tokens=tokens).run(responses)
     return iter(rows.values())

@@ -1,14 +1,18 @@
 """Recording what each operation of a forward pass puts out, token by token."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp4rl.backends import CacheWrite, Dispatch, Heads, Norm, Quantized, Rotation
+from fp4rl.backends import Quantized
 from fp4rl.formats.elements import unpack_e2m1
 from fp4rl.models import Decoder
-from fp4rl.models.watching import Watcher
+from fp4rl.models.layers import ExpertMLP, HookPoint, RMSNorm
+from fp4rl.nn import QuantizedLayer
 from fp4rl.recipes import Operand
 
 
@@ -25,32 +29,68 @@ class Record(NamedTuple):
     experts: Tensor | None
     """[tokens, top_k]: whose each of those is."""
     replayed: bool
-    """Whether the kernel never wrote this, so that it had to be run again to show it."""
+    """Whether the kernel never wrote this, so that it had to be made again to show it."""
 
 
-class Recorder(Watcher):
+class Recorder:
     """Passes that follow each other add rows to the same records."""
 
     def __init__(self, model: Decoder) -> None:
-        super().__init__(model)
-        self._gains = {id(p): name.removesuffix(".weight") for name, p in model.named_parameters()}
+        self.model = model
         self._parts: dict[Place, list[Record]] = {}
         self._layer = ""
         self._choices: Tensor | None = None
         self._places: Tensor | None = None
 
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        """A CUDA graph's replay calls no hooks, so sample with graphs=False to see decoding."""
+        with contextlib.ExitStack() as hooks:
+            # The head sees only some tokens. The log-probs stand for it.
+            for name, module in [
+                *self.model.layers.named_modules(prefix="layers"),
+                ("norm", self.model.norm),
+            ]:
+                hook = functools.partial(self._observe, name)
+                hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            yield
+
     def records(self, order: Tensor) -> dict[Place, Record]:
         """In the order of the operations, with the rows that `order` names."""
-        return {
-            place: Record(
-                torch.cat([part.values for part in parts])[order],
-                None
-                if parts[0].experts is None
-                else torch.cat([p.experts for p in parts if p.experts is not None])[order],
-                any(part.replayed for part in parts),
-            )
-            for place, parts in self._parts.items()
-        }
+
+        def joined(parts: list[Record]) -> Record:
+            experts = [part.experts for part in parts if part.experts is not None]
+            values, replayed = torch.cat([part.values for part in parts]), any(p.replayed for p in parts)
+            return Record(values[order], torch.cat(experts)[order] if experts else None, replayed)
+
+        return {place: joined(parts) for place, parts in self._parts.items()}
+
+    def _observe(self, name: str, module: torch.nn.Module, inputs: Any, options: Any, output: Any) -> None:
+        operation = name.removeprefix(f"{self._layer}.")
+        if isinstance(module, RMSNorm):
+            layer, _, operation = name.rpartition(".")
+            self._layer, (x, stream) = layer or "end", output
+            self._note("embedding" if inputs[1] is None else f"residual before {operation}", "output", stream)
+            self._note(operation, "output", x.handle)
+            self._note_quantized(operation, inputs[2].operand, x.handle, x.quantized)
+        elif isinstance(module, QuantizedLayer):
+            if operation in ("self_attn.o_proj", "mlp.down_proj"):
+                is_mlp, operand = operation == "mlp.down_proj", module.input_form(output.device).operand
+                self._note("mlp.swiglu" if is_mlp else "self_attn.attention", "output", inputs[0])
+                quantizer = "mlp.swiglu" if is_mlp else "self_attn.quantize"
+                self._note_quantized(quantizer, operand, inputs[0], options["quantized"])
+            elif inputs[1:]:
+                self._places = inputs[1].places
+            self._note(operation, "output", output)
+        elif operation == "mlp.routing":
+            self._choices, ordered = inputs[0], inputs[0].sort()
+            self._note(operation, "experts", ordered.values)
+            self._note(operation, "gates", inputs[1].gather(1, ordered.indices))
+        elif isinstance(module, HookPoint):
+            self._note(operation, "output", inputs[0])
+        elif isinstance(module, ExpertMLP):
+            self._places = None
+            self._note("mlp.combine", "output", output)
 
     def _note(self, operation: str, part: str, values: Tensor, replayed: bool = False) -> None:
         values, experts = values.detach(), None
@@ -60,109 +100,14 @@ class Recorder(Watcher):
         record = Record(values.to("cpu", copy=True), experts, replayed)
         self._parts.setdefault(Place(self._layer, operation, part), []).append(record)
 
-    def _note_quantized(self, operation: str, operand: Operand, real: Quantized, packed: Quantized) -> None:
-        """`packed` is the same operand with its codes, which the real call may not have been asked for."""
+    def _note_quantized(self, operation: str, operand: Operand, original: Tensor, real: Quantized) -> None:
         if operand.format == "bf16":
             return
         if real.scale is not None:
             self._note(operation, "outer scale", real.scale.expand(len(real.expanded)))
+        packed = self.model.backend.quantize(original, operand, pack=True) if real.codes is None else real
         if packed.codes is not None and packed.block_scales is not None:
             codes = unpack_e2m1(packed.codes).bfloat16() if operand.format == "nvfp4" else packed.codes
             self._note(operation, "block scales", packed.block_scales, packed is not real)
             self._note(operation, "codes", codes, packed is not real)
         self._note(operation, "values", real.expanded)
-
-    def _note_producer(
-        self, operation: str, operand: Operand, real: Quantized, original: Tensor | None, replay: Any
-    ) -> None:
-        packed, shown = (real, real.expanded) if operand.format == "bf16" else replay()
-        is_real = original is not None or operand.format == "bf16"
-        self._note(operation, "output", shown if original is None else original, not is_real)
-        self._note_quantized(operation, operand, real, packed if real.codes is None else real)
-
-    def norm(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, operand: Operand, pack: bool, keep: bool
-    ) -> tuple[Quantized, Tensor, Tensor | None]:
-        quantized, stream, original = self.inner.norm(x, residual, norm, operand, pack, keep)
-        layer, _, operation = self._gains[id(norm.gain)].rpartition(".")
-        self._layer = layer or "end"
-        self._note("embedding" if residual is None else f"residual before {operation}", "output", stream)
-        self._note_producer(
-            operation,
-            operand,
-            quantized,
-            original,
-            lambda: self.inner.norm(x, residual, norm, operand, True, True)[::2],
-        )
-        return quantized, stream, original
-
-    def swiglu(
-        self, gate_up: Tensor, operand: Operand, pack: bool, keep: bool
-    ) -> tuple[Quantized, Tensor | None]:
-        quantized, original = self.inner.swiglu(gate_up, operand, pack, keep)
-        self._note_producer(
-            "mlp.swiglu",
-            operand,
-            quantized,
-            original,
-            lambda: self.inner.swiglu(gate_up, operand, True, True),
-        )
-        return quantized, original
-
-    def quantize(self, x: Tensor, operand: Operand, **options: Any) -> Quantized:
-        real = self.inner.quantize(x, operand, **options)
-        packed = (
-            self.inner.quantize(x, operand, pack=True, amax=options.get("amax"))
-            if real.codes is None
-            else real
-        )
-        self._note_quantized("self_attn.quantize", operand, real, packed)
-        return real
-
-    def matmul(
-        self,
-        x: Quantized,
-        weight: Quantized,
-        dtype: torch.dtype,
-        bias: Tensor | None,
-        dispatch: Dispatch | None,
-    ) -> Tensor:
-        output = self.inner.matmul(x, weight, dtype, bias, dispatch)
-        name = self.layer_of(weight)[0]
-        # The head sees only some tokens. The log-probs stand for it.
-        if name.startswith("layers."):
-            self._note(name.removeprefix(f"{self._layer}."), "output", output)
-        return output
-
-    def rotate(self, qkv: Tensor, heads: Heads, rotation: Rotation, write: CacheWrite | None) -> Tensor:
-        rotated = self.inner.rotate(qkv, heads, rotation, write)
-        self._note("self_attn.rotary", "output", rotated)
-        return rotated
-
-    def attend(self, *arguments: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
-        attended, saved = self.inner.attend(*arguments)
-        self._note("self_attn.attention", "output", attended)
-        return attended, saved
-
-    def attend_cached(self, *arguments: Any) -> Tensor:
-        attended = self.inner.attend_cached(*arguments)
-        self._note("self_attn.attention", "output", attended)
-        return attended
-
-    def route(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        choices, gates = self.inner.route(*arguments)
-        self._choices = choices
-        ordered = choices.sort()
-        self._note("mlp.routing", "experts", ordered.values)
-        self._note("mlp.routing", "gates", gates.gather(1, ordered.indices))
-        return choices, gates
-
-    def dispatch(self, choices: Tensor, experts: int) -> Dispatch:
-        dispatch = self.inner.dispatch(choices, experts)
-        self._places = dispatch.places
-        return dispatch
-
-    def combine(self, *arguments: Any) -> Tensor:
-        combined, self._places = self.inner.combine(*arguments), None
-        self._note("mlp.combine", "output", combined)
-        return combined

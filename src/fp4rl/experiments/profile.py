@@ -18,9 +18,10 @@ from fp4rl.experiments.trace import Labeller, split_trace
 from fp4rl.models import load_model
 from fp4rl.runs.folder import PHASES
 from fp4rl.train import Engine, TrainConfig
-from fp4rl.train.clock import Clock, peak_memory_gib
-from fp4rl.train.experience import Collector
-from fp4rl.train.inputs import Inputs
+from fp4rl.train.loop.batch import Sample
+from fp4rl.train.loop.clock import Clock, peak_memory_gib
+from fp4rl.train.loop.experience import Collector
+from fp4rl.train.loop.inputs import Inputs
 from fp4rl.train.record import hardware_name, resolved
 
 
@@ -49,17 +50,13 @@ class ProfileConfig(TrainConfig):
             require(not getattr(self, field), field, getattr(self, field), "be left out of a profile")
 
 
-def _step(collector: Collector, step: int) -> dict[str, float]:
-    engine = collector.engine
-    clock = Clock(engine.model.device)
-    samples, _ = collector.collect(step, clock)
-    with clock.phase("update"):
+def _step(collector: Collector, step: int) -> dict[str, Any]:
+    def generate(step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
+        samples, metrics = collector.collect(step, clock)
         # Real advantages would often be zero here, and the backward pass would then be skipped.
-        advantages = torch.tensor([1.0, -1.0]).repeat(len(samples))[: len(samples)]
-        engine.update([sample.response for sample in samples], advantages, step)
-    with clock.phase("sync"):
-        engine.sync(step)
-    return clock.times()
+        return [dataclasses.replace(s, advantage=(-1.0) ** index) for index, s in enumerate(samples)], metrics
+
+    return collector.engine.step(step, generate).metrics
 
 
 def _traced_step(collector: Collector, step: int, trace: str | None) -> dict[str, dict[str, float]]:

@@ -4,11 +4,12 @@ import bisect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from fp4rl.models.watching import Watcher
+from fp4rl.models import Decoder
 
 KINDS = ("quantization", "gemm", "attention", "other")
 _OPERATIONS = {
@@ -28,8 +29,14 @@ _DEVICE_EVENTS = ("kernel", "gpu_memcpy", "gpu_memset")
 Event = dict[str, Any]
 
 
-class Labeller(Watcher):
+class Labeller:
     """Marks each backend operation in the trace. On a CPU there are no kernels to go by."""
+
+    def __init__(self, model: Decoder) -> None:
+        self.model, self.inner = model, model.backend
+
+    def attached(self) -> AbstractContextManager[None]:
+        return self.model.using(self)
 
     def __getattr__(self, name: str) -> Any:
         operation: Callable[..., Any] = getattr(self.inner, name)

@@ -10,7 +10,7 @@ from fp4rl.backends import Dispatch
 from fp4rl.errors import Fp4rlError
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder
-from fp4rl.models.watching import InputWatcher
+from fp4rl.models.hooks import observing_projections
 from fp4rl.nn import QuantizedLayer
 from fp4rl.runs import Response
 
@@ -26,14 +26,14 @@ def calibrate(model: Decoder, responses: Sequence[Response]) -> Calibration:
     amax: dict[str, Tensor] = {}
     counts: dict[str, Tensor] = {}
 
-    def observe(name: str, layer: QuantizedLayer, x: Tensor, dispatch: Dispatch | None) -> None:
+    def observe(name: str, layer: QuantizedLayer, x: Tensor, dispatch: Dispatch | None, _: Tensor) -> None:
         if layer.recipe.activation.format == "nvfp4":
             largest = x.abs().max().float().view(1)
             amax[name] = torch.maximum(amax.get(name, largest), largest)
             if dispatch is not None and name.endswith("down_proj"):
                 counts[name] = counts.get(name, 0) + dispatch.counts
 
-    with InputWatcher(model, observe).attached():
+    with observing_projections(model, observe):
         Learner(model).run(responses)
     for name, largest in amax.items():
         if not largest.isfinite():

@@ -14,8 +14,8 @@ from fp4rl.export.layouts import EXPORT_VERSION, quantizes_inputs, write_layout
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, Tokenizer, find_model, load_model, prompt_room, read_config
 from fp4rl.models.checkpoint import stored_recipe
+from fp4rl.models.decoder import WeightStorage
 from fp4rl.models.settings import ModelSettings
-from fp4rl.models.storage import WeightStorage
 from fp4rl.models.tensor_files import write_json
 from fp4rl.recipes import Recipe, get_recipe
 from fp4rl.runs import Response
@@ -26,10 +26,6 @@ from fp4rl.tasks import PromptSettings, load_prompts
 ExportFormat = Literal["compressed-tensors", "modelopt", "bf16"]
 # One prompt in this many is kept out of calibration, so that the check can see clipping.
 _CHECKED_ONE_IN = 4
-_EXPERT_LIMITS = {
-    "qwen3_moe": "transformers 5.27 ignores the outer scales of NVFP4 experts. For it, use --format bf16.",
-    "granitemoe": "Granite's experts are written stacked, which no other reader is known to load in NVFP4.",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,8 +109,8 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
         notify(
             f"{layer}: no calibration token chose experts {experts}. They take the scale of the layer's others."
         )
-    if model.config.experts and config.format != "bf16":
-        notify(_EXPERT_LIMITS[model.config.model_type])
+    if model.config.family.export_caveat and config.format != "bf16":
+        notify(model.config.family.export_caveat)
     with building_folder(out) as folder:
         write_layout(folder, model, config.format, calibration.amax)
         tokenizer.save(folder)

@@ -20,7 +20,7 @@ from fp4rl.learner.packing import Chunk, MicroBatch, build_micro_batch, plan_mic
 from fp4rl.models import Decoder, Pass, Recompute, Routes
 from fp4rl.runs import Response
 
-_MOST_CAUTION = 0.4
+_LEAST_TRUSTED_SHARE = 0.4
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 """Takes the indices [b] of some whole responses and their log-probs [b, t]; returns their part of the loss.
@@ -60,7 +60,7 @@ class Learner:
         if replay_routes and model.config.experts is None:
             raise UsageError("routing_replay is true, but the model has no experts. Remove --routing-replay.")
         self.model, self.temperature = model, temperature
-        self._caution = 1.0
+        self._trusted_share = 1.0
         """The share of the estimated room that is used. It shrinks when the estimate proves wrong."""
         self.micro_batch_tokens, self.replay_routes = micro_batch_tokens, replay_routes
         self.recompute: RecomputeChoice = recompute
@@ -87,10 +87,10 @@ class Learner:
             try:
                 return self._run_once(responses, loss, learns)
             except torch.OutOfMemoryError:
-                if not can_start_over or self._caution <= _MOST_CAUTION:
+                if not can_start_over or self._trusted_share <= _LEAST_TRUSTED_SHARE:
                     raise
             self.model.zero_grad()
-            self._caution *= 0.75
+            self._trusted_share *= 0.75
             warnings.warn(
                 "out of GPU memory: starting this update over with smaller micro-batches", stacklevel=2
             )
@@ -114,7 +114,7 @@ class Learner:
     ) -> None:
         model, choice = self.model, self.recompute
         estimated = tokens_that_fit(model, 0 if loss is None else self.gradient_bytes())
-        fitting = {kind: int(tokens * self._caution) for kind, tokens in estimated.items()}
+        fitting = {kind: int(tokens * self._trusted_share) for kind, tokens in estimated.items()}
         budget = self.micro_batch_tokens or (
             default_budget(model, fitting) if choice == "auto" else fitting[choice]
         )
@@ -145,7 +145,7 @@ class Learner:
                 scores.loss += part.detach()
                 assert rows.grad is not None
                 gradient.index_copy_(0, chunk.rows[: len(chunk.places)], rows.grad[: len(chunk.places)])
-        if gradient is not None:
+        if gradient is not None and hidden.requires_grad:
             hidden.backward(gradient)
         scores.micro_batches += 1
         if batch.routes is not None:

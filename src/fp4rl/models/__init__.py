@@ -6,6 +6,7 @@ from fp4rl.models.decoder import Decoder
 from fp4rl.models.finding import find_model, prompt_room, read_config
 from fp4rl.models.layers import Pass, Recompute, Routes
 from fp4rl.models.tokenizer import Tokenizer
+from fp4rl.old_paths import keep_old_paths
 
 __all__ = [
     "Decoder",
@@ -20,3 +21,4 @@ __all__ = [
     "read_config",
     "save_model",
 ]
+keep_old_paths(__name__)

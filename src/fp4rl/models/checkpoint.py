@@ -11,11 +11,10 @@ from torch import Tensor
 from fp4rl.backends import Backend, Quantized, default_device
 from fp4rl.errors import UsageError, require
 from fp4rl.models.config import ModelConfig
-from fp4rl.models.decoder import Decoder
+from fp4rl.models.decoder import Decoder, WeightStorage
 from fp4rl.models.finding import find_model, read_config
 from fp4rl.models.naming import pieces, projection_names
 from fp4rl.models.nvfp4_files import NVFP4Reader, open_weights
-from fp4rl.models.storage import WeightStorage, choose_storage
 from fp4rl.models.tensor_files import TensorReader, read_json, write_json, write_tensors
 from fp4rl.models.tokenizer import Tokenizer
 from fp4rl.recipes import Recipe, RecipeLike, get_recipe
@@ -110,14 +109,10 @@ def _keep_stored_codes(model: Decoder, reader: NVFP4Reader, static_scales: bool)
     for name, layer in model.quantized_layers():
         if layer.recipe.weight == get_recipe("nvfp4").weight and _is_stored_in_nvfp4(model, name, reader):
             places = _places(model, name, reader)
-            stored = Quantized(
-                *(p if p is None else p.to(model.device) for p in reader.fused(places, layer.weight.shape))
-            )
-            layer.synced = (
-                stored.packed_only() if layer.holds == "packed" and stored.codes is not None else stored
-            )
+            stored = reader.fused(places, layer.weight.shape)
+            layer.store.hold(Quantized(*(part if part is None else part.to(model.device) for part in stored)))
             if static_scales and reader.quantizes_inputs:
-                layer.static_amax = reader.input_amax(list(places)).to(model.device)
+                layer.store.input_amax = reader.input_amax(list(places)).to(model.device)
 
 
 def load_model(
@@ -139,7 +134,7 @@ def load_model(
     )
     folder = find_model(model)
     decoder = Decoder(read_config(folder), recipe, device or default_device(), backend)
-    choose_storage(decoder, storage, trainable)
+    decoder.choose_storage(storage, trainable)
     reader = open_weights(folder)
     refuse_unused_tensors(reader, decoder)
     for name, master in read_parameters(reader, decoder):
@@ -167,6 +162,7 @@ def save_model(
 
     `masters` and `recipe` replace the model's own, where those are sharded or its sampler has another.
     """
+    model.require_masters("saving the model")
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(
         folder, split_parameters(model.config, model.named_parameters() if masters is None else masters)

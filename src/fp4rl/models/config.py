@@ -2,12 +2,53 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp4rl.backends import Heads
 from fp4rl.errors import UsageError, require, require_choice
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
+
+class Family(NamedTuple):
+    """What a model_type means beyond its config.json."""
+
+    biases: tuple[str | bool, str | bool, str | bool] = ("attention_bias", "attention_bias", False)
+    """Of q/k/v, the attention's output and the MLP: the key that switches each on, or the fixed answer."""
+    default_positions: int = 2048
+    default_head_dim: int | None = None
+    head_norms: bool = False
+    multipliers: bool = False
+    """Whether the file scales the embedding, the residuals, the attention and the logits."""
+    expert_width_key: str | None = None
+    fixed_routing: bool = False
+    """Every layer has experts, and gates are renormalized, whatever the file says."""
+    stacked_experts: Mapping[str, str] | None = None
+    """The checkpoint's names for the router and the experts' matrices, if all experts lie in one tensor."""
+    export_caveat: str = ""
+
+
+FAMILIES = {
+    "llama": Family(biases=("attention_bias", "attention_bias", "mlp_bias")),
+    "qwen2": Family(biases=(True, False, False), default_positions=32768),
+    "qwen3": Family(default_positions=32768, default_head_dim=128, head_norms=True),
+    "qwen3_moe": Family(
+        default_positions=32768,
+        head_norms=True,
+        expert_width_key="moe_intermediate_size",
+        export_caveat="transformers 5.27 ignores the outer scales of NVFP4 experts. For it, use --format bf16.",
+    ),
+    "granitemoe": Family(
+        multipliers=True,
+        expert_width_key="intermediate_size",
+        fixed_routing=True,
+        stacked_experts={
+            "gate": "block_sparse_moe.router.layer",
+            "gate_up_proj": "block_sparse_moe.input_linear",
+            "down_proj": "block_sparse_moe.output_linear",
+        },
+        export_caveat="Granite's experts are written stacked, which no other reader is known to load in NVFP4.",
+    ),
+}
+MODEL_TYPES = tuple(FAMILIES)
 _MOST_LAYERS, _MOST_SIZE = 1 << 10, 1 << 24
 _QUANTIZATION_METHODS = ("compressed-tensors", "modelopt", "modelopt_fp4")
 _LLAMA3_ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
@@ -45,6 +86,10 @@ class ModelConfig:
     source: Mapping[str, Any] = field(compare=False, repr=False)
     """The file's own contents, written back on saving."""
 
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
     @classmethod
     def from_dict(cls, source: Mapping[str, Any]) -> "ModelConfig":
         kind = source.get("model_type")
@@ -54,27 +99,28 @@ class ModelConfig:
                 f"but the supported ones are: {', '.join(MODEL_TYPES)}."
             )
         _refuse_unsupported(source)
-        layers, attention_bias = _size(source, "num_hidden_layers"), bool(source.get("attention_bias"))
-        granite = source if kind == "granitemoe" else {}
+        family, layers = FAMILIES[kind], _size(source, "num_hidden_layers")
+        biases = [bool(source.get(key)) if isinstance(key, str) else key for key in family.biases]
+        multipliers = source if family.multipliers else {}
         return cls(
             model_type=kind,
             vocabulary=_size(source, "vocab_size"),
             width=_size(source, "hidden_size"),
             mlp_width=_size(source, "intermediate_size"),
             layers=layers,
-            heads=_heads(source),
-            max_positions=_size(source, "max_position_embeddings", 32768 if "qwen" in kind else 2048),
+            heads=_heads(source, family),
+            max_positions=_size(source, "max_position_embeddings", family.default_positions),
             norm_eps=_positive(source, "rms_norm_eps", 1e-6),
             rope=_rope(source),
             tied=bool(source.get("tie_word_embeddings")),
-            head_norms=kind.startswith("qwen3"),
-            qkv_bias=attention_bias or kind == "qwen2",
-            output_bias=attention_bias and kind != "qwen2",
-            mlp_bias=bool(source.get("mlp_bias")) and kind == "llama",
-            experts=_experts(source, layers) if "moe" in kind else None,
-            embedding_multiplier=_positive(granite, "embedding_multiplier", 1.0),
-            residual_multiplier=_positive(granite, "residual_multiplier", 1.0),
-            logits_divisor=_positive(granite, "logits_scaling", 1.0),
+            head_norms=family.head_norms,
+            qkv_bias=biases[0],
+            output_bias=biases[1],
+            mlp_bias=biases[2],
+            experts=_experts(source, layers, family),
+            embedding_multiplier=_positive(multipliers, "embedding_multiplier", 1.0),
+            residual_multiplier=_positive(multipliers, "residual_multiplier", 1.0),
+            logits_divisor=_positive(multipliers, "logits_scaling", 1.0),
             source=dict(source),
         )
 
@@ -114,16 +160,14 @@ def _refuse_unsupported(source: Mapping[str, Any]) -> None:
         raise UsageError("the model has use_sliding_window = true, but only full attention is supported.")
 
 
-def _heads(source: Mapping[str, Any]) -> Heads:
+def _heads(source: Mapping[str, Any], family: Family) -> Heads:
     query = _size(source, "num_attention_heads")
     kv = _size(source, "num_key_value_heads", query)
-    dim = _size(
-        source, "head_dim", 128 if source["model_type"] == "qwen3" else source["hidden_size"] // query
-    )
+    dim = _size(source, "head_dim", family.default_head_dim or source["hidden_size"] // query)
     require(query % kv == 0, "the model's num_key_value_heads", kv, f"divide its {query} attention heads")
     require(dim % 2 == 0, "the model's head_dim", dim, "be even")
-    is_granite = source["model_type"] == "granitemoe"
-    return Heads(query, kv, dim, _positive(source, "attention_multiplier", 1.0) if is_granite else dim**-0.5)
+    scale = _positive(source, "attention_multiplier", 1.0) if family.multipliers else dim**-0.5
+    return Heads(query, kv, dim, scale)
 
 
 def _rope(source: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,15 +183,16 @@ def _rope(source: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _experts(source: Mapping[str, Any], layers: int) -> Experts:
+def _experts(source: Mapping[str, Any], layers: int, family: Family) -> Experts | None:
+    if family.expert_width_key is None:
+        return None
     count = _size(source, "num_experts" if "num_experts" in source else "num_local_experts")
     top_k = _size(source, "num_experts_per_tok")
     require(top_k <= count, "the model's num_experts_per_tok", top_k, f"be at most its {count} experts")
-    if source["model_type"] == "granitemoe":
-        return Experts(count, top_k, source["intermediate_size"], True, frozenset(range(layers)))
+    width = _size(source, family.expert_width_key)
+    if family.fixed_routing:
+        return Experts(count, top_k, width, True, frozenset(range(layers)))
     period, dense = _size(source, "decoder_sparse_step", 1), source.get("mlp_only_layers") or []
     require(isinstance(dense, list), "the model's mlp_only_layers", dense, "be a list")
     sparse = frozenset(layer for layer in range(period - 1, layers, period) if layer not in dense)
-    return Experts(
-        count, top_k, _size(source, "moe_intermediate_size"), bool(source.get("norm_topk_prob")), sparse
-    )
+    return Experts(count, top_k, width, bool(source.get("norm_topk_prob")), sparse)

@@ -1,22 +1,32 @@
 """The decoder that learner and sampler share."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Literal, Self, cast
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fp4rl.backends import Backend, Norm, PagedCache, Rotation, get_backend
+from fp4rl.backends import Backend, PagedCache, RotaryInputs, get_backend
+from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
 from fp4rl.models.config import ModelConfig
-from fp4rl.models.layers import Gain, Layer, Pass
+from fp4rl.models.layers import Layer, Pass, RMSNorm
 from fp4rl.models.naming import projection_names
 from fp4rl.models.rotary import rotary_tables
-from fp4rl.models.storage import WeightStorage, choose_storage
 from fp4rl.nn import QuantizedLayer, sync_weights
-from fp4rl.nn.activation import InputForm, normalize
+from fp4rl.nn.activation import InputForm
 from fp4rl.nn.vocabulary import Vocabulary
 from fp4rl.recipes import BF16, RecipeLike, assign_recipes, get_recipe
+
+WeightStorage = Literal["auto", "packed", "expanded"]
+"""Which forms of the 4-bit weights are kept. The choice changes speed and memory, never a result."""
+
+PACKED_BYTES = 9 / 16
+# Without packed forms, one matrix in this many keeps its own, so that changed codes can still be counted.
+# It shares no factor with the four matrices of a layer, so each kind is among them.
+_SAMPLED_ONE_IN = 17
 
 
 class Decoder(torch.nn.Module):
@@ -38,7 +48,7 @@ class Decoder(torch.nn.Module):
             self.layers = torch.nn.ModuleList(
                 Layer(config, index, self.backend) for index in range(config.layers)
             )
-            self.norm = Gain(config.width)
+            self.norm = RMSNorm(config.width, config.norm_eps)
             self.lm_head = None if config.tied else Vocabulary(config.vocabulary, config.width, self.backend)
         self._assign_recipes()
         self._check_exactness()
@@ -49,7 +59,7 @@ class Decoder(torch.nn.Module):
         parts = {name: projection_names(name, layer) for name, layer in self.quantized_layers()}
         assigned = assign_recipes(self.recipe, [part for names in parts.values() for part in names])
         for name, layer in self.quantized_layers():
-            layer.accumulates_in_place = True
+            layer.store.accumulates_in_place = True
             recipes = {assigned[part] for part in parts[name]}
             if len(recipes) > 1:
                 raise UsageError(
@@ -76,14 +86,34 @@ class Decoder(torch.nn.Module):
         """What the quantized buffers hold, the BF16 embedding and head included."""
         return sum(layer.quantized_weight().stored_bytes for _, layer in self.quantized_layers())
 
+    def choose_storage(self, storage: WeightStorage, trainable: bool, ranks: int = 1) -> None:
+        """Call before the weights are installed. `auto` keeps both forms while memory is plentiful."""
+        layers = [layer for _, layer in self.quantized_layers() if layer.recipe.weight.format == "nvfp4"]
+        if storage == "auto" and self.device.type == "cuda":
+            has_e4m3 = self.backend.expands_to_e4m3
+            expanded = sum(q.weight.numel() * (2 - (has_e4m3 and q.recipe.weight.fits_e4m3)) for q in layers)
+            packed = sum(layer.weight.numel() for layer in layers) * PACKED_BYTES
+            # Master weights, gradients and Adam's two moments.
+            spare = (
+                free_bytes(self.device) - 16 * trainable * sum(p.numel() for p in self.parameters()) // ranks
+            )
+            if expanded > (spare - packed) / 3:
+                storage = "packed"
+            elif packed > spare / 20 and self.config.experts is None:
+                storage = "expanded"
+        for index, layer in enumerate(layers):
+            is_sampled = storage == "expanded" and index % _SAMPLED_ONE_IN == 0
+            layer.store.forms = "both" if storage == "auto" or is_sampled else storage
+
     def set_parameter(self, name: str, master: Tensor, trainable: bool = True) -> None:
         """Install one FP32 tensor. Unless `trainable`, a matrix is quantized and its master dropped."""
         owner, _, leaf = name.rpartition(".")
         module = self.get_submodule(owner)
-        if isinstance(module, QuantizedLayer) and leaf == "weight":
-            module.sync(master=master)
-            master = master if trainable else master.to("meta")
         setattr(module, leaf, torch.nn.Parameter(master, requires_grad=trainable))
+        if isinstance(module, QuantizedLayer) and leaf == "weight":
+            module.sync()
+            if not trainable:
+                module.drop_master()
 
     def random_masters(self, seed: int, deviation: float = 0.02) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(self.device).manual_seed(seed)
@@ -98,7 +128,7 @@ class Decoder(torch.nn.Module):
     def randomize(
         self, seed: int, deviation: float = 0.02, trainable: bool = True, storage: WeightStorage = "auto"
     ) -> "Decoder":
-        choose_storage(self, storage, trainable)
+        self.choose_storage(storage, trainable)
         for name, master in self.random_masters(seed, deviation):
             self.set_parameter(name, master, trainable)
         return self
@@ -107,20 +137,60 @@ class Decoder(torch.nn.Module):
         self, recipe: RecipeLike, backend: Backend | None = None, storage: WeightStorage = "auto"
     ) -> "Decoder":
         """A decoder in another precision that reads the same master weights. Sync each of them."""
+        self.require_masters("a second precision")
         twin = Decoder(self.config, recipe, self.device, backend or self.backend)
-        choose_storage(twin, storage, trainable=False)
+        twin.choose_storage(storage, trainable=False)
         twin.load_state_dict(self.state_dict(keep_vars=True), assign=True)
+        for (_, ours), (_, theirs) in zip(self.quantized_layers(), twin.quantized_layers(), strict=True):
+            theirs.store.replacements = ours.store.replacements
         sync_weights(twin)
         twin.version = self.version
         return twin
 
+    def require_masters(self, purpose: str) -> None:
+        if name := next((name for name, layer in self.quantized_layers() if not layer.has_master), None):
+            raise UsageError(
+                f"{name} has no master weight, but {purpose} needs one. Load it with trainable=True."
+            )
+
+    def changing_codes(self) -> list[Tensor]:
+        """The packed FP4 codes that a sync writes."""
+        held = (layer.store.buffers for _, layer in self.quantized_layers() if layer.has_master)
+        return [buffers.codes for buffers in held if buffers is not None and buffers.codes is not None]
+
     def sync(self) -> Tensor:
-        """Quantize the master weights in place. Returns the share of the held FP4 codes that changed."""
+        """Quantize the master weights in place. Returns the share of changing_codes() that changed."""
         changed = torch.zeros((), dtype=torch.int64, device=self.device)
         sync_weights(self, changed)
         self.version += 1
-        codes = [layer.quantized_weight().codes for _, layer in self.quantized_layers()]
-        return changed.double() / max(2 * sum(part.numel() for part in codes if part is not None), 1)
+        return changed.double() / max(2 * sum(codes.numel() for codes in self.changing_codes()), 1)
+
+    def set_backend(self, backend: Backend) -> None:
+        for module in self.modules():
+            if isinstance(module, QuantizedLayer):
+                module.store.backend_choice = backend
+            elif hasattr(module, "backend"):
+                module.backend = backend  # type: ignore[assignment]
+
+    @contextlib.contextmanager
+    def using(self, backend: Backend) -> Iterator[None]:
+        """For a backend that wraps this one. A CUDA graph's replay calls neither backends nor hooks."""
+        own = self.backend
+        self.set_backend(backend)
+        try:
+            yield
+        finally:
+            self.set_backend(own)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """On another device, the model takes that device's automatic backend."""
+        here = self.cos.device
+        if (device := fn(torch.empty(0, device=here)).device) != here:
+            backend = get_backend("auto", device, self.backend.exact)
+            backend.check_attention(self.config.heads, self.recipe.kv_cache == "fp8", device)
+            self.set_backend(backend)
+            self.device, (self.cos, self.sin) = device, rotary_tables(self.config, device)
+        return super()._apply(fn, recurse)
 
     def new_cache(self) -> PagedCache:
         return PagedCache(self.config.layers, self.config.heads, self.recipe.kv_cache, self.device)
@@ -129,8 +199,8 @@ class Decoder(torch.nn.Module):
         """BF16 hidden states [tokens, width], ready for the head."""
         config = self.config
         rounds = self.backend.exact and self.recipe.kv_cache == "fp8"
-        rotation = Rotation(step.batch.positions, self.cos, self.sin, None, None, config.norm_eps, rounds)
-        update, stream = self.embed_tokens.embed(tokens), None
+        rotation = RotaryInputs(step.batch.positions, self.cos, self.sin, None, None, config.norm_eps, rounds)
+        update, stream = self.embed_tokens(tokens), None
         if config.embedding_multiplier != 1:
             update = update * config.embedding_multiplier
         for layer in self.layers:
@@ -138,8 +208,7 @@ class Decoder(torch.nn.Module):
                 update, stream = checkpoint(layer, update, stream, rotation, step, use_reentrant=False)
             else:
                 update, stream = layer(update, stream, rotation, step)
-        norm = Norm(self.norm.weight, None, config.norm_eps)
-        return normalize(update, stream, norm, InputForm(BF16, False, True), self.backend)[0].handle
+        return cast(Tensor, self.norm(update, stream, InputForm(BF16, False, True), self.backend)[0].handle)
 
     def effective_temperature(self, temperature: float) -> float:
         """What the head's raw logits are divided by."""

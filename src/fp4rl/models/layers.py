@@ -1,23 +1,12 @@
 """The decoder's blocks. Submodules carry transformers' names, except that q/k/v and gate/up are fused."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
-from fp4rl.backends import (
-    Backend,
-    CacheWrite,
-    DecodeBatch,
-    Norm,
-    PackedLayout,
-    PagedCache,
-    Quantized,
-    Rotation,
-)
+from fp4rl.backends import Backend, CacheWrite, DecodeBatch, Norm, PackedLayout, PagedCache, RotaryInputs
 from fp4rl.models.config import Experts, ModelConfig
 from fp4rl.nn import Activation, GroupedLinear, Linear
 from fp4rl.nn.activation import InputForm, normalize, swiglu
@@ -52,40 +41,51 @@ class Pass:
     recompute: Recompute = "none"
 
 
-class Gain(torch.nn.Module):
-    """An RMSNorm's weight."""
-
-    def __init__(self, width: int) -> None:
+class RMSNorm(torch.nn.Module):
+    def __init__(self, width: int, eps: float = 1e-6) -> None:
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(width))
+        self.weight, self.eps = torch.nn.Parameter(torch.ones(width)), eps
+
+    def forward(
+        self, update: Tensor, stream: Tensor | None, form: InputForm, backend: Backend
+    ) -> tuple[Activation, Tensor]:
+        """Adds a block's `update` to the residual `stream`, which saves a pass. Returns the norm and the sum."""
+        return normalize(update, stream, Norm(self.weight, None, self.eps), form, backend)
+
+
+Gain = RMSNorm  # Its released name.
+
+
+class HookPoint(torch.nn.Module):
+    """Shows hooks what a fused operation has made. What they return is not used."""
+
+    def forward(self, *tensors: Tensor) -> None:
+        pass
 
 
 class Attention(torch.nn.Module):
     def __init__(self, config: ModelConfig, index: int, backend: Backend) -> None:
         super().__init__()
         heads = self.heads = config.heads
-        self.index, self.backend = index, backend
+        self.index, self.backend, self.rotary = index, backend, HookPoint()
         self.qkv_proj = Linear(config.width, heads.total * heads.dim, config.qkv_bias, "bf16")
         self.o_proj = Linear(heads.query * heads.dim, config.width, config.output_bias, "bf16")
-        self.q_norm = Gain(heads.dim) if config.head_norms else None
-        self.k_norm = Gain(heads.dim) if config.head_norms else None
+        # The rotary kernel applies these.
+        self.q_norm = RMSNorm(heads.dim) if config.head_norms else None
+        self.k_norm = RMSNorm(heads.dim) if config.head_norms else None
 
-    def forward(self, x: Activation, rotation: Rotation, step: Pass) -> Tensor:
-        qkv = self.qkv_proj.project(x)
+    def forward(self, x: Activation, rotation: RotaryInputs, step: Pass) -> Tensor:
+        qkv, cache = self.qkv_proj(x.handle, quantized=x.quantized), step.cache
         if self.q_norm is not None and self.k_norm is not None:
             rotation = rotation._replace(query_gain=self.q_norm.weight, key_gain=self.k_norm.weight)
-        write = (
-            None
-            if step.cache is None or step.slots is None
-            else CacheWrite(step.cache, self.index, step.slots)
-        )
+        write = None if cache is None or step.slots is None else CacheWrite(cache, self.index, step.slots)
         if isinstance(step.batch, PackedLayout):
-            attended = attention(qkv, self.heads, rotation, step.batch, write, self.backend)
+            attended = attention(qkv, self.heads, rotation, step.batch, write, self.backend, self.rotary)
         else:
-            assert step.cache is not None
-            rotated = self.backend.rotate(qkv, self.heads, rotation, write)
-            attended = self.backend.attend_cached(rotated, step.cache, self.index, step.batch).flatten(1)
-        return self.o_proj.project(self.o_proj.quantize_input(attended))
+            assert cache is not None
+            self.rotary(rotated := self.backend.rotate(qkv, self.heads, rotation, write))
+            attended = self.backend.attend_cached(rotated, cache, self.index, step.batch).flatten(1)
+        return cast(Tensor, self.o_proj(attended, quantized=self.o_proj.quantize_input(attended).quantized))
 
 
 class DenseMLP(torch.nn.Module):
@@ -98,22 +98,18 @@ class DenseMLP(torch.nn.Module):
         return self.gate_up_proj.input_form(device)
 
     def forward(self, x: Activation, step: Pass) -> Tensor:
-        first, device = self.gate_up_proj, x.handle.device
-        backend, gate_up, quantized = first.backend_on(device), first.project(x), x.quantized
-
-        def remake(_: None) -> Tensor:
-            return backend.matmul(quantized, first.quantized_weight(), torch.bfloat16, first.bias, None)
-
+        form, backend = self.down_proj.input_form(x.handle.device), self.down_proj.backend_on(x.handle.device)
         # gate_up is nearly half of what a layer saves, and one product brings it back.
-        with saved_tensors_hooks(lambda _: None, remake) if step.recompute == "mlp" else nullcontext():
-            gated = swiglu(gate_up, self.down_proj.input_form(device), backend)
-        return self.down_proj.project(gated)
+        gated = self.gate_up_proj.feed(
+            lambda gate_up: swiglu(gate_up, form, backend), x, step.recompute == "mlp"
+        )
+        return cast(Tensor, self.down_proj(gated.handle, quantized=gated.quantized))
 
 
 class ExpertMLP(torch.nn.Module):
     def __init__(self, width: int, experts: Experts, index: int, backend: Backend) -> None:
         super().__init__()
-        self.shape, self.index, self.backend = experts, index, backend
+        self.shape, self.index, self.backend, self.routing = experts, index, backend, HookPoint()
         self.gate = Linear(width, experts.count, False, "bf16", backend=backend)
         self.gate_up_proj = GroupedLinear(experts.count, width, 2 * experts.width, "bf16")
         self.down_proj = GroupedLinear(experts.count, experts.width, width, "bf16")
@@ -123,10 +119,10 @@ class ExpertMLP(torch.nn.Module):
         return self.gate_up_proj.input_form(device)._replace(keep_original=True)
 
     def forward(self, x: Activation, step: Pass) -> Tensor:
-        logits = self.gate.project(Activation(x.handle, Quantized(x.handle.detach())), torch.float32)
-        forced = step.routes.forced.get(self.index)
+        logits, forced = self.gate(x.handle, dtype=torch.float32), step.routes.forced.get(self.index)
         choices, gates = route(logits, self.shape.top_k, self.shape.renormalize, forced, self.backend)
         step.routes.chosen[self.index] = choices
+        self.routing(choices, gates)
         return run_experts(x, choices, gates, self.gate_up_proj, self.down_proj)
 
 
@@ -134,9 +130,9 @@ class Layer(torch.nn.Module):
     def __init__(self, config: ModelConfig, index: int, backend: Backend) -> None:
         super().__init__()
         self.config, self.backend = config, backend
-        self.input_layernorm = Gain(config.width)
+        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
         self.self_attn = Attention(config, index, backend)
-        self.post_attention_layernorm = Gain(config.width)
+        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
         experts = config.experts
         self.mlp: DenseMLP | ExpertMLP = (
             ExpertMLP(config.width, experts, index, backend)
@@ -145,22 +141,13 @@ class Layer(torch.nn.Module):
         )
 
     def forward(
-        self, update: Tensor, stream: Tensor | None, rotation: Rotation, step: Pass
+        self, update: Tensor, stream: Tensor | None, rotation: RotaryInputs, step: Pass
     ) -> tuple[Tensor, Tensor]:
-        """A block's `update` is added to the residual `stream` by the next norm, which saves a pass."""
-        x, stream = self._normalize(
-            update, stream, self.input_layernorm, self.self_attn.qkv_proj.input_form(update.device)
-        )
+        device, backend = update.device, self.backend
+        x, summed = self.input_layernorm(update, stream, self.self_attn.qkv_proj.input_form(device), backend)
         update = self._scaled(self.self_attn(x, rotation, step))
-        x, stream = self._normalize(
-            update, stream, self.post_attention_layernorm, self.mlp.input_form(update.device)
-        )
-        return self._scaled(self.mlp(x, step)), stream
-
-    def _normalize(
-        self, update: Tensor, stream: Tensor | None, gain: Gain, form: InputForm
-    ) -> tuple[Activation, Tensor]:
-        return normalize(update, stream, Norm(gain.weight, None, self.config.norm_eps), form, self.backend)
+        x, summed = self.post_attention_layernorm(update, summed, self.mlp.input_form(device), backend)
+        return self._scaled(self.mlp(x, step)), summed
 
     def _scaled(self, update: Tensor) -> Tensor:
         return update if self.config.residual_multiplier == 1 else update * self.config.residual_multiplier

@@ -7,7 +7,6 @@ from fp4rl.models.config import ModelConfig
 from fp4rl.nn import GroupedLinear, QuantizedLayer
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_GRANITE = {"gate": "router.layer", "gate_up_proj": "input_linear", "down_proj": "output_linear"}
 
 
 class Piece(NamedTuple):
@@ -44,8 +43,8 @@ def pieces(
         return [Piece(parameter)]
     *parents, leaf, kind = f"model.{parameter}".split(".")
     parent = ".".join(parents)
-    if config.model_type == "granitemoe" and parents[-1] == "mlp":
-        return [Piece(f"{parent.removesuffix('mlp')}block_sparse_moe.{_GRANITE[leaf]}.weight")]
+    if (stacked := config.family.stacked_experts) and parents[-1] == "mlp":
+        return [Piece(f"{parent.removesuffix('mlp')}{stacked[leaf]}.weight")]
     if len(shape) < 3:
         return [
             Piece(f"{parent}.{part}.{kind}", (rows,)) for part, rows in _row_pieces(config, leaf, shape[0])

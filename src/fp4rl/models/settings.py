@@ -7,7 +7,7 @@ import torch
 
 from fp4rl.backends import Backend, BackendName, default_device, get_backend
 from fp4rl.errors import UsageError, require_choice
-from fp4rl.models.storage import WeightStorage
+from fp4rl.models.decoder import WeightStorage
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe
 
 

@@ -1,12 +1,13 @@
 """Causal attention from a fused q/k/v projection, over packed sequences."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from fp4rl.backends import Backend, CacheWrite, Heads, PackedLayout, Rotation
+from fp4rl.backends import Backend, CacheWrite, Heads, PackedLayout, RotaryInputs
 
 
 class _Attention(Function):
@@ -14,16 +15,16 @@ class _Attention(Function):
     def forward(
         ctx: Any, qkv: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, setting: tuple[Any, ...]
     ) -> Tensor:
-        heads, rotation, layout, write, backend = ctx.setting = setting
-        out, saved = backend.attend(backend.rotate(qkv, heads, rotation, write), heads, layout)
+        heads, rotation, layout, write, backend, show = ctx.setting = setting
+        show(rotated := backend.rotate(qkv, heads, rotation, write))
+        out, saved = backend.attend(rotated, heads, layout)
         ctx.save_for_backward(qkv, *saved)
-        result: Tensor = out
-        return result
+        return cast(Tensor, out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        heads, rotation, layout, _, backend = ctx.setting
+        heads, rotation, layout, _, backend, _ = ctx.setting
         qkv, *saved = ctx.saved_tensors
         # Rotating again is cheap, and keeping the result would take a tenth of a layer's saved memory.
         rotated = backend.rotate(qkv, heads, rotation, None)
@@ -34,13 +35,13 @@ class _Attention(Function):
 def attention(
     qkv: Tensor,
     heads: Heads,
-    rotation: Rotation,
+    rotation: RotaryInputs,
     layout: PackedLayout,
     write: CacheWrite | None,
     backend: Backend,
+    show_rotated: Callable[[Tensor], object] = lambda _: None,
 ) -> Tensor:
     """BF16 [tokens, heads.total * dim] to [tokens, heads.query * dim]."""
-    out: Tensor = _Attention.apply(
-        qkv, rotation.query_gain, rotation.key_gain, (heads, rotation, layout, write, backend)
-    )
+    setting = (heads, rotation, layout, write, backend, show_rotated)
+    out: Tensor = _Attention.apply(qkv, rotation.query_gain, rotation.key_gain, setting)
     return out.flatten(1)

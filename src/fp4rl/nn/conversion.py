@@ -7,10 +7,10 @@ import torch
 
 from fp4rl.backends import BackendName, layer_backend
 from fp4rl.errors import UsageError, require, require_choice
-from fp4rl.nn.adapters import BorrowedWeight, adapt, borrowed_weights
 from fp4rl.nn.coverage import coverage
+from fp4rl.nn.foreign_modules import BorrowedWeight, adapt, borrowed_weights
 from fp4rl.nn.linear import Linear
-from fp4rl.nn.siblings import Siblings
+from fp4rl.nn.store import Siblings
 from fp4rl.nn.weight import QuantizedLayer
 from fp4rl.recipes import Recipe, RecipeLike, assign_recipes, get_recipe
 from fp4rl.recipes.assignment import matches, require_match
@@ -82,7 +82,8 @@ def _link_siblings(model: torch.nn.Module) -> None:
             for recipe in {layer.recipe for layer in layers}:
                 alike = Siblings([layer for layer in layers if layer.recipe == recipe])
                 for layer in alike.layers:
-                    layer.siblings = alike if len(alike.layers) > 1 else None
+                    layer.store.siblings = alike if len(alike.layers) > 1 else None
+                    layer.store.replacements = alike.layers[0].store.replacements
 
 
 def _install(targets: dict[str, _Target], recipes: dict[str, Recipe], backend: BackendName) -> None:

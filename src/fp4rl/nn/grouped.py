@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4rl.backends import Backend, BackendName
+from fp4rl.backends import Backend, BackendName, Dispatch
 from fp4rl.errors import UsageError, require
 from fp4rl.nn.weight import QuantizedLayer
 from fp4rl.recipes import RecipeLike
@@ -39,12 +39,13 @@ class GroupedLinear(QuantizedLayer):
         """As torch.nn.Linear does."""
         torch.nn.init.uniform_(self.weight, -(self.in_features**-0.5), self.in_features**-0.5)
 
-    def forward(self, x: Tensor, counts: Tensor | Sequence[int]) -> Tensor:
+    def forward(self, x: Tensor, counts: Tensor | Sequence[int] | Dispatch, **options: Any) -> Tensor:  # type: ignore[override]
         """`x` [tokens, in_features] is sorted by expert. With `counts` on the GPU, the host never waits."""
+        if isinstance(counts, Dispatch):
+            return super().forward(x, counts, **options)
         rows = self.as_rows(x, self.in_features)
-        return self.multiply(
-            rows, self._checked(torch.as_tensor(counts), len(rows)).to(x.device, torch.int32)
-        )
+        counts = self._checked(torch.as_tensor(counts), len(rows)).to(x.device, torch.int32)
+        return self.multiply(rows, counts, **options)
 
     def _checked(self, counts: Tensor, tokens: int) -> Tensor:
         if counts.shape != (self.experts,) or counts.is_floating_point():

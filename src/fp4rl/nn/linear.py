@@ -32,7 +32,10 @@ class Linear(torch.nn.Linear, QuantizedLayer):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.configure(recipe, backend, f"{type(self).__name__}({in_features}, {out_features})")
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
+        """`options` are those of QuantizedLayer.forward."""
+        if options:
+            return QuantizedLayer.forward(self, input, **options)
         return self.shaped_like(input, self.multiply(self.as_rows(input, self.in_features), source=input))
 
     def shaped_like(self, input: Tensor, rows: Tensor) -> Tensor:
@@ -67,7 +70,7 @@ class NormLinear(Linear):
         )
 
     @outside_graphs
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         rows = self.as_rows(input, self.in_features)
         norm = Norm(self.norm_weight, self.norm_bias, self.eps, centered=self.norm == "layernorm")
         normed, _ = normalize(rows, None, norm, self.input_form(rows.device), self.backend_on(rows.device))
@@ -81,7 +84,7 @@ class SwiGLULinear(Linear):
     """silu(gate) * up of an input [..., 2 * in_features], gate first, quantized as it is made; then a Linear."""
 
     @outside_graphs
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         rows = self.as_rows(input, 2 * self.in_features)
         gated = swiglu(rows, self.input_form(rows.device), self.backend_on(rows.device))
         return self.shaped_like(input, self.project(gated))

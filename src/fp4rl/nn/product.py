@@ -85,9 +85,8 @@ class _Product(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *backward(ctx.plan, gradient, ctx.saved_tensors, ctx.needs_input_grad, ctx.input_dtype), *[
-            None
-        ] * 4
+        gradients = backward(ctx.plan, gradient, ctx.saved_tensors, ctx.needs_input_grad, ctx.input_dtype)
+        return *gradients, None, None, None, None
 
 
 def product(

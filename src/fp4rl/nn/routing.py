@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from fp4rl.backends import Backend
+from fp4rl.backends import Backend, Dispatch
 from fp4rl.nn.activation import Activation, swiglu
 from fp4rl.nn.weight import QuantizedLayer
 
@@ -63,7 +63,7 @@ def run_experts(
     device = x.handle.device
     backend = gate_up.backend_on(device)
     dispatch = backend.dispatch(choices, len(gate_up.weight))
-    hidden = swiglu(gate_up.project(x, dispatch=dispatch), down.input_form(device), backend)
-    rows = down.project(hidden, dispatch=dispatch._replace(sources=None, places=None))
+    hidden = swiglu(gate_up(x.handle, dispatch, quantized=x.quantized), down.input_form(device), backend)
+    rows = down(hidden.handle, Dispatch(dispatch.counts), quantized=hidden.quantized)
     result: Tensor = _Combine.apply(rows, gates, dispatch.places, backend)
     return result

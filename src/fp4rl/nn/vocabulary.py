@@ -1,13 +1,16 @@
 """The embedding and the head, which stay in BF16, and log-probs that never hold all logits at once."""
 
-from typing import Any
+import functools
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from fp4rl.backends import Backend, Quantized, TokenScores
+from fp4rl.backends import Backend, Quantized
+from fp4rl.backends.records import Temperature, by_row
+from fp4rl.nn.activation import Activation
 from fp4rl.nn.weight import QuantizedLayer
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 5 << 26}
@@ -22,22 +25,25 @@ class Vocabulary(QuantizedLayer):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.empty(size, width))
         self.configure("bf16", backend, "the vocabulary")
+        self.store.accumulates_in_place = True
 
     def chunk_tokens(self) -> int:
         """How many tokens' logits are held at once."""
-        return (
-            max(_LOGITS_PER_CHUNK[self.quantized_weight().expanded.device.type] // len(self.weight) // 128, 1)
-            * 128
-        )
+        most = _LOGITS_PER_CHUNK[self.quantized_weight().expanded.device.type]
+        return max(most // len(self.weight) // 128, 1) * 128
+
+    def forward(self, input: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
+        """Token ids give their embeddings, and hidden states their BF16 logits."""
+        if input.is_floating_point():
+            return super().forward(input, dtype=torch.bfloat16, **options)
+        return cast(Tensor, _Embed.apply(self.weight, input, self.quantized_weight().expanded))
 
     def embed(self, tokens: Tensor) -> Tensor:
-        result: Tensor = _Embed.apply(self.weight, tokens, self.quantized_weight().expanded)
-        return result
+        return cast(Tensor, self(tokens))
 
+    @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        """BF16, without a gradient."""
-        backend = self.backend_on(hidden.device)
-        return backend.matmul(Quantized(hidden.detach()), self.quantized_weight(), torch.bfloat16, None, None)
+        return cast(Tensor, self(hidden, quantized=Quantized(hidden)))
 
     def logprobs(
         self, hidden: Tensor, tokens: Tensor, temperature: float, chunk_tokens: int | None = None
@@ -46,15 +52,21 @@ class Vocabulary(QuantizedLayer):
 
         `tokens` is [rows], or [rows, count] for several at each position, the sampled one first.
         """
-        logprobs, entropy = _LogProbs.apply(
-            hidden, self.weight, tokens, self, temperature, chunk_tokens or self.chunk_tokens()
-        )
+        size, parts = chunk_tokens or self.chunk_tokens(), []
+        setting = (temperature, self.backend_on(hidden.device), self.has_forward_hooks)
+        for index, (rows, targets) in enumerate(zip(hidden.split(size), tokens.split(size), strict=True), 1):
+            score = functools.partial(_LogProbs.apply, targets, setting)
+            # The last chunk's logits are kept, because the backward pass starts there.
+            parts.append(
+                self.feed(score, Activation(rows, Quantized(rows.detach())), index * size < len(hidden))
+            )
+        logprobs, entropy = map(torch.cat, zip(*parts, strict=True))
         return logprobs, entropy
 
 
-def logprobs_at(logits: Tensor, ids: Tensor, log_normalizer: Tensor, temperature: float) -> Tensor:
+def logprobs_at(logits: Tensor, ids: Tensor, log_normalizer: Tensor, temperature: Temperature) -> Tensor:
     """FP32 log-probs of `ids` [rows, count]."""
-    return logits.gather(1, ids).float() / temperature - log_normalizer[:, None]
+    return logits.gather(1, ids).float() / by_row(temperature, logits).float() - log_normalizer[:, None]
 
 
 def _gradient_for_several(
@@ -83,49 +95,23 @@ class _Embed(Function):
 
 class _LogProbs(Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        tokens: Tensor,
-        head: Vocabulary,
-        temperature: float,
-        chunk: int,
-    ) -> tuple[Tensor, Tensor]:
-        backend = head.backend_on(hidden.device)
-        parts = []
-        for rows, targets in zip(hidden.split(chunk), tokens.split(chunk), strict=True):
-            ctx.last_logits = None
-            ctx.last_logits = head.logits(rows)
-            sampled = targets if targets.dim() == 1 else targets[:, 0].contiguous()
-            part = backend.score(ctx.last_logits, sampled, temperature)
-            if targets.dim() == 2:
-                others = logprobs_at(ctx.last_logits, targets[:, 1:], part.log_normalizer, temperature)
-                part = part._replace(logprobs=torch.cat([part.logprobs[:, None], others], dim=1))
-            parts.append(part)
-        scores = TokenScores(*map(torch.cat, zip(*parts, strict=True)))
-        ctx.setting = head, temperature, chunk
-        ctx.save_for_backward(hidden, tokens, scores.log_normalizer)
-        ctx.mark_non_differentiable(scores.entropy)
-        return scores.logprobs, scores.entropy
+    def forward(ctx: Any, tokens: Tensor, setting: tuple[Any, ...], logits: Tensor) -> tuple[Tensor, Tensor]:
+        temperature, backend, _ = ctx.setting = setting
+        sampled = tokens if tokens.dim() == 1 else tokens[:, 0].contiguous()
+        logprobs, ctx.log_normalizer, entropy = backend.score(logits, sampled, temperature)
+        if tokens.dim() == 2:
+            others = logprobs_at(logits, tokens[:, 1:], ctx.log_normalizer, temperature)
+            logprobs = torch.cat([logprobs[:, None], others], dim=1)
+        ctx.tokens = tokens
+        ctx.save_for_backward(logits)
+        ctx.mark_non_differentiable(entropy)
+        return logprobs, entropy
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        head, temperature, chunk = ctx.setting
-        backend = head.backend_on(gradient.device)
-        transposed = Quantized(head.quantized_weight().expanded.T)
-        chunks = zip(*(tensor.split(chunk) for tensor in (*ctx.saved_tensors, gradient)), strict=True)
-        parts = []
-        # Last chunk first, because its logits are still here.
-        for rows, targets, log_normalizer, incoming in reversed(list(chunks)):
-            logits, ctx.last_logits = head.logits(rows) if ctx.last_logits is None else ctx.last_logits, None
-            of_logits = backend.logits_gradient if targets.dim() == 1 else _gradient_for_several
-            logits = of_logits(logits, targets, log_normalizer, incoming, temperature)
-            parts.append(backend.input_gradient(Quantized(logits), transposed, rows.dtype, None))
-            if ctx.needs_input_grad[1]:
-                head.weight.grad = backend.weight_gradient(
-                    Quantized(logits.T), Quantized(rows.T), None, head.weight.grad
-                )
-            del logits
-        return torch.cat(parts[::-1]), *[None] * 5
+        (temperature, backend, hooks_saw_logits), (logits,) = ctx.setting, ctx.saved_tensors
+        of_logits = backend.logits_gradient if ctx.tokens.dim() == 1 else _gradient_for_several
+        # The gradient may take the logits' place.
+        logits = logits.clone() if hooks_saw_logits else logits
+        return None, None, of_logits(logits, ctx.tokens, ctx.log_normalizer, gradient, temperature)

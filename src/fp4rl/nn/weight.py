@@ -1,124 +1,171 @@
-"""What every quantized layer has: a master weight, a recipe, and the weight's quantized form."""
+"""What every quantized layer has: a master weight, the store of its quantized form, and a product."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils.checkpoint import checkpoint
 
-from fp4rl.backends import Backend, BackendName, Dispatch, Quantized, layer_backend
+from fp4rl.backends import Backend, BackendName, Dispatch, Quantized
 from fp4rl.errors import UsageError
 from fp4rl.nn.activation import Activation, InputForm, input_form, quantize_input
 from fp4rl.nn.compiled import compiled_product, outside_graphs, recipe_key
 from fp4rl.nn.product import Plan, product
-from fp4rl.nn.siblings import Siblings
+from fp4rl.nn.store import WeightStore
 from fp4rl.recipes import BF16, Recipe, RecipeLike, get_recipe
 
+Result = TypeVar("Result")
 _INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _in_store(name: str, getter: Callable[[Any], Any] | None = None) -> Any:
+    return property(
+        getter or (lambda m: getattr(m.store, name)), lambda m, value: setattr(m.store, name, value)
+    )
 
 
 class QuantizedLayer(torch.nn.Module):
     """A layer quantizes its weight at each call, so it sees every update, until sync() takes that over."""
 
     weight: Tensor
-    recipe: Recipe
-    synced: Quantized | None = None
-    """The buffers that sync() writes and every later call reads."""
-    holds: Literal["both", "packed", "expanded"] = "both"
-    """The forms in which a synced 4-bit weight is kept. A packed one is expanded for each large product."""
-    siblings: Siblings | None = None
-    static_amax: Tensor | None = None
-    """A calibrated maximum that replaces each token's own, as in serving engines. For inference only."""
-    accumulates_in_place = False
-    """Add the weight gradient straight into .grad, unseen by autograd's hooks."""
+    store: WeightStore
+    recipe: Recipe = _in_store("recipe")
+    # Released names for the store's fields.
+    synced = _in_store("buffers", lambda layer: layer.store.buffers and layer.quantized_weight())
+    holds, static_amax, siblings = _in_store("forms"), _in_store("input_amax"), _in_store("siblings")
+    backend_choice, accumulates_in_place = _in_store("backend_choice"), _in_store("accumulates_in_place")
 
     def configure(self, recipe: RecipeLike, backend: BackendName | Backend, name: str) -> None:
-        self.recipe = get_recipe(recipe)
-        self.recipe.check_shape(name, self.weight.shape[-1], self.weight.shape[-2])
-        self.backend_choice = backend
-        self._recipe_key = recipe_key(self.recipe)
-        self.synced = None
+        recipe = get_recipe(recipe)
+        recipe.check_shape(name, self.weight.shape[-1], self.weight.shape[-2])
+        earlier = self.store if hasattr(self, "store") else WeightStore(recipe, backend)
+        self.store = replace(earlier, recipe=recipe, backend_choice=backend, buffers=None)
+        self._recipe_key = recipe_key(recipe)
 
     @property
     def parameter(self) -> Tensor:
         """The model's own tensor behind `weight`."""
         return self.weight
 
+    @property
+    def has_master(self) -> bool:
+        return self.store.has_master(self.weight)
+
+    @property
+    def has_forward_hooks(self) -> bool:
+        return any(
+            (self._forward_hooks, self._forward_pre_hooks, _global_forward_hooks, _global_forward_pre_hooks)
+        )
+
     def backend_on(self, device: torch.device) -> Backend:
-        choice = self.backend_choice
-        return layer_backend(choice, device) if isinstance(choice, str) else choice
+        return self.store.backend_on(device)
 
     def shared_amax(self) -> Tensor | None:
-        return None if self.siblings is None else self.siblings.amax(self.recipe.weight)
+        return self.store.shared_amax()
 
-    @torch.no_grad()
     def sync(self, changed: Tensor | None = None, master: Tensor | None = None) -> None:
         """Quantize the weight (or `master`) in place. The number of FP4 codes that change is added to `changed`."""
-        master = self.weight if master is None else master
-        operand = self.recipe.weight
-        if operand.format == "bf16" and self.synced is None:
-            self.synced = Quantized(master.to(torch.bfloat16, copy=True))
-            return
-        self.synced = self.backend_on(master.device).quantize(
-            master,
-            operand,
-            pack=operand.format == "nvfp4" and self.holds != "expanded",
-            amax=self.shared_amax(),
-            out=self.synced,
-            changed=None if self.synced is None else changed,
-        )
-        if self.holds == "packed" and operand.format == "nvfp4":
-            self.synced = self.synced.packed_only()
+        self.store.refresh(self.weight if master is None else master, changed)
+
+    def drop_master(self) -> None:
+        """Keep only the quantized weight, as of its last sync. It then has no gradient, and a sync skips it."""
+        if self.synced is None:
+            self.sync()
+        self.weight = torch.nn.Parameter(self.weight.detach().to("meta"), requires_grad=False)
 
     def quantized_weight(self) -> Quantized:
-        if self.synced is not None:
-            return self.synced
-        backend = self.backend_on(self.weight.device)
-        pack = torch.is_grad_enabled() and not self.recipe.weight.fits_e4m3
-        return backend.quantize(self.weight.detach(), self.recipe.weight, pack=pack, amax=self.shared_amax())
+        if self.store.is_outdated:
+            self.sync(None)
+        return self.store.read(self.weight)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *others: Any) -> None:
+        given = state.get(f"{prefix}weight")
+        fits = isinstance(given, Tensor) and given.shape == self.weight.shape and not given.is_meta
+        if fits and not self.has_master and not metadata.get("assign_to_params_buffers"):
+            # There is nothing to copy it into, so it is quantized at once.
+            device, self.store.buffers = self.store.device, None
+            self.sync(master=state[f"{prefix}weight"].to(device))
+            state[f"{prefix}weight"] = self.weight
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+        self.store.mark_replaced()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        placeholder = None if self.has_master else self.weight
+        self.store.follow(fn, self.weight)
+        return super()._apply(lambda tensor: tensor if tensor is placeholder else fn(tensor), recurse)
 
     def input_form(self, device: torch.device) -> InputForm:
-        if self.static_amax is not None:
+        """Fused kernels write the unquantized input only if asked. A subclass that reads it must ask here."""
+        if self.store.input_amax is not None:
             return InputForm(BF16, False, True)
         learns = torch.is_grad_enabled() and self.weight.requires_grad
-        return input_form(self.recipe, self.backend_on(device), learns)
+        form = input_form(self.store.recipe, self.store.backend_on(device), learns)
+        return form._replace(keep_original=True) if self.has_forward_hooks else form
 
     def quantize_input(self, x: Tensor) -> Activation:
         """Quantize [tokens, features] once, for this layer and any other with the same recipe."""
         return quantize_input(x, self.input_form(x.device), self.backend_on(x.device))
 
+    def forward(
+        self,
+        input: Tensor,
+        dispatch: Dispatch | None = None,
+        *,
+        quantized: Quantized | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """`input` is [tokens, features]. `quantized` is its quantized form, if the caller already has that."""
+        # A pre-hook may have changed the input.
+        if quantized is None or self._forward_pre_hooks or _global_forward_pre_hooks:
+            return self.project(self.quantize_input(input), dtype, dispatch)
+        return self.project(Activation(input, quantized), dtype, dispatch)
+
+    def feed(self, consumer: Callable[[Tensor], Result], x: Activation, recompute: bool) -> Result:
+        """consumer(self(x)). With `recompute`, the one tensor that `consumer` saves, its input, is made again."""
+        rows, quantized = x
+        if not recompute:
+            return consumer(self(rows, quantized=quantized))
+        if self.has_forward_hooks:
+            # This repeats the consumer too, but gives a hook the same random numbers.
+            return cast(Result, checkpoint(self.feed, consumer, x, False, use_reentrant=False))
+        output = self(rows, quantized=quantized)
+        with saved_tensors_hooks(lambda _: None, lambda _: self(rows, quantized=quantized)):
+            return consumer(output)
+
     def project(
         self, x: Activation, dtype: torch.dtype | None = None, dispatch: Dispatch | None = None
     ) -> Tensor:
-        """The product for an input that is already quantized. `dtype` defaults to the input's."""
-        accumulator = self.weight if self.accumulates_in_place else None
-        plan = Plan(self.recipe, self.backend_on(x.handle.device), dispatch, accumulator)
-        bias = cast(Tensor | None, getattr(self, "bias", None))
-        if self.static_amax is not None:
-            operand = replace(self.recipe.activation, outer="tensor")
-            x = Activation(x.handle, plan.backend.quantize(x.handle.detach(), operand, amax=self.static_amax))
-        return product(x, self.weight, self.quantized_weight(), bias, plan, dtype or x.handle.dtype)
+        """The arithmetic of a call, without its hooks. `dtype` defaults to the input's."""
+        store, weight, quantized = self.store, self.weight, self.quantized_weight()
+        recipe, backend = store.recipe, store.backend_on(x.handle.device)
+        plan = Plan(recipe, backend, dispatch, weight if store.accumulates_in_place else None)
+        if store.input_amax is not None:
+            operand = replace(recipe.activation, outer="tensor")
+            x = Activation(x.handle, backend.quantize(x.handle.detach(), operand, amax=store.input_amax))
+        if weight.is_meta and recipe.dgrad_weight.source == "original" and x.handle.requires_grad:
+            weight = backend.dequantize(quantized)
+        return product(x, weight, quantized, getattr(self, "bias", None), plan, dtype or x.handle.dtype)
 
     def multiply(self, rows: Tensor, counts: Tensor | None = None, source: Tensor | None = None) -> Tensor:
         """Quantize and project. Siblings that are given the same `source` tensor share one quantization."""
-        if torch.compiler.is_compiling() and self.synced is None and isinstance(self.backend_choice, str):
-            bias = getattr(self, "bias", None)
-            setting = (self.shared_amax(), counts, self._recipe_key, self.backend_choice)
-            return cast(Tensor, compiled_product(rows, self.weight, bias, *setting))
+        store = self.store
+        if torch.compiler.is_compiling() and store.buffers is None and isinstance(store.backend_choice, str):
+            setting = (store.shared_amax(), counts, self._recipe_key, store.backend_choice)
+            return cast(Tensor, compiled_product(rows, self.weight, getattr(self, "bias", None), *setting))
         return self._multiply_eagerly(rows, counts, source)
 
     @outside_graphs
     def _multiply_eagerly(self, rows: Tensor, counts: Tensor | None, source: Tensor | None) -> Tensor:
-        if self.siblings is None or source is None:
+        if self.store.siblings is None or source is None:
             x = self.quantize_input(rows)
         else:
-            form = self.input_form(rows.device)
-            x = Activation(
-                rows,
-                self.siblings.quantized(
-                    source, (form, rows.dtype), lambda: self.quantize_input(rows).quantized
-                ),
-            )
+            key = (self.input_form(rows.device), rows.dtype)
+            shared = self.store.siblings.quantized(source, key, lambda: self.quantize_input(rows).quantized)
+            x = Activation(rows, shared)
         return self.project(x, dispatch=None if counts is None else Dispatch(counts))
 
     def as_rows(self, x: Tensor, width: int) -> Tensor:

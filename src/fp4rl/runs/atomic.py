@@ -1,15 +1,16 @@
 """Files and folders that are either whole or absent, whenever the process dies."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock
+
 from fp4rl.errors import UsageError
 
-PARTIAL = ".partial"
+PARTIAL, LOCK = ".partial", ".lock"
 
 
 def _flush(path: Path) -> None:
@@ -27,15 +28,9 @@ def write_atomically(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-@contextlib.contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
-    """Waits until no other process is in such a block for this folder."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+def taking_turns(folder: Path) -> BaseFileLock:
+    """As a context, waits until no other process is in such a block for this folder."""
+    return FileLock(folder / LOCK)
 
 
 def remove_folder(folder: Path) -> None:

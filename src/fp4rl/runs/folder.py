@@ -1,23 +1,23 @@
 """A run's folder: its settings, its logs and the places of its checkpoints."""
 
-import fcntl
 import json
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from fp4rl.errors import UsageError
-from fp4rl.runs.atomic import PARTIAL, remove_folder, require_unused, write_atomically
+from fp4rl.runs.atomic import LOCK, PARTIAL, remove_folder, require_unused, write_atomically
 
 FORMAT_VERSION = 1
 METRICS, ROLLOUTS, LAYERS = "metrics.jsonl", "rollouts.jsonl", "layers.jsonl"
 _LOGS = (METRICS, ROLLOUTS, LAYERS)
 PHASES = ("rollout", "reward", "update", "sync")
 """The parts of a step, each with a `time_` field in its metrics."""
-_LOCK = ".lock"
 
 
 def require_known_version(path: Path, contents: Mapping[str, Any]) -> None:
@@ -50,7 +50,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
-        self._lock: IO[str] | None = None
+        self._lock: BaseFileLock | None = None
 
     def exists(self) -> bool:
         return (self.path / "config.json").exists()
@@ -66,27 +66,22 @@ class RunFolder:
                 "Add --resume to continue a run, or choose another folder."
             )
         # A run may sit beside its own warm start, and beside what a start that died at once left behind.
-        leftovers = {_LOCK, "config.json" + PARTIAL, "warmstart"}
+        leftovers = {LOCK, "config.json" + PARTIAL, "warmstart"}
         if not (self.path.is_dir() and {entry.name for entry in self.path.iterdir()} <= leftovers):
             require_unused(self.path)
 
     def lock(self) -> None:
         """Become the only writer. The system releases the lock when the process ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        handle = (self.path / _LOCK).open("w")
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            handle.close()
+            self._lock = FileLock(self.path / LOCK, thread_local=False).acquire(blocking=False).lock
+        except Timeout:
             raise UsageError(
                 f"another process is writing to {self.path}. Stop it, or choose another folder."
             ) from None
-        self._lock = handle
 
     def unlock(self) -> None:
         if self._lock is not None:
-            self._lock.close()
-            self._lock = None
+            self._lock.release()
 
     def read_config(self) -> dict[str, Any]:
         path = self.path / "config.json"

@@ -1,7 +1,7 @@
 """Runs bursts of decoding steps on fixed buffers, as CUDA graphs where the backend allows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,11 @@ from torch import Tensor
 from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PagedCache
 from fp4rl.models import Decoder, Pass
 from fp4rl.nn.vocabulary import logprobs_at
-from fp4rl.sampler.filters import keep_likeliest
-from fp4rl.sampler.scheduler import Indices, pages_for
-from fp4rl.sampler.settings import Sampling
+from fp4rl.sampler.choosing import RowSettings, choose_tokens
+from fp4rl.sampler.scheduler import Draft, Indices, pages_for, slots_at
+from fp4rl.sampler.settings import Sampling, stream_uniforms
+
+_MOST_GRAPHS = 64
 
 
 class Burst(NamedTuple):
@@ -28,6 +30,15 @@ class Burst(NamedTuple):
     """[steps, sequences], as are the rest."""
     slots: Indices
     uniforms: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, running: Sequence[Draft], page_table: NDArray[np.int32], steps: int) -> "Burst":
+        rows = [(d.inputs[-1], len(d.prefix.tokens), d.prefix_pages, d.generated) for d in running]
+        tokens, prefix_lengths, prefix_pages, generated = np.array(rows, np.int64).T
+        numbers = generated + np.arange(steps)[:, None]
+        slots = slots_at(page_table, prefix_pages * PAGE_TOKENS + numbers)
+        uniforms = stream_uniforms(np.array([draft.request.stream for draft in running], np.uint64), numbers)
+        return cls(tokens, prefix_lengths, page_table, prefix_lengths + numbers, slots, uniforms)
 
 
 class Decoded(NamedTuple):
@@ -62,6 +73,7 @@ class DecodingRunner:
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=model.device)
         self._cursor = zeros(1)
         self._starts = zeros(2, width)
+        self._settings = zeros(3, width, dtype=torch.float64) + 1
         self._plan = zeros(self.burst_steps, 3, width)
         self._page_table = zeros(width, pages_for(model.config.max_positions) + 2, dtype=torch.int32)
         output = functools.partial(zeros, self.burst_steps, width)
@@ -72,21 +84,31 @@ class DecodingRunner:
         if top_tokens:
             self._outputs["top_ids"] = output(self._top_tokens, dtype=torch.int32)
             self._outputs["top_logprobs"] = output(self._top_tokens, dtype=torch.float32)
-        self._graphs: dict[tuple[float, ...], torch.cuda.CUDAGraph] = {}
-        self._pool = torch.cuda.graph_pool_handle() if self.uses_graphs else None
+        self._graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
+        self._addresses: list[int] = []
 
-    def run(self, burst: Burst, sampling: Sampling) -> Decoded:
+    def follow_weights(self) -> None:
+        """A graph's replay calls no layer, so outdated weights are refreshed here, and moved ones noticed."""
+        held = [part for _, layer in self.model.quantized_layers() for part in layer.quantized_weight()]
+        addresses = [tensor.data_ptr() for tensor in (*held, *self.model.parameters()) if tensor is not None]
+        if addresses != self._addresses:
+            self._graphs, self._addresses = {}, addresses
+
+    def run(self, burst: Burst, sampling: Sampling | Sequence[Sampling]) -> Decoded:
         steps, sequences = burst.positions.shape
         batch = graph_batch_size(sequences) if self.uses_graphs else sequences
-        step = (
-            self._replay(batch, sampling)
-            if self.uses_graphs
-            else functools.partial(self._step, batch, sampling)
-        )
+        samplings = [sampling] * sequences if isinstance(sampling, Sampling) else sampling
+        values, rules = RowSettings.of(samplings, self.model.effective_temperature(1.0))
+        self._settings[:, :sequences].copy_(torch.from_numpy(values))
+        # Backends that were written for a single temperature still get one where they can.
+        single = float(values[0, 0]) if (values[0] == values[0, 0]).all() else None
+        step = self._replay(batch, rules) if self.uses_graphs else lambda: self._step(batch, rules, single)
         self._load(burst, batch)
         for _ in range(steps):
             step()
-        arrays = {name: output[:steps, :sequences].cpu().numpy() for name, output in self._outputs.items()}
+        arrays = {
+            name: out[:steps, :sequences].to("cpu", copy=True).numpy() for name, out in self._outputs.items()
+        }
         return Decoded(arrays.pop("tokens"), arrays.pop("logprobs"), arrays)
 
     def _load(self, burst: Burst, batch: int) -> None:
@@ -107,19 +129,24 @@ class DecodingRunner:
         upload(self._page_table[:batch, : burst.page_table.shape[1]], burst.page_table, 0)
         self._cursor.zero_()
 
-    def _step(self, batch: int, sampling: Sampling) -> None:
+    def _step(self, batch: int, rules: tuple[int, ...], single: float | None = None) -> None:
         tokens, prefix_lengths = self._starts[:, :batch]
         positions, slots, uniform_bits = self._plan.index_select(0, self._cursor)[0, :, :batch]
         step = Pass(DecodeBatch(self._page_table[:batch], prefix_lengths, positions), self.cache, slots)
         logits = self.model.head.logits(self.model(tokens, step))
-        temperature = self.model.effective_temperature(sampling.temperature or 1.0)
-        chosen, logprobs = self._choose(logits, uniform_bits.view(torch.float64), sampling, temperature)
+        temperatures, top_p, rule = self._settings[:, :batch]
+        temperature, backend, uniforms = (
+            single or temperatures,
+            self.model.backend,
+            uniform_bits.view(torch.float64),
+        )
+        chosen, logprobs = choose_tokens(backend, logits, uniforms, (temperature, top_p, rule), rules)
         results = {"tokens": chosen, "logprobs": logprobs}
         if "routes" in self._outputs:
             results["routes"] = step.routes.stacked().short()
         if self._top_tokens:
             ids = logits.topk(self._top_tokens).indices
-            normalizer = self.model.backend.score(logits, chosen, temperature).log_normalizer
+            normalizer = backend.score(logits, chosen, temperature).log_normalizer
             results |= {
                 "top_ids": ids.int(),
                 "top_logprobs": logprobs_at(logits, ids, normalizer, temperature),
@@ -129,26 +156,17 @@ class DecodingRunner:
         tokens.copy_(chosen)
         self._cursor += 1
 
-    def _choose(
-        self, logits: Tensor, uniforms: Tensor, sampling: Sampling, temperature: float
-    ) -> tuple[Tensor, Tensor]:
-        backend = self.model.backend
-        if sampling.temperature == 0:
-            tokens = logits.argmax(-1)
-            return tokens, backend.score(logits, tokens, temperature).logprobs
-        return backend.sample(
-            keep_likeliest(logits, temperature, sampling.top_k, sampling.top_p), uniforms, temperature
-        )
-
-    def _replay(self, batch: int, sampling: Sampling) -> Callable[[], None]:
-        key = (batch, sampling.temperature, sampling.top_k, sampling.top_p)
+    def _replay(self, batch: int, rules: tuple[int, ...]) -> Callable[[], None]:
+        key = (batch, *rules)
         if key not in self._graphs:
             for buffer in (self._cursor, self._starts, self._plan, self._page_table):
                 buffer.zero_()
             # A first step outside the graph compiles the kernels.
-            self._step(batch, sampling)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._pool):
-                self._step(batch, sampling)
+            self._step(batch, rules)
+            graph, oldest = torch.cuda.CUDAGraph(), next(iter(self._graphs), key)
+            with torch.cuda.graph(graph, pool=self._graphs[oldest].pool() if self._graphs else None):
+                self._step(batch, rules)
             self._graphs[key] = graph
+            if len(self._graphs) > _MOST_GRAPHS:
+                del self._graphs[oldest]
         return self._graphs[key].replay

@@ -1,72 +1,54 @@
 """Fills the cache for responses that start, or that resume after they were preempted."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fp4rl.backends import PackedLayout, PagedCache
+from fp4rl.backends import PAGE_TOKENS, PackedLayout, PagedCache
 from fp4rl.backends.layout import to_device
 from fp4rl.models import Decoder, Pass
-from fp4rl.sampler.scheduler import Indices, Prefix, Scheduler
+from fp4rl.sampler.scheduler import Draft, Indices, Prefix, slots_at
 
 PREFILL_TOKENS = 8192
 
-
-class _Job(NamedTuple):
-    prefix: Prefix
-    tokens: Indices
-    """The prefix, then the response's inputs so far."""
-    slots: Indices
+_Job = tuple[Prefix, Indices]
+"""[2, tokens]: the ids and slots of the prefix, and then of the response's inputs so far."""
 
 
-def _jobs(scheduler: Scheduler, admitted: Sequence[int], inputs: Indices) -> Iterator[_Job]:
-    for index in admitted:
-        prefix, generated = scheduler.prefixes[index], int(scheduler.generated[index])
-        if generated or (prefix.tokens and not prefix.is_filled):
-            prefix_slots = scheduler.slots(index, np.arange(len(prefix.tokens)))
-            if prefix.is_filled:
-                # Others are reading these pages: send the repeated prefix to the scratch page.
-                prefix_slots = np.zeros_like(prefix_slots)
-            tokens = np.concatenate([np.array(prefix.tokens, dtype=np.int64), inputs[index, :generated]])
-            yield _Job(
-                prefix,
-                tokens,
-                np.concatenate([prefix_slots, scheduler.own_slots(index, np.arange(generated))]),
-            )
+def _jobs(admitted: Sequence[Draft]) -> Iterator[_Job]:
+    for draft in admitted:
+        prefix, length = draft.prefix, len(draft.prefix.tokens)
+        if draft.generated or (length and not prefix.is_filled):
+            places = np.r_[:length, draft.prefix_pages * PAGE_TOKENS + np.arange(draft.generated)]
+            slots = slots_at(draft.pages[None], places[:, None])[:, 0]
+            # If others are reading the prefix's pages, its repetition goes to the scratch page.
+            slots[: length * prefix.is_filled] = 0
+            yield prefix, np.stack([np.array([*prefix.tokens, *draft.inputs[:-1]], np.int64), slots])
         prefix.is_filled = True
 
 
 def _run(model: Decoder, cache: PagedCache, jobs: Sequence[_Job], record_routes: bool) -> None:
-    layout = PackedLayout([(0, [len(job.tokens)]) for job in jobs], model.device)
-    rows = np.concatenate([np.stack([job.tokens, job.slots]) for job in jobs], axis=1)
-    tokens, slots = to_device(torch.from_numpy(rows), model.device)
+    prefixes, rows = zip(*jobs, strict=True)
+    layout = PackedLayout([(0, [part.shape[1]]) for part in rows], model.device)
+    tokens, slots = to_device(torch.from_numpy(np.concatenate(rows, axis=1)), model.device)
     step = Pass(layout, cache, slots)
     model(tokens, step)
     if record_routes:
         routes = step.routes.stacked().short().cpu().numpy()
-        for job, segment in zip(jobs, layout.segments, strict=True):
-            if job.prefix.routes is None:
-                job.prefix.routes = routes[segment.start : segment.start + len(job.prefix.tokens)]
+        for prefix, segment in zip(prefixes, layout.segments, strict=True):
+            if prefix.routes is None:
+                prefix.routes = routes[segment.start : segment.start + len(prefix.tokens)]
 
 
-def prefill(
-    model: Decoder,
-    cache: PagedCache,
-    scheduler: Scheduler,
-    admitted: Sequence[int],
-    inputs: Indices,
-    record_routes: bool,
-) -> None:
-    """`inputs` [responses, steps] holds each response's own inputs: its prompt's last token, then its samples."""
+def prefill(model: Decoder, cache: PagedCache, admitted: Sequence[Draft], record_routes: bool) -> None:
     batch: list[_Job] = []
     tokens = 0
-    for job in _jobs(scheduler, admitted, inputs):
-        if batch and tokens + len(job.tokens) > PREFILL_TOKENS:
+    for prefix, rows in _jobs(admitted):
+        if batch and tokens + rows.shape[1] > PREFILL_TOKENS:
             _run(model, cache, batch, record_routes)
             batch, tokens = [], 0
-        batch.append(job)
-        tokens += len(job.tokens)
+        batch.append((prefix, rows))
+        tokens += rows.shape[1]
     if batch:
         _run(model, cache, batch, record_routes)

@@ -1,9 +1,9 @@
 """Samples responses. Its log-probs always come from its own decoding."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
-import numpy as np
 import torch
 
 from fp4rl.backends import PAGE_TOKENS
@@ -11,68 +11,13 @@ from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError, require
 from fp4rl.models import Decoder
 from fp4rl.runs import Response
-from fp4rl.sampler.decoding import Burst, Decoded, DecodingRunner
+from fp4rl.sampler.decoding import Burst, DecodingRunner
 from fp4rl.sampler.prefill import prefill
-from fp4rl.sampler.scheduler import Indices, Scheduler
-from fp4rl.sampler.settings import Request, Sampling, stream_uniforms
+from fp4rl.sampler.scheduler import Scheduler, pages_for
+from fp4rl.sampler.settings import Request, Sampling
 
 # Left free beside the cache, for a prefill's activations and the graphs.
 _WORKING_BYTES = 3 << 30
-
-
-class _Transcripts:
-    """What all responses have produced so far."""
-
-    def __init__(self, requests: Sequence[Request], sampling: Sampling) -> None:
-        self.requests, self.sampling = requests, sampling
-        self.streams = np.array([request.stream for request in requests], dtype=np.uint64)
-        self.inputs = np.zeros((len(requests), sampling.max_new_tokens + 1), dtype=np.int64)
-        self.inputs[:, 0] = [request.prompt_ids[-1] for request in requests]
-        self.logprobs = np.zeros((len(requests), sampling.max_new_tokens), dtype=np.float32)
-        self.finished = np.zeros(len(requests), dtype=bool)
-        self.extras: dict[str, np.ndarray] = {}
-
-    def plan(self, scheduler: Scheduler, running: Indices, steps: int) -> Burst:
-        generated = scheduler.generated[running]
-        numbers = generated + np.arange(steps)[:, None]
-        return Burst(
-            tokens=self.inputs[running, generated],
-            prefix_lengths=scheduler.prefix_lengths[running],
-            page_table=scheduler.page_table[running, : scheduler.held[running].max()],
-            positions=scheduler.prefix_lengths[running] + numbers,
-            slots=scheduler.own_slots(running, numbers),
-            uniforms=stream_uniforms(self.streams[running], numbers),
-        )
-
-    def record(self, scheduler: Scheduler, running: Indices, decoded: Decoded) -> list[int]:
-        """Keeps each response's tokens up to its first EOS, and returns the responses that have ended."""
-        steps = len(decoded.tokens)
-        numbers = scheduler.generated[running] + np.arange(steps)[:, None]
-        self.inputs[running, numbers + 1] = decoded.tokens
-        self.logprobs[running, numbers] = decoded.logprobs
-        for name, values in decoded.extras.items():
-            if name not in self.extras:
-                self.extras[name] = np.zeros((*self.logprobs.shape, *values.shape[2:]), dtype=values.dtype)
-            self.extras[name][running, numbers] = values
-        stops = np.isin(decoded.tokens, self.sampling.stop_ids)
-        self.finished[running] = stops.any(0)
-        scheduler.generated[running] += np.where(self.finished[running], stops.argmax(0) + 1, steps)
-        ended = self.finished[running] | (scheduler.generated[running] == self.sampling.max_new_tokens)
-        return list(running[ended].tolist())
-
-    def response(self, scheduler: Scheduler, index: int, weight_version: int) -> Response:
-        length, prefix_routes = scheduler.generated[index], scheduler.prefixes[index].routes
-        extras: dict[str, Any] = {name: values[index, :length] for name, values in self.extras.items()}
-        if prefix_routes is not None:
-            extras["routes"] = np.concatenate([prefix_routes, extras["routes"]])
-        return Response(
-            prompt_ids=self.requests[index].prompt_ids,
-            token_ids=self.inputs[index, 1 : length + 1].copy(),
-            sampler_logprobs=self.logprobs[index, :length].copy(),
-            finished=bool(self.finished[index]),
-            weight_version=weight_version,
-            **extras,
-        )
 
 
 class Generator(Protocol):
@@ -82,7 +27,7 @@ class Generator(Protocol):
 
 
 class Sampler:
-    """In exact mode a response depends on its request alone: not on the batch, the cache's size or the order."""
+    """In exact mode a response depends on its request alone: not on the others, nor on when it joined them."""
 
     def __init__(
         self,
@@ -100,68 +45,146 @@ class Sampler:
         self.cache = model.new_cache()
         self.runner = DecodingRunner(model, self.cache, max_batch, self.record_routes, graphs, top_tokens)
         self.preemptions = 0
-        """How often the last call ran out of cache."""
+        """How often the cache ran out since the sampler was last idle."""
+        self._scheduler, self._tickets = Scheduler(), itertools.count()
+        self._ended: dict[int, Response] = {}
+        self._stores = [layer.store for _, layer in model.quantized_layers()]
+        self._versions: list[int] = []
+        self._affordable_pages, self._has_newcomers = 0, False
 
-    @torch.no_grad()
+    @property
+    def busy(self) -> bool:
+        """Whether step() has anything left to return. An idle sampler holds no cache."""
+        return bool(self._scheduler.drafts or self._ended)
+
+    def add(self, request: Request, sampling: Sampling) -> int:
+        """Queue a request, and return its ticket. One that cannot run is refused, and disturbs no other."""
+        if not self._scheduler.drafts:
+            self._wake()
+        self._check(request, sampling)
+        ticket, self._has_newcomers = next(self._tickets), True
+        self._scheduler.add(ticket, request._replace(prompt_ids=tuple(request.prompt_ids)), sampling)
+        return ticket
+
+    def step(self) -> dict[int, Response]:
+        """Decode one more token of each running response, or on a GPU up to 16. Returns those that ended."""
+        if self._scheduler.drafts:
+            self._decode()
+        ended, self._ended = self._ended, {}
+        return ended
+
+    def abort(self, ticket: int) -> None:
+        """Drop a request and free its cache. If it has been returned already, nothing happens."""
+        self._ended.pop(ticket, None)
+        if ticket in self._scheduler.drafts:
+            self._retire([ticket])
+
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None] | None = None
     ) -> list[Response]:
-        """One response for each request, in order. `progress` is told how many have just ended."""
-        if not requests:
-            return []
-        self._check(requests, sampling)
-        scheduler = Scheduler(requests, sampling.max_new_tokens, self.max_batch)
-        transcripts = _Transcripts(requests, sampling)
-        pages = self._cache_pages(scheduler)
-        scheduler.give_pages(pages)
-        self.cache.allocate(pages)
+        """One response for each request, in order. `progress` is told how many have just ended.
+
+        Requests that were added before go on beside these, and the next step() returns those that ended.
+        """
+        tickets: list[int] = []
         try:
-            while scheduler.waiting or scheduler.running:
-                prefill(
-                    self.model,
-                    self.cache,
-                    scheduler,
-                    scheduler.admit(),
-                    transcripts.inputs,
-                    self.record_routes,
-                )
-                left = sampling.max_new_tokens - int(scheduler.generated[scheduler.running].max())
-                steps = min(self.runner.burst_steps, left)
-                running = scheduler.reserve(steps)
-                decoded = self.runner.run(transcripts.plan(scheduler, running, steps), sampling)
-                ended = transcripts.record(scheduler, running, decoded)
-                scheduler.retire(ended)
-                if progress and ended:
-                    progress(len(ended))
+            tickets.extend(self.add(request, sampling) for request in requests)
+            unfinished = set(tickets)
+            while unfinished:
+                if ended := unfinished.intersection(self._decode()):
+                    unfinished -= ended
+                    if progress:
+                        progress(len(ended))
+            return [self._ended[ticket] for ticket in tickets]
         finally:
-            self.cache.release()
-        self.preemptions = scheduler.preemptions
-        return [transcripts.response(scheduler, index, self.model.version) for index in range(len(requests))]
+            for ticket in tickets:
+                self.abort(ticket)
 
-    def _check(self, requests: Sequence[Request], sampling: Sampling) -> None:
-        config = self.model.config
-        room = config.max_positions - sampling.max_new_tokens
-        for prompt in {request.prompt_ids for request in requests}:
-            rule = f"be from 1 to {room}: the model's {config.max_positions} positions less max_new_tokens"
-            require(0 < len(prompt) <= room, "a prompt's length", len(prompt), rule)
-            for token in (min(prompt), max(prompt)):
-                require(
-                    0 <= token < config.vocabulary,
-                    "a prompt's token",
-                    token,
-                    f"be an id below {config.vocabulary}",
-                )
-
-    def _cache_pages(self, scheduler: Scheduler) -> int:
+    def _wake(self) -> None:
+        self._scheduler, self.preemptions, self._versions = Scheduler(max_running=self.max_batch), 0, []
         if self.cache_tokens is None:
             free = free_bytes(self.model.device)
-            available = max(free - _WORKING_BYTES, free // 2) // self.cache.page_bytes
-            source, fix = "free memory", "Lower --max-new-tokens, or use --kv-cache fp8."
+            self._affordable_pages = max(free - _WORKING_BYTES, free // 2) // self.cache.page_bytes
         else:
-            available, source, fix = 1 + self.cache_tokens // PAGE_TOKENS, "cache_tokens", "Raise it."
-        if available < scheduler.least_pages:
-            raise UsageError(
-                f"{source} holds a cache of {max(available - 1, 0) * PAGE_TOKENS} tokens, but the longest response "
-                f"needs {(scheduler.least_pages - 1) * PAGE_TOKENS}. {fix}"
+            self._affordable_pages = 1 + self.cache_tokens // PAGE_TOKENS
+
+    def _check(self, request: Request, sampling: Sampling) -> None:
+        config, prompt = self.model.config, request.prompt_ids
+        room = config.max_positions - sampling.max_new_tokens
+        rule = f"be from 1 to {room}: the model's {config.max_positions} positions less max_new_tokens"
+        require(0 < len(prompt) <= room, "a prompt's length", len(prompt), rule)
+        for token in (min(prompt), max(prompt)):
+            require(
+                0 <= token < config.vocabulary,
+                "a prompt's token",
+                token,
+                f"be an id below {config.vocabulary}",
             )
-        return min(available, scheduler.most_pages)
+        require(0 <= request.stream < 2**64, "a request's stream", request.stream, "be from 0 to 2^64 - 1")
+        needed, usable = (
+            pages_for(len(prompt) - 1) + pages_for(sampling.max_new_tokens),
+            self._affordable_pages - 1,
+        )
+        if needed > usable:
+            source = "free memory" if self.cache_tokens is None else "cache_tokens"
+            fix = (
+                "Lower --max-new-tokens, or use --kv-cache fp8." if self.cache_tokens is None else "Raise it."
+            )
+            raise UsageError(
+                f"{source} holds a cache of {max(usable, 0) * PAGE_TOKENS} tokens, but a response needs "
+                f"{needed * PAGE_TOKENS}. {fix}"
+            )
+
+    def _follow_weights(self) -> None:
+        """No response mixes two versions of the weights: those under way start over with the new ones."""
+        # An outdated store is counted at the version that its refresh will give it.
+        versions = [self.model.version, *(store.version + store.is_outdated for store in self._stores)]
+        if versions != self._versions:
+            self.runner.follow_weights()
+            self._scheduler.start_over()
+            self._versions = versions
+
+    def _grow_cache(self) -> None:
+        scheduler = self._scheduler
+        if self._has_newcomers and scheduler.pages < (
+            wanted := min(scheduler.most_pages, self._affordable_pages)
+        ):
+            # By half at least, because growing copies the cache.
+            pages = min(max(wanted, scheduler.pages * 3 // 2), self._affordable_pages)
+            self.cache.grow(pages)
+            scheduler.give_pages(pages)
+        self._has_newcomers = False
+
+    @torch.no_grad()
+    def _decode(self) -> list[int]:
+        scheduler, drafts = self._scheduler, self._scheduler.drafts
+        self._follow_weights()
+        try:
+            self._grow_cache()
+            prefill(
+                self.model, self.cache, [drafts[ticket] for ticket in scheduler.admit()], self.record_routes
+            )
+            left = min(drafts[t].sampling.max_new_tokens - drafts[t].generated for t in scheduler.running)
+            steps = min(self.runner.burst_steps, left)
+            running = scheduler.reserve(steps)
+            burst = Burst.of(running, scheduler.page_table, steps)
+            decoded = self.runner.run(burst, [draft.sampling for draft in running])
+        except BaseException:
+            # The cache may be half written or half moved. Another step() fills a new one from the tokens so far.
+            scheduler.preempt(len(scheduler.running))
+            scheduler.free, scheduler.pages, self._has_newcomers = [], 1, True
+            self.cache.release()
+            raise
+        outputs, tokens = decoded.extras | {"logprobs": decoded.logprobs}, decoded.tokens.T.tolist()
+        ended = [
+            scheduler.running[i] for i, draft in enumerate(running) if draft.extend(tokens[i], outputs, i)
+        ]
+        self._ended |= {ticket: drafts[ticket].response(self.model.version) for ticket in ended}
+        self.preemptions = scheduler.preemptions
+        self._retire(ended)
+        return ended
+
+    def _retire(self, tickets: Sequence[int]) -> None:
+        self._scheduler.retire(tickets)
+        if not self._scheduler.drafts:
+            self.cache.release()

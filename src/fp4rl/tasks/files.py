@@ -1,7 +1,7 @@
 """Rows of JSON and parquet files, within limits of size and nesting."""
 
-import codecs
 import contextlib
+import io
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -37,22 +37,30 @@ class WrittenNumber(float):
 
 
 def open_text(path: Path) -> IO[str]:
-    """UTF-8, or UTF-16 with its byte-order mark. Undecodable bytes stay as marks that checked_lines() finds."""
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape", newline="")
+    """UTF-8, or UTF-16 as spreadsheets save it."""
+    file = path.open("rb")
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline="")
 
 
 def checked_lines(path: Path) -> Iterator[str]:
+    number = 0
     with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_BYTES + 1), ""), 1):
-            if len(line) > MOST_ROW_BYTES:
-                raise UsageError(
-                    f"{path}, row {number}, is over the limit of {MOST_ROW_BYTES >> 20} MiB a row."
-                )
-            if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                raise UsageError(f"{path}, row {number}, is not UTF-8 text. Save the file as UTF-8.")
-            yield line
+        try:
+            for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_BYTES + 1), ""), 1):
+                if len(line) > MOST_ROW_BYTES:
+                    raise UsageError(
+                        f"{path}, row {number}, is over the limit of {MOST_ROW_BYTES >> 20} MiB a row."
+                    )
+                yield line
+        except UnicodeDecodeError as error:
+            raise _not_text(path, error, number) from None
+
+
+def _not_text(path: Path, error: UnicodeDecodeError, rows_read: int = 0) -> UsageError:
+    if error.encoding != "utf-8":
+        return UsageError(f"{path} is not whole UTF-16 text ({error}). Save the file as UTF-8.")
+    row = rows_read + len(error.object[: error.start + 1].splitlines())
+    return UsageError(f"{path}, row {row}, is not UTF-8 text. Save the file as UTF-8.")
 
 
 def _require_shallow(text: str, where: str) -> None:
@@ -134,5 +142,5 @@ def explained_read_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not whole UTF-16 text ({error}). Save the file as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        raise _not_text(path, error) from None

@@ -1,8 +1,10 @@
 """The training loops, their optimizer and their checkpoints."""
 
+from fp4rl.old_paths import keep_old_paths
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.engine import Engine
-from fp4rl.train.trainer import Trainer
+from fp4rl.train.loop.engine import Engine
+from fp4rl.train.loop.trainer import Trainer
 from fp4rl.train.warmstart import WarmStart, WarmStartConfig
 
 __all__ = ["Engine", "TrainConfig", "Trainer", "WarmStart", "WarmStartConfig"]
+keep_old_paths(__name__)

@@ -9,7 +9,7 @@ from fp4rl.objectives import LossSettings
 from fp4rl.recipes import Recipe, get_recipe
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
-from fp4rl.train.optimizer import OptimizerSettings
+from fp4rl.train.state.optimizer import OptimizerSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,8 +18,8 @@ from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import Problem
 from fp4rl.train.config import TrainConfig
+from fp4rl.train.ranks.world import rank_device
 from fp4rl.train.settings_file import typed_settings
-from fp4rl.train.world import rank_device
 
 _NOT_SETTINGS = ("format_version", "recipes", "data_fingerprint", "versions", "hardware")
 _PER_INVOCATION = ("resume", "allow_changes")

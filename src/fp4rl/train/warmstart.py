@@ -21,11 +21,11 @@ from fp4rl.runs.folder import json_line
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.tasks import DataSet, Problem, Prompt, PromptSettings, load_prompts
 from fp4rl.tasks.columns import UNMARKED_COLUMN
-from fp4rl.train import banner
-from fp4rl.train.engine import seeded
-from fp4rl.train.masters import MasterWeights
-from fp4rl.train.optimizer import Optimizer, OptimizerSettings
-from fp4rl.train.order import DataOrder
+from fp4rl.train.loop import banner
+from fp4rl.train.loop.engine import seeded
+from fp4rl.train.loop.experience import DataOrder
+from fp4rl.train.state.masters import MasterWeights
+from fp4rl.train.state.optimizer import Optimizer, OptimizerSettings
 
 _CHECKED_SAMPLES = 256
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")

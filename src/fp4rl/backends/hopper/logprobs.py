@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp4rl.backends.hopper.launcher import Launcher
 from fp4rl.backends.hopper.primitives import STABLE, cdiv, pair_total, power_of_two
-from fp4rl.backends.records import TokenScores
+from fp4rl.backends.records import Temperature, TokenScores, by_row
 
 _SPAN = 4096
 
@@ -17,15 +17,13 @@ def _scaled_span(
     logits: tl.tensor,
     row: tl.tensor,
     index: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temperature: tl.tensor,
     vocabulary: tl.constexpr,
     span: tl.constexpr,
 ) -> tl.tensor:
     columns = index * span + tl.arange(0, span)
-    return (
-        tl.load(logits + row * vocabulary + columns, columns < vocabulary, float("-inf")).to(tl.float32)
-        * coldness
-    )
+    raw = tl.load(logits + row * vocabulary + columns, columns < vocabulary, float("-inf"))
+    return raw.to(tl.float32) * inverse_temperature
 
 
 @triton.jit
@@ -36,14 +34,17 @@ def _finite(top: tl.tensor) -> tl.tensor:
 @Launcher
 @triton.jit(do_not_specialize_on_alignment=["partials"])
 def _partials_kernel(
-    logits: tl.tensor, coldness: tl.tensor, partials: tl.tensor, vocabulary: tl.constexpr, span: tl.constexpr
+    logits: tl.tensor,
+    inverse_temperatures: tl.tensor,
+    partials: tl.tensor,
+    vocabulary: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
     """Sampler and learner launch this one compiled variant, so tl.sum's order is the same for both."""
     spans: tl.constexpr = (vocabulary + span - 1) // span
     program = tl.program_id(0).to(tl.int64)
-    scaled = _scaled_span(
-        logits, program // spans, (program % spans).to(tl.int32), coldness, vocabulary, span
-    )
+    row, index = program // spans, (program % spans).to(tl.int32)
+    scaled = _scaled_span(logits, row, index, tl.load(inverse_temperatures + row), vocabulary, span)
     top = tl.max(scaled)
     shifted = scaled - _finite(top)
     weights = tl.exp(shifted)
@@ -68,7 +69,7 @@ def _invert(weights: tl.tensor, fraction: tl.tensor) -> tuple[tl.tensor, tl.tens
 @triton.jit(do_not_specialize_on_alignment=["tokens", "uniforms"])
 def _finish_kernel(
     logits: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temperatures: tl.tensor,
     partials: tl.tensor,
     tokens: tl.tensor,
     uniforms: tl.tensor,
@@ -80,6 +81,7 @@ def _finish_kernel(
     """With `uniforms`, draws the tokens first."""
     spans: tl.constexpr = (vocabulary + span - 1) // span
     row, indices = tl.program_id(0).to(tl.int64), tl.arange(0, padded_spans)
+    inverse_temperature = tl.load(inverse_temperatures + row)
     at = partials + 3 * (row * spans + indices)
     tops = tl.load(at, indices < spans, float("-inf"))
     top = tl.max(tops)
@@ -94,48 +96,36 @@ def _finish_kernel(
         tl.store(scores.log_normalizer + row, top + log_total)
     else:
         chosen, fraction = _invert(weights, tl.load(uniforms + row))
-        scaled = _scaled_span(logits, row, chosen, coldness, vocabulary, span)
+        scaled = _scaled_span(logits, row, chosen, inverse_temperature, vocabulary, span)
         token = (chosen * span + _invert(tl.exp(scaled - tl.max(scaled)), fraction)[0]).to(tl.int64)
         tl.store(tokens + row, token)
     logit = tl.load(logits + row * vocabulary + token).to(tl.float32)
-    tl.store(scores.logprobs + row, logit * coldness - top - log_total)
+    tl.store(scores.logprobs + row, logit * inverse_temperature - top - log_total)
 
 
 def _span(vocabulary: int) -> int:
     return min(power_of_two(vocabulary), _SPAN)
 
 
-def _reduce(logits: Tensor, tokens: Tensor, uniforms: Tensor | None, temperature: float) -> TokenScores:
+def _reduce(logits: Tensor, tokens: Tensor, uniforms: Tensor | None, temperature: Temperature) -> TokenScores:
     logits = logits.contiguous()
     rows, vocabulary = logits.shape
     span = _span(vocabulary)
     spans = cdiv(vocabulary, span)
     partials = logits.new_empty(rows, spans, 3, dtype=torch.float32)
     scores = TokenScores(*(partials.new_empty(rows) for _ in TokenScores._fields))
-    _partials_kernel[(rows * spans,)](logits, 1 / temperature, partials, vocabulary, span, **STABLE)
-    _finish_kernel[(rows,)](
-        *(
-            logits,
-            1 / temperature,
-            partials,
-            tokens,
-            uniforms,
-            scores,
-            vocabulary,
-            span,
-            power_of_two(spans),
-        ),
-        num_warps=1 if uniforms is None else 8,
-        **STABLE,
-    )
+    inputs = (logits, by_row(temperature, logits).reciprocal().float(), partials)
+    _partials_kernel[(rows * spans,)](*inputs, vocabulary, span, **STABLE)
+    sizes, warps = (vocabulary, span, power_of_two(spans)), 1 if uniforms is None else 8
+    _finish_kernel[(rows,)](*inputs, tokens, uniforms, scores, *sizes, num_warps=warps, **STABLE)
     return scores
 
 
-def score(logits: Tensor, tokens: Tensor, temperature: float) -> TokenScores:
+def score(logits: Tensor, tokens: Tensor, temperature: Temperature) -> TokenScores:
     return _reduce(logits, tokens, None, temperature)
 
 
-def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, uniforms: Tensor, temperature: Temperature) -> tuple[Tensor, Tensor]:
     tokens = logits.new_empty(len(logits), dtype=torch.int64)
     return tokens, _reduce(logits, tokens, uniforms, temperature).logprobs
 
@@ -144,7 +134,7 @@ def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor
 @triton.jit(do_not_specialize_on_alignment=["tokens", "log_normalizer", "gradient"])
 def _logits_gradient_kernel(
     logits: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temperature: tl.tensor,
     tokens: tl.tensor,
     log_normalizer: tl.tensor,
     gradient: tl.tensor,
@@ -155,10 +145,11 @@ def _logits_gradient_kernel(
     row, index = (tl.program_id(0) // spans).to(tl.int64), tl.program_id(0) % spans
     columns = index * span + tl.arange(0, span)
     probabilities = tl.exp(
-        _scaled_span(logits, row, index, coldness, vocabulary, span) - tl.load(log_normalizer + row)
+        _scaled_span(logits, row, index, inverse_temperature, vocabulary, span)
+        - tl.load(log_normalizer + row)
     )
     chosen = (columns == tl.load(tokens + row).to(tl.int32)).to(tl.float32)
-    result = (chosen - probabilities) * (tl.load(gradient + row) * coldness)
+    result = (chosen - probabilities) * (tl.load(gradient + row) * inverse_temperature)
     tl.store(logits + row * vocabulary + columns, result, columns < vocabulary)
 
 

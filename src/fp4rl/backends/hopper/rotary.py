@@ -21,7 +21,7 @@ from fp4rl.backends.hopper.primitives import (
     pair_sum,
     round_e4m3,
 )
-from fp4rl.backends.records import Heads, Rotation
+from fp4rl.backends.records import Heads, RotaryInputs
 from fp4rl.formats import fp8
 
 PAGE_TOKENS = tl.constexpr(cache.PAGE_TOKENS)
@@ -118,7 +118,7 @@ def _rotate_kernel(
             tl.store(at + channels + half, high, cached)
 
 
-def rotate(qkv: Tensor, heads: Heads, rotation: Rotation, write: CacheWrite | None) -> Tensor:
+def rotate(qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite | None) -> Tensor:
     out = qkv.new_empty(len(qkv), heads.total, heads.dim)
     _rotate_kernel[(len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM))](
         qkv.contiguous(),
@@ -181,7 +181,7 @@ def _rotate_backward_kernel(
 
 
 def rotate_backward(
-    gradient: Tensor, qkv: Tensor, heads: Heads, rotation: Rotation
+    gradient: Tensor, qkv: Tensor, heads: Heads, rotation: RotaryInputs
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     out = qkv.new_empty(qkv.shape)
     spans = cdiv(len(qkv), _TOKENS_PER_PROGRAM)

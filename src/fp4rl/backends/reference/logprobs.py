@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from fp4rl.backends.records import TokenScores
+from fp4rl.backends.records import Temperature, TokenScores, by_row
 
 
-def _softmax(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+def _softmax(logits: Tensor, temperature: Temperature) -> tuple[Tensor, Tensor, Tensor]:
     """Scaled logits less their maximum, their exponentials, and that maximum."""
+    temperature = by_row(temperature, logits)
     top = logits.amax(-1, keepdim=True).double() / temperature
     shifted = logits.double().div_(temperature).sub_(top)
     return shifted, shifted.exp(), top[:, 0]
@@ -19,14 +20,14 @@ def _logprobs(shifted: Tensor, total: Tensor, tokens: Tensor) -> Tensor:
     return (logprobs * 2.0**28).round_().mul_(2.0**-28).float()
 
 
-def score(logits: Tensor, tokens: Tensor, temperature: float) -> TokenScores:
+def score(logits: Tensor, tokens: Tensor, temperature: Temperature) -> TokenScores:
     shifted, weights, top = _softmax(logits, temperature)
     total = weights.sum(-1)
     entropy = total.log() - weights.mul_(shifted).nansum(-1) / total
     return TokenScores(_logprobs(shifted, total, tokens), (top + total.log()).float(), entropy.float())
 
 
-def sample(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, uniforms: Tensor, temperature: Temperature) -> tuple[Tensor, Tensor]:
     shifted, weights, _ = _softmax(logits, temperature)
     total = weights.sum(-1)
     cumulative = weights.cumsum_(-1)

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite
-from fp4rl.backends.records import Heads, Rotation
+from fp4rl.backends.records import Heads, RotaryInputs
 from fp4rl.backends.reference.producers import standardize, standardize_backward
 from fp4rl.formats import quantize_fp8_heads
 
 
-def _turn(x: Tensor, rotation: Rotation, direction: int) -> Tensor:
+def _turn(x: Tensor, rotation: RotaryInputs, direction: int) -> Tensor:
     cos = rotation.cos[rotation.positions, None]
     sin = rotation.sin[rotation.positions, None] * direction
     low, high = x.chunk(2, dim=-1)
@@ -20,7 +20,7 @@ def _gains(heads: Heads, query_gain: Tensor, key_gain: Tensor) -> Tensor:
     return torch.cat([query_gain.expand(heads.query, -1), key_gain.expand(heads.kv, -1)]).bfloat16()
 
 
-def rotate(qkv: Tensor, heads: Heads, rotation: Rotation, write: CacheWrite | None) -> Tensor:
+def rotate(qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite | None) -> Tensor:
     turned, values = qkv.view(-1, heads.total, heads.dim).split([heads.query + heads.kv, heads.kv], dim=1)
     if rotation.query_gain is not None and rotation.key_gain is not None:
         unit, _ = standardize(turned.double(), rotation.eps)
@@ -46,7 +46,7 @@ def _store(keys_and_values: Tensor, write: CacheWrite) -> None:
 
 
 def rotate_backward(
-    gradient: Tensor, qkv: Tensor, heads: Heads, rotation: Rotation
+    gradient: Tensor, qkv: Tensor, heads: Heads, rotation: RotaryInputs
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     turned_heads = heads.query + heads.kv
     turned = _turn(gradient[:, :turned_heads].float(), rotation, -1)

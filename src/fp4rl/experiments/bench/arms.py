@@ -1,8 +1,9 @@
 """Timing rollouts, updates and whole steps of one arm of a comparison."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +20,10 @@ from fp4rl.recipes import CacheFormat
 from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.train import Engine, TrainConfig
-from fp4rl.train.clock import Clock, peak_memory_gib
-from fp4rl.train.sharding import ShardedWeights
-from fp4rl.train.world import World
+from fp4rl.train.loop.batch import Sample
+from fp4rl.train.loop.clock import Clock, peak_memory_gib
+from fp4rl.train.ranks.sharding import ShardedWeights
+from fp4rl.train.ranks.world import World
 
 _WARM_UP_TOKENS = 17
 
@@ -87,12 +89,17 @@ def random_prompts(shape: ModelConfig, work: Workload, seed: int) -> list[tuple[
     return [tuple(row) for row in ids.tolist()]
 
 
-def _advantages(responses: Sequence[Response], group_size: int) -> Tensor:
-    """From a reward that differs between any two responses, so that none is skipped."""
-    rewards = torch.tensor(
-        [float(response.token_ids.sum()) + index / 1000 for index, response in enumerate(responses)]
-    )
-    return group_advantages(rewards.double().view(-1, group_size)).flatten()
+def _step(engine: Engine, step: int, respond: Callable[[], Sequence[Response]]) -> dict[str, Any]:
+    """The trainer's own step. The reward differs between any two responses, so that none is skipped."""
+
+    def generate(_: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
+        with clock.phase("rollout"):
+            responses = respond()
+        rewards = [float(response.token_ids.sum()) + index / 1000 for index, response in enumerate(responses)]
+        advantages = group_advantages(torch.tensor(rewards).double().view(-1, engine.config.group_size))
+        return list(map(Sample, responses, itertools.repeat(""), rewards, advantages.flatten().tolist())), {}
+
+    return engine.step(step, generate).metrics
 
 
 def _check_update(metrics: dict[str, Any], arm: Arm, check_gap: bool = True) -> None:
@@ -127,19 +134,14 @@ def new_engine(session: Session, shape: ModelConfig, arm: Arm, work: Workload) -
 
 def run_step(engine: Engine, arm: Arm, work: Workload, step: int) -> tuple[dict[str, float], dict[str, Any]]:
     """One checked step's times, and the metrics worth reporting."""
-    prompts, clock = random_prompts(engine.model.config, work, step), Clock(engine.model.device)
-    engine.world.sent.clear()
-    with clock.phase("rollout"):
-        responses = engine.rollout(prompts, step)
-    with clock.phase("update"):
-        metrics = engine.update(responses, _advantages(responses, work.group_size), step).metrics
-    with clock.phase("sync"):
-        changed = engine.sync(step)
-    times = clock.times() | {"time_statistics": metrics["time_statistics"]}
+    prompts = random_prompts(engine.model.config, work, step)
+    metrics = _step(engine, step, lambda: engine.rollout(prompts, step))
     _check_update(metrics, arm)
-    reported = {name: metrics[name] for name in ("gap_mean_abs", "gap_max_abs", "micro_batches")}
-    reported |= {f"bytes_{purpose}": count for purpose, count in engine.world.sent.items()}
-    return times, reported | {"codes_changed_share": changed, "recompute": engine.learner.recompute}
+    reported = ("gap_mean_abs", "gap_max_abs", "micro_batches", "codes_changed_share", "bytes_")
+    times, details = (
+        {k: v for k, v in metrics.items() if k.startswith(start)} for start in ("time_", reported)
+    )
+    return times, details | {"recompute": engine.learner.recompute}
 
 
 def _warm_up(session: Session, engine: Engine, arm: Arm, work: Workload) -> None:
@@ -148,9 +150,8 @@ def _warm_up(session: Session, engine: Engine, arm: Arm, work: Workload) -> None
     responses = _random_responses(shape, work._replace(prompts=1))
 
     def seconds(recompute: RecomputeChoice) -> float:
-        engine.learner.recompute, clock = recompute, Clock(session.device)
-        engine.update(responses, _advantages(responses, work.group_size), 1)
-        return clock.times()["time_step"]
+        engine.learner.recompute = recompute
+        return float(_step(engine, 1, lambda: responses)["time_update"])
 
     key = ("recompute", arm.recipe, shape.model_type, work.new_tokens)
     if key not in session.measured:
@@ -158,7 +159,6 @@ def _warm_up(session: Session, engine: Engine, arm: Arm, work: Workload) -> None
         choices: list[RecomputeChoice] = ["none"] if shape.experts else ["none", "mlp"]
         session.measured[key] = min(choices, key=lambda choice: min(seconds(choice), seconds(choice)))
     seconds(session.measured[key])
-    engine.sync(1)
 
 
 def _short_rollout(engine: Engine, work: Workload) -> list[Response]:
@@ -207,10 +207,8 @@ def time_updates(session: Session, arm: Arm, shape: ModelConfig, work: Workload)
         responses, runs = _random_responses(shape, work), []
         _warm_up(session, engine, arm, work)
         for step in range(session.config.repeats + 1):
-            clock = Clock(session.device)
-            metrics = engine.update(responses, _advantages(responses, work.group_size), step + 1).metrics
-            engine.sync(step + 1)
-            runs.append(clock.times())
+            metrics = _step(engine, step + 1, lambda: responses)
+            runs.append({"time_step": metrics["time_step"]})
             _check_update(metrics, arm, check_gap=False)
         _check_agreement(engine.model, _short_rollout(engine, work._replace(prompts=1)), arm)
         details = {

@@ -31,7 +31,7 @@ def _projections(session: Session, layers: int, packed_only: bool = False) -> li
     projections = [Linear(*size, False, recipe, session.device, torch.bfloat16) for size in sizes * layers]
     for projection in projections:
         projection.weight.normal_(std=0.02)
-        projection.holds = "packed" if packed_only else "both"
+        projection.store.forms = "packed" if packed_only else "both"
         projection.sync()
     return projections
 
@@ -68,12 +68,12 @@ def linear(session: Session) -> dict[str, Any]:
 def _decode(session: Session, tokens: int, packed_only: bool = False) -> dict[str, Any]:
     projections = _projections(session, _COLD_LAYERS, packed_only)
     inputs = _inputs(projections, tokens)
-    quantized = [projection.quantize_input(x) for projection, x in zip(projections, inputs, strict=True)]
+    quantized = [p.quantize_input(x).quantized for p, x in zip(projections, inputs, strict=True)]
     for projection, x, activation in list(zip(projections, inputs, quantized, strict=True))[:4]:
-        _check(projection, x, projection.project(activation))
+        _check(projection, x, projection(x, quantized=activation))
     works = {
         projections[0].recipe.name: lambda: [
-            p.project(x) for p, x in zip(projections, quantized, strict=True)
+            p(x, quantized=q) for p, x, q in zip(projections, inputs, quantized, strict=True)
         ],
         "torch BF16": lambda: [x @ p.weight.T for p, x in zip(projections, inputs, strict=True)],
     }

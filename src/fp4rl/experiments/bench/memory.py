@@ -8,8 +8,8 @@ from fp4rl.experiments.bench.arms import Arm, new_engine, run_step, time_steps, 
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory
 from fp4rl.models import Decoder, ModelConfig
-from fp4rl.train.clock import peak_memory_gib
-from fp4rl.train.estimate import GIB, estimate_memory
+from fp4rl.train.loop.clock import peak_memory_gib
+from fp4rl.train.ranks.estimate import GIB, estimate_memory
 
 _GROWTH = 10
 _LAYERS = 4

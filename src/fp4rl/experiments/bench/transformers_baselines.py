@@ -18,7 +18,7 @@ from fp4rl.learner import Learner
 from fp4rl.models import Decoder
 from fp4rl.models.checkpoint import split_parameters
 from fp4rl.runs import Response
-from fp4rl.train.clock import Clock, peak_memory_gib
+from fp4rl.train.loop.clock import Clock, peak_memory_gib
 
 
 def _transformers_model(session: Session) -> Any:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from fp4rl.backends import PAGE_TOKENS
 from fp4rl.learner.memory import FIXED_BYTES, bytes_per_token
 from fp4rl.models import Decoder
-from fp4rl.models.storage import PACKED_BYTES
+from fp4rl.models.decoder import PACKED_BYTES
 from fp4rl.nn import QuantizedLayer
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.sharding import shard_length, whole_gradient_bytes
+from fp4rl.train.ranks.sharding import shard_length, whole_gradient_bytes
 
 GIB = 2**30
 # The CUDA context, libraries and graphs, which torch's own count of its peak leaves out.

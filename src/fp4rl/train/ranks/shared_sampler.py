@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from fp4rl.runs import Response
 from fp4rl.sampler import Request, Sampler, Sampling
-from fp4rl.train.world import World
+from fp4rl.train.ranks.world import World
 
 
 def _packed(responses: Sequence[Response]) -> bytes:

@@ -10,20 +10,21 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends import Backend, Quantized
-from fp4rl.backends.reference.quantizers import overwrite
+from fp4rl.errors import UsageError
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.outer_scale import outer_amax
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder, read_config
 from fp4rl.models.checkpoint import read_parameters, refuse_unused_tensors
+from fp4rl.models.decoder import WeightStorage
 from fp4rl.models.nvfp4_files import open_weights
-from fp4rl.models.storage import WeightStorage, choose_storage
 from fp4rl.nn import QuantizedLayer
+from fp4rl.nn.store import WeightStore
 from fp4rl.nn.vocabulary import LOGITS_BYTES
 from fp4rl.recipes import Recipe
-from fp4rl.train.masters import MasterWeights
-from fp4rl.train.world import World
+from fp4rl.train.ranks.world import World
+from fp4rl.train.state.masters import MasterWeights
 
 _VOCABULARY = ("embed_tokens.", "lm_head.")
 
@@ -68,12 +69,11 @@ class ShardedWeights(MasterWeights):
     ) -> None:
         """`models` are the learner's empty decoder and, if it differs, the sampler's."""
         super().__init__(models[0], models[-1])
-        self.world = world
-        self._lengths = {
-            name: len(parameter) for name, parameter in self.parameters.items() if parameter.dim() > 1
-        }
+        self.world, self.is_writer = world, world.is_writer
+        self._lengths = {name: len(p) for name, p in self.model.named_parameters() if p.dim() > 1}
+        self._maxima: dict[str, Tensor] = {}
         for model in models:
-            choose_storage(model, storage, trainable=model is self.model, ranks=world.size)
+            model.choose_storage(storage, trainable=model is self.model, ranks=world.size)
         for name, master in masters:
             self.parameters[name] = torch.nn.Parameter(self.part(name, master))
             for model in models:
@@ -94,6 +94,7 @@ class ShardedWeights(MasterWeights):
             return
         assert isinstance(module, QuantizedLayer)
         module.sync(master=master)
+        module.store.gather = functools.partial(self._quantize_and_gather, name)
         module.weight = _weight_stand_in(module, master) if model is self.model else module.weight
 
     def part(self, name: str, whole: Tensor) -> Tensor:
@@ -180,26 +181,22 @@ class ShardedWeights(MasterWeights):
     def sync(self, learner_only: bool = False) -> Tensor:
         matrices = [name for name in self._lengths if self.parameters[name].dim() == 2]
         own = torch.cat([outer_amax(self.parameters[name], "tensor") for name in matrices])
-        maxima = dict(zip(matrices, self.world.gather(own, "sync").amax(0).split(1), strict=True))
-        changed = [self._sync_model(model, maxima) for model in self._to_sync(learner_only)]
-        return changed[0]
-
-    def _sync_model(self, model: Decoder, maxima: dict[str, Tensor]) -> Tensor:
-        changed, codes = torch.zeros((), dtype=torch.float64, device=model.device), 0
-        for module, layer in model.quantized_layers():
-            name, held = f"{module}.weight", layer.quantized_weight()
-            fresh = self._quantize_and_gather(name, layer, maxima.get(name))
-            # In place, so that captured CUDA graphs stay valid.
-            overwrite(held, fresh, layer.recipe.weight, changed)
-            if layer.recipe.weight.format == "nvfp4" and held.codes is not None:
-                codes += 2 * held.codes.numel()
-            if model is self.model and layer.recipe.dgrad_weight.source == "original":
+        self._maxima = dict(zip(matrices, self.world.gather(own, "sync").amax(0).split(1), strict=True))
+        for module, layer in self.model.quantized_layers():
+            if layer.recipe.dgrad_weight.source == "original":
+                name = f"{module}.weight"
                 layer.weight.copy_(self._gathered(name, self.parameters[name].bfloat16(), "sync"))
-        model.version += 1
-        return changed / max(codes, 1)
+        try:
+            return super().sync(learner_only)
+        finally:
+            self._maxima = {}
 
-    def _quantize_and_gather(self, name: str, layer: QuantizedLayer, amax: Tensor | None) -> Quantized:
-        operand, backend, held = layer.recipe.weight, self.model.backend, layer.quantized_weight()
+    def _quantize_and_gather(self, name: str, store: WeightStore) -> Quantized:
+        if not self._maxima or (held := store.buffers) is None:
+            raise UsageError(
+                f"{name} is sharded, so only all ranks together can sync it. Call Engine.sync()."
+            )
+        operand, backend, amax = store.recipe.weight, self.model.backend, self._maxima.get(name)
         amax = amax if operand.has_outer_scale and operand.outer == "tensor" else None
         part = backend.quantize(self.parameters[name].detach(), operand, pack=True, amax=amax)
         scale, maximum = (

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,9 +16,20 @@ from torch import Tensor
 
 from fp4rl.errors import Fp4rlError, UsageError
 
+# Gloo raises a plain RuntimeError for everything, so only its words tell a lost rank from a fault of this one.
+_LOST_RANK = re.compile(
+    r"(?i)(connection|socket) (closed|reset|refused)|broken pipe|timed? ?out|process exited|was aborted"
+)
+
 
 class RankError(Fp4rlError):
     """Another rank has died, or does not answer."""
+
+
+def _collective(kind: str) -> Any:
+    """torch 2.13 has new names for these two, and deprecates the only ones that 2.11 has."""
+    older = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}[kind]
+    return getattr(dist, f"{kind}_single", None) or getattr(dist, older)
 
 
 def is_launched_by_torchrun() -> bool:
@@ -67,6 +79,8 @@ class World:
         try:
             yield
         except RuntimeError as error:
+            if not isinstance(error, dist.DistNetworkError) and not _LOST_RANK.search(str(error)):
+                raise
             raise RankError(
                 f"rank {self.rank} stops, because another rank has died or did not answer within --rank-timeout. "
                 "Start the run again with --resume."
@@ -94,8 +108,8 @@ class World:
         """[ranks, *part.shape]. Sent as bytes, which every backend takes."""
         whole = part.new_empty(self.size, *part.shape)
         with self._sending(purpose, whole.nbytes):
-            dist.all_gather_into_tensor(
-                whole.view(-1).view(torch.uint8), part.contiguous().view(-1).view(torch.uint8)
+            _collective("all_gather")(
+                *(tensor.view(-1).view(torch.uint8) for tensor in (whole, part.contiguous()))
             )
         return whole
 
@@ -103,7 +117,7 @@ class World:
         """Sums everyone's `whole` in place, in the background. The result waits, and returns this rank's part."""
         part = whole.unflatten(0, (self.size, -1))[self.rank]
         with self._sending(purpose, whole.nbytes):
-            work = dist.reduce_scatter_tensor(part, whole, async_op=True)
+            work = _collective("reduce_scatter")(part, whole, async_op=True)
 
         def finish() -> Tensor:
             with self._sending(purpose, 0):

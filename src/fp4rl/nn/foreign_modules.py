@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from fp4rl.backends import Dispatch
+from fp4rl.errors import UsageError
 from fp4rl.nn.compiled import outside_graphs
 from fp4rl.nn.routing import run_experts
 from fp4rl.nn.weight import QuantizedLayer
@@ -33,6 +35,16 @@ class BorrowedWeight(QuantizedLayer):
     def bias(self) -> Tensor | None:
         return getattr(self._owner[0], "bias", None)
 
+    def forward(self, input: Tensor, counts: Any = None, **options: Any) -> Tensor:  # type: ignore[override]
+        if isinstance(counts, Dispatch):
+            return super().forward(input, counts, **options)
+        return self.multiply(self.as_rows(input, self.weight.shape[-1]), counts, **options)
+
+    def drop_master(self) -> None:
+        raise UsageError(
+            f"{type(self._owner[0]).__name__} owns this weight. Freeze it with requires_grad_(False)."
+        )
+
 
 @outside_graphs
 def _fused_experts(
@@ -48,12 +60,11 @@ def _fused_experts(
 
 
 def _sorted_experts(layer: BorrowedWeight, inputs: Tensor, expert_size: Sequence[int]) -> Tensor:
-    counts = torch.as_tensor(expert_size, dtype=torch.int32, device=inputs.device)
-    return layer.multiply(layer.as_rows(inputs, layer.weight.shape[-1]), counts)
+    return cast(Tensor, layer(inputs, torch.as_tensor(expert_size, dtype=torch.int32, device=inputs.device)))
 
 
 def _transposed_linear(layer: BorrowedWeight, x: Tensor) -> Tensor:
-    return layer.multiply(layer.as_rows(x, layer.weight.shape[-1])).view(*x.shape[:-1], layer.weight.shape[0])
+    return layer(x).view(*x.shape[:-1], layer.weight.shape[0])
 
 
 def _is_swiglu_experts(module: Any) -> bool:

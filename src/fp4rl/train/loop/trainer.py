@@ -18,18 +18,18 @@ from fp4rl.runs.atomic import remove_folder
 from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS
 from fp4rl.runs.sinks import open_sinks
 from fp4rl.tasks import RewardError
-from fp4rl.train import banner
-from fp4rl.train.checkpoints import Progress, restore_engine, save_checkpoint, save_final_model
-from fp4rl.train.clock import Clock, peak_memory_gib
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.engine import Engine, Update
-from fp4rl.train.experience import Collector, Sample
-from fp4rl.train.inputs import Inputs
-from fp4rl.train.interrupts import deferred_stop
-from fp4rl.train.masters import MasterWeights
+from fp4rl.train.loop import banner
+from fp4rl.train.loop.batch import Sample
+from fp4rl.train.loop.engine import Engine, Update
+from fp4rl.train.loop.experience import Collector
+from fp4rl.train.loop.inputs import Inputs
+from fp4rl.train.loop.interrupts import deferred_stop
+from fp4rl.train.ranks.sharding import load_sharded
+from fp4rl.train.ranks.world import World
 from fp4rl.train.record import resolved
-from fp4rl.train.sharding import load_sharded
-from fp4rl.train.world import World
+from fp4rl.train.state.checkpoints import Progress, restore_engine, save_checkpoint, save_final_model
+from fp4rl.train.state.masters import MasterWeights
 
 _MOST_SKIPS_IN_A_ROW = 3
 _LAYER_STATISTICS_RESPONSES = 2
@@ -166,23 +166,11 @@ class Trainer:
             self.world.wait()
 
     def _step(self, step: int) -> dict[str, Any]:
-        config, engine = self.config, self.engine
-        before = self._evaluate("start_accuracy") if step == 1 else {}
-        clock = Clock(engine.model.device)
-        self.world.sent.clear()
-        samples, row = self.collector.collect(step, clock)
-        with clock.phase("update"):
-            advantages = torch.tensor([sample.advantage for sample in samples])
-            update = engine.update([sample.response for sample in samples], advantages, step)
-        with clock.phase("sync"):
-            changed = engine.sync(step)
-        self._explain(step, update, row)
+        config, before = self.config, self._evaluate("start_accuracy") if step == 1 else {}
+        samples, update, metrics = self.engine.step(step, self.collector.collect)
+        self._explain(step, update, metrics)
         skipped = self.progress.skipped_steps + (not update.was_finite)
-        row = (
-            {"step": step} | row | update.metrics | {"codes_changed_share": changed, "skipped_steps": skipped}
-        )
-        row |= clock.times() | {"peak_memory_gib": peak_memory_gib(engine.model.device)} | before
-        row |= {f"bytes_{purpose}": count for purpose, count in self.world.sent.items()}
+        row: dict[str, Any] = {"step": step} | metrics | {"skipped_steps": skipped} | before
         for kind, message in self._drift.observe(row).items():
             row.setdefault("warnings", []).append(kind)
             self.notify(f"Warning at step {step}: {message}")
@@ -212,7 +200,12 @@ class Trainer:
         if not update.was_finite:
             broken = int((~update.tokens.sampler_logprobs.isfinite()).sum())
             cause = f"{broken} of the sampler's log-probs are" if broken else "the loss or its gradient is"
-            self.notify(f"Step {step} was skipped: {cause} not finite. The weights are unchanged.")
+            self.notify(
+                f"Step {step} was partly skipped: {cause} not finite. {update.applied} of its "
+                f"{self.config.updates_per_rollout} updates changed the weights."
+                if update.applied
+                else f"Step {step} was skipped: {cause} not finite. The weights are unchanged."
+            )
         elif not update.had_signal:
             masked = self.config.mask_truncated and row["groups_with_signal"]
             cause = (

@@ -1,12 +1,12 @@
-"""Collecting a step's responses, rewards and advantages."""
+"""Collecting a step's problems, responses, rewards and advantages."""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from fp4rl.evaluation import attempts_of
@@ -15,20 +15,30 @@ from fp4rl.objectives import group_advantages, overlong_penalty
 from fp4rl.runs import Response
 from fp4rl.tasks import Prompt, Reward, RewardError
 from fp4rl.tasks.rewards import Attempt, Rewards
-from fp4rl.train.clock import Clock
-from fp4rl.train.engine import Engine
-from fp4rl.train.interrupts import OutOfTime, time_limit
-from fp4rl.train.order import DataOrder
+from fp4rl.train.loop.batch import Sample
+from fp4rl.train.loop.clock import Clock
+from fp4rl.train.loop.engine import Engine
+from fp4rl.train.loop.interrupts import OutOfTime, time_limit
 
 
-@dataclass(frozen=True)
-class Sample:
-    response: Response
-    text: str
-    reward: float
-    """Before any length penalty. NaN if the reward function gave None."""
-    advantage: float
-    extras: dict[str, Any] = field(default_factory=dict)
+class DataOrder:
+    """A fresh shuffle for each epoch. The seed and `position` are its whole state."""
+
+    def __init__(self, size: int, seed: int, position: int = 0) -> None:
+        self.size, self.seed, self.position = size, seed, position
+        self._epoch, self._shuffle = -1, np.arange(0)
+
+    def take(self, count: int) -> list[int]:
+        taken = []
+        for position in range(self.position, self.position + count):
+            epoch, place = divmod(position, self.size)
+            if epoch != self._epoch:
+                # NumPy keeps a bit generator's raw stream stable across versions, but not Generator's shuffles.
+                keys = np.random.PCG64([self.seed, epoch]).random_raw(self.size)
+                self._epoch, self._shuffle = epoch, np.argsort(keys, kind="stable")
+            taken.append(int(self._shuffle[place]))
+        self.position += count
+        return taken
 
 
 def _has_signal(group: Sequence[Sample]) -> bool:

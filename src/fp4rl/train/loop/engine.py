@@ -1,12 +1,12 @@
-"""The three parts of a step that use the model: rollout, update and sync."""
+"""One RL step: rollout, update and sync. The trainer, the benchmark and the profiler all run this one."""
 
 import contextlib
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +20,13 @@ from fp4rl.objectives.corrections import reference_kl
 from fp4rl.objectives.triage import Ramp
 from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
-from fp4rl.train.batch import Batch
-from fp4rl.train.clock import Clock
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.masters import MasterWeights
-from fp4rl.train.optimizer import Optimizer
-from fp4rl.train.shared_sampler import SharedSampler
-from fp4rl.train.world import World
+from fp4rl.train.loop.batch import Batch, Sample
+from fp4rl.train.loop.clock import Clock, peak_memory_gib
+from fp4rl.train.ranks.shared_sampler import SharedSampler
+from fp4rl.train.ranks.world import World
+from fp4rl.train.state.masters import MasterWeights
+from fp4rl.train.state.optimizer import Optimizer
 
 
 @contextlib.contextmanager
@@ -38,6 +38,13 @@ def seeded(*parts: object) -> Iterator[None]:
         yield
 
 
+Generate = Callable[[int, Clock], tuple[Sequence[Sample], dict[str, Any]]]
+"""Takes the step's number and its clock, and returns the samples to learn from with metrics about them."""
+
+Loss = Callable[[Tensor, Tokens, Totals], Tensor]
+"""Takes some responses' indices in the rollout, their tokens and the update's denominators. Returns their part."""
+
+
 @dataclass
 class Update:
     metrics: dict[str, Any]
@@ -45,6 +52,14 @@ class Update:
     """Every sampled token with the learner's log-prob before the update, masked from the loss or not."""
     had_signal: bool
     was_finite: bool
+    applied: int = 0
+    """How many of the rollout's updates moved the weights."""
+
+
+class Step(NamedTuple):
+    samples: Sequence[Sample]
+    update: Update
+    metrics: dict[str, Any]
 
 
 class Engine:
@@ -62,12 +77,8 @@ class Engine:
             model = MasterWeights(
                 model, None if recipe == model.recipe else model.twin(recipe, storage=config.weights)
             )
-        self.masters, self.model, self.sampler_model, self.config = (
-            model,
-            model.model,
-            model.sampler_model,
-            config,
-        )
+        self.masters, self.config = model, config
+        self.model, self.sampler_model = model.model, model.sampler_model
         self.world = world or World(self.model.device)
         routes_can_differ = not config.exact or self.sampler_model is not self.model
         responses = max(config.prompts_per_step * config.group_size, 256 if config.eval_data else 1)
@@ -91,6 +102,20 @@ class Engine:
         self.optimizer = Optimizer(self.model, config, self.masters.parameters)
         self.calibration = GateCalibration()
 
+    def step(self, step: int, generate: Generate, loss: Loss | None = None) -> Step:
+        """Without `loss`, it is the settings' own. Another one is also given the responses with no advantage."""
+        clock = Clock(self.model.device)
+        self.world.sent.clear()
+        samples, metrics = generate(step, clock)
+        with clock.phase("update"):
+            advantages = torch.tensor([sample.advantage for sample in samples])
+            update = self.update([sample.response for sample in samples], advantages, step, loss)
+        with clock.phase("sync"):
+            changed = self.sync(step)
+        metrics = metrics | update.metrics | {"codes_changed_share": changed} | clock.times()
+        metrics |= {f"bytes_{purpose}": count for purpose, count in self.world.sent.items()}
+        return Step(samples, update, metrics | {"peak_memory_gib": peak_memory_gib(self.model.device)})
+
     def rollout(
         self, prompts: Sequence[tuple[int, ...]], step: int, seen: Counter[tuple[int, ...]] | None = None
     ) -> list[Response]:
@@ -98,23 +123,26 @@ class Engine:
         with seeded(self.config.seed, step, "rollout"):
             return self.generator.generate(requests, self.sampling)
 
-    def update(self, responses: Sequence[Response], advantages: Tensor, step: int) -> Update:
+    def update(
+        self, responses: Sequence[Response], advantages: Tensor, step: int, loss: Loss | None = None
+    ) -> Update:
         """Learn from one rollout. Call sync() afterwards."""
         config, everything = self.config, range(len(responses))
         batch = Batch(responses, advantages, config, self.model.device)
-        shares = batch.shares()
+        if loss is not None:
+            batch.has_gradient = batch.mask.any(1).tolist()
+        shares, updates_before = batch.shares(), self.optimizer.updates
         ramp = self.calibration.ramp(config.calibrate_gate) if config.calibrate_gate else None
         with seeded(config.seed, step, "update"):
             if self.reference:
                 scores = self.reference.run([responses[index] for index in batch.own(everything)])
                 batch.reference_logprobs = self._pooled(scores, batch).logprobs
-            first = self._pooled(self._accumulate(batch, everything, shares[0], None, ramp), batch)
+            first = self._pooled(self._accumulate(batch, everything, shares[0], None, ramp, loss), batch)
             outcomes = [self._apply(first.loss, step)]
             for share in shares[1:]:
                 self.masters.sync(learner_only=True)
-                outcomes.append(
-                    self._apply(self._accumulate(batch, share, share, first.logprobs, ramp).loss, step)
-                )
+                later = self._accumulate(batch, share, share, first.logprobs, ramp, loss)
+                outcomes.append(self._apply(later.loss, step))
         tokens = Tokens.of(first.logprobs, batch.sampler_logprobs, batch.advantages, batch.sampled)
         losses, norms = zip(*outcomes, strict=True)
         count, clock = sum(map(len, responses)), Clock(self.model.device)
@@ -130,7 +158,10 @@ class Engine:
             metrics["kl_to_start"] = float(reference_kl(tokens, batch.reference_logprobs).sum()) / count
         if config.calibrate_gate:
             self.calibration = self.calibration.observed(tokens, config.calibrate_gate)
-        return Update(metrics, tokens, any(batch.has_gradient), all(map(math.isfinite, losses + norms)))
+        was_finite = all(map(math.isfinite, losses + norms))
+        return Update(
+            metrics, tokens, any(batch.has_gradient), was_finite, self.optimizer.updates - updates_before
+        )
 
     def _pooled(self, own: Scores, batch: Batch) -> Scores:
         """All ranks' scores of the whole rollout. The loss stays this rank's part."""
@@ -148,22 +179,30 @@ class Engine:
         return Scores(logprobs, entropy, own.loss, sum(count for count, _ in counts), flipped)
 
     def _accumulate(
-        self, batch: Batch, scored: range, learned: range, old_logprobs: Tensor | None, ramp: Ramp | None
+        self,
+        batch: Batch,
+        scored: range,
+        learned: range,
+        old: Tensor | None,
+        ramp: Ramp | None,
+        loss: Loss | None,
     ) -> Scores:
         totals, own = Totals.of(batch.mask[learned.start : learned.stop]), batch.own(scored)
         own_rows = to_device(torch.tensor(own, dtype=torch.int64), self.model.device)
 
-        def loss(indices: Tensor, logprobs: Tensor) -> Tensor:
+        def part(indices: Tensor, logprobs: Tensor) -> Tensor:
             rows, top = own_rows[indices], None
             at = (rows, slice(logprobs.shape[1]))
             if logprobs.dim() == 3:
                 logprobs, top = logprobs[..., 0], (logprobs[..., 1:], batch.sampler_top_logprobs(rows))
-            old, reference = (
-                None if held is None else held[at] for held in (old_logprobs, batch.reference_logprobs)
+            before, reference = (
+                None if held is None else held[at] for held in (old, batch.reference_logprobs)
             )
             tokens = Tokens.of(
-                logprobs, batch.sampler_logprobs[at], batch.advantages[rows], batch.mask[at], old
+                logprobs, batch.sampler_logprobs[at], batch.advantages[rows], batch.mask[at], before
             )
+            if loss is not None:
+                return loss(rows, tokens, totals)
             return policy_loss(
                 tokens, self.config, totals, ramp=ramp, top_logprobs=top, reference_logprobs=reference
             )
@@ -171,7 +210,7 @@ class Engine:
         # A response with a zero gradient is scored, for its gap, but not differentiated.
         learns = [index in learned and batch.has_gradient[index] for index in own]
         with self.masters.accumulating():
-            return self.learner.run([batch.responses[index] for index in own], loss, learns)
+            return self.learner.run([batch.responses[index] for index in own], part, learns)
 
     def _apply(self, loss: Tensor, step: int) -> tuple[float, float]:
         """Returns the loss and the gradient's norm. Weights move only if both are finite."""

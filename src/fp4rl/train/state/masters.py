@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from fp4rl.formats.elements import count_changed_codes
 from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder
 
@@ -13,10 +14,16 @@ from fp4rl.models import Decoder
 class MasterWeights:
     """`model` is the learner's decoder, and `sampler_model` the same one unless its recipe differs."""
 
+    is_writer = True
+    """Whether this process is the one to save them."""
+
     def __init__(self, model: Decoder, sampler_model: Decoder | None = None) -> None:
         self.model, self.sampler_model = model, sampler_model or model
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        """What the optimizer updates."""
+        self.parameters: dict[str, Tensor] = {
+            name: p for name, p in model.named_parameters() if not p.is_meta
+        }
+        """What the optimizer updates. A weight without a master is not among them."""
+        self._sampled_codes: list[Tensor] = []
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -33,12 +40,21 @@ class MasterWeights:
         return torch.nn.utils.get_total_norm(gradients) if gradients else None
 
     def sync(self, learner_only: bool = False) -> Tensor:
-        """Quantize in place. Returns the share of the first synced model's FP4 codes that changed."""
-        changed = [model.sync() for model in self._to_sync(learner_only)]
-        return changed[0]
-
-    def _to_sync(self, learner_only: bool) -> list[Decoder]:
-        return [self.model] if learner_only else list(dict.fromkeys([self.sampler_model, self.model]))
+        """Quantize in place. Returns the share of FP4 codes that changed: the sampler's since it last sampled,
+        or with `learner_only`, which is for between a rollout's updates, the learner's since its last sync.
+        """
+        if learner_only:
+            if self.sampler_model is self.model and not self._sampled_codes:
+                # On the host, because the update has filled the GPU.
+                self._sampled_codes = [codes.to("cpu", copy=True) for codes in self.model.changing_codes()]
+            return self.model.sync()
+        changed, *_ = [model.sync() for model in dict.fromkeys([self.sampler_model, self.model])]
+        sampled, self._sampled_codes = self._sampled_codes, []
+        if sampled:
+            pairs = zip(sampled, self.model.changing_codes(), strict=True)
+            counts = torch.stack([count_changed_codes(before.to(now.device), now) for before, now in pairs])
+            changed = counts.sum().double() / (2 * sum(codes.numel() for codes in sampled))
+        return changed
 
     def whole(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """From tensors shaped like `parameters` to the model's full shapes, one at a time."""

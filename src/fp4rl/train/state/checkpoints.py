@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,8 +17,16 @@ from fp4rl.objectives.calibration import GateCalibration
 from fp4rl.runs import FORMAT_VERSION, RunFolder
 from fp4rl.runs.atomic import building_folder
 from fp4rl.runs.folder import require_known_version
-from fp4rl.train.engine import Engine
-from fp4rl.train.optimizer import MOMENTS
+from fp4rl.train.config import TrainConfig
+from fp4rl.train.state.masters import MasterWeights
+from fp4rl.train.state.optimizer import MOMENTS, Optimizer
+
+
+class State(Protocol):
+    config: TrainConfig
+    masters: MasterWeights
+    optimizer: Optimizer
+    calibration: GateCalibration
 
 
 @dataclass
@@ -31,27 +40,28 @@ class Progress:
     log_bytes: dict[str, int] = field(default_factory=dict)
 
 
-def _write_model(engine: Engine, tokenizer: Tokenizer, folder: Path) -> None:
-    masters = engine.masters.whole(engine.masters.parameters.items())
-    save_model(engine.model, tokenizer, folder, masters, engine.sampler_model.recipe)
+def _write_model(engine: State, tokenizer: Tokenizer, folder: Path) -> None:
+    masters = engine.masters
+    whole = masters.whole(masters.parameters.items())
+    save_model(masters.model, tokenizer, folder, whole, masters.sampler_model.recipe)
 
 
-def _send_to_writer(engine: Engine, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def _send_to_writer(engine: State, tensors: Iterable[tuple[str, Tensor]]) -> None:
     for _ in engine.masters.whole(tensors):
         pass
 
 
-def save_final_model(run: RunFolder, engine: Engine, tokenizer: Tokenizer) -> None:
-    if not engine.world.is_writer:
+def save_final_model(run: RunFolder, engine: State, tokenizer: Tokenizer) -> None:
+    if not engine.masters.is_writer:
         return _send_to_writer(engine, engine.masters.parameters.items())
     with building_folder(run.model) as folder:
         return _write_model(engine, tokenizer, folder)
 
 
-def save_checkpoint(run: RunFolder, progress: Progress, engine: Engine, tokenizer: Tokenizer) -> None:
+def save_checkpoint(run: RunFolder, progress: Progress, engine: State, tokenizer: Tokenizer) -> None:
     """Every rank calls this. The files hold whole tensors, so any number of ranks can resume from them."""
     optimizer = engine.optimizer
-    if not engine.world.is_writer:
+    if not engine.masters.is_writer:
         for tensors in (engine.masters.parameters.items(), *map(optimizer.moments, MOMENTS)):
             _send_to_writer(engine, tensors)
         return
@@ -62,7 +72,7 @@ def save_checkpoint(run: RunFolder, progress: Progress, engine: Engine, tokenize
         _write_model(engine, tokenizer, folder)
         for kind in MOMENTS:
             moments = engine.masters.whole(optimizer.moments(kind))
-            write_tensors(folder, split_parameters(engine.model.config, moments), stem=f"adam_{kind}")
+            write_tensors(folder, split_parameters(engine.masters.model.config, moments), stem=f"adam_{kind}")
         if engine.calibration.updates:
             state = {"depths": engine.calibration.depths, "updates": torch.tensor(engine.calibration.updates)}
             write_tensors(folder, state.items(), stem="gate")
@@ -84,11 +94,11 @@ def read_progress(checkpoint: Path) -> Progress:
     return Progress(**{entry.name: stored[entry.name] for entry in dataclasses.fields(Progress)})
 
 
-def restore_engine(checkpoint: Path, progress: Progress, engine: Engine) -> None:
+def restore_engine(checkpoint: Path, progress: Progress, engine: State) -> None:
     """Everything but the weights, which the engine was built from."""
     for kind in MOMENTS:
         moments = dict(engine.optimizer.moments(kind))
-        for name, stored in read_parameters(TensorReader(checkpoint, f"adam_{kind}"), engine.model):
+        for name, stored in read_parameters(TensorReader(checkpoint, f"adam_{kind}"), engine.masters.model):
             moments[name].copy_(engine.masters.part(name, stored))
     engine.optimizer.set_updates(progress.optimizer_updates)
     if (checkpoint / "gate.safetensors").exists():

@@ -9,9 +9,9 @@ from fp4rl.runs import RunFolder
 from fp4rl.runs.sinks import require_installed
 from fp4rl.tasks import load_prompts, load_reward
 from fp4rl.tasks.rewards import GRADERS
-from fp4rl.train.checkpoints import Progress, read_progress
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.record import require_same_run, run_record
+from fp4rl.train.state.checkpoints import Progress, read_progress
 
 
 class Inputs:

@@ -1,7 +1,9 @@
-"""A rollout as padded tensors on the device."""
+"""A rollout: its samples, and their padded tensors on the device."""
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +13,16 @@ from torch.nn.utils.rnn import pad_sequence
 from fp4rl.backends.layout import to_device
 from fp4rl.runs import Response
 from fp4rl.train.config import TrainConfig
+
+
+@dataclass(frozen=True)
+class Sample:
+    response: Response
+    text: str
+    reward: float
+    """Before any length penalty. NaN if the reward function gave None."""
+    advantage: float
+    extras: dict[str, Any] = field(default_factory=dict)
 
 
 class Batch:
@@ -23,9 +35,8 @@ class Batch:
         logprobs = np.zeros(sampled.shape, dtype=np.float32)
         logprobs[sampled] = np.concatenate([response.sampler_logprobs for response in responses])
         counted = np.array([response.finished or not config.mask_truncated for response in responses])
-        self.has_gradient: list[bool] = (
-            counted & ((advantages != 0).numpy() | bool(config.kl_weight))
-        ).tolist()
+        has_signal = (advantages != 0).numpy() | bool(config.kl_weight)
+        self.has_gradient: list[bool] = (counted & has_signal).tolist()
         arrays = (logprobs, sampled, sampled & counted[:, None])
         self.sampler_logprobs, self.sampled, self.mask = (
             to_device(torch.from_numpy(a), device) for a in arrays

@@ -37,7 +37,7 @@ class Optimizer:
     ) -> None:
         """`parameters` replace the model's own, where those are sharded."""
         self.model, self.settings = model, settings
-        self.parameters = parameters or dict(model.named_parameters())
+        self.parameters = parameters or {name: p for name, p in model.named_parameters() if not p.is_meta}
         groups = [
             {
                 "params": [p for p in self.parameters.values() if (p.dim() > 1) == decays],
@@ -47,7 +47,7 @@ class Optimizer:
         ]
         self.adam = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), fused=True)
         # Allocated now, so that the first rollout sees how much memory is really free.
-        for parameter in self.parameters.values():
+        for parameter in (p for p in self.parameters.values() if p.requires_grad):
             self.adam.state[parameter] = {name: torch.zeros_like(parameter) for name in MOMENTS}
         self.set_updates(0)
 
@@ -57,7 +57,8 @@ class Optimizer:
             state["step"] = torch.full((), updates, dtype=torch.float32, device=self.model.device)
 
     def moments(self, kind: str) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self.adam.state[parameter][kind]) for name, parameter in self.parameters.items())
+        state = self.adam.state
+        return ((name, state[p][kind]) for name, p in self.parameters.items() if p in state)
 
     def step(self, norm: Tensor, step: int) -> None:
         """Apply the gradients, whose norm is `norm`, at the learning rate of `step` (from 1), and free them."""

@@ -1,0 +1,152 @@
+"""The one owner of a layer's quantized weight."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends import Backend, BackendName, Quantized, layer_backend
+from fp4rl.backends.reference.quantizers import overwrite
+from fp4rl.formats.elements import E4M3
+from fp4rl.formats.outer_scale import outer_amax
+from fp4rl.recipes import Operand, Recipe
+
+
+@dataclass
+class Replacements:
+    """Counts how often masters were loaded or converted. Stores that depend on the same masters share one."""
+
+    count: int = 0
+
+
+@dataclass(eq=False)
+class WeightStore:
+    """The master is the layer's parameter, which torch may swap at any time, so each call is given it."""
+
+    recipe: Recipe
+    backend_choice: BackendName | Backend
+    forms: Literal["both", "packed", "expanded"] = "both"
+    """How a 4-bit weight is kept. A packed one is expanded for each large product."""
+    buffers: Quantized | None = None
+    """What refresh() writes. Until it has run, the master is quantized at each read."""
+    version: int = 0
+    """How often the buffers were written."""
+    gather: Callable[["WeightStore"], Quantized] | None = None
+    """For a master that is spread over ranks: quantizes the parts where they lie, and joins them."""
+    siblings: "Siblings | None" = None
+    input_amax: Tensor | None = None
+    """A calibrated maximum that replaces each token's own, as in serving engines. For inference only."""
+    accumulates_in_place: bool = False
+    """Add the weight gradient straight into .grad, unseen by autograd's hooks."""
+    replacements: Replacements = field(default_factory=Replacements)
+    replacements_seen: int = 0
+
+    def backend_on(self, device: torch.device) -> Backend:
+        choice = self.backend_choice
+        return layer_backend(choice, device) if isinstance(choice, str) else choice
+
+    @property
+    def device(self) -> torch.device | None:
+        return next((p.device for p in self.buffers or () if p is not None and not p.is_meta), None)
+
+    @property
+    def is_outdated(self) -> bool:
+        """After load_state_dict() or .to(). An optimizer's step does not count: its caller syncs."""
+        return self.replacements_seen != self.replacements.count and self.buffers is not None
+
+    def has_master(self, parameter: Tensor) -> bool:
+        """A weight without one keeps a parameter on the meta device, for its name and shape."""
+        return not parameter.is_meta or self.gather is not None or self.device is None
+
+    def shared_amax(self) -> Tensor | None:
+        return None if self.siblings is None else self.siblings.amax(self.recipe.weight)
+
+    def read(self, master: Tensor) -> Quantized:
+        if self.buffers is not None:
+            return self.buffers
+        operand = self.recipe.weight
+        pack = torch.is_grad_enabled() and not operand.fits_e4m3
+        return self.backend_on(master.device).quantize(
+            master.detach(), operand, pack=pack, amax=self.shared_amax()
+        )
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def refresh(self, master: Tensor, changed: Tensor | None = None) -> None:
+        """Writes in place, so that CUDA graphs stay valid, and adds the FP4 codes that change to `changed`."""
+        operand, held = self.recipe.weight, self.buffers
+        if held is not None and self.is_outdated:
+            # The buffers may have moved to a backend that holds values in another type.
+            is_small = operand.fits_e4m3 and self.backend_on(self.device or master.device).expands_to_e4m3
+            held = self.buffers = held._replace(values=held.expanded.to(E4M3 if is_small else torch.bfloat16))
+        elif not self.has_master(master):
+            return
+        if held is not None and self.gather is not None:
+            overwrite(held, self.gather(self), operand, changed)
+        elif held is None and operand.format == "bf16":
+            self.buffers = Quantized(master.to(torch.bfloat16, copy=True))
+        elif self.has_master(master):
+            pack = operand.format == "nvfp4" and self.forms != "expanded"
+            counted = None if held is None else changed
+            quantize = self.backend_on(master.device).quantize
+            self.hold(
+                quantize(master, operand, pack=pack, amax=self.shared_amax(), out=held, changed=counted)
+            )
+        self.version, self.replacements_seen = self.version + 1, self.replacements.count
+
+    def hold(self, quantized: Quantized) -> None:
+        is_packed = (
+            self.forms == "packed" and self.recipe.weight.format == "nvfp4" and quantized.codes is not None
+        )
+        self.buffers = quantized.packed_only() if is_packed else quantized
+
+    def mark_replaced(self) -> None:
+        """Shards are no parameters of the model, so loading or converting it leaves them as they are."""
+        self.replacements.count += self.gather is None
+
+    def follow(self, convert: Callable[[Tensor], Tensor], master: Tensor) -> None:
+        """Goes where Module.to() is about to send the master."""
+        if self.buffers is None:
+            return
+        before = torch.empty(0, dtype=master.dtype, device=self.device or "meta")
+        after = convert(before)
+        if (after.device, after.dtype) != (before.device, before.dtype):
+            self.mark_replaced()
+        parts = (p if p is None or p.is_meta else p.to(after.device) for p in self.buffers)
+        self.buffers = None if before.is_meta or after.is_meta else Quantized(*parts)
+        self.input_amax = None if self.input_amax is None else self.input_amax.to(after.device)
+
+
+class Siblings:
+    """Projections that a serving engine fuses, such as q, k and v: one outer scale, and one quantized input."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self.layers = list(layers)
+        self._last: tuple[weakref.ref[Tensor], object, Quantized] | None = None
+        self._reads = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_last": None}
+
+    def amax(self, operand: Operand) -> Tensor | None:
+        if not operand.has_outer_scale or operand.outer != "tensor":
+            return None
+        maxima = [
+            outer_amax(layer.weight.detach(), "tensor") if layer.has_master else layer.store.buffers.amax
+            for layer in self.layers
+        ]
+        return torch.cat(maxima).amax(0, keepdim=True)
+
+    def quantized(self, source: Tensor, form: object, quantize: Callable[[], Quantized]) -> Quantized:
+        """The first sibling to see `source` quantizes it. The result is dropped once all have read it."""
+        key = (form, None if source.is_inference() else source._version)
+        if self._last is None or self._last[0]() is not source or self._last[1] != key:
+            self._last, self._reads = (weakref.ref(source), key, quantize()), 0
+        result = self._last[2]
+        self._reads += 1
+        if self._reads == len(self.layers):
+            self._last = None
+        return result

@@ -1,0 +1,22 @@
+"""Modules that have moved since a release. Their old paths still import."""
+
+import importlib
+import sys
+
+_MOVED = {
+    "fp4rl.nn": {"adapters": "foreign_modules", "siblings": "store"},
+    "fp4rl.models": {"storage": "deprecated", "watching": "deprecated"},
+    "fp4rl.sampler": {"filters": "choosing"},
+    "fp4rl.train": {
+        **{name: f"loop.{name}" for name in ("banner", "batch", "clock", "engine", "experience", "inputs")},
+        **{"interrupts": "loop.interrupts", "order": "loop.experience", "trainer": "loop.trainer"},
+        **{name: f"state.{name}" for name in ("checkpoints", "masters", "optimizer")},
+        **{name: f"ranks.{name}" for name in ("estimate", "sharding", "shared_sampler", "world")},
+    },
+}
+
+
+def keep_old_paths(package: str) -> None:
+    for old, new in _MOVED[package].items():
+        module = sys.modules[f"{package}.{old}"] = importlib.import_module(f"{package}.{new}")
+        setattr(sys.modules[package], old, module)

@@ -1,0 +1,1 @@
+"""One RL step, and the loop around it."""
