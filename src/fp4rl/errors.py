@@ -31,6 +31,10 @@ def require(holds: bool, field: str, value: object, rule: str) -> None:
         raise UsageError(f"{field} is {value!r}, but must {rule}.")
 
 
+def require_setting(settings: object, field: str, holds: object, rule: str) -> None:
+    require(bool(holds), field, getattr(settings, field), rule)
+
+
 def require_at_least(settings: object, minimum: float, *fields: str) -> None:
     """Check the named attributes of `settings`. None, which stands for "not set", passes."""
     for field in fields:

@@ -4,7 +4,10 @@ import importlib
 import sys
 
 _MOVED = {
-    "fp4rl.nn": {"adapters": "foreign_modules", "siblings": "store"},
+    "fp4rl.formats": {"swizzle": "nvfp4"},
+    "fp4rl.objectives": {"calibration": "triage"},
+    "fp4rl.evaluation": {"estimates": "accuracy"},
+    "fp4rl.nn": {"adapters": "foreign_modules", "gradients": "product", "siblings": "store"},
     "fp4rl.models": {"storage": "deprecated", "watching": "deprecated"},
     "fp4rl.sampler": {"filters": "choosing"},
     "fp4rl.train": {

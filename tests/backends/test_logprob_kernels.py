@@ -47,3 +47,21 @@ def test_evenly_spaced_uniforms_reproduce_the_distribution():
     tokens, _ = REFERENCE.sample(logits.expand(draws, -1), uniforms, 0.8)
     frequencies = torch.bincount(tokens, minlength=11) / draws
     assert (frequencies - (logits[0].float() / 0.8).softmax(0)).abs().max() <= 1 / draws
+
+
+def test_a_temperature_for_each_row_gives_the_bits_of_a_single_one(hopper, device):
+    logits, uniforms = (
+        (3 * torch.randn(3, 5000)).to(device, torch.bfloat16),
+        torch.rand(3).double().to(device),
+    )
+    temperatures = torch.tensor([0.3, 1.0, 1.7], dtype=torch.float64, device=device)
+    for backend in (hopper, ReferenceBackend()):
+        tokens, logprobs = backend.sample(logits, uniforms, temperatures)
+        scores = backend.score(logits, tokens, temperatures)
+        for row, temperature in enumerate(temperatures.tolist()):
+            alone = (
+                *backend.sample(logits, uniforms, temperature),
+                *backend.score(logits, tokens, temperature),
+            )
+            for ours, theirs in zip((tokens, logprobs, *scores), alone, strict=True):
+                assert_same(ours[row], theirs[row])

@@ -1,5 +1,7 @@
+import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -7,6 +9,7 @@ import pytest
 import torch
 
 from fp4rl.cli.terminal import say
+from fp4rl.cli.train import Options
 from fp4rl.experiments.demo import reward_gain
 from fp4rl.recipes import recipe_names
 from fp4rl.runs import RunFolder
@@ -86,6 +89,18 @@ def test_a_mistake_exits_with_2_and_writes_nothing(
     )
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_the_help_lists_each_flag_once_in_a_group_and_a_newcomers_first(capsys):
+    assert status("train", "--steps", 3, "--help") == 0
+    _, _, *boxes = re.split(
+        r"(?m)^\W\W (?=[\w-]*\s?options)", re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
+    )
+    groups = {box.split()[0]: re.findall(r"(?m)^\W --([\w-]+)", box) for box in boxes}
+    flags = [flag.replace("-", "_") for group in groups.values() for flag in group]
+    assert sorted(flags) == sorted(field.name for field in dataclasses.fields(Options))
+    assert {"model", "data", "out"} <= set(flags[:5]) and "other" not in groups
+    assert max(map(len, groups.values())) < 16
 
 
 def test_a_config_file_its_own_recipe_flags_and_resuming(tiny_model, tmp_path, capsys):

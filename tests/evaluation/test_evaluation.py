@@ -4,7 +4,7 @@ import json
 import pytest
 
 from fp4rl.evaluation import Evaluation, mean_across_sets
-from fp4rl.evaluation.estimates import pass_at, wilson_interval
+from fp4rl.evaluation.accuracy import pass_at, wilson_interval
 from fp4rl.tasks import Problem
 from fp4rl.tasks.rewards import Attempt, grade_attempt
 from tests.support.commands import results, status

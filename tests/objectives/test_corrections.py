@@ -5,8 +5,7 @@ import torch
 
 from fp4rl.errors import UsageError
 from fp4rl.objectives import LossSettings, Tokens, Totals, correction_weights, policy_loss
-from fp4rl.objectives.calibration import GateCalibration
-from fp4rl.objectives.triage import Ramp, gate_weights
+from fp4rl.objectives.triage import GateCalibration, Ramp, gate_weights
 
 LENGTHS, ADVANTAGES = [70, 3, 150, 1, 40], [-1.0, 0.5, -0.3, 2.0, 0.0]
 WEIGHTS = {

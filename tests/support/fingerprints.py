@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import torch
 
+import fp4rl
 from fp4rl import convert
 from fp4rl.backends import get_backend
 from fp4rl.diagnostics.damage import layer_harm
@@ -67,19 +68,16 @@ def one_pass(recipe, architecture, exact=True, recompute="none"):
     return found, [parameter.grad for parameter in model.parameters()]
 
 
+def recorded_case(recipe, architecture):
+    if get_recipe(recipe).obstacle_to_exactness:
+        return {"bytes": weight_bytes(decoder(recipe, architecture, exact=False))}
+    found, gradients = one_pass(recipe, architecture)
+    return found | {"gradient_norms": [float(f"{gradient.norm():.4g}") for gradient in gradients]}
+
+
 def recorded():
-    cases = {}
-    for recipe in RECIPES:
-        for architecture in ("qwen3", "granite-moe"):
-            if get_recipe(recipe).obstacle_to_exactness:
-                cases[f"{recipe} {architecture}"] = {
-                    "bytes": weight_bytes(decoder(recipe, architecture, False))
-                }
-                continue
-            found, gradients = one_pass(recipe, architecture)
-            norms = [float(gradient.norm()) for gradient in gradients]
-            cases[f"{recipe} {architecture}"] = found | {"gradient_norms": [float(f"{n:.4g}") for n in norms]}
-    return cases
+    cases = [(recipe, architecture) for recipe in RECIPES for architecture in ("qwen3", "granite-moe")]
+    return {" ".join(case): recorded_case(*case) for case in cases}
 
 
 def passes():
@@ -162,7 +160,7 @@ def diagnostics():
 
 def everything():
     parts = (passes, samplings, long_head, training, converted, diagnostics)
-    return {name: found for part in parts for name, found in part()}
+    return {"source": fp4rl.__file__} | {name: found for part in parts for name, found in part()}
 
 
 if __name__ == "__main__":

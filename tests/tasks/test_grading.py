@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,3 +67,12 @@ def test_the_reward_reads_only_a_finished_response():
         for text, finished in [("", True), ("#### 34", False), ("#### 34", True)]
     ]
     assert math_reward(attempts, 0, 1).values == [0, 0, 1]
+
+
+def test_it_grades_from_a_script_without_a_main_guard_and_from_a_pools_daemon(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import multiprocessing\nfrom fp4rl.tasks import grade\n"
+        "case = (r'\\boxed{\\sqrt{4}}', '2')\nprint(grade(*case))\n"
+        "with multiprocessing.get_context('fork').Pool(1) as pool:\n    print(pool.apply(grade, case))\n"
+    )
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True) == "True\nTrue\n"

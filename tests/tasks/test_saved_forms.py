@@ -30,6 +30,8 @@ FORMS = {
     "list.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"name": "set", "data": ROWS}),
     "lines.json": LINES,
+    "powershell.json": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "big-endian.jsonl": ("\ufeff" + LINES).encode("utf-16-be"),
 }
 
 
@@ -73,6 +75,9 @@ def test_flags_name_other_columns(tmp_path):
         ("a.csv", "question;answer\nx;12,5\n", "row 2: its label '12,5' may be a decimal"),
         ("a.csv", "q,a\nx,1\n", "--prompt-column"),
         ("a.csv", "question,answer\né,1\n".encode("cp1252"), "row 2, is not UTF-8"),
+        ("a.jsonl", (LINES * 500 + '{"question": "é"}').encode("cp1252"), "row 1001, is not UTF-8"),
+        ("a.json", json.dumps(ROWS, indent=1, ensure_ascii=False).encode("cp1252"), "row 3, is not UTF-8"),
+        ("a.jsonl", LINES.encode("utf-16")[:-1], "not whole UTF-16"),
         (
             "a.jsonl",
             '{"question": "x", "answer": 1, "label": 2}',

@@ -51,8 +51,7 @@ class PackedLayout:
         key = (build, arguments)
         if key not in self._derived:
             self._derived[key] = build(self, *arguments)
-        result: Derived = self._derived[key]
-        return result
+        return self._derived[key]
 
 
 def runs(spans: Sequence[tuple[int, int]]) -> Tensor:

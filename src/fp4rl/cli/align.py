@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.cli.options import check_writable, fields_for, file_settings, parse, write_json
+from fp4rl.cli.options import (
+    ConfigFlag,
+    JsonFlag,
+    check_writable,
+    fields_for,
+    file_settings,
+    parse,
+    write_json,
+)
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.diagnostics.align import AlignConfig, align_models
 
@@ -12,13 +20,8 @@ _MOST_LISTED = 12
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(AlignConfig):
+class Options(JsonFlag, ConfigFlag, AlignConfig):
     """Follow the same tokens through sampler and learner, and name the first difference. Exits 1 if there is one."""
-
-    config: str | None = None
-    """A YAML file of settings. Flags override it."""
-    json: str | None = None
-    """Also write every comparison to this file."""
 
 
 def _shown(value: float | None, form: str) -> str:

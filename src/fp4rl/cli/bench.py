@@ -6,19 +6,17 @@ from typing import Any
 
 import tyro
 
-from fp4rl.cli.options import check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.experiments.bench import ROWS, BenchConfig, run_rows
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(BenchConfig):
+class Options(JsonFlag, BenchConfig):
     """Measure speed beside baselines, on random weights at real shapes."""
 
     names: tyro.conf.Positional[tuple[str, ...]] = ()
     """The rows to measure. By default, all of them."""
-    json: str | None = None
-    """Also write the results to this file."""
 
 
 def _duration(timing: dict[str, Any] | None) -> str:
@@ -62,8 +60,5 @@ def main(arguments: Sequence[str]) -> None:
         say(f"{name}: {_shown(name, result['value'])}: {result.get('note', result['meaning'])}")
         write_json(options.json, results)
     lines = [line for name, result in results.items() for line in _lines(name, result)]
-    show_table(
-        ["Row", "Value", "Ours", "Against", "Peak GiB"],
-        lines,
-        f"On {result['hardware']}, {options.shapes} shapes",
-    )
+    title = f"On {result['hardware']}, {options.shapes} shapes"
+    show_table(["Row", "Value", "Ours", "Against", "Peak GiB"], lines, title)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tyro
 
-from fp4rl.cli.options import check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.errors import UsageError
 from fp4rl.tasks import DataSet, PromptSettings, load_data
@@ -16,7 +16,7 @@ _MOST_LISTED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(PromptSettings):
+class Options(JsonFlag, PromptSettings):
     """Count a file's problems, duplicates and conflicting labels, and show a prompt. Rows count from 1."""
 
     file: tyro.conf.Positional[str | None] = None
@@ -24,8 +24,6 @@ class Options(PromptSettings):
     """Evaluation sets to look for in the file."""
     model: str | None = None
     """Show the prompt through this model's chat template, and count tokens."""
-    json: str | None = None
-    """Also write the results to this file."""
 
 
 def _listed(headers: Sequence[str], rows: Sequence[Sequence[object]], title: str) -> None:

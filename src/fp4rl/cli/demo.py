@@ -22,9 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     if trainer.stop_signal is None:
         first, last = reward_gain(rows)
         gap = max(row["gap_max_abs"] for row in rows)
-        say(
-            f"Mean reward went from {first:.2f} in the first tenth of the steps to {last:.2f} in the last.",
-            f"Largest gap: {gap:g}.",
-        )
+        say(f"Mean reward went from {first:.2f} in the first tenth of the steps to {last:.2f} in the last.")
+        say(f"Largest gap: {gap:g}.")
         write_page(trainer.folder.path / "report.html", runs_page([trainer.folder.path]))
     return exit_status(trainer)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tyro
 
-from fp4rl.cli.options import check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.report import check_page, write_page
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.diagnostics.diagnosis import diagnose, statistics_table
@@ -17,7 +17,7 @@ from fp4rl.models import Tokenizer, find_model
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(JsonFlag):
     """Explain the gap in a file of log-probs from any trainer. Needs no model."""
 
     file: tyro.conf.Positional[str | None] = None
@@ -31,8 +31,6 @@ class Options:
     """Also write a page to this file."""
     tokenizer: str | None = None
     """The model whose tokenizer turns token ids into the page's text."""
-    json: str | None = None
-    """Also write the results to this file."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -45,21 +43,11 @@ def main(arguments: Sequence[str]) -> None:
     diagnosis = diagnose(options.file, options.fields, options.precision)
     result = diagnosis.result
     write_json(options.json, result)
-    show_table(
-        ["Statistic", "Value"],
-        statistics_table(result),
-        "The gap is the learner's log-prob minus the sampler's",
-    )
+    title = "The gap is the learner's log-prob minus the sampler's"
+    show_table(["Statistic", "Value"], statistics_table(result), title)
     for name, title in (("by_position", "Position"), ("by_probability", "Sampler's probability")):
-        lines = [
-            (
-                f"{r['from']:g} to {r['to']:g}",
-                f"{r['tokens']:,}",
-                f"{r['gap_mean_abs']:.4f}",
-                f"{r['gap_mean']:+.4f}",
-            )
-            for r in result[name]
-        ]
+        cells = ("{from:g} to {to:g}", "{tokens:,}", "{gap_mean_abs:.4f}", "{gap_mean:+.4f}")
+        lines = [[cell.format_map(row) for cell in cells] for row in result[name]]
         show_table([title, "Tokens", "Mean |gap|", "Mean gap"], lines)
     if options.report:
         write_page(options.report, diagnosis_page(diagnosis, tokenizer))

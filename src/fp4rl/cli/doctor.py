@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from fp4rl.backends import BackendName, default_device
-from fp4rl.cli.options import check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.diagnostics.doctor import RecipeCheck, check_recipe, missing_pieces
 from fp4rl.recipes import get_recipe, recipe_names
@@ -14,13 +14,11 @@ from fp4rl.train.record import hardware_name, versions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(JsonFlag):
     """Say which backend each recipe gets here, check it, and list what is missing. Exits 1 if a check fails."""
 
     backend: BackendName = "auto"
     device: str = "auto"
-    json: str | None = None
-    """Also write the results to this file."""
 
 
 def _outcome(check: RecipeCheck) -> str:
@@ -35,15 +33,11 @@ def main(arguments: Sequence[str]) -> int:
     device = default_device(options.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    say(
-        f"Device: {hardware_name(device)}",
-        ", ".join(f"{name} {version}" for name, version in versions().items()),
-    )
+    say(f"Device: {hardware_name(device)}")
+    say(", ".join(f"{name} {version}" for name, version in versions().items()))
     checks = [check_recipe(get_recipe(name), options.backend, device) for name in recipe_names()]
-    show_table(
-        ["Recipe", "Backend", "Arithmetic", "Self-check"],
-        [(c.recipe, c.backend, c.arithmetic, _outcome(c)) for c in checks],
-    )
+    lines = [(check.recipe, check.backend, check.arithmetic, _outcome(check)) for check in checks]
+    show_table(["Recipe", "Backend", "Arithmetic", "Self-check"], lines)
     missing = missing_pieces(device)
     say(*(f"Not available: {name}: {reason}." for name, reason in missing.items()))
     about = {"hardware": hardware_name(device), "versions": versions(), "missing": missing}

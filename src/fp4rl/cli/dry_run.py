@@ -22,10 +22,8 @@ def dry_run(config: TrainConfig, ranks: Sequence[int], card_gib: float) -> dict[
     config = resolved(config)
     inputs, cpu = Inputs(config, say, weights=False), torch.device("cpu")
     backend = get_backend("reference", cpu, config.exact)
-    models = [
-        Decoder(read_config(inputs.source), recipe, cpu, backend)
-        for recipe in dict.fromkeys(config.recipes())
-    ]
+    shape = read_config(inputs.source)
+    models = [Decoder(shape, recipe, cpu, backend) for recipe in dict.fromkeys(config.recipes())]
     longest = max(len(prompt.ids) for prompt in inputs.prompts)
     estimates = {count: estimate_memory(models, config, longest, count, card_gib) for count in ranks}
     settings = {name: value for name, value in inputs.record.items() if hasattr(config, name)}

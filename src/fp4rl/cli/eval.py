@@ -5,9 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp4rl.cli.options import check_writable, fields_for, file_settings, parse, write_json
+from fp4rl.cli.options import (
+    ConfigFlag,
+    JsonFlag,
+    check_writable,
+    fields_for,
+    file_settings,
+    parse,
+    write_json,
+)
 from fp4rl.cli.terminal import progress_bar, say, show_table, with_interval
-from fp4rl.errors import require
+from fp4rl.errors import require_setting
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
 from fp4rl.runs.folder import json_line
 from fp4rl.train.loop import banner
@@ -16,15 +24,11 @@ _COUNTS = ("correct", "wrong", "missing", "truncated", "timeout")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(EvalConfig):
+class Options(JsonFlag, ConfigFlag, EvalConfig):
     """Measure accuracy on sets of problems, under any recipe."""
 
-    config: str | None = None
-    """A YAML file of settings. Flags override it."""
     responses: str | None = None
     """Write each response, with its extracted answer and verdict, to this new JSONL file."""
-    json: str | None = None
-    """Also write the results to this file."""
 
 
 def _line(name: str, summary: dict[str, Any]) -> list[object]:
@@ -39,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
     for field in ("json", "responses"):
         check_writable(field, getattr(options, field), options.data)
     is_new = not (options.responses and Path(options.responses).exists())
-    require(is_new, "responses", options.responses, "be a new file")
+    require_setting(options, "responses", is_new, "be a new file")
     suite = Suite(fields_for(EvalConfig, options), say)
     say(banner.describe_backend(suite.model), *banner.describe_model(suite.model))
     sets = {}

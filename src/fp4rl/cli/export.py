@@ -6,7 +6,7 @@ from typing import Any
 
 import tyro
 
-from fp4rl.cli.options import check_writable, fields_for, parse, write_json
+from fp4rl.cli.options import JsonFlag, check_writable, fields_for, parse, write_json
 from fp4rl.cli.terminal import say
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.runs import RunFolder
@@ -15,13 +15,11 @@ from fp4rl.train.record import stored_settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(ExportConfig):
+class Options(JsonFlag, ExportConfig):
     """Write a run or a model as an NVFP4 or BF16 checkpoint, load it back, and print what the conversion changed."""
 
     source: tyro.conf.Positional[str | None] = None
     """A run's folder, a model's folder or a hub id."""
-    json: str | None = None
-    """Also write the results to this file."""
 
 
 def _prompts_of_run(source: str | None) -> dict[str, Any]:

@@ -6,20 +6,23 @@ from typing import Any
 
 import yaml
 
-from fp4rl.cli.options import check_writable, fields_for, file_settings, parse, write_json
+from fp4rl.cli.options import (
+    ConfigFlag,
+    JsonFlag,
+    check_writable,
+    fields_for,
+    file_settings,
+    parse,
+    write_json,
+)
 from fp4rl.cli.terminal import follow, say, show_table, with_interval
 from fp4rl.diagnostics.mismatch import Mismatch, MismatchConfig
 from fp4rl.train.record import hardware_name
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(MismatchConfig):
+class Options(JsonFlag, ConfigFlag, MismatchConfig):
     """Measure the gap between learners and samplers of several precisions, on real responses."""
-
-    config: str | None = None
-    """A YAML file of settings. Flags override it."""
-    json: str | None = None
-    """Also write the results to this file."""
 
 
 def _show(rows: Sequence[dict[str, Any]], title: str) -> None:
@@ -46,11 +49,8 @@ def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "mismatch", arguments, file_settings(MismatchConfig, arguments))
     check_writable("json", options.json, [options.data or ""])
     mismatch = Mismatch(fields_for(MismatchConfig, options), say)
-    about = {
-        "model": options.model,
-        "hardware": hardware_name(mismatch.device),
-        "backend": mismatch.backend.name,
-    }
+    hardware = hardware_name(mismatch.device)
+    about = {"model": options.model, "hardware": hardware, "backend": mismatch.backend.name}
     say(f"On {about['hardware']}: {mismatch.backend.arithmetic(mismatch.recipe)}")
     results: dict[str, Any] = about | {
         "rows": follow("Measuring", mismatch.rows(), 0, len(mismatch.pairings), _progress_line)

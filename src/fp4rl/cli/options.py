@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +13,18 @@ import tyro
 from fp4rl.errors import UsageError
 
 Settings = TypeVar("Settings")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConfigFlag:
+    config: str | None = None
+    """A YAML file of settings. Flags override it."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JsonFlag:
+    json: str | None = None
+    """Also write the results to this file."""
 
 
 def peek(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
@@ -34,6 +47,20 @@ def parse(
         unchecked, prog=f"fp4rl {command}", args=list(arguments), default=unchecked(**defaults or {})
     )
     return fields_for(kind, parsed)
+
+
+def show_grouped_help(kind: type, command: str, groups: Mapping[str, Sequence[str]]) -> None:
+    """Prints and exits. A flag stands in the first group that names it, and under `other` if none does."""
+    hints, left = typing.get_type_hints(kind), typing.get_type_hints(kind)
+    parts: list[Any] = []
+    for title, names in {**groups, "other": list(hints)}.items():
+        shown = [name for name in names if left.pop(name, None)]
+        # tyro draws a box for each nested dataclass, so each group is the whole with the other flags hidden.
+        hidden = {name: tyro.conf.Suppress[hint] for name, hint in hints.items() if name not in shown}  # type: ignore[misc, valid-type]
+        part: type = type(title, (kind,), {"__annotations__": hidden, "__doc__": " "})
+        parts.append((title, dataclasses.dataclass(frozen=True, kw_only=True)(part), part()))
+    whole = dataclasses.make_dataclass(command, parts, namespace={"__doc__": kind.__doc__})
+    tyro.cli(whole, prog=f"fp4rl {command}", args=["--help"], config=(tyro.conf.OmitArgPrefixes,))
 
 
 def file_settings(kind: type, arguments: Sequence[str]) -> dict[str, Any]:

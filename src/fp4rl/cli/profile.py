@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.cli.options import check_writable, fields_for, file_settings, parse, write_json
+from fp4rl.cli.options import (
+    ConfigFlag,
+    JsonFlag,
+    check_writable,
+    fields_for,
+    file_settings,
+    parse,
+    write_json,
+)
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.experiments.profile import ProfileConfig, profile
 from fp4rl.experiments.trace import KINDS
@@ -12,39 +20,24 @@ from fp4rl.runs.folder import PHASES
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ProfileConfig):
+class Options(JsonFlag, ConfigFlag, ProfileConfig):
     """Split a step's time by phase and by kind of kernel, beside another recipe's. No run is written."""
-
-    config: str | None = None
-    """A YAML file of settings. Flags override it."""
-    json: str | None = None
-    """Also write the results to this file."""
 
 
 def _show_trace(traced: dict[str, dict[str, float]]) -> None:
-    show_table(
+    lines = [
         [
-            "Phase",
-            "Seconds",
-            "Quantization",
-            "GEMM",
-            "Attention",
-            "Other",
-            "Idle",
-            "Kernels",
-            "Launches",
-            "Host syncs",
-        ],
-        [
-            [
-                *(name, f"{phase['seconds']:.3f}"),
-                *(f"{phase[kind] / phase['seconds']:.0%}" for kind in (*KINDS, "idle")),
-                *(f"{phase[count]:,.0f}" for count in ("kernels", "launches", "host_syncs")),
-            ]
-            for name, phase in traced.items()
-        ],
-        "One traced step, which tracing slows down. Quantization includes the norms and SwiGLU fused with it",
+            *(name, f"{phase['seconds']:.3f}"),
+            *(f"{phase[kind] / phase['seconds']:.0%}" for kind in (*KINDS, "idle")),
+            *(f"{phase[count]:,.0f}" for count in ("kernels", "launches", "host_syncs")),
+        ]
+        for name, phase in traced.items()
+    ]
+    shares = ("Quantization", "GEMM", "Attention", "Other", "Idle")
+    title = (
+        "One traced step, which tracing slows down. Quantization includes the norms and SwiGLU fused with it"
     )
+    show_table(["Phase", "Seconds", *shares, "Kernels", "Launches", "Host syncs"], lines, title)
 
 
 def _line(arm: dict[str, Any]) -> list[str]:

@@ -33,16 +33,12 @@ def _summary(recipe: Recipe) -> list[str]:
 
 
 def _describe(recipe: Recipe) -> None:
-    rows = [
-        (_PRODUCTS[field.partition("_")[0]], field, operand.describe())
-        for field, operand in recipe.operands.items()
-    ]
+    operands = recipe.operands.items()
+    rows = [(_PRODUCTS[field.partition("_")[0]], field, operand.describe()) for field, operand in operands]
     show_table(["Product", "Operand", "Quantization"], rows, f"{recipe.name}: {recipe.description}")
     obstacle = recipe.obstacle_to_exactness
-    say(
-        f"KV cache: {recipe.kv_cache.upper()}",
-        f"Needs --no-exact: {obstacle}." if obstacle else "Runs in exact mode.",
-    )
+    say(f"KV cache: {recipe.kv_cache.upper()}")
+    say(f"Needs --no-exact: {obstacle}." if obstacle else "Runs in exact mode.")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -52,8 +48,6 @@ def main(arguments: Sequence[str]) -> None:
     if options.name:
         _describe(recipes[0])
     else:
-        show_table(
-            ["Recipe", "Weights", "Activations", "Backward", "KV cache", "Exact", "About"],
-            map(_summary, recipes),
-        )
+        headers = ["Recipe", "Weights", "Activations", "Backward", "KV cache", "Exact", "About"]
+        show_table(headers, map(_summary, recipes))
     write_json(options.json, {recipe.name: dataclasses.asdict(recipe) for recipe in recipes})

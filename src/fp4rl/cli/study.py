@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tyro
 
-from fp4rl.cli.options import check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.terminal import follow, say, show_table
 from fp4rl.cli.train import exit_status, step_line
 from fp4rl.errors import UsageError
@@ -15,7 +15,7 @@ from fp4rl.runs.atomic import taking_turns
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(JsonFlag):
     """Run a file's arms over its seeds, skip those that are finished, and compare them."""
 
     file: tyro.conf.Positional[str | None] = None
@@ -35,8 +35,6 @@ class Options:
     """--no-train only compares what is finished."""
     keep_weights: bool = True
     """--no-keep-weights deletes each run's model and checkpoints once its result is stored."""
-    json: str | None = None
-    """Also write the summary to this file."""
 
 
 def _run(study: Study, arm: str, seed: int, keep_weights: bool) -> int:
@@ -44,13 +42,8 @@ def _run(study: Study, arm: str, seed: int, keep_weights: bool) -> int:
     steps, folder = trainer.config.steps, trainer.folder
     say(f"Arm {arm}, seed {seed}", *trainer.describe())
     every = max(steps // 10, 1)
-    follow(
-        arm,
-        trainer.run(),
-        trainer.progress.step,
-        steps,
-        lambda r: None if r["step"] % every else step_line(r),
-    )
+    done = trainer.progress.step
+    follow(arm, trainer.run(), done, steps, lambda row: None if row["step"] % every else step_line(row))
     status = exit_status(trainer)
     # Its memory is needed for the evaluation.
     del trainer

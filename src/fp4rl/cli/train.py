@@ -5,20 +5,52 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp4rl.cli.dry_run import dry_run
-from fp4rl.cli.options import check_writable, fields_for, file_settings, parse, peek, write_json
+from fp4rl.cli.options import (
+    ConfigFlag,
+    check_writable,
+    fields_for,
+    file_settings,
+    parse,
+    peek,
+    show_grouped_help,
+    write_json,
+)
 from fp4rl.cli.terminal import follow, say
-from fp4rl.errors import require
+from fp4rl.errors import require_setting
+from fp4rl.objectives import LossSettings
 from fp4rl.runs import RunFolder
+from fp4rl.tasks import PromptSettings
 from fp4rl.train import TrainConfig, Trainer
 from fp4rl.train.record import stored_settings
+from fp4rl.train.state.optimizer import OptimizerSettings
+
+_GROUPS = {
+    "start_here": ["model", "data", "out", "recipe", "steps", "lr", "reward", "config", "resume", "dry_run"],
+    "sampling": ["prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "seed"],
+    "prompt": list(PromptSettings.__annotations__),
+    "reward": ["reward_timeout", "scale_advantages", "resample_rounds", "overlong_penalty", "mask_truncated"],
+    "loss": list(LossSettings.__annotations__),
+    "optimizer": [*OptimizerSettings.__annotations__, "updates_per_rollout"],
+    "precision": ["sampler_recipe", "kv_cache", "exact", "routing_replay"],
+    "memory": ["weights", "micro_batch_tokens", "recompute", "max_batch", "cache_tokens"],
+    "hardware": ["backend", "device", "rank_timeout"],
+    "evaluation": ["eval_data", "eval_every", "eval_samples", "eval_temperature"],
+    "saving": [
+        "save_every",
+        "keep_checkpoints",
+        "save_rollouts",
+        "layer_stats_every",
+        "sinks",
+        "allow_changes",
+    ],
+    "dry_run": ["ranks", "card_gib", "json"],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TrainConfig):
+class Options(ConfigFlag, TrainConfig):
     """Train a language model with GRPO."""
 
-    config: str | None = None
-    """A YAML file of settings. Flags override it."""
     dry_run: bool = False
     """Print the resolved settings, the stop ids and a memory estimate, and do not train."""
     ranks: tuple[int, ...] = (1,)
@@ -55,24 +87,23 @@ def exit_status(trainer: Trainer) -> int:
 
 
 def main(arguments: Sequence[str]) -> int:
+    if "-h" in arguments or "--help" in arguments:
+        show_grouped_help(Options, "train", _GROUPS)
     defaults = file_settings(TrainConfig, arguments)
     out = peek(arguments, "--out")[0] or defaults.get("out")
     if ("--resume" in arguments or defaults.get("resume")) and out and RunFolder(out).exists():
         defaults = stored_settings(RunFolder(out)) | defaults
     options = parse(Options, "train", arguments, defaults)
     config = fields_for(TrainConfig, options)
-    require(min(options.ranks, default=0) >= 1, "ranks", options.ranks, "each be at least 1")
+    require_setting(options, "ranks", min(options.ranks, default=0) >= 1, "each be at least 1")
     if options.dry_run:
         check_writable("json", options.json, [config.data or ""])
         write_json(options.json, dry_run(config, options.ranks, options.card_gib))
         return 0
-    require(
-        options.ranks == (1,),
-        "ranks",
-        options.ranks,
-        "come with --dry-run. To train on several, use torchrun",
+    require_setting(
+        options, "ranks", options.ranks == (1,), "come with --dry-run. To train on several, use torchrun"
     )
-    require(options.json is None, "json", options.json, "come with --dry-run. A run writes metrics.jsonl")
+    require_setting(options, "json", options.json is None, "come with --dry-run. A run writes metrics.jsonl")
     trainer, _ = run_training(config)
     trainer.world.close()
     return exit_status(trainer)

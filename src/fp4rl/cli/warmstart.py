@@ -4,17 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.cli.options import fields_for, file_settings, parse
+from fp4rl.cli.options import ConfigFlag, fields_for, file_settings, parse
 from fp4rl.cli.terminal import follow, say
 from fp4rl.train import WarmStart, WarmStartConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(WarmStartConfig):
+class Options(ConfigFlag, WarmStartConfig):
     """Train on worked solutions, and write a Hugging Face folder. Without --model, start a small Qwen3."""
-
-    config: str | None = None
-    """A YAML file of settings. Flags override it."""
 
 
 def run_warm_start(config: WarmStartConfig) -> None:

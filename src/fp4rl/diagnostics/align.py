@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp4rl.diagnostics.probe import ProbeSettings
 from fp4rl.diagnostics.recording import Place, Record, Recorder
-from fp4rl.errors import UsageError, require
+from fp4rl.errors import UsageError, require, require_setting
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, find_model, load_model, read_config
 from fp4rl.recipes import get_recipe
@@ -78,12 +78,8 @@ def _compared(place: Place, ours: Record, theirs: Record, tokens: Sequence[Token
     if differs.any():
         first = tuple(differs.nonzero()[0].tolist())
         response, position = tokens[int(rows[first[0]])]
-        row |= {
-            "response": response,
-            "position": position,
-            "learner": float(left[first]),
-            "sampler": float(right[first]),
-        }
+        row |= {"response": response, "position": position}
+        row |= {"learner": float(left[first]), "sampler": float(right[first])}
     return row
 
 
@@ -95,11 +91,8 @@ def _differences(
         if place in ours and place in theirs and ours[place].values.shape == theirs[place].values.shape:
             rows.append(_compared(place, ours[place], theirs[place], tokens))
         else:
-            unlike = {
-                "differing_share": 1.0,
-                "relative_difference": None,
-                "note": "the two sides' formats differ",
-            }
+            note = "the two sides' formats differ"
+            unlike = {"differing_share": 1.0, "relative_difference": None, "note": note}
             rows.append(place._asdict() | {"replayed": False} | unlike)
     return rows
 
@@ -146,10 +139,8 @@ def align(
     predicting = [(index, at) for index, at in tokens if at >= len(requests[index].prompt_ids) - 1]
     ours, theirs = (Record(values, None, False) for values in (scored, sampled))
     rows.append(_compared(Place("end", "log-probs", "output"), ours, theirs, predicting))
-    stale, first = (
-        stale_weights(learner, sampler),
-        next((row for row in rows if row["differing_share"]), None),
-    )
+    stale = stale_weights(learner, sampler)
+    first = next((row for row in rows if row["differing_share"]), None)
     return {
         "aligned": first is None and not stale,
         "tokens": len(tokens),
@@ -175,14 +166,11 @@ def _by_depth(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def align_models(config: AlignConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
-    probe, hardware, recipe = (
-        config.probe(notify),
-        config.hardware(),
-        config.with_cache(config.sampler_recipe),
-    )
+    probe, hardware = config.probe(notify), config.hardware()
+    recipe = config.with_cache(config.sampler_recipe)
     other = None if config.sampler_model is None else find_model(config.sampler_model)
     same_shape = other is None or read_config(other) == read_config(probe.folder)
-    require(same_shape, "sampler_model", config.sampler_model, "have the same architecture as the model")
+    require_setting(config, "sampler_model", same_shape, "have the same architecture as the model")
     own = get_recipe(config.recipe).replace(kv_cache=recipe.kv_cache)
     learner = sampler = load_model(probe.folder, own, *hardware, storage=config.weights)
     if other is not None:

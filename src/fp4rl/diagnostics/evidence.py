@@ -128,21 +128,15 @@ class Evidence:
         counted = mask.cumsum(1)
         position, is_last = counted[mask] - 1, (counted == counted[:, -1:])[mask]
         gap = (learner - sampler)[mask]
-        sizes, by_position, by_probability = (
-            np.abs(gap),
-            np.frexp(position)[1],
-            _probability_bins(sampler[mask]),
-        )
+        sizes, by_position = np.abs(gap), np.frexp(position)[1]
+        by_probability = _probability_bins(sampler[mask])
         self.size_by_position.add(sizes, by_position)
         self.gap_by_position.add(gap, by_position)
         self.size_by_probability.add(sizes, by_probability)
         self.gap_by_probability.add(gap, by_probability)
         higher = _probability_bins(np.maximum(learner, sampler)[mask])
-        places = {
-            "first": position == 0,
-            "inner": (position > 0) & ~is_last,
-            "last": (position > 0) & is_last,
-        }
+        is_first = position == 0
+        places = {"first": is_first, "inner": ~is_first & ~is_last, "last": ~is_first & is_last}
         for place, chosen in places.items():
             self.size_at[place].add(sizes[chosen], higher[chosen])
 

@@ -99,10 +99,8 @@ def _at_edge(evidence: Evidence, place: Literal["first", "last"]) -> Finding | N
         "first": "position 0. Look at the prompt's end (template, BOS, padding) and at the prefill's kernels",
         "last": "the last position. Look at how EOS and truncated responses are scored",
     }
-    return Finding(
-        f"{place}_token",
-        f"The mean |gap| is {edge.mean:.3g} where {expected:.3g} is expected, at {advice[place]}.",
-    )
+    message = f"The mean |gap| is {edge.mean:.3g} where {expected:.3g} is expected, at {advice[place]}."
+    return Finding(f"{place}_token", message)
 
 
 def _lagging(evidence: Evidence) -> Finding | None:
@@ -170,11 +168,8 @@ def _findings(evidence: Evidence, precision: Precision) -> Iterator[Finding | No
     general = (
         _shifted(evidence) or _top_p(evidence) or _growing(evidence) or _temperature(evidence, precision)
     )
-    edges = (
-        []
-        if general and general.kind == "shifted"
-        else [_at_edge(evidence, "first"), _at_edge(evidence, "last")]
-    )
+    is_shifted = general and general.kind == "shifted"
+    edges = [] if is_shifted else [_at_edge(evidence, "first"), _at_edge(evidence, "last")]
     yield from (general, *edges)
     if not general and not any(edges):
         yield _outliers(evidence, precision) or _too_large(evidence, precision)

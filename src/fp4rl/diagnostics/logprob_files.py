@@ -79,11 +79,8 @@ def _checked_logprobs(name: str, values: Floats, mask: np.ndarray) -> Floats:
             "Fix what wrote them, or give a mask if they are padding"
         )
     if len(values) and values.max() > _MOST_ABOVE_ZERO:
-        likely = (
-            "They look like probabilities: take their logarithm"
-            if values.max() <= 1 and values.min() >= 0
-            else ""
-        )
+        are_shares = values.max() <= 1 and values.min() >= 0
+        likely = "They look like probabilities: take their logarithm" if are_shares else ""
         raise UsageError(
             f"{name} holds {values.max():.4g} at position {values.argmax()}, but a log-prob is never above 0. "
             + (likely or "They may be logits, or losses")

@@ -11,7 +11,7 @@ from torch import Tensor
 from fp4rl.backends import get_backend
 from fp4rl.diagnostics.damage import head_inputs, kl_sums, layer_harm
 from fp4rl.diagnostics.probe import ProbeSettings
-from fp4rl.errors import require, require_at_least
+from fp4rl.errors import require_at_least, require_setting
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, load_model, read_config
 from fp4rl.models.naming import projection_names
@@ -35,11 +35,11 @@ class MismatchConfig(ProbeSettings):
     def __post_init__(self) -> None:
         ProbeSettings.__post_init__(self)
         require_at_least(self, 0, "sensitive")
-        require(
-            not self.exact, "exact", self.exact, "be false: the table has rows with and without exact mode"
+        require_setting(
+            self, "exact", not self.exact, "be false: the table has rows with and without exact mode"
         )
-        require(self.kv_cache is None, "kv_cache", self.kv_cache, "be left out: the table has rows for both")
-        require(self.recipe != "bf16", "recipe", self.recipe, "be a quantized one, to compare with bf16")
+        require_setting(self, "kv_cache", self.kv_cache is None, "be left out: the table has rows for both")
+        require_setting(self, "recipe", self.recipe != "bf16", "be a quantized one, to compare with bf16")
 
 
 class Pairing(NamedTuple):
@@ -54,12 +54,8 @@ class Pairing(NamedTuple):
 def pairings(recipe: Recipe, has_experts: bool, can_be_exact: bool = True) -> list[Pairing]:
     """Ordered so that each model is loaded once."""
     bf16, name = get_recipe("bf16"), recipe.name
-    rows = [
-        Pairing("learner × sampler", bf16, bf16),
-        Pairing("learner × sampler", recipe, recipe),
-        Pairing("learner × sampler", recipe, bf16),
-        Pairing("learner × sampler", bf16, recipe),
-    ]
+    pairs = ((bf16, bf16), (recipe, recipe), (recipe, bf16), (bf16, recipe))
+    rows = [Pairing("learner × sampler", *pair) for pair in pairs]
     if has_experts:
         rows += [Pairing("routing replay", both, both, routing_replay=True) for both in (bf16, recipe)]
     ladder = [get_recipe(rung) for rung in ("nvfp4-w4a16", "nvfp4-w4a8", "nvfp4") if rung != name]
@@ -127,10 +123,8 @@ class Mismatch:
             responses = self._sampled(self.reference.recipe)
             states = self._reference_states if model is self.reference else head_inputs(model, responses)
             sums, counts = kl_sums(model, self._reference_states, states), list(map(len, responses))
-            self._kl[model.recipe.name] = {
-                "kl_from_bf16": sum(sums) / sum(counts),
-                "kl_from_bf16_interval": ratio_interval(sums, counts),
-            }
+            mean, interval = sum(sums) / sum(counts), ratio_interval(sums, counts)
+            self._kl[model.recipe.name] = {"kl_from_bf16": mean, "kl_from_bf16_interval": interval}
         return self._kl[model.recipe.name]
 
     def measure(self, pairing: Pairing) -> dict[str, Any]:
@@ -140,10 +134,8 @@ class Mismatch:
         model = self._model(learner, pairing.exact)
         scores = Learner(model, self.config.temperature, replay_routes=pairing.routing_replay).run(responses)
         counts = list(map(len, responses))
-        tokens = padded_tokens(
-            [row[:count] for row, count in zip(scores.logprobs.cpu().numpy(), counts, strict=True)],
-            [response.sampler_logprobs for response in responses],
-        )
+        scored = [row[:count] for row, count in zip(scores.logprobs.cpu().numpy(), counts, strict=True)]
+        tokens = padded_tokens(scored, [response.sampler_logprobs for response in responses])
         statistics = gap_statistics(tokens)
         row = pairing._asdict() | {"learner": learner.name, "sampler": sampler.name, "tokens": sum(counts)}
         row |= {name: statistics[name] for name in ("gap_mean_abs", "gap_max_abs", "gap_abs_p99", "kl_k3")}
@@ -158,11 +150,8 @@ class Mismatch:
         model = self._model(self.recipe.replace(kv_cache="bf16"), False)
         harm = layer_harm(self.reference, model, self._sampled(self.reference.recipe))
         chosen, layers = list(harm)[: self.config.sensitive], dict(model.quantized_layers())
-        overrides = {
-            part.removeprefix("model."): "bf16"
-            for name in chosen
-            for part in projection_names(name, layers[name])
-        }
+        parts = (part for name in chosen for part in projection_names(name, layers[name]))
+        overrides = {part.removeprefix("model."): "bf16" for part in parts}
         written = {"base": self.recipe.name, "overrides": overrides | dict(self.recipe.overrides)}
         kept = get_recipe(written)
         weights = {name: layers[name].weight.numel() for name in harm}

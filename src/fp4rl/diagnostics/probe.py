@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp4rl.errors import require, require_at_least, required
+from fp4rl.errors import require_at_least, require_setting, required
 from fp4rl.models import Tokenizer, find_model, prompt_room
 from fp4rl.models.settings import ModelSettings
 from fp4rl.sampler import Request, group_requests
@@ -36,7 +36,7 @@ class ProbeSettings(PromptSettings, ModelSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "prompts", "max_new_tokens")
         require_at_least(self, 0, "seed")
-        require(0 < self.temperature < float("inf"), "temperature", self.temperature, "be above 0")
+        require_setting(self, "temperature", 0 < self.temperature < float("inf"), "be above 0")
 
     def probe(self, notify: Callable[[str], None]) -> Probe:
         model = required("model", self.model)

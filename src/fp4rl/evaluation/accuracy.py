@@ -1,19 +1,43 @@
-"""Sampling answers to problems and grading them."""
+"""Sampling and grading answers, with pass@k and 95% intervals."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.evaluation.estimates import pass_at, wilson_interval
 from fp4rl.models import Tokenizer
 from fp4rl.runs import Response
 from fp4rl.sampler import Generator, Sampling, group_requests
 from fp4rl.tasks import Grade, Prompt
 from fp4rl.tasks.rewards import Attempt, grade_attempt
 
+_Z = 1.959964
 # No training step has this number, so evaluation never shares a random stream with one.
 _EVALUATION_STEP = -1
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a right one."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def wilson_interval(share: float, count: int) -> list[float]:
+    """It stays wide at 0 and 1, and is cautious for scores that are themselves means."""
+    pull = _Z**2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    reach = _Z * math.sqrt(share * (1 - share) / count + pull / (4 * count)) / (1 + pull)
+    return [centre - reach if share > 0 else 0.0, centre + reach if share < 1 else 1.0]
+
+
+def mean_with_interval(
+    values: Sequence[float], intervals: Sequence[Sequence[float]]
+) -> tuple[float, list[float]]:
+    """For independent estimates, each side's distances add in squares."""
+    mean = sum(values) / len(values)
+    distances = [[bounds[side] - v for v, bounds in zip(values, intervals, strict=True)] for side in (0, 1)]
+    below, above = (math.hypot(*side) / len(values) for side in distances)
+    return mean, [max(mean - below, 0.0), min(mean + above, 1.0)]
 
 
 def attempts_of(

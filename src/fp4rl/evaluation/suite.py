@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fp4rl.errors import UsageError, require, require_at_least, required
-from fp4rl.evaluation.accuracy import Evaluation, evaluate
-from fp4rl.evaluation.estimates import mean_with_interval
+from fp4rl.errors import UsageError, require_at_least, require_setting, required
+from fp4rl.evaluation.accuracy import Evaluation, evaluate, mean_with_interval
 from fp4rl.models import Tokenizer, find_model, load_model, prompt_room
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.settings import ModelSettings
@@ -44,8 +43,8 @@ class EvalConfig(PromptSettings, ModelSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "samples", "max_problems", "max_batch")
         require_at_least(self, 0, "seed")
-        require(len(set(self.data)) == len(self.data), "data", self.data, "name each set once")
-        require(self.temperature > 0 or self.samples == 1, "samples", self.samples, "be 1 at temperature 0")
+        require_setting(self, "data", len(set(self.data)) == len(self.data), "name each set once")
+        require_setting(self, "samples", self.temperature > 0 or self.samples == 1, "be 1 at temperature 0")
         self.sampling()
 
     def check_recipe(self, field: str, name: str) -> None:
@@ -85,12 +84,8 @@ class Suite:
     def run(self, progress: Callable[[int], None] | None = None) -> Iterator[tuple[str, Evaluation]]:
         config = self.config
         sampler = Sampler(self.model, min(config.max_batch, self.responses))
-        settings = (
-            config.sampling(self.tokenizer.stop_ids),
-            config.samples,
-            config.seed,
-            config.grader == "dapo",
-        )
+        sampling = config.sampling(self.tokenizer.stop_ids)
+        settings = (sampling, config.samples, config.seed, config.grader == "dapo")
         # All sets at once, so that the batch stays full while one set's last responses end.
         everything = [prompt for prompts in self.prompts.values() for prompt in prompts]
         whole, start = evaluate(sampler, self.tokenizer, everything, *settings, progress), 0

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from fp4rl.errors import require, required
+from fp4rl.errors import require_setting, required
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.trace import Labeller, split_trace
 from fp4rl.models import load_model
@@ -47,7 +47,7 @@ class ProfileConfig(TrainConfig):
         if self.against != "none":
             dataclasses.replace(self, recipe=self.against, against="none", exact=False)
         for field in ("out", "resume", "resample_rounds", "kl_weight"):
-            require(not getattr(self, field), field, getattr(self, field), "be left out of a profile")
+            require_setting(self, field, not getattr(self, field), "be left out of a profile")
 
 
 def _step(collector: Collector, step: int) -> dict[str, Any]:

@@ -82,14 +82,10 @@ def split_trace(events: Sequence[Event], is_quantized: bool) -> dict[str, dict[s
         (e for e in marks if re.fullmatch(r"fp4rl\.\w+", e["name"])), key=lambda event: event["ts"]
     )
     work = [event for event in spans if event.get("cat") in _DEVICE_EVENTS]
-    work = work or _outermost(
-        labels
-        + [event for event in spans if event.get("cat") == "cpu_op" and event["name"].startswith("aten::")]
-    )
-    starts, sums = (
-        [phase["ts"] for phase in phases],
-        {phase["name"]: defaultdict[str, float](int) for phase in phases},
-    )
+    operations = [e for e in spans if e.get("cat") == "cpu_op" and e["name"].startswith("aten::")]
+    work = work or _outermost(labels + operations)
+    starts = [phase["ts"] for phase in phases]
+    sums = {phase["name"]: defaultdict[str, float](int) for phase in phases}
 
     def add(event: Event, name: str, amount: float) -> None:
         phase = phases[max(bisect.bisect_right(starts, event["ts"]) - 1, 0)]

@@ -82,11 +82,8 @@ def _quantization_config(form: str, has_inputs: bool, ignored: list[str]) -> dic
         own = {"quant_algo": "NVFP4" if has_inputs else "W4A16_NVFP4", "group_size": BLOCK}
     else:
         own = {"format": "nvfp4-pack-quantized", "quantization_status": "compressed"}
-        weights = weights | {
-            "strategy": "tensor_group",
-            "symmetric": True,
-            "scale_dtype": "torch.float8_e4m3fn",
-        }
+        scales = {"strategy": "tensor_group", "symmetric": True, "scale_dtype": "torch.float8_e4m3fn"}
+        weights = weights | scales
         inputs = weights | {"dynamic": "local"}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs if has_inputs else None}
     return {"quant_method": form, **own, "ignore": ignored, "config_groups": {"group_0": group}}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp4rl.errors import UsageError, require_choice
@@ -43,6 +44,15 @@ def times_block_scales(elements: Tensor, scales: Tensor) -> Tensor:
 def scale_bytes(scales: Tensor) -> Tensor:
     """FP32 block scales as E4M3. A NaN's sign differs between devices, so it is cleared."""
     return (scales.to(E4M3).view(torch.uint8) & 0x7F).view(E4M3)
+
+
+def swizzle_scales(scales: Tensor) -> Tensor:
+    """One-byte scales [R, C], zero-padded to 128 rows by 4 columns, as a flat run of 512-byte tiles."""
+    rows, columns = scales.shape
+    padded = F.pad(scales.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
+    # A tile's row r goes to place r % 32, beside the three other rows that share that place.
+    tiles = padded.view(padded.shape[0] // 128, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
+    return tiles.flatten().view(scales.dtype)
 
 
 def encode_nvfp4(
@@ -91,12 +101,9 @@ def quantize_nvfp4(
     amax = outer_amax(x, outer) if amax is None else _checked_amax(amax, x, outer)
     *leading, width = x.shape
     elements, block_scales = encode_nvfp4(x.reshape(-1, width), amax.flatten(), block, scales, seed)
-    return NVFP4Tensor(
-        codes=pack_e2m1(elements).view(*leading, width // 2),
-        scales=scale_bytes(block_scales).view(*leading, width // BLOCK),
-        amax=amax,
-        peak=SCALE_RULES[scales].peak,
-    )
+    codes = pack_e2m1(elements).view(*leading, width // 2)
+    stored_scales = scale_bytes(block_scales).view(*leading, width // BLOCK)
+    return NVFP4Tensor(codes, stored_scales, amax, SCALE_RULES[scales].peak)
 
 
 def _checked_amax(amax: Tensor, x: Tensor, outer: Outer) -> Tensor:

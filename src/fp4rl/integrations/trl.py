@@ -26,6 +26,14 @@ except ImportError as error:
 _REDUCTIONS: dict[str, Reduction] = {"grpo": "response", "dapo": "token"}
 _CUT = "a cut or altered distribution would look like a gap"
 _OWN_LOSS = "it belongs to TRL's own loss, which the correction replaces"
+_HARMLESS_GENERATION_KEYS = (
+    "eos_token_id",
+    "pad_token_id",
+    "stop",
+    "stop_strings",
+    "seed",
+    "disable_compile",
+)
 _NEUTRAL = {
     **{
         name: (value, _CUT)
@@ -45,14 +53,7 @@ def _loss_settings(args: Any, correction: Correction) -> LossSettings:
         value = getattr(args, name, None)
         require(not value or value == neutral, name, value, f"be {neutral!r}: {reason}")
     for name in args.generation_kwargs or ():
-        is_harmless = name in (
-            "eos_token_id",
-            "pad_token_id",
-            "stop",
-            "stop_strings",
-            "seed",
-            "disable_compile",
-        )
+        is_harmless = name in _HARMLESS_GENERATION_KEYS
         require(is_harmless, "a key of generation_kwargs", name, f"be left out: {_CUT}")
     require_choice("loss_type", args.loss_type, _REDUCTIONS)
     require(correction != "score-centering", "correction", correction, "be another: TRL keeps no top tokens")
@@ -129,21 +130,12 @@ class GRPOTrainer(trl.GRPOTrainer):
             torch.cat([inputs[f"prompt_{k}"], inputs[f"completion_{k}"]], dim=1) for k in ("ids", "mask")
         )
         require("pixel_values" not in inputs, "the batch", "images", "be text alone")
+        length = inputs["completion_ids"].size(1)
         logprobs, entropies, balancing = self._get_per_token_logps_and_entropies(
-            model,
-            ids,
-            mask,
-            inputs["completion_ids"].size(1),
-            compute_entropy=True,
-            compute_aux_loss=self.aux_loss_enabled,
+            model, ids, mask, length, compute_entropy=True, compute_aux_loss=self.aux_loss_enabled
         )
-        tokens = Tokens.of(
-            logprobs,
-            inputs["sampling_per_token_logps"],
-            inputs["advantages"],
-            _mask(inputs),
-            inputs.get("old_per_token_logps"),
-        )
+        sampled, old = inputs["sampling_per_token_logps"], inputs.get("old_per_token_logps")
+        tokens = Tokens.of(logprobs, sampled, inputs["advantages"], _mask(inputs), old)
         tokens.require_finite()
         totals, mode = self._update_totals(inputs), "train" if self.model.training else "eval"
         loss = policy_loss(tokens, self.loss_settings, totals)

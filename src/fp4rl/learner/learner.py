@@ -161,12 +161,10 @@ class Learner:
             rows, chunk.targets, self.model.effective_temperature(self.temperature)
         )
         size = len(chunk.indices) * chunk.longest
-        logprobs, entropy = (
-            values.new_zeros(size, *values.shape[1:])
-            .index_copy(0, chunk.places, values[: len(chunk.places)])
-            .unflatten(0, (-1, chunk.longest))
-            for values in flat
+        placed = (
+            v.new_zeros(size, *v.shape[1:]).index_copy(0, chunk.places, v[: len(chunk.places)]) for v in flat
         )
+        logprobs, entropy = (values.unflatten(0, (-1, chunk.longest)) for values in placed)
         scores.logprobs[chunk.indices, : chunk.longest] = (
             logprobs if logprobs.dim() == 2 else logprobs[..., 0]
         ).detach()

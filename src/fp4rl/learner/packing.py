@@ -138,9 +138,5 @@ def build_micro_batch(
     placed = zip(itertools.chain(*families), layout.continuations, strict=True)
     chunks = [_chunk(responses, run, row_multiple, device) for run in _runs_within(placed, chunk_tokens)]
     routes = _routes(members, padding)
-    return MicroBatch(
-        layout,
-        to_device(torch.from_numpy(inputs), device),
-        chunks,
-        None if routes is None else to_device(routes, device),
-    )
+    routes = None if routes is None else to_device(routes, device)
+    return MicroBatch(layout, to_device(torch.from_numpy(inputs), device), chunks, routes)

@@ -50,17 +50,11 @@ def split_parameters(
 
 
 def refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
-    used = {
-        piece.name
-        for name, parameter in model.named_parameters()
-        for piece in pieces(model.config, name, parameter.shape, reader.files)
-    }
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    used = {piece.name for name in shapes for piece in pieces(model.config, name, shapes[name], reader.files)}
     # Some checkpoints repeat a tied head, and old ones store the rotary frequencies.
-    unused = [
-        name
-        for name in reader.files
-        if name not in used and not name.endswith(("lm_head.weight", "inv_freq"))
-    ]
+    harmless = ("lm_head.weight", "inv_freq")
+    unused = [name for name in reader.files if name not in used and not name.endswith(harmless)]
     if unused:
         raise UsageError(
             f"{reader.folder} holds {len(unused)} tensors that a {model.config.model_type} model with its "
@@ -95,12 +89,8 @@ def stored_recipe(folder: Path) -> Recipe | None:
         return None
     stored = read_json(folder / _RECIPE_FILE)
     version = stored.get("format_version")
-    require(
-        version == _RECIPE_VERSION,
-        f"the format_version of {folder / _RECIPE_FILE}",
-        version,
-        "be 1. Upgrade fp4rl",
-    )
+    field = f"the format_version of {folder / _RECIPE_FILE}"
+    require(version == _RECIPE_VERSION, field, version, "be 1. Upgrade fp4rl")
     return get_recipe(stored.get("recipe", ""))
 
 
@@ -168,8 +158,6 @@ def save_model(
         folder, split_parameters(model.config, model.named_parameters() if masters is None else masters)
     )
     write_config(folder, model.config, dtype="float32")
-    write_json(
-        folder / _RECIPE_FILE,
-        {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe or model.recipe)},
-    )
+    stored = {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe or model.recipe)}
+    write_json(folder / _RECIPE_FILE, stored)
     tokenizer.save(folder)

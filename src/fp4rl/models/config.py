@@ -132,12 +132,8 @@ def _setting(source: Mapping[str, Any], key: str, default: Any) -> Any:
 def _size(source: Mapping[str, Any], key: str, default: int | None = None) -> int:
     value: int = _setting(source, key, default)
     most = _MOST_LAYERS if key == "num_hidden_layers" else _MOST_SIZE
-    require(
-        type(value) is int and 0 < value <= most,
-        f"the model's {key}",
-        value,
-        f"be a positive integer up to {most}",
-    )
+    is_size = type(value) is int and 0 < value <= most
+    require(is_size, f"the model's {key}", value, f"be a positive integer up to {most}")
     return value
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Literal, Self, cast
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -208,7 +208,7 @@ class Decoder(torch.nn.Module):
                 update, stream = checkpoint(layer, update, stream, rotation, step, use_reentrant=False)
             else:
                 update, stream = layer(update, stream, rotation, step)
-        return cast(Tensor, self.norm(update, stream, InputForm(BF16, False, True), self.backend)[0].handle)
+        return self.norm(update, stream, InputForm(BF16, False, True), self.backend)[0].handle
 
     def effective_temperature(self, temperature: float) -> float:
         """What the head's raw logits are divided by."""

@@ -73,10 +73,6 @@ def read_config(folder: Path) -> ModelConfig:
 def prompt_room(folder: Path, max_new_tokens: int) -> int:
     """The most tokens that a prompt may have."""
     positions = read_config(folder).max_positions
-    require(
-        max_new_tokens < positions,
-        "max_new_tokens",
-        max_new_tokens,
-        f"be below the model's {positions} positions",
-    )
+    rule = f"be below the model's {positions} positions"
+    require(max_new_tokens < positions, "max_new_tokens", max_new_tokens, rule)
     return positions - max_new_tokens

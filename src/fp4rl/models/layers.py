@@ -1,7 +1,7 @@
 """The decoder's blocks. Submodules carry transformers' names, except that q/k/v and gate/up are fused."""
 
 from dataclasses import dataclass, field
-from typing import Literal, cast
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -85,7 +85,7 @@ class Attention(torch.nn.Module):
             assert cache is not None
             self.rotary(rotated := self.backend.rotate(qkv, self.heads, rotation, write))
             attended = self.backend.attend_cached(rotated, cache, self.index, step.batch).flatten(1)
-        return cast(Tensor, self.o_proj(attended, quantized=self.o_proj.quantize_input(attended).quantized))
+        return self.o_proj(attended, quantized=self.o_proj.quantize_input(attended).quantized)
 
 
 class DenseMLP(torch.nn.Module):
@@ -103,7 +103,7 @@ class DenseMLP(torch.nn.Module):
         gated = self.gate_up_proj.feed(
             lambda gate_up: swiglu(gate_up, form, backend), x, step.recompute == "mlp"
         )
-        return cast(Tensor, self.down_proj(gated.handle, quantized=gated.quantized))
+        return self.down_proj(gated.handle, quantized=gated.quantized)
 
 
 class ExpertMLP(torch.nn.Module):

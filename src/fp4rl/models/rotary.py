@@ -23,14 +23,11 @@ def _frequencies(config: ModelConfig) -> Tensor:
     kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(
         0, 1
     )
-    blended: Tensor = kept * frequencies + (1 - kept) * frequencies / rope["factor"]
-    return blended
+    return kept * frequencies + (1 - kept) * frequencies / rope["factor"]
 
 
 def rotary_tables(config: ModelConfig, device: torch.device) -> tuple[Tensor, Tensor]:
     """FP32 cos and sin, [max_positions, head_dim / 2]."""
-    angles = torch.outer(
-        torch.arange(max(config.max_positions, _PADDING_ROWS), dtype=torch.float32, device="cpu"),
-        _frequencies(config),
-    )
+    positions = torch.arange(max(config.max_positions, _PADDING_ROWS), dtype=torch.float32, device="cpu")
+    angles = torch.outer(positions, _frequencies(config))
     return angles.cos().to(device), angles.sin().to(device)

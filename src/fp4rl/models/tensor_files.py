@@ -103,7 +103,5 @@ def write_tensors(
         path = (folder / f"{stem}-{index}.partial").rename(folder / f"{stem}{numbering}.safetensors")
         weight_map.update(dict.fromkeys(names, path.name))
     if len(shards) > 1:
-        write_json(
-            folder / f"{stem}.safetensors.index.json",
-            {"metadata": {"total_size": total}, "weight_map": weight_map},
-        )
+        listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_json(folder / f"{stem}.safetensors.index.json", listing)

@@ -95,9 +95,5 @@ class Tokenizer:
     def decode(self, sequences: Sequence[Sequence[int]], special_tokens: bool = False) -> list[str]:
         if not special_tokens:
             sequences = [ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids for ids in sequences]
-        return [
-            self.inner.decode(
-                list(ids), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
-            )
-            for ids in sequences
-        ]
+        options = {"skip_special_tokens": not special_tokens, "clean_up_tokenization_spaces": False}
+        return [self.inner.decode(list(ids), **options) for ids in sequences]

@@ -1,7 +1,7 @@
 """Causal attention from a fused q/k/v projection, over packed sequences."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 from torch.autograd import Function
@@ -19,7 +19,7 @@ class _Attention(Function):
         show(rotated := backend.rotate(qkv, heads, rotation, write))
         out, saved = backend.attend(rotated, heads, layout)
         ctx.save_for_backward(qkv, *saved)
-        return cast(Tensor, out)
+        return out
 
     @staticmethod
     @once_differentiable

@@ -44,11 +44,8 @@ def _recipe(key: str) -> Recipe:
 def _operands(
     x: Tensor, weight: Tensor, amax: Tensor | None, counts: Tensor | None, key: str, backend: str
 ) -> tuple[Plan, Quantized, Quantized]:
-    plan = Plan(
-        _recipe(key),
-        layer_backend(cast(BackendName, backend), x.device),
-        None if counts is None else Dispatch(counts),
-    )
+    dispatch = None if counts is None else Dispatch(counts)
+    plan = Plan(_recipe(key), layer_backend(cast(BackendName, backend), x.device), dispatch)
     quantize = plan.backend.quantize
     return plan, quantize(x, plan.recipe.activation), quantize(weight, plan.recipe.weight, amax=amax)
 

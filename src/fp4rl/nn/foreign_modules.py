@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +24,7 @@ class BorrowedWeight(QuantizedLayer):
 
     @property
     def parameter(self) -> Tensor:
-        parameter: Tensor = getattr(self._owner[0], self.attribute)
-        return parameter
+        return getattr(self._owner[0], self.attribute)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -60,7 +59,7 @@ def _fused_experts(
 
 
 def _sorted_experts(layer: BorrowedWeight, inputs: Tensor, expert_size: Sequence[int]) -> Tensor:
-    return cast(Tensor, layer(inputs, torch.as_tensor(expert_size, dtype=torch.int32, device=inputs.device)))
+    return layer(inputs, torch.as_tensor(expert_size, dtype=torch.int32, device=inputs.device))
 
 
 def _transposed_linear(layer: BorrowedWeight, x: Tensor) -> Tensor:
@@ -78,11 +77,8 @@ def _is_swiglu_experts(module: Any) -> bool:
     # Some models interleave or clamp the halves, so the gate is judged by what it computes.
     probe = torch.linspace(-20, 20, 2 * hidden, device="cpu")[None]
     gate, up = probe.chunk(2, dim=-1)
-    gated = (
-        module._apply_gate(probe)
-        if hasattr(module, "_apply_gate")
-        else getattr(module, "act_fn", torch.neg)(gate) * up
-    )
+    activation = getattr(module, "act_fn", torch.neg)
+    gated = module._apply_gate(probe) if hasattr(module, "_apply_gate") else activation(gate) * up
     return bool(torch.allclose(gated, torch.nn.functional.silu(gate) * up))
 
 

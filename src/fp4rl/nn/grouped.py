@@ -56,12 +56,8 @@ class GroupedLinear(QuantizedLayer):
         if counts.is_cuda or torch.compiler.is_compiling():
             torch._assert_async(sound, "counts must not be negative and must add up to the rows of x")
         else:
-            require(
-                bool(sound),
-                "counts",
-                counts.tolist(),
-                f"not be negative and add up to the {tokens} rows of x",
-            )
+            rule = f"not be negative and add up to the {tokens} rows of x"
+            require(bool(sound), "counts", counts.tolist(), rule)
         return counts.contiguous()
 
     def extra_repr(self) -> str:

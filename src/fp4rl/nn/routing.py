@@ -65,5 +65,4 @@ def run_experts(
     dispatch = backend.dispatch(choices, len(gate_up.weight))
     hidden = swiglu(gate_up(x.handle, dispatch, quantized=x.quantized), down.input_form(device), backend)
     rows = down(hidden.handle, Dispatch(dispatch.counts), quantized=hidden.quantized)
-    result: Tensor = _Combine.apply(rows, gates, dispatch.places, backend)
-    return result
+    return _Combine.apply(rows, gates, dispatch.places, backend)

@@ -1,7 +1,7 @@
 """The embedding and the head, which stay in BF16, and log-probs that never hold all logits at once."""
 
 import functools
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,14 +36,14 @@ class Vocabulary(QuantizedLayer):
         """Token ids give their embeddings, and hidden states their BF16 logits."""
         if input.is_floating_point():
             return super().forward(input, dtype=torch.bfloat16, **options)
-        return cast(Tensor, _Embed.apply(self.weight, input, self.quantized_weight().expanded))
+        return _Embed.apply(self.weight, input, self.quantized_weight().expanded)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return cast(Tensor, self(tokens))
+        return self(tokens)
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        return cast(Tensor, self(hidden, quantized=Quantized(hidden)))
+        return self(hidden, quantized=Quantized(hidden))
 
     def logprobs(
         self, hidden: Tensor, tokens: Tensor, temperature: float, chunk_tokens: int | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -131,7 +131,7 @@ class QuantizedLayer(torch.nn.Module):
             return consumer(self(rows, quantized=quantized))
         if self.has_forward_hooks:
             # This repeats the consumer too, but gives a hook the same random numbers.
-            return cast(Result, checkpoint(self.feed, consumer, x, False, use_reentrant=False))
+            return checkpoint(self.feed, consumer, x, False, use_reentrant=False)
         output = self(rows, quantized=quantized)
         with saved_tensors_hooks(lambda _: None, lambda _: self(rows, quantized=quantized)):
             return consumer(output)
@@ -155,7 +155,7 @@ class QuantizedLayer(torch.nn.Module):
         store = self.store
         if torch.compiler.is_compiling() and store.buffers is None and isinstance(store.backend_choice, str):
             setting = (store.shared_amax(), counts, self._recipe_key, store.backend_choice)
-            return cast(Tensor, compiled_product(rows, self.weight, getattr(self, "bias", None), *setting))
+            return compiled_product(rows, self.weight, getattr(self, "bias", None), *setting)
         return self._multiply_eagerly(rows, counts, source)
 
     @outside_graphs

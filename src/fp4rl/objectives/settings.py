@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from fp4rl.errors import require, require_at_least, require_choice
+from fp4rl.errors import require_at_least, require_choice, require_setting
 
 Correction = Literal[
     "triage", "tis", "none", "icepop", "sequence-mask", "score-centering", "sequence-tis", "geometric-tis"
@@ -45,17 +45,14 @@ class LossSettings:
     def __post_init__(self) -> None:
         require_choice("correction", self.correction, get_args(Correction))
         require_choice("reduction", self.reduction, get_args(Reduction))
-        require(0 <= self.clip_low <= 1, "clip_low", self.clip_low, "be from 0 to 1")
+        require_setting(self, "clip_low", 0 <= self.clip_low <= 1, "be from 0 to 1")
         require_at_least(
             self, 0, "clip_high", "repair_weight", "calibrate_gate", "mask_threshold", "kl_weight"
         )
         require_at_least(self, 1, "tis_cap", "icepop_high", "centering_tokens")
-        require(0 <= self.icepop_low <= 1, "icepop_low", self.icepop_low, "be from 0 to 1")
+        require_setting(self, "icepop_low", 0 <= self.icepop_low <= 1, "be from 0 to 1")
         require_choice("centering_weight", self.centering_weight, get_args(TokenWeight))
         has_gate = self.correction == "triage" and self.gate
-        require(
-            has_gate or not self.calibrate_gate,
-            "calibrate_gate",
-            self.calibrate_gate,
-            "come with TRIAGE's gate",
+        require_setting(
+            self, "calibrate_gate", has_gate or not self.calibrate_gate, "come with TRIAGE's gate"
         )

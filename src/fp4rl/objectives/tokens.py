@@ -51,10 +51,8 @@ class Tokens:
             if tensor.shape != wanted:
                 raise UsageError(f"{name} has shape {tuple(tensor.shape)}, but must have {tuple(wanted)}.")
         dtype, mask = torch.promote_types(logprobs.dtype, torch.float32), mask.bool()
-        live, sampled, old = (
-            torch.where(mask, t.to(dtype), 0)
-            for t in (logprobs, sampler_logprobs.detach(), old_logprobs.detach())
-        )
+        sides = (logprobs, sampler_logprobs.detach(), old_logprobs.detach())
+        live, sampled, old = (torch.where(mask, side.to(dtype), 0) for side in sides)
         return cls(live, sampled, old, advantages.detach().to(dtype)[:, None], mask)
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args, get_type_hints
 
-from fp4rl.errors import UsageError, require, require_choice
+from fp4rl.errors import UsageError, require, require_choice, require_setting
 from fp4rl.formats.elements import E4M3_MAX
 from fp4rl.formats.mxfp8 import MX_BLOCK
 from fp4rl.formats.nvfp4 import Block
@@ -34,7 +34,7 @@ class Operand:
     def __post_init__(self) -> None:
         for field, choices in _CHOICES.items():
             require_choice(field, getattr(self, field), choices)
-        require(isinstance(self.hadamard, bool), "hadamard", self.hadamard, "be true or false")
+        require_setting(self, "hadamard", isinstance(self.hadamard, bool), "be true or false")
         for field in ("block", "scales", "rounding"):
             value, default = getattr(self, field), getattr(Operand, field)
             holds = self.format == "nvfp4" or value == default
@@ -42,7 +42,7 @@ class Operand:
         if self.block == "16x16" and self.outer == "row":
             raise UsageError("outer is 'row', but a 16x16 block spans rows. Use outer='tensor'.")
         if self.source == "reused":
-            require(self.format == "fp8", "format", self.format, "be 'fp8' when source is 'reused'")
+            require_setting(self, "format", self.format == "fp8", "be 'fp8' when source is 'reused'")
 
     @property
     def has_outer_scale(self) -> bool:

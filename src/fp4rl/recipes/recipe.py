@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from fp4rl.errors import UsageError, require, require_choice
+from fp4rl.errors import UsageError, require, require_choice, require_setting
 from fp4rl.recipes.operand import BF16, Operand
 
 CacheFormat = Literal["bf16", "fp8"]
@@ -40,12 +40,12 @@ class Recipe:
     description: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        require(isinstance(self.name, str) and bool(self.name), "name", self.name, "be a non-empty string")
+        require_setting(self, "name", isinstance(self.name, str) and bool(self.name), "be a non-empty string")
         require_choice("kv_cache", self.kv_cache, get_args(CacheFormat))
         for field in ("bf16_first", "bf16_last"):
             count = getattr(self, field)
             require(type(count) is int and count >= 0, field, count, "be a whole number of layers")
-        require(type(self.bf16_attention) is bool, "bf16_attention", self.bf16_attention, "be true or false")
+        require_setting(self, "bf16_attention", type(self.bf16_attention) is bool, "be true or false")
         for field in OPERAND_FIELDS:
             self._check_operand(field, getattr(self, field))
         if self.wgrad_gradient.hadamard != self.wgrad_activation.hadamard:

@@ -95,10 +95,8 @@ class RunFolder:
         return dict(config)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        write_atomically(
-            self.path / "config.json",
-            json.dumps({"format_version": FORMAT_VERSION, **config}, indent=2) + "\n",
-        )
+        text = json.dumps({"format_version": FORMAT_VERSION, **config}, indent=2)
+        write_atomically(self.path / "config.json", text + "\n")
 
     def append(self, log: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / log).open("a", encoding="utf-8") as file:

@@ -121,11 +121,8 @@ class DecodingRunner:
             target.copy_(torch.from_numpy(padded))
 
         upload(self._starts, np.stack([burst.tokens, burst.prefix_lengths]), 1)
-        upload(
-            self._plan[:steps],
-            np.stack([burst.positions, burst.slots, burst.uniforms.view(np.int64)], axis=1),
-            2,
-        )
+        plan = np.stack([burst.positions, burst.slots, burst.uniforms.view(np.int64)], axis=1)
+        upload(self._plan[:steps], plan, 2)
         upload(self._page_table[:batch, : burst.page_table.shape[1]], burst.page_table, 0)
         self._cursor.zero_()
 
@@ -135,11 +132,8 @@ class DecodingRunner:
         step = Pass(DecodeBatch(self._page_table[:batch], prefix_lengths, positions), self.cache, slots)
         logits = self.model.head.logits(self.model(tokens, step))
         temperatures, top_p, rule = self._settings[:, :batch]
-        temperature, backend, uniforms = (
-            single or temperatures,
-            self.model.backend,
-            uniform_bits.view(torch.float64),
-        )
+        temperature, backend = single or temperatures, self.model.backend
+        uniforms = uniform_bits.view(torch.float64)
         chosen, logprobs = choose_tokens(backend, logits, uniforms, (temperature, top_p, rule), rules)
         results = {"tokens": chosen, "logprobs": logprobs}
         if "routes" in self._outputs:
@@ -147,10 +141,8 @@ class DecodingRunner:
         if self._top_tokens:
             ids = logits.topk(self._top_tokens).indices
             normalizer = backend.score(logits, chosen, temperature).log_normalizer
-            results |= {
-                "top_ids": ids.int(),
-                "top_logprobs": logprobs_at(logits, ids, normalizer, temperature),
-            }
+            results["top_ids"] = ids.int()
+            results["top_logprobs"] = logprobs_at(logits, ids, normalizer, temperature)
         for name, result in results.items():
             self._outputs[name][:, :batch].index_copy_(0, self._cursor, result[None])
         tokens.copy_(chosen)

@@ -114,17 +114,11 @@ class Sampler:
         rule = f"be from 1 to {room}: the model's {config.max_positions} positions less max_new_tokens"
         require(0 < len(prompt) <= room, "a prompt's length", len(prompt), rule)
         for token in (min(prompt), max(prompt)):
-            require(
-                0 <= token < config.vocabulary,
-                "a prompt's token",
-                token,
-                f"be an id below {config.vocabulary}",
-            )
+            rule = f"be an id below {config.vocabulary}"
+            require(0 <= token < config.vocabulary, "a prompt's token", token, rule)
         require(0 <= request.stream < 2**64, "a request's stream", request.stream, "be from 0 to 2^64 - 1")
-        needed, usable = (
-            pages_for(len(prompt) - 1) + pages_for(sampling.max_new_tokens),
-            self._affordable_pages - 1,
-        )
+        needed = pages_for(len(prompt) - 1) + pages_for(sampling.max_new_tokens)
+        usable = self._affordable_pages - 1
         if needed > usable:
             source = "free memory" if self.cache_tokens is None else "cache_tokens"
             fix = (

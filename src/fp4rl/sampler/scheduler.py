@@ -70,12 +70,10 @@ class Draft:
         return self.finished or self.generated == self.sampling.max_new_tokens
 
     def response(self, weight_version: int) -> Response:
-        parts: dict[str, Any] = {
-            name: np.concatenate([outputs[name][:, column] for outputs, column in self._bursts])[
-                : self.generated
-            ]
-            for name in self._bursts[0][0]
+        columns = {
+            name: [out[name][:, column] for out, column in self._bursts] for name in self._bursts[0][0]
         }
+        parts: dict[str, Any] = {name: np.concatenate(columns[name])[: self.generated] for name in columns}
         if self.prefix.routes is not None:
             parts["routes"] = np.concatenate([self.prefix.routes, parts["routes"]])
         tokens, logprobs = np.array(self.inputs[1:], np.int64), parts.pop("logprobs")

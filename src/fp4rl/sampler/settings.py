@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fp4rl.errors import require, require_at_least
+from fp4rl.errors import require_at_least, require_setting
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
@@ -27,7 +27,7 @@ class Sampling:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_new_tokens")
         require_at_least(self, 0, "temperature", "top_k")
-        require(0 < self.top_p <= 1, "top_p", self.top_p, "be above 0 and at most 1")
+        require_setting(self, "top_p", 0 < self.top_p <= 1, "be above 0 and at most 1")
 
 
 class Request(NamedTuple):

@@ -26,14 +26,10 @@ def arithmetic_problems(name: str) -> list[Problem]:
     assert found is not None
     operands = range(int(found[1] or 10), int(found[2] or 49) + 1)
     require(0 < len(operands) <= _MOST_OPERANDS, "data", name, f"have from 1 to {_MOST_OPERANDS} operands")
+    sums = [(a, b, str(a + b)) for a in operands for b in operands if _is_held_out(a, b) == bool(found[3])]
     return [
         Problem(
-            [{"role": "user", "content": f"What is {a} + {b}?"}],
-            str(a + b),
-            str(a + b),
-            answer_is_last_number=True,
+            [{"role": "user", "content": f"What is {a} + {b}?"}], total, total, answer_is_last_number=True
         )
-        for a in operands
-        for b in operands
-        if _is_held_out(a, b) == bool(found[3])
+        for a, b, total in sums
     ]

@@ -24,11 +24,8 @@ def _squeezed(text: str) -> str:
 
 def _as_latex(text: str) -> str:
     """math-verify reads 4.5e33 as 4.5 times Euler's number times 33."""
-    return re.sub(
-        r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([+-]?\d+)(?![\w.])",
-        r"\1\\times10^{\2}",
-        text.replace("$", " ").replace("\\ ", " "),
-    )
+    text = text.replace("$", " ").replace("\\ ", " ")
+    return re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([+-]?\d+)(?![\w.])", r"\1\\times10^{\2}", text)
 
 
 def _compare(answer: str, label: str, time_limit: float) -> Verdict:

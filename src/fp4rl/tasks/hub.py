@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp4rl.errors import UsageError, require
+from fp4rl.errors import UsageError
 from fp4rl.tasks.files import Row
 
 _NAME = re.compile(r"(?:hub:)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?(?:@([\w.-]+))?")
@@ -19,9 +19,8 @@ def is_hub_name(source: str) -> bool:
 
 
 def hub_rows(source: str) -> Iterator[Row]:
-    found = _NAME.fullmatch(source)
-    require(found is not None, "data", source, "have the form hub:OWNER/NAME[:CONFIG][@SPLIT]")
-    assert found is not None
+    if not (found := _NAME.fullmatch(source)):
+        raise UsageError(f"data is {source!r}, but must have the form hub:OWNER/NAME[:CONFIG][@SPLIT].")
     repository, config, split = found.groups()
     try:
         import datasets

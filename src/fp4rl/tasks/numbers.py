@@ -35,10 +35,8 @@ def parse_number(answer: str) -> Fraction | None:
     if found := _SCIENTIFIC.fullmatch(text):
         return _exact(found[1]) * Fraction(10) ** int(found[2] or found[3] or found[4] or 0)
     if found := _FRACTION.fullmatch(text):
-        top, bottom = (
-            _exact(found[2] or found[3]) * (-1 if found[1] == "-" else 1),
-            _exact(found[4] or found[5]),
-        )
+        top = _exact(found[2] or found[3]) * (-1 if found[1] == "-" else 1)
+        bottom = _exact(found[4] or found[5])
     elif found := _SLASHED.fullmatch(text):
         top, bottom = _exact(found[1]), _exact(found[2])
     else:

@@ -66,19 +66,11 @@ class PromptSettings:
         instruction = self.instruction
         if instruction is None and for_math and not problem.answer_is_last_number:
             named = any(_NAMES_A_FORMAT.search(message["content"]) for message in problem.messages)
-            instruction = (
-                ""
-                if named
-                else _HASHES_INSTRUCTION
-                if "####" in (problem.solution or "")
-                else _BOX_INSTRUCTION
-            )
+            usual = _HASHES_INSTRUCTION if "####" in (problem.solution or "") else _BOX_INSTRUCTION
+            instruction = "" if named else usual
         *earlier, last = problem.messages
-        return (
-            [*earlier, last | {"content": f"{last['content']}\n\n{instruction}"}]
-            if instruction
-            else problem.messages
-        )
+        told = last | {"content": f"{last['content']}\n\n{instruction}"}
+        return [*earlier, told] if instruction else problem.messages
 
 
 class Prompt(NamedTuple):
@@ -100,11 +92,7 @@ def load_prompts(
     encoded = tokenizer.encode_prompts(
         conversations, settings.chat_template, settings.parsed_template_options()
     )
-    prompts = [
-        Prompt(problem, ids)
-        for problem, ids in zip(data.problems, encoded, strict=True)
-        if 0 < len(ids) <= limit
-    ]
+    prompts = [prompt for prompt in map(Prompt, data.problems, encoded) if 0 < len(prompt.ids) <= limit]
     if not prompts:
         raise UsageError(
             f"all {len(encoded)} prompts are too long: the shortest has {min(map(len, encoded))} tokens and the limit "

@@ -72,10 +72,8 @@ def grade_attempt(attempt: Attempt, strict: bool = False) -> Grade:
 def math_reward(attempts: Sequence[Attempt], step: int, steps: int, strict: bool = False) -> Rewards:
     verdicts = [grade_attempt(attempt, strict).verdict for attempt in attempts]
     counts = Counter(verdicts)
-    metrics = {
-        "answer_missing_share": counts["missing"] / len(attempts),
-        "grader_timeouts": counts["timeout"],
-    }
+    missing = counts["missing"] / len(attempts)
+    metrics = {"answer_missing_share": missing, "grader_timeouts": counts["timeout"]}
     return Rewards([float(verdict == "correct") for verdict in verdicts], metrics, {})
 
 
@@ -83,11 +81,8 @@ def _failure(error: BaseException) -> str:
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")
     ]
-    where = (
-        f" at {frames[-1].filename}, line {frames[-1].lineno}"
-        if frames and frames[-1].filename != __file__
-        else ""
-    )
+    is_theirs = frames and frames[-1].filename != __file__
+    where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if is_theirs else ""
     return f"{type(error).__name__}{where}: {error}"
 
 
@@ -174,12 +169,8 @@ def load_reward(name: str) -> Reward:
     if name in GRADERS:
         return functools.partial(math_reward, strict=name == "dapo")
     location, _, attribute = name.rpartition(":")
-    require(
-        bool(location and attribute),
-        "reward",
-        name,
-        "be math, dapo, package.module:function or file.py:function",
-    )
+    rule = "be math, dapo, package.module:function or file.py:function"
+    require(bool(location and attribute), "reward", name, rule)
     try:
         module = _import(location)
     except Exception as error:

@@ -25,11 +25,8 @@ def _find_header(path: Path, is_prompt_column: Callable[[str], bool]) -> tuple[i
             if any(map(is_prompt_column, names)):
                 if sum(map(bool, names)) > 1:
                     return number, mark, names
-                lone = lone or (
-                    number,
-                    "\t" if len(names) == 1 and path.suffix.lower() == ".tsv" else mark,
-                    names,
-                )
+                is_tabbed = len(names) == 1 and path.suffix.lower() == ".tsv"
+                lone = lone or (number, "\t" if is_tabbed else mark, names)
     if lone is None and any(map(str.strip, lines)):
         first = next(filter(str.strip, lines)).strip()
         raise UsageError(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fp4rl.errors import UsageError, require, require_at_least
+from fp4rl.errors import UsageError, require_at_least, require_setting
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import ModelSettings
 from fp4rl.objectives import LossSettings
@@ -21,6 +21,7 @@ class _RunSettings:
     sampler_recipe: str | None = None
     """The sampler's recipe, if not the learner's. The gap is then not zero."""
     steps: int = 100
+    """Each is one rollout, its update and a sync."""
     prompts_per_step: int = 16
     group_size: int = 16
     """Responses for each prompt."""
@@ -96,26 +97,18 @@ class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings,
         require_at_least(self, 0, "seed", "resample_rounds", "eval_every", "eval_temperature", "save_every")
         require_at_least(self, 0, "layer_stats_every")
         require_at_least(self, 1, "rank_timeout")
-        require(self.seed < 2**63, "seed", self.seed, "be below 2^63")
-        require(self.reward_timeout > 0, "reward_timeout", self.reward_timeout, "be above 0")
-        require(
-            self.group_size >= 2, "group_size", self.group_size, "be at least 2: advantages compare responses"
+        require_setting(self, "seed", self.seed < 2**63, "be below 2^63")
+        require_setting(self, "reward_timeout", self.reward_timeout > 0, "be above 0")
+        require_setting(
+            self, "group_size", self.group_size >= 2, "be at least 2: advantages compare responses"
         )
         rule = f"be at most prompts_per_step ({self.prompts_per_step})"
-        require(
-            self.updates_per_rollout <= self.prompts_per_step,
-            "updates_per_rollout",
-            self.updates_per_rollout,
-            rule,
-        )
-        require(
-            not self.eval_every or bool(self.eval_data),
-            "eval_every",
-            self.eval_every,
-            "come with --eval-data",
+        require_setting(self, "updates_per_rollout", self.updates_per_rollout <= self.prompts_per_step, rule)
+        require_setting(
+            self, "eval_every", not self.eval_every or bool(self.eval_data), "come with --eval-data"
         )
         rule = "be above 0: greedy responses are all the same and have no gradient"
-        require(0 < self.temperature < float("inf"), "temperature", self.temperature, rule)
+        require_setting(self, "temperature", 0 < self.temperature < float("inf"), rule)
         for field, neutral in (("top_p", 1), ("top_k", 0)):
             if getattr(self, field) != neutral:
                 raise UsageError(

@@ -42,11 +42,8 @@ def versions() -> dict[str, str]:
 
 
 def hardware_name(device: torch.device) -> str:
-    return (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"CPU, {torch.get_num_threads()} threads"
-    )
+    is_gpu = device.type == "cuda"
+    return torch.cuda.get_device_name(device) if is_gpu else f"CPU, {torch.get_num_threads()} threads"
 
 
 def _absolute(place: str | None) -> str | None:

@@ -1,15 +1,17 @@
 """Settings from a YAML file, checked against a dataclass's types."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
-import types
+import re
 import typing
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+import pydantic
 import yaml
 
 from fp4rl.errors import UsageError, require, require_choice, suggestion
@@ -18,7 +20,7 @@ from fp4rl.tasks.files import MOST_NESTING
 
 _MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
 _RECIPE_FIELDS = ("recipe", "sampler_recipe")
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_TYPE_NAMES = {"bool": "true or false", "int": "a whole number", "float": "a number", "string": "text"}
 
 
 def _check_structure(path: str | Path, node: yaml.Node, depth: int, counter: Iterator[int]) -> None:
@@ -55,36 +57,25 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     return contents or {}
 
 
-def _number(value: Any, kind: type) -> Any:
-    """YAML 1.1 reads 1e-6 as text."""
-    number = float(value) if isinstance(value, str) else value
-    if type(number) not in (int, float) or (kind is int and number != int(number)):
-        raise ValueError
-    return kind(number)
-
-
 def _converted(field: str, value: Any, kind: Any) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else _converted(field, value, arguments[0])
-    if origin is Literal:
-        require_choice(field, value, arguments)
-        return value
-    if origin is tuple:
+    """Strictly, so that `true` is no number. What YAML has no way to say is read as it was meant."""
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(value, strict=True)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+    wanted = fault["type"].partition("_")[0]
+    if wanted == "tuple":
         if isinstance(value, Mapping):
             value = [f"{name}={json.dumps(entry, default=str)}" for name, entry in value.items()]
-        return tuple(
-            _converted(field, entry, arguments[0])
-            for entry in (value if isinstance(value, list | tuple) else [value])
-        )
-    try:
-        if kind in (int, float):
-            return _number(value, kind)
-    except (ValueError, OverflowError):
-        pass
-    if type(value) is not kind:
-        raise UsageError(f"{field} is {value!r:.80}, but must be {_TYPE_NAMES[kind]}.")
-    return value
+        return _converted(field, tuple(value) if isinstance(value, list) else (value,), kind)
+    if wanted == "literal":
+        require_choice(field, fault["input"], re.findall("'(.*?)'", fault["ctx"]["expected"]))
+    if wanted in ("int", "float") and isinstance(value, str | float):
+        # YAML 1.1 reads 1e-6 and 1e3 as text.
+        with contextlib.suppress(ValueError, OverflowError):
+            if wanted == "float" or float(value) == int(float(value)):
+                return float(value) if wanted == "float" else int(float(value))
+    raise UsageError(f"{field} is {fault['input']!r:.80}, but must be {_TYPE_NAMES[wanted]}.")
 
 
 def typed_settings(kind: type, values: Mapping[str, Any], source: str) -> dict[str, Any]:

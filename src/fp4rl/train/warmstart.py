@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fp4rl.errors import Fp4rlError, UsageError, require, require_at_least, required
+from fp4rl.errors import Fp4rlError, UsageError, require_at_least, require_setting, required
 from fp4rl.evaluation import evaluate
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, Tokenizer, find_model, load_model, save_model
@@ -71,9 +71,7 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, ModelSettings):
         require_at_least(self, 1, "steps", "batch_size", "check_every", "max_problems", "max_solution_tokens")
         require_at_least(self, 1, "micro_batch_tokens", "layers", "experts_per_token")
         require_at_least(self, 0, "seed", "experts")
-        require(
-            0 <= (self.target_accuracy or 0) <= 1, "target_accuracy", self.target_accuracy, "be from 0 to 1"
-        )
+        require_setting(self, "target_accuracy", 0 <= (self.target_accuracy or 0) <= 1, "be from 0 to 1")
         for field in ("layers", "width", "vocab_size", "experts", "experts_per_token"):
             if self.model and getattr(self, field) != getattr(WarmStartConfig, field):
                 raise UsageError(f"{field} shapes a fresh model, but model is set too. Remove one of them.")
@@ -125,16 +123,13 @@ class WarmStart:
                 "the model has no EOS token, so it cannot be taught to stop. Set eos_token_id in its config."
             )
         prompts = load_prompts(data, self.tokenizer, config, positions - 1, self.notify)
-        targets = [
-            (*ids, self.tokenizer.stop_ids[0])
-            for ids in self.tokenizer.encode([_target(p.problem) for p in prompts])
-        ]
+        solutions = self.tokenizer.encode([_target(prompt.problem) for prompt in prompts])
+        targets = [(*ids, self.tokenizer.stop_ids[0]) for ids in solutions]
+        least, most = config.min_solution_tokens, config.max_solution_tokens
         pairs = [
-            (prompt, target)
-            for prompt, target in zip(prompts, targets, strict=True)
-            if config.min_solution_tokens
-            <= len(target)
-            <= min(config.max_solution_tokens, positions - len(prompt.ids))
+            (p, t)
+            for p, t in zip(prompts, targets, strict=True)
+            if least <= len(t) <= min(most, positions - len(p.ids))
         ]
         limits = f"{config.min_solution_tokens} to {config.max_solution_tokens} tokens within the model's positions"
         if not pairs:
@@ -152,11 +147,8 @@ class WarmStart:
         return [prompt for prompt, _ in pairs], examples
 
     def describe(self) -> list[str]:
-        return [
-            banner.describe_backend(self.model),
-            *banner.describe_model(self.model),
-            f"Data: {len(self.examples):,} problems",
-        ]
+        data = f"Data: {len(self.examples):,} problems"
+        return [banner.describe_backend(self.model), *banner.describe_model(self.model), data]
 
     def run(self) -> Iterator[dict[str, Any]]:
         """Yields each step's metrics, then writes the folder."""

@@ -23,13 +23,8 @@ def _dense(left: Quantized, right: Quantized) -> Tensor:
     assert left.codes is not None and left.block_scales is not None and left.scale is not None
     assert right.codes is not None and right.block_scales is not None and right.scale is not None
     a, b = (codes.view(torch.float4_e2m1fn_x2) for codes in (left.codes, right.codes))
-    sums = torch._scaled_mm(
-        a,
-        b.t(),
-        swizzle_scales(left.block_scales),
-        swizzle_scales(right.block_scales),
-        out_dtype=torch.float32,
-    )
+    scales = swizzle_scales(left.block_scales), swizzle_scales(right.block_scales)
+    sums = torch._scaled_mm(a, b.t(), *scales, out_dtype=torch.float32)
     return sums.mul_(left.scale[:, None]).mul_(right.scale)
 
 

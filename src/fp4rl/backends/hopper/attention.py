@@ -129,16 +129,6 @@ def attend(rotated: Tensor, heads: Heads, layout: PackedLayout) -> tuple[Tensor,
     log_totals = rotated.new_empty(heads.query, len(rotated), dtype=torch.float32)
     rows, warps, stages = FULL_PASS
     tiles = layout.derived(segment_tiles, rows)
-    _full_pass_kernel[(len(tiles) * heads.query,)](
-        rotated,
-        tiles,
-        out,
-        log_totals,
-        len(rotated),
-        heads,
-        rows,
-        num_warps=warps,
-        num_stages=stages,
-        **STABLE,
-    )
+    tensors, launch = (rotated, tiles, out, log_totals), {"num_warps": warps, "num_stages": stages}
+    _full_pass_kernel[(len(tiles) * heads.query,)](*tensors, len(rotated), heads, rows, **launch, **STABLE)
     return out, log_totals

@@ -178,30 +178,15 @@ def attend_backward(
     out, baselines = torch.empty_like(rotated), torch.empty_like(log_totals)
     rows, warps, stages = QUERY_PASS
     tiles = layout.derived(segment_tiles, rows)
+    tensors = (rotated, attended, gradient, log_totals, baselines, tiles, out)
     _query_gradient_kernel[(len(tiles) * heads.query,)](
-        *(rotated, attended, gradient, log_totals, baselines, tiles, out, tokens, heads, rows, KEYS_PER_STEP),
-        num_warps=warps,
-        num_stages=stages,
+        *tensors, tokens, heads, rows, KEYS_PER_STEP, num_warps=warps, num_stages=stages
     )
     rows, warps, stages = KEY_PASS
     tiles, arrivals = layout.derived(_key_tiles, rows, heads.kv)
     partials = log_totals.new_empty(len(arrivals), 2, rows, heads.dim)
+    buffers = (rotated, gradient, log_totals, baselines, tiles, arrivals, partials, out)
     _key_gradient_kernel[(len(tiles) * heads.kv,)](
-        *(
-            rotated,
-            gradient,
-            log_totals,
-            baselines,
-            tiles,
-            arrivals,
-            partials,
-            out,
-            tokens,
-            heads,
-            rows,
-            QUERIES_PER_STEP,
-        ),
-        num_warps=warps,
-        num_stages=stages,
+        *buffers, tokens, heads, rows, QUERIES_PER_STEP, num_warps=warps, num_stages=stages
     )
     return out

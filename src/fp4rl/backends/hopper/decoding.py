@@ -112,15 +112,10 @@ def attend_cached(rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeB
     programs = len(rotated) * heads.kv
     # Over an FP8 cache, many programs hide latency better than a deep pipeline does, and both do not fit.
     stages = 3 if cache.is_fp8 and programs > 2 * multiprocessors(rotated.device) else 5
+    pages = (cache.addresses, layer, batch.page_table, batch.page_table.stride(0))
+    tensors = (rotated, *pages, batch.prefix_lengths, batch.positions, out)
     _decoding_kernel[(programs, cdiv(heads.query // heads.kv, HEADS_PER_PROGRAM))](
-        rotated,
-        cache.addresses,
-        layer,
-        batch.page_table,
-        batch.page_table.stride(0),
-        batch.prefix_lengths,
-        batch.positions,
-        out,
+        *tensors,
         cache.is_fp8,
         heads,
         HEADS_PER_PROGRAM,

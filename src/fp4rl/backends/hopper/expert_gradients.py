@@ -73,23 +73,9 @@ def expert_gradients(gradient: Quantized, x: Quantized, counts: Tensor, into: Te
     out = a.new_empty(len(counts), rows, columns, dtype=torch.float32) if into is None else into
     tile = (128, 256 if columns % 256 == 0 else 128)
     grid = (cdiv(columns, tile[1]), cdiv(rows, tile[0]), len(counts))
-    _expert_gradient_kernel[grid](
-        a,
-        b,
-        gradient.scale,
-        x.scale,
-        counts,
-        out,
-        tokens,
-        rows,
-        columns,
-        power_of_two(len(counts)),
-        token_major,
-        tuple(int(scale is not None and len(scale) > 1) for scale in (gradient.scale, x.scale)),
-        into is not None,
-        *tile,
-        128 // a.itemsize,
-        num_warps=tile[1] // 32,
-        num_stages=4 if tile[1] == 256 else 3,
-    )
+    tensors = (a, b, gradient.scale, x.scale, counts, out)
+    scale_strides = tuple(int(scale is not None and len(scale) > 1) for scale in (gradient.scale, x.scale))
+    layout = (tokens, rows, columns, power_of_two(len(counts)), token_major, scale_strides)
+    launch = {"num_warps": tile[1] // 32, "num_stages": 4 if tile[1] == 256 else 3}
+    _expert_gradient_kernel[grid](*tensors, *layout, into is not None, *tile, 128 // a.itemsize, **launch)
     return out

@@ -35,10 +35,8 @@ def _route_kernel(
         for rank in tl.static_range(top_k):
             # With NaN logits nothing matches, and the last expert keeps the index in range.
             best = tl.min(tl.where(left == tl.max(left), indices, experts - 1))
-            chosen, left = (
-                tl.where(ranks == rank, best, chosen),
-                tl.where(indices == best, float("-inf"), left),
-            )
+            chosen = tl.where(ranks == rank, best, chosen)
+            left = tl.where(indices == best, float("-inf"), left)
     else:
         chosen = tl.load(forced + token * top_k + ranks, ranks < top_k, 0).to(tl.int32)
     picked = tl.load(logits + token * experts + chosen, ranks < top_k, float("-inf"))
@@ -53,15 +51,9 @@ def _route_kernel(
 def route(logits: Tensor, top_k: int, renormalize: bool, forced: Tensor | None) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     choices, gates = logits.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k)
-    _route_kernel[(tokens,)](
-        logits.contiguous(),
-        None if forced is None else forced.contiguous(),
-        choices,
-        gates,
-        *(experts, power_of_two(experts), top_k, power_of_two(top_k), renormalize),
-        num_warps=1,
-        **OVERLAPPED,
-    )
+    tensors = (logits.contiguous(), None if forced is None else forced.contiguous(), choices, gates)
+    sizes = (experts, power_of_two(experts), top_k, power_of_two(top_k))
+    _route_kernel[(tokens,)](*tensors, *sizes, renormalize, num_warps=1, **OVERLAPPED)
     return choices, gates
 
 
@@ -143,23 +135,13 @@ def _combine_backward_kernel(
     offsets = tl.load(places + choice).to(tl.int64) * width + columns
     incoming = tl.load(gradient + choice // top_k * width + columns, columns < width, 0.0).to(tl.float32)
     tl.store(rows_gradient + offsets, incoming * tl.load(gates + choice), columns < width)
-    tl.store(
-        gates_gradient + choice,
-        tl.sum(incoming * tl.load(rows + offsets, columns < width, 0.0).to(tl.float32)),
-    )
+    row = tl.load(rows + offsets, columns < width, 0.0).to(tl.float32)
+    tl.store(gates_gradient + choice, tl.sum(incoming * row))
 
 
 def combine_backward(gradient: Tensor, rows: Tensor, places: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
     width = rows.shape[1]
     results = rows.new_empty(rows.shape), torch.empty_like(gates)
-    _combine_backward_kernel[(places.numel(),)](
-        gradient.contiguous(),
-        rows.contiguous(),
-        places,
-        gates,
-        *results,
-        width,
-        places.shape[1],
-        power_of_two(width),
-    )
+    tensors = (gradient.contiguous(), rows.contiguous(), places, gates, *results)
+    _combine_backward_kernel[(places.numel(),)](*tensors, width, places.shape[1], power_of_two(width))
     return results

@@ -242,22 +242,15 @@ def gemm(
     )
     most_tiles = min(cdiv(rows, tiling.rows) + experts, rows) * cdiv(columns, tiling.columns)
     right_block = (tiling.depth, tiling.columns) if transposed else (tiling.columns, tiling.depth)
-    _gemm_kernel[(min(most_tiles, multiprocessors(a.device)) if tiling.persistent else most_tiles,)](
+    operands = (
         _described(a, tiling.left_by_tma, tiling.rows, tiling.depth),
         _described(stored, tiling.right_by_tma, *right_block),
         _described(out, tiling.out_by_tma, tiling.rows, tiling.out_columns),
         _Epilogue(left.scale, right.scale, bias),
-        counts,
-        gather,
-        rows,
-        depth,
-        _TRITON_TYPES[dtype],
-        problem,
-        tiling,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        launch_pdl=tiling.overlapped,
-        **STABLE,
+    )
+    launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": tiling.overlapped}
+    _gemm_kernel[(min(most_tiles, multiprocessors(a.device)) if tiling.persistent else most_tiles,)](
+        *operands, counts, gather, rows, depth, _TRITON_TYPES[dtype], problem, tiling, **launch, **STABLE
     )
     return out
 

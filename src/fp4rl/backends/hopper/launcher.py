@@ -37,10 +37,8 @@ class Launcher:
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         device = torch._C._cuda_getDevice()
-        signature = [
-            a if constant else _signature(a)
-            for a, constant in zip(arguments, self._is_constant, strict=False)
-        ]
+        pairs = zip(arguments, self._is_constant, strict=False)
+        signature = [argument if constant else _signature(argument) for argument, constant in pairs]
         key = (device, *signature, *options.items())
         if known := self._compiled.get(key):
             known[0][(*grid, 1, 1)](*arguments, *known[1], stream=torch._C._cuda_getCurrentRawStream(device))

@@ -74,11 +74,8 @@ def _rectangle(layout: PackedLayout) -> _Rectangle | None:
         0, rows, torch.arange(len(rows)), "amax"
     )
     is_in_place = len(rows) == layout.rows - layout.padding
-    return _Rectangle(
-        None if is_in_place else to_device(rows, layout.device),
-        min(lengths),
-        to_device(places, layout.device),
-    )
+    gathered = None if is_in_place else to_device(rows, layout.device)
+    return _Rectangle(gathered, min(lengths), to_device(places, layout.device))
 
 
 def _cudnn(

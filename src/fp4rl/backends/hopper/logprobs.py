@@ -144,10 +144,8 @@ def _logits_gradient_kernel(
     spans: tl.constexpr = (vocabulary + span - 1) // span
     row, index = (tl.program_id(0) // spans).to(tl.int64), tl.program_id(0) % spans
     columns = index * span + tl.arange(0, span)
-    probabilities = tl.exp(
-        _scaled_span(logits, row, index, inverse_temperature, vocabulary, span)
-        - tl.load(log_normalizer + row)
-    )
+    scaled = _scaled_span(logits, row, index, inverse_temperature, vocabulary, span)
+    probabilities = tl.exp(scaled - tl.load(log_normalizer + row))
     chosen = (columns == tl.load(tokens + row).to(tl.int32)).to(tl.float32)
     result = (chosen - probabilities) * (tl.load(gradient + row) * inverse_temperature)
     tl.store(logits + row * vocabulary + columns, result, columns < vocabulary)

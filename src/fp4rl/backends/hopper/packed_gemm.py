@@ -49,22 +49,17 @@ def _kernel(tokens: int, stages: int, dtype: torch.dtype, device: torch.device) 
 def _scale_table(dtype: torch.dtype, device: torch.device) -> Tensor:
     """Eight bytes for each E4M3 scale: its products with E2M1's sizes, or itself times 2^119 in BF16."""
     scales = torch.arange(128, dtype=torch.uint8).view(E4M3).float()[:, None]
-    table = (
-        to_e4m3(scales * torch.tensor(E2M1_MAGNITUDES))
-        if dtype == E4M3
-        else (scales * 2.0**119).bfloat16().repeat(1, 4)
-    )
+    if dtype == E4M3:
+        return to_e4m3(scales * torch.tensor(E2M1_MAGNITUDES)).to(device)
+    table = (scales * 2.0**119).bfloat16().repeat(1, 4)
     return table.to(device)
 
 
 def can_multiply(x: Quantized, weight: Quantized, dtype: torch.dtype) -> bool:
     a, b = x.expanded, weight.expanded
     is_nvfp4 = weight.codes is not None and weight.codes.dtype == torch.uint8
-    scales_fit = (
-        weight.scale is not None
-        and weight.scale.shape[-1] == 1
-        and (x.scale is None or len(x.scale) == len(a))
-    )
+    has_one_scale = weight.scale is not None and weight.scale.shape[-1] == 1
+    scales_fit = has_one_scale and (x.scale is None or len(x.scale) == len(a))
     shapes_fit = (
         b.shape[-1] % _DEPTH == 0 and b.shape[-2] % _COLUMNS == 0 and len(a) > 0 and a.data_ptr() % 16 == 0
     )

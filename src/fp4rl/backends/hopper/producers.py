@@ -109,19 +109,10 @@ def norm_backward(
     partials = stream.new_empty(
         min(rows, _NORM_PROGRAMS * max(2048 // padded, 1)), width, dtype=torch.float32
     )
+    added = None if stream_gradient is None else stream_gradient.contiguous()
+    inputs = (gradient.contiguous(), added, stream.contiguous(), norm.gain, norm.eps)
     _norm_backward_kernel[(len(partials),)](
-        gradient.contiguous(),
-        None if stream_gradient is None else stream_gradient.contiguous(),
-        stream.contiguous(),
-        norm.gain,
-        norm.eps,
-        out,
-        partials,
-        rows,
-        norm.centered,
-        width,
-        padded,
-        num_warps=min(max(padded // 512, 1), 16),
+        *inputs, out, partials, rows, norm.centered, width, padded, num_warps=min(max(padded // 512, 1), 16)
     )
     return out, partials.sum(0)
 

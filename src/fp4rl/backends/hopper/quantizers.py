@@ -130,15 +130,9 @@ def _quantize_matrices(
             flat, bits, length, span, num_warps=max(span // 2048, 1)
         )
     span = min(power_of_two(length), _SPAN)
-    _quantize_kernel[(cdiv(length, span) * matrices,)](
-        flat,
-        Pointers.of(out),
-        changed,
-        length,
-        span,
-        encoding(operand),
-        num_warps=max(span // 512, 1),
-        **STABLE,
+    grid, warps = (cdiv(length, span) * matrices,), max(span // 512, 1)
+    _quantize_kernel[grid](
+        flat, Pointers.of(out), changed, length, span, encoding(operand), num_warps=warps, **STABLE
     )
 
 

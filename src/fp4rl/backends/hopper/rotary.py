@@ -120,18 +120,12 @@ def _rotate_kernel(
 
 def rotate(qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite | None) -> Tensor:
     out = qkv.new_empty(len(qkv), heads.total, heads.dim)
-    _rotate_kernel[(len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM))](
-        qkv.contiguous(),
-        _Tables(*rotation[:5]),
-        rotation.eps,
-        out,
-        *((None, 0, None) if write is None else (write.cache.addresses, write.layer, write.slots)),
-        rotation.round_to_fp8,
-        write is not None and write.cache.is_fp8,
-        heads,
-        _HEADS_PER_PROGRAM,
-        num_warps=max(heads.dim // 32, 1),
-        **OVERLAPPED,
+    inputs = (qkv.contiguous(), _Tables(*rotation[:5]), rotation.eps)
+    cached = (None, 0, None) if write is None else (write.cache.addresses, write.layer, write.slots)
+    roundings = (rotation.round_to_fp8, write is not None and write.cache.is_fp8)
+    grid, warps = (len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM)), max(heads.dim // 32, 1)
+    _rotate_kernel[grid](
+        *inputs, out, *cached, *roundings, heads, _HEADS_PER_PROGRAM, num_warps=warps, **OVERLAPPED
     )
     return out
 
@@ -186,16 +180,9 @@ def rotate_backward(
     out = qkv.new_empty(qkv.shape)
     spans = cdiv(len(qkv), _TOKENS_PER_PROGRAM)
     partials = qkv.new_empty(spans, heads.query + heads.kv, heads.dim, dtype=torch.float32)
+    inputs = (gradient.contiguous(), qkv.contiguous(), _Tables(*rotation[:5]), rotation.eps)
     _rotate_backward_kernel[(spans * heads.total,)](
-        gradient.contiguous(),
-        qkv.contiguous(),
-        _Tables(*rotation[:5]),
-        rotation.eps,
-        out,
-        partials,
-        len(qkv),
-        heads,
-        _TOKENS_PER_PROGRAM,
+        *inputs, out, partials, len(qkv), heads, _TOKENS_PER_PROGRAM
     )
     if rotation.query_gain is None:
         return out, None, None

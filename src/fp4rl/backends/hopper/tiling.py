@@ -40,11 +40,8 @@ def multiprocessors(device: torch.device) -> int:
 def _short_tiling(rows: int, columns: int, itemsize: int, processors: int) -> Tiling:
     """If all tiles run at once, each gets a multiprocessor and a deep pipeline. If not, three share one."""
     column_tiles = cdiv(columns, 64)
-    fitting = [
-        size
-        for size in _ALONE
-        if size <= max(power_of_two(rows), 16) and column_tiles * cdiv(rows, size) <= processors
-    ]
+    tallest = max(power_of_two(rows), 16)
+    fitting = [size for size in _ALONE if size <= tallest and column_tiles * cdiv(rows, size) <= processors]
     size = fitting[0] if fitting else min(max(power_of_two(rows), 16), 128)
     depth_bytes, stages = (_ALONE if fitting else _SHARING)[size]
     return Tiling(

@@ -48,12 +48,8 @@ def excerpts(worst: Sequence[Rollout], tokenizer: Tokenizer | None) -> list[dict
         gap = rollout.learner - rollout.sampler
         at = int(np.abs(gap).argmax())
         shown = slice(max(at - _BEFORE, 0), at + _AFTER + 1)
-        columns = (
-            _texts(rollout, shown, tokenizer),
-            gap[shown],
-            rollout.learner[shown],
-            rollout.sampler[shown],
-        )
+        texts = _texts(rollout, shown, tokenizer)
+        columns = (texts, gap[shown], rollout.learner[shown], rollout.sampler[shown])
         tokens = [
             {"text": text, "gap": d, "learner": p, "sampler": q, "strength": abs(d / gap[at])}
             for text, d, p, q in zip(*columns, strict=True)

@@ -117,33 +117,23 @@ def runs_page(folders: Sequence[str | Path]) -> str:
 
 def diagnosis_page(diagnosis: Diagnosis, tokenizer: Tokenizer | None = None) -> str:
     result = diagnosis.result
-    charts = [
-        bar_chart(
-            f"Mean |gap| by {name}",
-            label,
-            [f"{row['from']:g}" for row in rows],
-            [list(column(rows, "gap_mean_abs"))],
-        )
-        for name, label, rows in (
-            ("position", "From position", result["by_position"]),
-            ("probability", "From the sampler's probability", result["by_probability"]),
-        )
-    ]
+    charts = []
+    for name, label in (("position", "From position"), ("probability", "From the sampler's probability")):
+        rows = result[f"by_{name}"]
+        starts, sizes = [f"{row['from']:g}" for row in rows], list(column(rows, "gap_mean_abs"))
+        charts.append(bar_chart(f"Mean |gap| by {name}", label, starts, [sizes]))
     if diagnosis.evidence.has_advantages:
         shares = [result[name] for name in _REGION_LABELS]
         charts.append(
             bar_chart("Share of tokens by advantage and gap", "", list(_REGION_LABELS.values()), [shares])
         )
     found = excerpts(diagnosis.evidence.worst, tokenizer or tokenizer_beside(diagnosis.path))
+    findings = [f"{finding['kind']}: {finding['message']}" for finding in result["findings"]]
     return _render(
         title="fp4rl diagnosis",
         headers=("Statistic", "Value"),
         rows=statistics_table(result),
-        notes=[
-            result["verdict"],
-            *(f"{f['kind']}: {f['message']}" for f in result["findings"]),
-            *result["notes"],
-        ],
+        notes=[result["verdict"], *findings, *result["notes"]],
         charts=charts,
         worst=[
             {"name": diagnosis.path, "excerpts": found, "note": "" if found else "None: no token differs."}

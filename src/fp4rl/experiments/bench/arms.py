@@ -35,12 +35,8 @@ class Arm(NamedTuple):
     sharded: bool = False
 
     def __str__(self) -> str:
-        return (
-            self.recipe
-            + (" with an FP8 cache" if self.kv_cache else "")
-            + ("" if self.exact else ", not exact")
-            + (", sharded" if self.sharded else "")
-        )
+        cache = " with an FP8 cache" if self.kv_cache else ""
+        return self.recipe + cache + ", not exact" * (not self.exact) + ", sharded" * self.sharded
 
 
 BF16_ARM = Arm("bf16", exact=False)
@@ -48,11 +44,8 @@ CONTROLS = (Arm("bf16", exact=False, kv_cache="fp8"), Arm("fp8"))
 
 
 def train_config(arm: Arm, work: Workload) -> TrainConfig:
-    sizes: dict[str, Any] = {
-        "prompts_per_step": work.prompts,
-        "group_size": work.group_size,
-        "max_new_tokens": work.new_tokens,
-    }
+    sizes: dict[str, Any] = {"prompts_per_step": work.prompts, "group_size": work.group_size}
+    sizes["max_new_tokens"] = work.new_tokens
     return TrainConfig(recipe=arm.recipe, exact=arm.exact, kv_cache=arm.kv_cache, **sizes)
 
 
@@ -106,10 +99,8 @@ def _check_update(metrics: dict[str, Any], arm: Arm, check_gap: bool = True) -> 
     check(0 < metrics["grad_norm"] < math.inf, f"the gradient's norm is {metrics['grad_norm']} under {arm}")
     if check_gap:
         allowed = metrics["gap_max_abs"] == 0 if arm.exact else metrics["gap_mean_abs"] < 1
-        check(
-            allowed,
-            f"the gap is {metrics['gap_mean_abs']} on average and at most {metrics['gap_max_abs']} under {arm}",
-        )
+        mean, most = metrics["gap_mean_abs"], metrics["gap_max_abs"]
+        check(allowed, f"the gap is {mean} on average and at most {most} under {arm}")
 
 
 def _timings(
@@ -186,11 +177,8 @@ def time_steps(session: Session, arm: Arm, work: Workload) -> dict[str, Timing]:
 def _random_responses(shape: ModelConfig, work: Workload) -> list[Response]:
     generator = np.random.default_rng(0)
     uniform = np.full(work.new_tokens, -math.log(shape.vocabulary), dtype=np.float32)
-    return [
-        Response(prompt, generator.integers(shape.vocabulary, size=work.new_tokens), uniform)
-        for prompt in random_prompts(shape, work, 0)
-        for _ in range(work.group_size)
-    ]
+    prompts = [prompt for prompt in random_prompts(shape, work, 0) for _ in range(work.group_size)]
+    return [Response(p, generator.integers(shape.vocabulary, size=work.new_tokens), uniform) for p in prompts]
 
 
 def _check_agreement(model: Decoder, responses: Sequence[Response], arm: Arm) -> None:
@@ -211,13 +199,10 @@ def time_updates(session: Session, arm: Arm, shape: ModelConfig, work: Workload)
             runs.append({"time_step": metrics["time_step"]})
             _check_update(metrics, arm, check_gap=False)
         _check_agreement(engine.model, _short_rollout(engine, work._replace(prompts=1)), arm)
-        details = {
-            "micro_batches": metrics["micro_batches"],
-            "recompute": engine.learner.recompute,
-        } | _experts_touched(shape, responses, whole=True)
+        details = {"micro_batches": metrics["micro_batches"], "recompute": engine.learner.recompute}
+        details |= _experts_touched(shape, responses, whole=True)
         session.measured[key] = _timings(arm, runs[1:], session, details)["step"]
-    timing: Timing = session.measured[key]
-    return timing
+    return session.measured[key]
 
 
 def _experts_touched(shape: ModelConfig, responses: Sequence[Response], whole: bool) -> dict[str, float]:

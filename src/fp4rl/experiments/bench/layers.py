@@ -42,10 +42,8 @@ def _inputs(projections: list[Linear], tokens: int) -> list[Tensor]:
 
 def _check(projection: Linear, x: Tensor, out: Tensor) -> None:
     reference, recipe = ReferenceBackend(), projection.recipe
-    operands = (
-        reference.quantize(x[:64], recipe.activation),
-        reference.quantize(projection.weight, recipe.weight),
-    )
+    rows = reference.quantize(x[:64], recipe.activation)
+    operands = (rows, reference.quantize(projection.weight, recipe.weight))
     check_close(out[:64], reference.matmul(*operands, torch.float32, None, None), _TOLERANCE, "a projection")
 
 

@@ -88,11 +88,8 @@ class _Block:
             backend.dispatch(self.choices, self.experts) if on_device else self._dispatch_through_host()
         )
         assert dispatch.sources is not None and dispatch.places is not None
-        quantize = (
-            functools.partial(backend.quantize, operand=self.operand)
-            if reuse_maximum
-            else self._quantize_alone
-        )
+        in_one_pass = functools.partial(backend.quantize, operand=self.operand)
+        quantize = in_one_pass if reuse_maximum else self._quantize_alone
         in_order = Dispatch(dispatch.counts)
         copied = quantize(self.x.index_select(0, dispatch.sources))
         gate_up = backend.matmul(copied, self.gate_up.quantized_weight(), torch.bfloat16, None, in_order)

@@ -119,10 +119,8 @@ def _time_trl(session: Session, work: Workload) -> Timing:
             logging_strategy="no",
             disable_tqdm=True,
         )
-        data, tokenizer = (
-            Dataset.from_dict({"prompt": prompts}),
-            _numbered_tokenizer(session.dense.vocabulary),
-        )
+        data = Dataset.from_dict({"prompt": prompts})
+        tokenizer = _numbered_tokenizer(session.dense.vocabulary)
         trl.GRPOTrainer(
             model, varied_reward, settings, data, processing_class=tokenizer, callbacks=[Stopwatch()]
         ).train()

@@ -49,17 +49,11 @@ def read_plan(path: str, out: str | None = None, model: str | None = None, data:
     contents = read_yaml(path)
     for key in contents:
         require_choice(f"a key of {path}", key, _KEYS)
-    seeds, folder = (
-        contents.get("seeds", [0]),
-        Path(required("out", out or str(contents.get("out") or ""))).expanduser(),
-    )
+    seeds = contents.get("seeds", [0])
+    folder = Path(required("out", out or str(contents.get("out") or ""))).expanduser()
     are_whole = isinstance(seeds, list) and all(type(seed) is int and 0 <= seed < 2**63 for seed in seeds)
-    require(
-        are_whole and 0 < len(set(seeds)) == len(seeds),
-        "seeds",
-        seeds,
-        "be a list of different whole numbers",
-    )
+    are_distinct = are_whole and 0 < len(set(seeds)) == len(seeds)
+    require(are_distinct, "seeds", seeds, "be a list of different whole numbers")
     base = typed_settings(TrainConfig, _section(contents.get("base"), "base"), f"{path}, base,")
     warm_start = None
     if "warmstart" in contents:
@@ -70,14 +64,10 @@ def read_plan(path: str, out: str | None = None, model: str | None = None, data:
         settings.update(out=model, data=data or settings.get("data"))
         warm_start = WarmStartConfig(**settings)
         data = base.get("data") or str(Path(model) / "problems.jsonl")
-    base |= {
-        "model": required("model", model or base.get("model")),
-        "data": required("data", data or base.get("data")),
-    }
-    arms = {
-        name: _arm(name, changes, base, path)
-        for name, changes in _section(contents.get("arms"), "arms").items()
-    }
+    base["model"] = required("model", model or base.get("model"))
+    base["data"] = required("data", data or base.get("data"))
+    listed = _section(contents.get("arms"), "arms")
+    arms = {name: _arm(name, changes, base, path) for name, changes in listed.items()}
     require(bool(arms), "arms", arms, "name at least one arm")
     quantize_after = str(contents.get("quantize_after", "nvfp4"))
     get_recipe(quantize_after)

@@ -39,11 +39,8 @@ def weights_hash(model: str) -> str:
 def _settings(config: TrainConfig) -> dict[str, Any]:
     """What decides an arm's result, apart from the seed, the start and the data. Defaults are left out."""
     left_out = (FREE_TO_CHANGE - {"steps", "eval_samples", "eval_temperature"}) | {"model", "seed", "backend"}
-    chosen = {
-        name: value
-        for name, value in dataclasses.asdict(config).items()
-        if name not in left_out and value != getattr(TrainConfig, name)
-    }
+    settings = dataclasses.asdict(config).items()
+    chosen = {name: v for name, v in settings if name not in left_out and v != getattr(TrainConfig, name)}
     return dict(json.loads(json.dumps(chosen)))
 
 
@@ -118,16 +115,9 @@ class Study:
         config, out = self.plan.arms[arm], self.plan.out / "runs" / f"{arm}-seed{seed}"
         model = required("model", config.model)
         self._require_same_start({"start_hash": weights_hash(model)}, model)
-        trainer = Trainer(
-            dataclasses.replace(
-                config,
-                out=str(out),
-                seed=seed,
-                resume=RunFolder(out).exists(),
-                eval_data=config.eval_data if config.eval_every else (),
-            ),
-            self.notify,
-        )
+        eval_data, resume = config.eval_data if config.eval_every else (), RunFolder(out).exists()
+        own = dataclasses.replace(config, out=str(out), seed=seed, resume=resume, eval_data=eval_data)
+        trainer = Trainer(own, self.notify)
         self._require_same_start(trainer.inputs.record, str(config.data))
         return trainer
 
@@ -153,12 +143,8 @@ class Study:
                 shutil.rmtree(weights)
 
     def _accuracies(self, config: TrainConfig, model: str, seed: int) -> Iterator[tuple[str, float]]:
-        shared = [
-            *(field.name for field in dataclasses.fields(PromptSettings)),
-            "max_new_tokens",
-            "device",
-            "backend",
-        ]
+        shared = [field.name for field in dataclasses.fields(PromptSettings)]
+        shared += ["max_new_tokens", "device", "backend"]
         base = EvalConfig(
             **{name: getattr(config, name) for name in shared},
             model=model,

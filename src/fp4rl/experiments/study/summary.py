@@ -57,11 +57,8 @@ def _run_figures(result: Result) -> dict[str, Any]:
     found = outcome(_curve(result, "reward"))
     means = {name: np.nanmean(_curve(result, name)) for name in ("gap_mean_abs", "gate_share")}
     first_warning = min((step for step, _ in result["warnings"]), default=None)
-    about = {
-        "seed": result["seed"],
-        "minutes": _curve(result, "time_step").sum() / 60,
-        "first_warning": first_warning,
-    }
+    minutes = _curve(result, "time_step").sum() / 60
+    about = {"seed": result["seed"], "minutes": minutes, "first_warning": first_warning}
     return about | found._asdict() | means | dict(result["accuracy"])
 
 
@@ -86,10 +83,8 @@ def _arm_row(arm: str, results: Sequence[Result]) -> dict[str, Any]:
     }
     for name in (name for name in _COLUMNS if name in runs[0]):
         values = [run[name] for run in runs]
-        row[name] = {
-            "mean": float(np.mean(values)),
-            "sd": float(np.std(values, ddof=1)) if len(runs) > 1 else None,
-        }
+        spread = float(np.std(values, ddof=1)) if len(runs) > 1 else None
+        row[name] = {"mean": float(np.mean(values)), "sd": spread}
     return row
 
 

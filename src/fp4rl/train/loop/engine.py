@@ -15,9 +15,8 @@ from fp4rl.backends.layout import to_device
 from fp4rl.learner import Learner, Scores
 from fp4rl.models import Decoder
 from fp4rl.objectives import Tokens, Totals, loss_metrics, policy_loss
-from fp4rl.objectives.calibration import GateCalibration
 from fp4rl.objectives.corrections import reference_kl
-from fp4rl.objectives.triage import Ramp
+from fp4rl.objectives.triage import GateCalibration, Ramp
 from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.train.config import TrainConfig

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fp4rl.errors import UsageError, require, required
+from fp4rl.errors import UsageError, require_setting, required
 from fp4rl.models import Tokenizer, find_model, prompt_room
 from fp4rl.runs import RunFolder
 from fp4rl.runs.sinks import require_installed
@@ -25,7 +25,7 @@ class Inputs:
         self.checkpoint = self._checkpoint_to_resume(config, notify) if config.resume else None
         self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
         rule = f"be at least {self.progress.step}, the step of the run's last checkpoint"
-        require(config.steps >= self.progress.step, "steps", config.steps, rule)
+        require_setting(config, "steps", config.steps >= self.progress.step, rule)
 
         self.source = self.checkpoint or find_model(required("model", config.model), weights)
         room, self.tokenizer = prompt_room(self.source, config.max_new_tokens), Tokenizer.load(self.source)

@@ -81,18 +81,11 @@ class Trainer:
 
     def describe(self) -> list[str]:
         model, sampler = self.engine.model, self.engine.sampler_model
-        return [
-            banner.describe_backend(model),
-            *(
-                [f"Ranks: {self.world.size}, with sharded master weights"]
-                if self.world.is_distributed
-                else []
-            ),
-            *banner.describe_model(model),
-            *(banner.describe_model(sampler, "Sampler's recipe") if sampler is not model else []),
-            f"{banner.describe_exactness(model, sampler)}; correction {self.config.correction}",
-            *self.inputs.describe(),
-        ]
+        ranks = [f"Ranks: {self.world.size}, with sharded master weights"] * self.world.is_distributed
+        recipes = banner.describe_model(model)
+        recipes += [] if sampler is model else banner.describe_model(sampler, "Sampler's recipe")
+        gap = f"{banner.describe_exactness(model, sampler)}; correction {self.config.correction}"
+        return [banner.describe_backend(model), *ranks, *recipes, gap, *self.inputs.describe()]
 
     def _claim_folder(self) -> None:
         if not self.world.is_writer:
@@ -208,11 +201,8 @@ class Trainer:
             )
         elif not update.had_signal:
             masked = self.config.mask_truncated and row["groups_with_signal"]
-            cause = (
-                "the responses that differ in reward were truncated and masked"
-                if masked
-                else "within each group, all rewards are equal"
-            )
+            truncated = "the responses that differ in reward were truncated and masked"
+            cause = truncated if masked else "within each group, all rewards are equal"
             self.notify(f"Step {step} has nothing to learn from: {cause}. The weights are unchanged.")
         elif self.engine.optimizer.updates == 1 and abs(update.metrics["loss"]) < 1e-4:
             self.notify(
@@ -222,16 +212,9 @@ class Trainer:
     def _evaluate(self, label: str) -> dict[str, float]:
         config = self.config
         sampling = dataclasses.replace(self.engine.sampling, temperature=config.eval_temperature)
+        settings = (sampling, config.eval_samples, config.seed, config.reward == "dapo")
         return {
-            f"{label}/{name}": evaluate(
-                self.engine.generator,
-                self.tokenizer,
-                prompts,
-                sampling,
-                config.eval_samples,
-                config.seed,
-                config.reward == "dapo",
-            ).accuracy
+            f"{label}/{name}": evaluate(self.engine.generator, self.tokenizer, prompts, *settings).accuracy
             for name, prompts in self.inputs.eval_prompts.items()
         }
 

@@ -52,11 +52,8 @@ def estimate_memory(
     copies = sum(_held_bytes(layer, config) for held in replicas for _, layer in held.quantized_layers())
     in_flight = 0
     if ranks > 1:
-        copies += sum(
-            2 * q.weight.numel()
-            for _, q in model.quantized_layers()
-            if q.recipe.dgrad_weight.source == "original"
-        )
+        layers = [layer for _, layer in model.quantized_layers()]
+        copies += sum(2 * q.weight.numel() for q in layers if q.recipe.dgrad_weight.source == "original")
         in_flight = whole_gradient_bytes(model)
     groups, length = -(-config.prompts_per_step // ranks), prompt_tokens + config.max_new_tokens
     step_tokens = groups * (prompt_tokens + config.group_size * config.max_new_tokens)

@@ -11,16 +11,13 @@ from fp4rl.train.ranks.world import World
 
 
 def _packed(responses: Sequence[Response]) -> bytes:
-    return safetensors.numpy.save(
-        {
-            "ends": np.cumsum(list(map(len, responses)), dtype=np.int64),
-            "finished": np.array([response.finished for response in responses], dtype=np.uint8),
-            "ids": np.concatenate([np.zeros(0, np.int64), *(r.token_ids for r in responses)]).astype(
-                np.int32
-            ),
-            "logprobs": np.concatenate([np.zeros(0, np.float32), *(r.sampler_logprobs for r in responses)]),
-        }
-    )
+    arrays: dict[str, np.ndarray] = {
+        "ends": np.cumsum(list(map(len, responses)), dtype=np.int64),
+        "finished": np.array([response.finished for response in responses], dtype=np.uint8),
+        "ids": np.concatenate([np.zeros(0, np.int32), *(r.token_ids for r in responses)], dtype=np.int32),
+        "logprobs": np.concatenate([np.zeros(0, np.float32), *(r.sampler_logprobs for r in responses)]),
+    }
+    return safetensors.numpy.save(arrays)
 
 
 def _unpacked(data: bytes) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:

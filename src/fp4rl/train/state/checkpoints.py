@@ -13,7 +13,7 @@ from fp4rl.errors import UsageError
 from fp4rl.models import Tokenizer, save_model
 from fp4rl.models.checkpoint import read_parameters, split_parameters
 from fp4rl.models.tensor_files import TensorReader, read_json, write_json, write_tensors
-from fp4rl.objectives.calibration import GateCalibration
+from fp4rl.objectives.triage import GateCalibration
 from fp4rl.runs import FORMAT_VERSION, RunFolder
 from fp4rl.runs.atomic import building_folder
 from fp4rl.runs.folder import require_known_version

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4rl.errors import require, require_at_least
+from fp4rl.errors import require_at_least, require_setting
 from fp4rl.models import Decoder
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -28,7 +29,7 @@ class OptimizerSettings:
     def __post_init__(self) -> None:
         require_at_least(self, 0, "lr", "warmup_steps", "weight_decay", "max_grad_norm")
         for field in ("beta1", "beta2"):
-            require(0 <= getattr(self, field) < 1, field, getattr(self, field), "be at least 0 and below 1")
+            require_setting(self, field, 0 <= getattr(self, field) < 1, "be at least 0 and below 1")
 
 
 class Optimizer:
@@ -38,14 +39,14 @@ class Optimizer:
         """`parameters` replace the model's own, where those are sharded."""
         self.model, self.settings = model, settings
         self.parameters = parameters or {name: p for name, p in model.named_parameters() if not p.is_meta}
-        groups = [
-            {
-                "params": [p for p in self.parameters.values() if (p.dim() > 1) == decays],
-                "weight_decay": settings.weight_decay * decays,
-            }
-            for decays in (True, False)
-        ]
-        self.adam = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), fused=True)
+        matrices, vectors = (
+            [p for p in self.parameters.values() if (p.dim() > 1) == k] for k in (True, False)
+        )
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        betas = (settings.beta1, settings.beta2)
+        self.adam = torch.optim.AdamW(
+            groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=True
+        )
         # Allocated now, so that the first rollout sees how much memory is really free.
         for parameter in (p for p in self.parameters.values() if p.requires_grad):
             self.adam.state[parameter] = {name: torch.zeros_like(parameter) for name in MOMENTS}
