@@ -93,10 +93,11 @@ def test_a_mistake_exits_with_2_and_writes_nothing(
 
 def test_the_help_lists_each_flag_once_in_a_group_and_a_newcomers_first(capsys):
     assert status("train", "--steps", 3, "--help") == 0
-    _, _, *boxes = re.split(
-        r"(?m)^\W\W (?=[\w-]*\s?options)", re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
-    )
-    groups = {box.split()[0]: re.findall(r"(?m)^\W --([\w-]+)", box) for box in boxes}
+    _, *parts = re.split(r"(?m)^\W+([a-z-]+) options\W*$", capsys.readouterr().out)
+    groups = {
+        title: re.findall(r"(?m)^. --([\w-]+)", box)
+        for title, box in zip(parts[::2], parts[1::2], strict=True)
+    }
     flags = [flag.replace("-", "_") for group in groups.values() for flag in group]
     assert sorted(flags) == sorted(field.name for field in dataclasses.fields(Options))
     assert {"model", "data", "out"} <= set(flags[:5]) and "other" not in groups
