@@ -54,7 +54,7 @@ def test_changed_codes_are_counted_over_all_of_a_rollouts_updates(make, device, 
     for row in trainer.run():
         now = [layer.synced.codes.clone() for layer in layers]
         changed = int(sum(map(count_changed_codes, before, now)))
-        assert 0 < row["codes_changed_share"] == changed / (2 * sum(codes.numel() for codes in now))
+        assert 0 < changed == round(row["codes_changed_share"] * 2 * sum(codes.numel() for codes in now))
         before = now
 
 

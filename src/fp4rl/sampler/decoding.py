@@ -33,10 +33,10 @@ class Burst(NamedTuple):
 
     @classmethod
     def of(cls, running: Sequence[Draft], page_table: NDArray[np.int32], steps: int) -> "Burst":
-        rows = [(d.inputs[-1], len(d.prefix.tokens), d.prefix_pages, d.generated) for d in running]
-        tokens, prefix_lengths, prefix_pages, generated = np.array(rows, np.int64).T
-        numbers = generated + np.arange(steps)[:, None]
-        slots = slots_at(page_table, prefix_pages * PAGE_TOKENS + numbers)
+        tokens = np.array([draft.inputs[-1] for draft in running], np.int64)
+        prefix_lengths = np.array([len(draft.prefix.tokens) for draft in running], np.int64)
+        numbers = np.array([draft.generated for draft in running]) + np.arange(steps)[:, None]
+        slots = slots_at(page_table, prefix_lengths + -prefix_lengths % PAGE_TOKENS + numbers)
         uniforms = stream_uniforms(np.array([draft.request.stream for draft in running], np.uint64), numbers)
         return cls(tokens, prefix_lengths, page_table, prefix_lengths + numbers, slots, uniforms)
 
@@ -86,6 +86,7 @@ class DecodingRunner:
             self._outputs["top_logprobs"] = output(self._top_tokens, dtype=torch.float32)
         self._graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
         self._addresses: list[int] = []
+        self._samplings: list[Sampling] = []
 
     def follow_weights(self) -> None:
         """A graph's replay calls no layer, so outdated weights are refreshed here, and moved ones noticed."""
@@ -98,11 +99,13 @@ class DecodingRunner:
         steps, sequences = burst.positions.shape
         batch = graph_batch_size(sequences) if self.uses_graphs else sequences
         samplings = [sampling] * sequences if isinstance(sampling, Sampling) else sampling
-        values, rules = RowSettings.of(samplings, self.model.effective_temperature(1.0))
-        self._settings[:, :sequences].copy_(torch.from_numpy(values))
-        # Backends that were written for a single temperature still get one where they can.
-        single = float(values[0, 0]) if (values[0] == values[0, 0]).all() else None
-        step = self._replay(batch, rules) if self.uses_graphs else lambda: self._step(batch, rules, single)
+        if samplings != self._samplings:
+            values, self._rules = RowSettings.of(samplings, self.model.effective_temperature(1.0))
+            self._settings[:, :sequences].copy_(torch.from_numpy(values))
+            # Backends that were written for a single temperature still get one where they can.
+            self._single = float(values[0, 0]) if (values[0] == values[0, 0]).all() else None
+        self._samplings = list(samplings)
+        step = self._replay(batch) if self.uses_graphs else lambda: self._step(batch, self._single)
         self._load(burst, batch)
         for _ in range(steps):
             step()
@@ -126,7 +129,7 @@ class DecodingRunner:
         upload(self._page_table[:batch, : burst.page_table.shape[1]], burst.page_table, 0)
         self._cursor.zero_()
 
-    def _step(self, batch: int, rules: tuple[int, ...], single: float | None = None) -> None:
+    def _step(self, batch: int, single: float | None = None) -> None:
         tokens, prefix_lengths = self._starts[:, :batch]
         positions, slots, uniform_bits = self._plan.index_select(0, self._cursor)[0, :, :batch]
         step = Pass(DecodeBatch(self._page_table[:batch], prefix_lengths, positions), self.cache, slots)
@@ -134,7 +137,7 @@ class DecodingRunner:
         temperatures, top_p, rule = self._settings[:, :batch]
         temperature, backend = single or temperatures, self.model.backend
         uniforms = uniform_bits.view(torch.float64)
-        chosen, logprobs = choose_tokens(backend, logits, uniforms, (temperature, top_p, rule), rules)
+        chosen, logprobs = choose_tokens(backend, logits, uniforms, (temperature, top_p, rule), self._rules)
         results = {"tokens": chosen, "logprobs": logprobs}
         if "routes" in self._outputs:
             results["routes"] = step.routes.stacked().short()
@@ -148,16 +151,16 @@ class DecodingRunner:
         tokens.copy_(chosen)
         self._cursor += 1
 
-    def _replay(self, batch: int, rules: tuple[int, ...]) -> Callable[[], None]:
-        key = (batch, *rules)
+    def _replay(self, batch: int) -> Callable[[], None]:
+        key = (batch, *self._rules)
         if key not in self._graphs:
             for buffer in (self._cursor, self._starts, self._plan, self._page_table):
                 buffer.zero_()
             # A first step outside the graph compiles the kernels.
-            self._step(batch, rules)
+            self._step(batch)
             graph, oldest = torch.cuda.CUDAGraph(), next(iter(self._graphs), key)
             with torch.cuda.graph(graph, pool=self._graphs[oldest].pool() if self._graphs else None):
-                self._step(batch, rules)
+                self._step(batch)
             self._graphs[key] = graph
             if len(self._graphs) > _MOST_GRAPHS:
                 del self._graphs[oldest]

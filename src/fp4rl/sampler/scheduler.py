@@ -53,27 +53,30 @@ class Draft:
         self.pages = np.full(self.prefix_pages + pages_for(sampling.max_new_tokens), SCRATCH_PAGE, np.int32)
         self.held = 0
         """Filled entries of `pages`, the prefix's included."""
+        self._stop_ids = frozenset(sampling.stop_ids)
         self.start_over()
 
     def start_over(self) -> None:
         self.inputs, self.generated, self.finished = [self.request.prompt_ids[-1]], 0, False
-        self._bursts: list[tuple[dict[str, NDArray[Any]], int]] = []
+        self._bursts: list[dict[str, NDArray[Any]]] = []
+        self._columns: list[int] = []
 
     def extend(self, tokens: list[int], outputs: dict[str, NDArray[Any]], column: int) -> bool:
         """Keeps a burst's tokens up to the first EOS, and says whether the response has ended."""
-        if stops := set(self.sampling.stop_ids).intersection(tokens):
-            tokens, self.finished = tokens[: min(map(tokens.index, stops)) + 1], True
+        if not self._stop_ids.isdisjoint(tokens):
+            tokens, self.finished = tokens[: min(map(tokens.index, self._stop_ids & {*tokens})) + 1], True
         self.inputs += tokens
         self.generated += len(tokens)
         # Cut out only at the end, because the GPU waits for the host between bursts.
-        self._bursts.append((outputs, column))
+        self._bursts.append(outputs)
+        self._columns.append(column)
         return self.finished or self.generated == self.sampling.max_new_tokens
 
     def response(self, weight_version: int) -> Response:
-        columns = {
-            name: [out[name][:, column] for out, column in self._bursts] for name in self._bursts[0][0]
-        }
-        parts: dict[str, Any] = {name: np.concatenate(columns[name])[: self.generated] for name in columns}
+        parts: dict[str, Any] = {}
+        for name in self._bursts[0]:
+            own = [outputs[name][:, at] for outputs, at in zip(self._bursts, self._columns, strict=True)]
+            parts[name] = np.concatenate(own)[: self.generated]
         if self.prefix.routes is not None:
             parts["routes"] = np.concatenate([self.prefix.routes, parts["routes"]])
         tokens, logprobs = np.array(self.inputs[1:], np.int64), parts.pop("logprobs")
@@ -93,6 +96,7 @@ class Scheduler:
         self.running: list[int] = []
         self.free: list[int] = []
         self.pages, self.preemptions = 1, 0
+        self._tabled: list[Draft] = []
         for ticket, request in enumerate(requests):
             self.add(ticket, request, Sampling(max_new_tokens))
 
@@ -149,10 +153,13 @@ class Scheduler:
     def page_table(self) -> NDArray[np.int32]:
         """A row for each running response."""
         running = [self.drafts[ticket] for ticket in self.running]
-        table = np.full((len(running), max(draft.held for draft in running)), SCRATCH_PAGE, np.int32)
-        for row, draft in zip(table, running, strict=True):
-            row[: draft.held] = draft.pages[: draft.held]
-        return table
+        if running != self._tabled:
+            self._table = np.full((len(running), max(len(d.pages) for d in running)), SCRATCH_PAGE, np.int32)
+            # Each response's pages become a view of its row, so the table stays current.
+            for row, draft in zip(self._table, running, strict=True):
+                row[: draft.held], draft.pages = draft.pages[: draft.held], row[: len(draft.pages)]
+            self._tabled = running
+        return self._table[:, : max(draft.held for draft in running)]
 
     def preempt(self, count: int) -> None:
         """The newest responses keep their tokens, and go back to the head of the queue."""
