@@ -90,18 +90,16 @@ class WeightStore:
             self.buffers = Quantized(master.to(torch.bfloat16, copy=True))
         elif self.has_master(master):
             pack = operand.format == "nvfp4" and self.forms != "expanded"
+            backend, amax = self.backend_on(master.device), self.shared_amax()
             counted = None if held is None else changed
-            quantize = self.backend_on(master.device).quantize
-            self.hold(
-                quantize(master, operand, pack=pack, amax=self.shared_amax(), out=held, changed=counted)
-            )
+            self.hold(backend.quantize(master, operand, pack=pack, amax=amax, out=held, changed=counted))
         self.version, self.replacements_seen = self.version + 1, self.replacements.count
 
-    def hold(self, quantized: Quantized) -> None:
-        is_packed = (
-            self.forms == "packed" and self.recipe.weight.format == "nvfp4" and quantized.codes is not None
-        )
-        self.buffers = quantized.packed_only() if is_packed else quantized
+    def hold(self, quantized: Quantized | None) -> None:
+        """Takes buffers that were made elsewhere, such as a checkpoint's own codes."""
+        if quantized and quantized.codes is not None and self.forms == "packed":
+            quantized = quantized.packed_only()
+        self.buffers, self.replacements_seen = quantized, self.replacements.count
 
     def mark_replaced(self) -> None:
         """Shards are no parameters of the model, so loading or converting it leaves them as they are."""

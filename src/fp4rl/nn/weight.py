@@ -22,9 +22,9 @@ Result = TypeVar("Result")
 _INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _in_store(name: str, getter: Callable[[Any], Any] | None = None) -> Any:
+def _in_store(name: str) -> Any:
     return property(
-        getter or (lambda m: getattr(m.store, name)), lambda m, value: setattr(m.store, name, value)
+        lambda self: getattr(self.store, name), lambda self, value: setattr(self.store, name, value)
     )
 
 
@@ -35,7 +35,9 @@ class QuantizedLayer(torch.nn.Module):
     store: WeightStore
     recipe: Recipe = _in_store("recipe")
     # Released names for the store's fields.
-    synced = _in_store("buffers", lambda layer: layer.store.buffers and layer.quantized_weight())
+    synced = property(
+        lambda self: self.store.buffers and self.quantized_weight(), lambda self, q: self.store.hold(q)
+    )
     holds, static_amax, siblings = _in_store("forms"), _in_store("input_amax"), _in_store("siblings")
     backend_choice, accumulates_in_place = _in_store("backend_choice"), _in_store("accumulates_in_place")
 
@@ -57,9 +59,8 @@ class QuantizedLayer(torch.nn.Module):
 
     @property
     def has_forward_hooks(self) -> bool:
-        return any(
-            (self._forward_hooks, self._forward_pre_hooks, _global_forward_hooks, _global_forward_pre_hooks)
-        )
+        own = self._forward_hooks or self._forward_pre_hooks
+        return bool(own or _global_forward_hooks or _global_forward_pre_hooks)
 
     def backend_on(self, device: torch.device) -> Backend:
         return self.store.backend_on(device)

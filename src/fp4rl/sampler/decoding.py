@@ -87,6 +87,8 @@ class DecodingRunner:
         self._graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
         self._addresses: list[int] = []
         self._samplings: list[Sampling] = []
+        self._rules: tuple[int, ...] = ()
+        self._single: float | None = None
 
     def follow_weights(self) -> None:
         """A graph's replay calls no layer, so outdated weights are refreshed here, and moved ones noticed."""

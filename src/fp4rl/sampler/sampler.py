@@ -120,10 +120,9 @@ class Sampler:
         needed = pages_for(len(prompt) - 1) + pages_for(sampling.max_new_tokens)
         usable = self._affordable_pages - 1
         if needed > usable:
-            source = "free memory" if self.cache_tokens is None else "cache_tokens"
-            fix = (
-                "Lower --max-new-tokens, or use --kv-cache fp8." if self.cache_tokens is None else "Raise it."
-            )
+            source, fix = "cache_tokens", "Raise it."
+            if self.cache_tokens is None:
+                source, fix = "free memory", "Lower --max-new-tokens, or use --kv-cache fp8."
             raise UsageError(
                 f"{source} holds a cache of {max(usable, 0) * PAGE_TOKENS} tokens, but a response needs "
                 f"{needed * PAGE_TOKENS}. {fix}"
@@ -140,9 +139,8 @@ class Sampler:
 
     def _grow_cache(self) -> None:
         scheduler = self._scheduler
-        if self._has_newcomers and scheduler.pages < (
-            wanted := min(scheduler.most_pages, self._affordable_pages)
-        ):
+        wanted = min(scheduler.most_pages, self._affordable_pages) if self._has_newcomers else 0
+        if wanted > scheduler.pages:
             # By half at least, because growing copies the cache.
             pages = min(max(wanted, scheduler.pages * 3 // 2), self._affordable_pages)
             self.cache.grow(pages)
@@ -155,9 +153,8 @@ class Sampler:
         self._follow_weights()
         try:
             self._grow_cache()
-            prefill(
-                self.model, self.cache, [drafts[ticket] for ticket in scheduler.admit()], self.record_routes
-            )
+            admitted = [drafts[ticket] for ticket in scheduler.admit()]
+            prefill(self.model, self.cache, admitted, self.record_routes)
             left = min(drafts[t].sampling.max_new_tokens - drafts[t].generated for t in scheduler.running)
             steps = min(self.runner.burst_steps, left)
             running = scheduler.reserve(steps)
@@ -170,9 +167,7 @@ class Sampler:
             self.cache.release()
             raise
         outputs, tokens = decoded.extras | {"logprobs": decoded.logprobs}, decoded.tokens.T.tolist()
-        ended = [
-            scheduler.running[i] for i, draft in enumerate(running) if draft.extend(tokens[i], outputs, i)
-        ]
+        ended = [t for at, t in enumerate(scheduler.running) if drafts[t].extend(tokens[at], outputs, at)]
         self._ended |= {ticket: drafts[ticket].response(self.model.version) for ticket in ended}
         self.preemptions = scheduler.preemptions
         self._retire(ended)
