@@ -1,6 +1,8 @@
 """add(), step() and abort()."""
 
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,3 +132,10 @@ def test_a_step_that_fails_can_be_repeated():
             sampler.step()
         sampler.step()
     assert transcripts(map(drain(sampler).get, tickets)) == transcripts(wanted)
+
+
+@pytest.mark.hub
+def test_the_manuals_example_returns_its_request():
+    manual, names = (Path(__file__).parents[2] / "docs" / "exact-mode.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    assert names["response"].prompt_ids == (1, 2, 3) and len(names["response"]) == 4
