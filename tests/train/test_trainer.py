@@ -138,7 +138,8 @@ def test_a_changed_setting_is_named_and_refused(make):
     ("settings", "cause"),
     [
         ({"reward": f"{REWARDS}:constant", "resample_rounds": 2}, "all rewards are equal"),
-        ({"max_new_tokens": 1, "mask_truncated": True}, "truncated and masked"),
+        # Cold, since at temperature 1 a response can end on its first token.
+        ({"max_new_tokens": 1, "mask_truncated": True, "temperature": 0.25}, "truncated and masked"),
     ],
 )
 def test_a_batch_without_signal_is_explained_and_moves_nothing(make, settings, cause):

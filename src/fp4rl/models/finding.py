@@ -3,13 +3,23 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from pathlib import Path
 
 from fp4rl.errors import UsageError, require
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.tensor_files import read_json
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_TOKENIZER_FILES = [
+    "*token*.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "*template.json",
+    "*.jinja",
+]
+_SMALL_FILES = ["*config.json", "*.index.json", "fp4rl_*.json", *_TOKENIZER_FILES]
 
 
 def find_model(model: str | Path, weights: bool = True) -> Path:
@@ -50,15 +60,29 @@ def _without_bars() -> Iterator[None]:
             utils.enable_progress_bars()
 
 
-def _download(repository: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _fetch(repository: str, patterns: list[str]) -> Path:
+    """File by file, since some mirrors of the hub lack the listing by commit that `snapshot_download` asks for."""
+    from huggingface_hub import hf_hub_download, model_info, snapshot_download
 
+    try:
+        names = [file.rfilename for file in model_info(repository).siblings or ()]
+    except Exception:  # Offline or refused: the client answers from its cache, or says why it cannot.
+        return Path(snapshot_download(repository, allow_patterns=patterns))
+    folder = Path(hf_hub_download(repository, "config.json")).parent
+    wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+    with ThreadPoolExecutor(8) as pool:
+        # The folder is named for its commit, which keeps all files to one version.
+        list(pool.map(lambda name: hf_hub_download(repository, name, revision=folder.name), wanted))
+    return folder
+
+
+def _download(repository: str, patterns: list[str]) -> Path:
     try:
         # A bar only for the weights, and only for a person.
         with (
             contextlib.nullcontext() if patterns != _SMALL_FILES and sys.stderr.isatty() else _without_bars()
         ):
-            return Path(snapshot_download(repository, allow_patterns=patterns))
+            return _fetch(repository, patterns)
     except Exception as error:  # The hub's client raises many unrelated types.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UsageError(
