@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import os
 import re
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import torch
 
 from fp4rl.cli.terminal import say
 from fp4rl.cli.train import Options
-from fp4rl.experiments.demo import reward_gain
 from fp4rl.recipes import recipe_names
 from fp4rl.runs import RunFolder
 from tests.support.commands import results, status
@@ -27,27 +25,6 @@ SMALL = [
     "--device",
     "cpu",
 ]
-
-
-def test_the_demo_learns_offline_with_a_zero_gap(tmp_path):
-    command = [sys.executable, "-m", "fp4rl", "demo", "--out", tmp_path / "demo"]
-    done = subprocess.run(
-        command,
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert all(
-        words in done.stdout
-        for words in ("Backend: reference", "emulated", "% of", "First prompt: 'What is", "step  300")
-    )
-    assert "Reward by step" in (tmp_path / "demo" / "report.html").read_text()
-    rows = list(RunFolder(tmp_path / "demo").rows("metrics.jsonl"))
-    first, last = reward_gain(rows)
-    assert last - first >= 0.2
-    assert max(row["gap_max_abs"] for row in rows) == 0
-    assert status("demo", "--out", tmp_path / "demo") == 2
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from fp4rl.experiments.demo import reward_gain
+from fp4rl.runs import RunFolder
+from tests.support.commands import status
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -14,7 +18,19 @@ def package_files(site):
     return {path.relative_to(site): path.read_bytes() for path in site.glob("fp4rl/**/*.*")}
 
 
-def test_git_and_a_wheel_install_the_same_package_and_its_demo_runs(tmp_path):
+def check_demo(out, printed):
+    for words in ("Backend: reference", "emulated", "% of", "First prompt: 'What is", "step  300"):
+        assert words in printed
+    assert (out / "model" / "model.safetensors").exists()
+    assert "Reward by step" in (out / "report.html").read_text()
+    rows = list(RunFolder(out).rows("metrics.jsonl"))
+    first, last = reward_gain(rows)
+    assert last - first >= 0.2
+    assert max(row["gap_max_abs"] for row in rows) == 0
+    assert status("demo", "--out", out) == 2
+
+
+def test_git_and_a_wheel_install_the_same_package_and_its_demo_learns_offline(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     source, site, from_git = f"git+{ROOT.as_uri()}", tmp_path / "site", tmp_path / "from-git"
@@ -30,10 +46,12 @@ def test_git_and_a_wheel_install_the_same_package_and_its_demo_runs(tmp_path):
         [sys.executable, "-c", "import fp4rl; print(fp4rl.__file__)"], cwd=tmp_path, env=environment
     )
     assert located.decode().startswith(str(site))
-    subprocess.run(
-        [site / "bin" / "fp4rl", "demo", "--out", "run", "--steps", "3"],
+    done = subprocess.run(
+        [site / "bin" / "fp4rl", "demo", "--out", "demo"],
         cwd=tmp_path,
-        env=environment,
-        check=True,
+        env=environment | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
     )
-    assert (tmp_path / "run" / "model" / "model.safetensors").exists()
+    assert done.returncode == 0, done.stderr
+    check_demo(tmp_path / "demo", done.stdout)

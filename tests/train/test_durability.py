@@ -17,7 +17,8 @@ from tests.support.runs import REWARDS, stored
 ROOT = Path(__file__).parents[2]
 
 
-def test_twenty_kills_each_resume_to_the_unbroken_result(tiny_model, tmp_path):
+@pytest.mark.parametrize("kills", [8, pytest.param(20, marks=pytest.mark.slow)])
+def test_each_kill_resumes_to_the_unbroken_result(kills, tiny_model, tmp_path):
     settings = {
         "model": str(tiny_model),
         "data": "arithmetic:0-9",
@@ -32,7 +33,7 @@ def test_twenty_kills_each_resume_to_the_unbroken_result(tiny_model, tmp_path):
         "recipe": "nvfp4-block",
         "exact": False,
     }
-    command = [sys.executable, "-m", "tests.support.kills", json.dumps(settings), tmp_path, "20"]
+    command = [sys.executable, "-m", "tests.support.kills", json.dumps(settings), tmp_path, str(kills)]
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
@@ -41,7 +42,7 @@ def test_twenty_kills_each_resume_to_the_unbroken_result(tiny_model, tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     outcomes, wanted = json.loads(done.stdout), stored(RunFolder(tmp_path / "whole"))
-    assert len(outcomes) == 20 and sum(outcome["during_a_save"] for outcome in outcomes) >= 3
+    assert len(outcomes) == kills and sum(outcome["during_a_save"] for outcome in outcomes) >= kills // 6
     assert [outcome for outcome in outcomes if stored(RunFolder(outcome["out"])) != wanted] == []
 
 

@@ -162,7 +162,7 @@ def check_traffic(job, ranks):
     assert 0 < sum(size for _, size in calls) - row["bytes_sync"] - row["bytes_gradients"] < 2 * 64 * 64
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_ranks_agree_with_one_process(ranks, tiny_model, tiny_moe, tmp_path):
     jobs = jobs_for(tiny_model, tiny_moe, tmp_path)
     run_jobs(ranks, tmp_path, list(jobs.values()))
