@@ -4,15 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.cli.options import (
-    ConfigFlag,
-    JsonFlag,
-    check_writable,
-    fields_for,
-    file_settings,
-    parse,
-    write_json,
-)
+from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.diagnostics.align import AlignConfig, align_models
 
@@ -59,7 +51,7 @@ def _show_difference(result: dict[str, Any]) -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = parse(Options, "align", arguments, file_settings(AlignConfig, arguments))
+    options = parse_with_file(Options, AlignConfig, "align", arguments)
     check_writable("json", options.json, [options.data or ""])
     result = align_models(fields_for(AlignConfig, options), say)
     write_json(options.json, result)

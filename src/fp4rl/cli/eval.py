@@ -5,15 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp4rl.cli.options import (
-    ConfigFlag,
-    JsonFlag,
-    check_writable,
-    fields_for,
-    file_settings,
-    parse,
-    write_json,
-)
+from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
 from fp4rl.cli.terminal import progress_bar, say, show_table, with_interval
 from fp4rl.errors import require_setting
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
@@ -39,7 +31,7 @@ def _line(name: str, summary: dict[str, Any]) -> list[object]:
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Options, "eval", arguments, file_settings(EvalConfig, arguments))
+    options = parse_with_file(Options, EvalConfig, "eval", arguments)
     for field in ("json", "responses"):
         check_writable(field, getattr(options, field), options.data)
     is_new = not (options.responses and Path(options.responses).exists())

@@ -6,15 +6,7 @@ from typing import Any
 
 import yaml
 
-from fp4rl.cli.options import (
-    ConfigFlag,
-    JsonFlag,
-    check_writable,
-    fields_for,
-    file_settings,
-    parse,
-    write_json,
-)
+from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
 from fp4rl.cli.terminal import follow, say, show_table, with_interval
 from fp4rl.diagnostics.mismatch import Mismatch, MismatchConfig
 from fp4rl.train.record import hardware_name
@@ -46,7 +38,7 @@ def _progress_line(row: dict[str, Any]) -> str:
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Options, "mismatch", arguments, file_settings(MismatchConfig, arguments))
+    options = parse_with_file(Options, MismatchConfig, "mismatch", arguments)
     check_writable("json", options.json, [options.data or ""])
     mismatch = Mismatch(fields_for(MismatchConfig, options), say)
     hardware = hardware_name(mismatch.device)

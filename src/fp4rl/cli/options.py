@@ -51,7 +51,8 @@ def parse(
 
 def show_grouped_help(kind: type, command: str, groups: Mapping[str, Sequence[str]]) -> None:
     """Prints and exits. A flag stands in the first group that names it, and under `other` if none does."""
-    hints, left = typing.get_type_hints(kind), typing.get_type_hints(kind)
+    hints = typing.get_type_hints(kind)
+    left = dict(hints)
     parts: list[Any] = []
     for title, names in {**groups, "other": list(hints)}.items():
         shown = [name for name in names if left.pop(name, None)]
@@ -69,6 +70,11 @@ def file_settings(kind: type, arguments: Sequence[str]) -> dict[str, Any]:
 
     path, _ = peek(arguments, "--config")
     return {} if path is None else typed_settings(kind, read_yaml(path), path)
+
+
+def parse_with_file(kind: type[Settings], stored: type, command: str, arguments: Sequence[str]) -> Settings:
+    """`stored` has the settings that the --config file may hold."""
+    return parse(kind, command, arguments, file_settings(stored, arguments))
 
 
 def fields_for(kind: type[Settings], options: object) -> Settings:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.cli.options import ConfigFlag, fields_for, file_settings, parse
+from fp4rl.cli.options import ConfigFlag, fields_for, parse_with_file
 from fp4rl.cli.terminal import follow, say
 from fp4rl.train import WarmStart, WarmStartConfig
 
@@ -28,5 +28,5 @@ def run_warm_start(config: WarmStartConfig) -> None:
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Options, "warmstart", arguments, file_settings(WarmStartConfig, arguments))
+    options = parse_with_file(Options, WarmStartConfig, "warmstart", arguments)
     run_warm_start(fields_for(WarmStartConfig, options))

@@ -147,6 +147,10 @@ class Decoder(torch.nn.Module):
         twin.version = self.version
         return twin
 
+    def master_parameters(self) -> dict[str, Tensor]:
+        """A weight without a master is not among them."""
+        return {name: parameter for name, parameter in self.named_parameters() if not parameter.is_meta}
+
     def require_masters(self, purpose: str) -> None:
         if name := next((name for name, layer in self.quantized_layers() if not layer.has_master), None):
             raise UsageError(

@@ -114,6 +114,9 @@ def small_qwen3(
     }
     if experts:
         expert_width = max(3 * width // top_k // 32, 1) * 32
-        config |= _QWEN3_MOE | {"num_experts": experts, "num_experts_per_tok": top_k}
-        config["moe_intermediate_size"] = expert_width
+        config |= _QWEN3_MOE | {
+            "num_experts": experts,
+            "num_experts_per_tok": top_k,
+            "moe_intermediate_size": expert_width,
+        }
     return ModelConfig.from_dict(config)

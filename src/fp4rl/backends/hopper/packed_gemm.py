@@ -51,8 +51,7 @@ def _scale_table(dtype: torch.dtype, device: torch.device) -> Tensor:
     scales = torch.arange(128, dtype=torch.uint8).view(E4M3).float()[:, None]
     if dtype == E4M3:
         return to_e4m3(scales * torch.tensor(E2M1_MAGNITUDES)).to(device)
-    table = (scales * 2.0**119).bfloat16().repeat(1, 4)
-    return table.to(device)
+    return (scales * 2.0**119).bfloat16().repeat(1, 4).to(device)
 
 
 def can_multiply(x: Quantized, weight: Quantized, dtype: torch.dtype) -> bool:

@@ -42,7 +42,7 @@ def _short_tiling(rows: int, columns: int, itemsize: int, processors: int) -> Ti
     column_tiles = cdiv(columns, 64)
     tallest = max(power_of_two(rows), 16)
     fitting = [size for size in _ALONE if size <= tallest and column_tiles * cdiv(rows, size) <= processors]
-    size = fitting[0] if fitting else min(max(power_of_two(rows), 16), 128)
+    size = fitting[0] if fitting else min(tallest, 128)
     depth_bytes, stages = (_ALONE if fitting else _SHARING)[size]
     return Tiling(
         size, 64, depth_bytes // itemsize, 4, stages, True, False, True, True, overlapped=itemsize == 2

@@ -35,8 +35,12 @@ class Arm(NamedTuple):
     sharded: bool = False
 
     def __str__(self) -> str:
-        cache = " with an FP8 cache" if self.kv_cache else ""
-        return self.recipe + cache + ", not exact" * (not self.exact) + ", sharded" * self.sharded
+        return (
+            self.recipe
+            + (" with an FP8 cache" if self.kv_cache else "")
+            + ("" if self.exact else ", not exact")
+            + (", sharded" if self.sharded else "")
+        )
 
 
 BF16_ARM = Arm("bf16", exact=False)
@@ -44,8 +48,11 @@ CONTROLS = (Arm("bf16", exact=False, kv_cache="fp8"), Arm("fp8"))
 
 
 def train_config(arm: Arm, work: Workload) -> TrainConfig:
-    sizes: dict[str, Any] = {"prompts_per_step": work.prompts, "group_size": work.group_size}
-    sizes["max_new_tokens"] = work.new_tokens
+    sizes: dict[str, Any] = {
+        "prompts_per_step": work.prompts,
+        "group_size": work.group_size,
+        "max_new_tokens": work.new_tokens,
+    }
     return TrainConfig(recipe=arm.recipe, exact=arm.exact, kv_cache=arm.kv_cache, **sizes)
 
 

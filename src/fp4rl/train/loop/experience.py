@@ -123,10 +123,16 @@ class Collector:
         advantages = (
             group_advantages(shaped.view(-1, config.group_size), config.scale_advantages).flatten().tolist()
         )
-        extras = [
-            {name: c[i] for name, c in rewards.extras.items() if i < len(c)} for i in range(len(responses))
+        samples = [
+            Sample(
+                response,
+                attempts[index].text,
+                rewards.values[index],
+                advantages[index],
+                {name: values[index] for name, values in rewards.extras.items() if index < len(values)},
+            )
+            for index, response in enumerate(responses)
         ]
-        samples = list(map(Sample, responses, [a.text for a in attempts], rewards.values, advantages, extras))
         return [
             samples[start : start + config.group_size] for start in range(0, len(samples), config.group_size)
         ]

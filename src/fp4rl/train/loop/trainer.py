@@ -81,7 +81,9 @@ class Trainer:
 
     def describe(self) -> list[str]:
         model, sampler = self.engine.model, self.engine.sampler_model
-        ranks = [f"Ranks: {self.world.size}, with sharded master weights"] * self.world.is_distributed
+        ranks = (
+            [f"Ranks: {self.world.size}, with sharded master weights"] if self.world.is_distributed else []
+        )
         recipes = banner.describe_model(model)
         recipes += [] if sampler is model else banner.describe_model(sampler, "Sampler's recipe")
         gap = f"{banner.describe_exactness(model, sampler)}; correction {self.config.correction}"

@@ -19,10 +19,8 @@ class MasterWeights:
 
     def __init__(self, model: Decoder, sampler_model: Decoder | None = None) -> None:
         self.model, self.sampler_model = model, sampler_model or model
-        self.parameters: dict[str, Tensor] = {
-            name: p for name, p in model.named_parameters() if not p.is_meta
-        }
-        """What the optimizer updates. A weight without a master is not among them."""
+        self.parameters = model.master_parameters()
+        """What the optimizer updates."""
         self._sampled_codes: list[Tensor] = []
 
     @contextlib.contextmanager

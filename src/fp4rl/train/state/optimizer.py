@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,15 +37,15 @@ class Optimizer:
     ) -> None:
         """`parameters` replace the model's own, where those are sharded."""
         self.model, self.settings = model, settings
-        self.parameters = parameters or {name: p for name, p in model.named_parameters() if not p.is_meta}
-        matrices, vectors = (
-            [p for p in self.parameters.values() if (p.dim() > 1) == k] for k in (True, False)
-        )
-        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-        betas = (settings.beta1, settings.beta2)
-        self.adam = torch.optim.AdamW(
-            groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=True
-        )
+        self.parameters = parameters or model.master_parameters()
+        groups = [
+            {
+                "params": [p for p in self.parameters.values() if (p.dim() > 1) == decays],
+                "weight_decay": settings.weight_decay * decays,
+            }
+            for decays in (True, False)
+        ]
+        self.adam = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), fused=True)
         # Allocated now, so that the first rollout sees how much memory is really free.
         for parameter in (p for p in self.parameters.values() if p.requires_grad):
             self.adam.state[parameter] = {name: torch.zeros_like(parameter) for name in MOMENTS}
