@@ -50,6 +50,27 @@ def test_quantized_bytes_equal_the_vectors(hopper, device, shared, case):
         assert_same(ours.block_scales.view(torch.uint8), vectors[f"{key}.scales"])
 
 
+@pytest.mark.parametrize(
+    "operand",
+    [
+        *(Operand("nvfp4", scales=scales) for scales in ("fp8_exact", "nearest", "four_over_six")),
+        FP8_EXACT,
+        Operand("nvfp4", block="16x16", scales="fp8_exact"),
+    ],
+    ids=Operand.describe,
+)
+@pytest.mark.parametrize("experts", [(), (2,)], ids=["dense", "experts"])
+def test_calibrated_bytes_equal_the_reference(hopper, device, operand, experts):
+    rows, width = (16, 208) if device.type == "cpu" else (2048, 2576)
+    # Rows over twenty binades reach the smallest scales and the largest.
+    x = torch.randn(*experts, rows, width) * torch.logspace(0, -20, rows, 2)[:, None]
+    moments = torch.randn(*experts, width).mul(4).exp()
+    x[..., 3, :], moments[..., 16:32] = 0, 0
+    ours = hopper.quantize(x.to(device), operand, pack=True, moments=moments.to(device))
+    assert_same_operand(ours, REFERENCE.quantize(x, operand, pack=True, moments=moments))
+    assert not torch.equal(ours.codes.cpu(), REFERENCE.quantize(x, operand, pack=True).codes)
+
+
 @pytest.mark.parametrize("outer", ["tensor", "row"])
 def test_expert_weights_are_rewritten_in_place_and_changes_counted(hopper, device, outer):
     operand = Operand("nvfp4", outer, scales="fp8_exact")

@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -73,6 +74,43 @@ def test_results_from_two_places_merge_and_are_not_made_again(tmp_path, capsys):
     assert "start_hash" in capsys.readouterr().err
 
 
+def test_prepared_arms_share_a_start_and_are_compared_problem_by_problem(tmp_path, tiny_model, capsys):
+    judged = {"eval_data": "arithmetic:0-4", "eval_temperature": 0.7, "eval_samples": 2, "steps": 1}
+    arms = {
+        "bf16": {"recipe": "bf16"},
+        "exact": {"prepare": True},
+        "mixed": {"recipe": "bf16", "sampler_recipe": "nvfp4", "exact": False, "prepare": True, "seeds": [1]},
+    }
+    plan = written(
+        tmp_path, base=PLAN["base"] | judged, arms=arms, prepare={"distill_steps": 1, "problems": 8}
+    )
+    command = ("study", plan, "--out", tmp_path / "out", "--model", tiny_model, "--no-keep-weights")
+    bf16, exact, mixed = results(tmp_path, *command)["arms"]
+    assert [len(arm["runs"]) for arm in (bf16, exact, mixed)] == [2, 2, 1]
+    assert len(list((tmp_path / "out/prepared").iterdir())) == 1 and not list(
+        tmp_path.glob("out/runs/*/model")
+    )
+    assert exact["preparation_seconds"] > 0 and bf16["preparation_seconds"] is None
+    stored = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "out/results").iterdir()}
+    ours, theirs = (
+        np.mean([stored[f"{arm}-seed{seed}"]["right"]["greedy_own"][0] for seed in (0, 1)], 0)
+        for arm in ("exact", "bf16")
+    )
+    reach = 1.96 * np.std(ours - theirs, ddof=1) / len(ours) ** 0.5
+    difference = exact["greedy_own"]["difference"]
+    assert difference["interval"] == pytest.approx(
+        np.mean(ours - theirs) + np.array([-reach, reach]), abs=1e-4
+    )
+    assert reach > 0 and "difference" not in bf16["own"] and "difference" in bf16["greedy_calibrated_after"]
+    assert "bf16, calibrated afterwards" in (tmp_path / "out/summary.md").read_text()
+
+    written(tmp_path, base=PLAN["base"] | judged, arms=arms, prepare={"distill_steps": 2, "problems": 8})
+    assert status(*command) == 2 and "another prepare" in capsys.readouterr().err
+    written(tmp_path, base=PLAN["base"] | judged, arms=arms, prepare={"distill_steps": 1, "problems": 8})
+    assert status(*command, "--seeds", 2, "--eval-data", "arithmetic:0-3") == 2
+    assert "eval_fingerprint" in capsys.readouterr().err
+
+
 def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tiny_model):
     command = ("study", written(tmp_path, seeds=[0]), "--out", tmp_path / "out", "--model", tiny_model)
     assert status(*command, "--arms", "bf16") == 0
@@ -91,6 +129,9 @@ def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tin
         {"arms": {"a": {"lrr": 1}}},
         {"arms": {"a": {"seed": 1}}},
         {"seeds": [1, 1]},
+        {"arms": {"a": {"seeds": 1}}},
+        {"arms": {"a": {"recipe": "bf16", "prepare": True}}},
+        {"arms": {"a": {"prepare": {"steps": 1}}}},
         {"arm": 1},
     ],
 )

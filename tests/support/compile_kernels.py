@@ -67,8 +67,9 @@ def launch_linear_kernels(backend, recipe, width=2560):
     )[0]
     backend.swiglu(bf16(2, 2 * 9728), recipe.activation, True, False)
     weight = backend.quantize(torch.zeros(256, width), recipe.weight, pack=True)
+    changed = torch.zeros((), dtype=torch.int64)
     backend.quantize(
-        torch.zeros(256, width), recipe.weight, out=weight, changed=torch.zeros((), dtype=torch.int64)
+        torch.zeros(256, width), recipe.weight, out=weight, changed=changed, moments=torch.ones(width)
     )
     backend.dequantize(weight.compact())
     experts = backend.quantize(torch.zeros(2, 256, width), recipe.weight)

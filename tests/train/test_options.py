@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
 from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, train_tokenizer
 from fp4rl.models.tensor_files import write_json
@@ -150,3 +151,23 @@ def test_a_dry_run_needs_no_weights_and_writes_no_run(tmp_path, capsys):
     assert [memory[ranks]["fits"] for ranks in ("1", "4", "16")] == [False, False, True]
     assert "On 4: it does not fit" in capsys.readouterr().out
     assert estimate(tmp_path, QWEN3_4B, "--recipe", "nvfp4-hopper-fast")["memory_gib"]["1"]["fits"]
+
+
+def test_sgd_moves_by_the_decaying_rate_and_the_samplers_noise_stays_fixed(make, device):
+    settings = {"recipe": "bf16", "optimizer": "sgd", "lr": 0.1, "weight_decay": 0, "max_grad_norm": 0}
+    settings |= {"steps": 3, "decay_steps": 2, "sampler_noise": 0.05, "device": str(device)}
+    trainer = make(**settings)
+
+    def error(engine):
+        return torch.cat([p.detach().flatten() for p in engine.sampler_model.parameters()]) - weights(trainer)
+
+    before, first_error, rates = weights(trainer), error(trainer.engine), []
+    assert float((first_error / before).std()) == pytest.approx(0.05, rel=0.02)
+    for row in trainer.run():
+        rates.append(float((weights(trainer) - before).norm()) / row["grad_norm"])
+        before = weights(trainer)
+        assert row["gap_mean_abs"] > 0 and torch.allclose(error(trainer.engine), first_error, atol=1e-6)
+    assert rates == pytest.approx([0.1, 0.1, 0.05], rel=1e-3)
+    assert torch.equal(error(make(resume=True, **settings).engine), error(trainer.engine))
+    with pytest.raises(UsageError, match="decay"):
+        make(resume=True, **settings | {"steps": 4})

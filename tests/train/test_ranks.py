@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from fp4rl.backends import default_device, get_backend
 from fp4rl.models import load_model
 from fp4rl.runs import RunFolder
-from tests.support.models import CPU
+from tests.support.models import CPU, calibrated_copy
 from tests.support.ranks import comparable, observed_run
 from tests.support.runs import REWARDS
 
@@ -73,13 +73,18 @@ def torchrun(ranks, *arguments, **environment):
 
 
 def jobs_for(dense, moe, folder, **shared):
-    return {
+    jobs = {
         name: BASE
         | {"model": str(moe if "moe" in name else dense), "out": str(folder / name)}
         | shared
         | changes
         for name, changes in JOBS.items()
     }
+    for name, source in (("moe", moe), ("uneven", dense)):
+        calibrated_copy(source, folder / f"{name}-start")
+        jobs[name]["model"] = str(folder / f"{name}-start")
+    jobs["empty-share"]["teacher"] = str(dense)
+    return jobs
 
 
 def run_jobs(ranks, folder, jobs):
@@ -130,6 +135,8 @@ def check_job(name, job, ranks, alone):
     for metric in (
         "reward",
         "entropy",
+        "kl_from_bf16",
+        "kl_to_teacher",
         "gap_mean_abs",
         "routing_flip_rate",
         "start_accuracy/arithmetic:0-9:test",

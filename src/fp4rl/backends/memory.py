@@ -4,6 +4,9 @@ import os
 
 import torch
 
+# Above what a process holds outside torch's allocator, and below any run's needs.
+_FOREIGN_BYTES = 4 << 30
+
 
 def free_bytes(device: torch.device) -> int:
     """On a GPU, counts what torch has cached but is not using. On a CPU, a fixed quarter of the RAM."""
@@ -11,3 +14,11 @@ def free_bytes(device: torch.device) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def is_shared(device: torch.device) -> bool:
+    """Whether another process holds memory on this GPU, and so may be slowing it."""
+    if device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free - torch.cuda.memory_reserved(device) > _FOREIGN_BYTES

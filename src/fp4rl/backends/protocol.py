@@ -44,11 +44,13 @@ class Backend(Protocol):
         amax: Tensor | None = None,
         out: Quantized | None = None,
         changed: Tensor | None = None,
+        moments: Tensor | None = None,
     ) -> Quantized:
         """Quantize [rows, K], or [experts, rows, K] with an outer scale for each expert.
 
         `pack` also keeps the packed form. `amax` replaces the measured maximum. `out`
         is overwritten in place, and the number of its FP4 codes that change is added to `changed`.
+        `moments`, FP32 [K] or [experts, K], are an NVFP4 weight's input moments, which choose its block scales.
         """
 
     def quantize_columns(

@@ -14,6 +14,7 @@ from fp4rl.errors import Fp4rlError, UsageError, require_choice
 COMMANDS = {
     "demo": "warm-start a tiny model and train it in W4A4, offline",
     "warmstart": "supervised training of a given or a fresh model",
+    "prepare": "calibrate and distil a pretrained model into a good 4-bit start",
     "train": "train a model with GRPO",
     "eval": "measure a model's accuracy under a recipe",
     "export": "write an NVFP4 or BF16 checkpoint for other programs",

@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tyro
 
+from fp4rl.backends.memory import is_shared
 from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
+from fp4rl.cli.prepare import run_preparation
 from fp4rl.cli.terminal import follow, say, show_table
 from fp4rl.cli.train import exit_status, step_line
 from fp4rl.errors import UsageError
+from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.study import Study, read_plan
-from fp4rl.experiments.study.summary import table, write_summary
+from fp4rl.experiments.study.summary import write_summary
+from fp4rl.experiments.study.tables import tables
 from fp4rl.runs.atomic import taking_turns
 
 
@@ -25,6 +30,8 @@ class Options(JsonFlag):
     """The model that all arms start from, if not the file's."""
     data: str | None = None
     """The warm start's data, or without one the arms'."""
+    eval_data: tuple[str, ...] = ()
+    """The problems that the final models are evaluated on, if not the file's."""
     arms: tuple[str, ...] = ()
     """Run only these arms now."""
     seeds: tuple[int, ...] = ()
@@ -37,18 +44,33 @@ class Options(JsonFlag):
     """--no-keep-weights deletes each run's model and checkpoints once its result is stored."""
 
 
+def _prepare(study: Study, arm: str) -> int:
+    if (preparation := study.preparation(arm)) is None:
+        return 0
+    say(f"Preparing the start of arm {arm}")
+    return run_preparation(preparation)
+
+
 def _run(study: Study, arm: str, seed: int, keep_weights: bool) -> int:
+    if status := _prepare(study, arm):
+        return status
+    release_memory()
     trainer = study.trainer(arm, seed)
     steps, folder = trainer.config.steps, trainer.folder
     say(f"Arm {arm}, seed {seed}", *trainer.describe())
-    every = max(steps // 10, 1)
-    done = trainer.progress.step
-    follow(arm, trainer.run(), done, steps, lambda row: None if row["step"] % every else step_line(row))
+    masters, shared = trainer.engine.model, []
+
+    def line(row: dict[str, Any]) -> str | None:
+        shared.append(is_shared(masters.device))
+        return None if row["step"] % max(steps // 10, 1) else step_line(row)
+
+    follow(arm, trainer.run(save_result=keep_weights), trainer.progress.step, steps, line)
     status = exit_status(trainer)
-    # Its memory is needed for the evaluation.
+    # The optimizer's memory is needed for the evaluation.
     del trainer
+    release_memory()
     if not status:
-        study.finish(arm, seed, folder, keep_weights)
+        study.finish(arm, seed, folder, keep_weights, masters, any(shared))
     return status
 
 
@@ -57,7 +79,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.file is None:
         raise UsageError("no file is named. Run `fp4rl study FILE.yaml`.")
     check_writable("json", options.json, [options.file])
-    study = Study(read_plan(options.file, options.out, options.model, options.data), say)
+    study = Study(read_plan(options.file, options.out, options.model, options.data, options.eval_data), say)
     study.merge(options.merge)
     pending = study.pending(options.arms, options.seeds) if options.train else []
     say(f"{len(study.results)} runs are finished, and {len(pending)} will be made now.")
@@ -66,6 +88,7 @@ def main(arguments: Sequence[str]) -> int:
         follow("Warm start", warm_start.run(), 0, warm_start.config.steps)
         del warm_start
     for arm, seed in pending:
+        release_memory()
         if status := _run(study, arm, seed, options.keep_weights):
             return status
     if not study.results:
@@ -74,6 +97,8 @@ def main(arguments: Sequence[str]) -> int:
     with taking_turns(study.plan.out):
         summary = write_summary(Study(study.plan, lambda _: None))
     write_json(options.json, summary)
-    show_table(*table(summary), f"Start {summary['start_hash']}, on {'; '.join(summary['hardware'])}")
+    say("", f"Start {summary['start_hash']}, on {'; '.join(summary['hardware'])}")
+    for title, (headers, lines) in tables(summary).items():
+        show_table(headers, lines, title)
     say(f"The table and the plots are in {study.plan.out}")
     return 0

@@ -1,5 +1,6 @@
 """fp4rl train"""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,9 +30,10 @@ _GROUPS = {
     "sampling": ["prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "seed"],
     "prompt": list(PromptSettings.__annotations__),
     "reward": ["reward_timeout", "scale_advantages", "resample_rounds", "overlong_penalty", "mask_truncated"],
+    "teacher": ["teacher", "teacher_weight", "teacher_kl"],
     "loss": list(LossSettings.__annotations__),
     "optimizer": [*OptimizerSettings.__annotations__, "updates_per_rollout"],
-    "precision": ["sampler_recipe", "kv_cache", "exact", "routing_replay"],
+    "precision": ["sampler_recipe", "sampler_noise", "kv_cache", "exact", "routing_replay"],
     "memory": ["weights", "micro_batch_tokens", "recompute", "max_batch", "cache_tokens"],
     "hardware": ["backend", "device", "rank_timeout"],
     "evaluation": ["eval_data", "eval_every", "eval_samples", "eval_temperature"],
@@ -63,8 +65,10 @@ class Options(ConfigFlag, TrainConfig):
 
 def step_line(row: dict[str, Any]) -> str:
     accuracies = "".join(f"  {name} {value:.3f}" for name, value in row.items() if "accuracy/" in name)
+    reward = "" if "kl_to_teacher" in row and math.isnan(row["reward"]) else f"reward {row['reward']:.3f}  "
+    teacher = f"KL to teacher {row['kl_to_teacher']:.3g}  " if "kl_to_teacher" in row else ""
     return (
-        f"step {row['step']:>4}  reward {row['reward']:.3f}  "
+        f"step {row['step']:>4}  {reward}{teacher}"
         f"gap {row['gap_mean_abs']:.3g} (max {row['gap_max_abs']:.3g})  "
         f"entropy {row['entropy']:.3f}  grad {row['grad_norm']:.3g}  length {row['response_length']:.1f}  "
         f"{row['time_step']:.2f} s{accuracies}"

@@ -52,7 +52,7 @@ def stale_weights(learner: Decoder, sampler: Decoder) -> list[str]:
         elif layer.recipe.weight.rounding == "stochastic":
             continue
         else:
-            both = (sampler.backend.quantize(master.detach(), layer.recipe.weight), layer.quantized_weight())
+            both = (layer.store.quantize(master.detach()), layer.quantized_weight())
             is_fresh = torch.equal(*map(sampler.backend.dequantize, both))
         stale += [] if is_fresh else [name]
     return stale

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp4rl.backends import Dispatch
-from fp4rl.learner import Learner
+from fp4rl.learner import Learner, Teacher
 from fp4rl.learner.memory import CPU_TOKENS
 from fp4rl.learner.packing import build_micro_batch, plan_micro_batches
 from fp4rl.models import Decoder, Pass
 from fp4rl.models.hooks import observing_projections
+from fp4rl.models.naming import projection_names
 from fp4rl.nn import QuantizedLayer
 from fp4rl.runs import Response
 
@@ -46,6 +48,26 @@ def kl_sums(model: Decoder, reference: Sequence[Tensor], other: Sequence[Tensor]
         sum(float((p.exp() * (p - q)).sum()) for p, q in zip(logprobs(ours), logprobs(theirs), strict=True))
         for ours, theirs in zip(reference, other, strict=True)
     ]
+
+
+def mean_kl(
+    reference: Decoder, model: Decoder, responses: Sequence[Response], micro_batch_tokens: int | None = None
+) -> float:
+    """KL(reference ‖ model) over the whole vocabulary, as a mean over the responses' tokens."""
+    scores = Learner(model, micro_batch_tokens=micro_batch_tokens).run(responses, teacher=Teacher(reference))
+    assert scores.divergence is not None
+    return float(scores.divergence.sum()) / sum(map(len, responses))
+
+
+def sparing_recipe(model: Decoder, layers: Sequence[str], replacement: str) -> dict[str, Any]:
+    """The model's recipe with `replacement` in those layers, as a --config file holds it."""
+    held = model.projections()
+    parts = (part for name in layers for part in projection_names(name, held[name]))
+    overrides = {part.removeprefix("model."): replacement for part in parts}
+    return {
+        "base": model.recipe.name,
+        "overrides": overrides | {p: r.name for p, r in model.recipe.overrides},
+    }
 
 
 def layer_harm(reference: Decoder, quantized: Decoder, responses: Sequence[Response]) -> dict[str, float]:

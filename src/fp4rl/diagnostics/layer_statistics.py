@@ -21,9 +21,12 @@ from fp4rl.runs import Response
 _ROUNDING = 1 + 2.0**-20
 
 
-def operand_statistics(x: Tensor, operand: Operand, backend: Backend) -> dict[str, float]:
+def operand_statistics(
+    x: Tensor, operand: Operand, backend: Backend, moments: Tensor | None = None
+) -> dict[str, float]:
     """The relative squared error, and the shares of elements that decode to zero or are clipped by their block."""
-    quantized = backend.quantize(x, operand, pack=True, seed=0)
+    calibration: dict[str, Any] = {} if moments is None else {"moments": moments}
+    quantized = backend.quantize(x, operand, pack=True, seed=0, **calibration)
     outer = 1.0 if quantized.scale is None else quantized.scale.unsqueeze(-1)
     found = quantization_statistics(x, quantized.expanded.float() * outer)
     clipped = 0
@@ -46,9 +49,9 @@ def layer_statistics(
     rows: dict[str, dict[str, Any]] = {}
     backend, layers = model.backend, dict(model.quantized_layers())
 
-    def note(name: str, role: str, x: Tensor, operand: Operand) -> None:
+    def note(name: str, role: str, x: Tensor, operand: Operand, moments: Tensor | None = None) -> None:
         if operand.format != "bf16":
-            found = operand_statistics(x, operand, backend)
+            found = operand_statistics(x, operand, backend, moments)
             rows.setdefault(name, {"layer": name}).update(
                 {f"{role}_{key}": value for key, value in found.items()}
             )
@@ -58,7 +61,9 @@ def layer_statistics(
 
     for parameter, master in masters:
         if (name := parameter.removesuffix(".weight")) in layers:
-            note(name, "weight", master.detach(), layers[name].recipe.weight)
+            note(
+                name, "weight", master.detach(), layers[name].recipe.weight, layers[name].store.input_moments
+            )
     tokens = sum(len(response.prompt_ids) + len(response) for response in responses)
     with observing_projections(model, observe):
         Learner(model, micro_batch_tokens=tokens).run(responses)

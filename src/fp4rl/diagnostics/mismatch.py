@@ -9,12 +9,11 @@ import numpy as np
 from torch import Tensor
 
 from fp4rl.backends import get_backend
-from fp4rl.diagnostics.damage import head_inputs, kl_sums, layer_harm
+from fp4rl.diagnostics.damage import head_inputs, kl_sums, layer_harm, sparing_recipe
 from fp4rl.diagnostics.probe import ProbeSettings
 from fp4rl.errors import require_at_least, require_setting
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, load_model, read_config
-from fp4rl.models.naming import projection_names
 from fp4rl.objectives.statistics import gap_statistics, padded_tokens
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe
 from fp4rl.runs import Response
@@ -150,15 +149,13 @@ class Mismatch:
         model = self._model(self.recipe.replace(kv_cache="bf16"), False)
         harm = layer_harm(self.reference, model, self._sampled(self.reference.recipe))
         chosen, layers = list(harm)[: self.config.sensitive], dict(model.quantized_layers())
-        parts = (part for name in chosen for part in projection_names(name, layers[name]))
-        overrides = {part.removeprefix("model."): "bf16" for part in parts}
-        written = {"base": self.recipe.name, "overrides": overrides | dict(self.recipe.overrides)}
-        kept = get_recipe(written)
+        written = sparing_recipe(model, chosen, "bf16")
+        kept = get_recipe(written | {"overrides": written["overrides"] | dict(self.recipe.overrides)})
         weights = {name: layers[name].weight.numel() for name in harm}
         del model, layers
         return {
             "layers": [{"name": name, "share_of_harm": harm[name] / sum(harm.values())} for name in chosen],
             "share_of_weights": sum(map(weights.__getitem__, chosen)) / sum(weights.values()),
-            "recipe": written | {"overrides": overrides | {p: r.name for p, r in self.recipe.overrides}},
+            "recipe": written,
             "row": self.measure(Pairing("sensitive layers in BF16", kept, kept)),
         }

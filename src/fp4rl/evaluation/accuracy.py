@@ -62,12 +62,15 @@ class Evaluation:
     def accuracy(self) -> float:
         return sum(grade.verdict == "correct" for grade in self.grades) / len(self.grades)
 
-    def summary(self) -> dict[str, Any]:
-        """Intervals count distinct problems, however many samples each has."""
-        right = [
+    def right_by_problem(self) -> list[int]:
+        return [
             sum(grade.verdict == "correct" for grade in self.grades[start : start + self.samples])
             for start in range(0, len(self.grades), self.samples)
         ]
+
+    def summary(self) -> dict[str, Any]:
+        """Intervals count distinct problems, however many samples each has."""
+        right = self.right_by_problem()
         tries = sorted({self.samples, *(2**power for power in range(self.samples.bit_length()))})
         passes = {k: sum(pass_at(k, self.samples, count) for count in right) / len(right) for k in tries}
         verdicts = Counter(grade.verdict for grade in self.grades)

@@ -13,6 +13,7 @@ from fp4rl.export.calibration import Calibration, calibrate
 from fp4rl.export.layouts import EXPORT_VERSION, quantizes_inputs, write_layout
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, Tokenizer, find_model, load_model, prompt_room, read_config
+from fp4rl.models.calibration_file import write_calibration
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.decoder import WeightStorage
 from fp4rl.models.settings import ModelSettings
@@ -113,6 +114,7 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
         notify(model.config.family.export_caveat)
     with building_folder(out) as folder:
         write_layout(folder, model, config.format, calibration.amax)
+        write_calibration(folder, model)
         tokenizer.save(folder)
         before = _logprobs(model, checked)
         del model

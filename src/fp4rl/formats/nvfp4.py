@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4rl.errors import UsageError, require_choice
+from fp4rl.formats.calibrated_scales import choose_calibrated
 from fp4rl.formats.elements import E4M3, pack_e2m1, round_e2m1, rounding_noise, unpack_e2m1
 from fp4rl.formats.outer_scale import Outer, along_rows, check_input, outer_amax
 from fp4rl.formats.scale_rules import BLOCK, SCALE_RULES, Scales
@@ -56,10 +57,15 @@ def swizzle_scales(scales: Tensor) -> Tensor:
 
 
 def encode_nvfp4(
-    x: Tensor, amax: Tensor, block: Block, scales: Scales, seed: int | None = None
+    x: Tensor,
+    amax: Tensor,
+    block: Block,
+    scales: Scales,
+    seed: int | None = None,
+    moments: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The elements [M, K] and block scales [M, K/16] of `x` [M, K], as FP32. `amax` is [1] or [M]."""
-    rule = SCALE_RULES[scales]
+    rule, tiled = SCALE_RULES[scales], block == "16x16"
     rows, width = x.shape
     shape = torch.Size((rows, width // BLOCK, BLOCK))
     noise = None if seed is None else rounding_noise(shape, seed, x.device)
@@ -67,7 +73,10 @@ def encode_nvfp4(
     def encode(part: slice) -> tuple[Tensor, Tensor]:
         blocks = x[part].float().contiguous().unflatten(1, shape[1:])
         outer = (amax if amax.numel() == 1 else amax[part]).view(-1, 1, 1)
-        block_scales, divided = rule.choose(blocks, outer, rule.peak, block == "16x16")
+        if moments is None:
+            block_scales, divided = rule.choose(blocks, outer, rule.peak, tiled)
+        else:
+            block_scales, divided = choose_calibrated(blocks, outer, scales, tiled, moments.view(shape[1:]))
         return round_e2m1(divided, None if noise is None else noise[part]).flatten(1), block_scales[..., 0]
 
     piece = max(_CPU_PIECE // width // BLOCK, 1) * BLOCK
@@ -85,11 +94,13 @@ def quantize_nvfp4(
     *,
     seed: int | None = None,
     amax: Tensor | None = None,
+    moments: Tensor | None = None,
 ) -> NVFP4Tensor:
     """Quantize along the last dimension. `nearest` and `four_over_six` give Transformer Engine's bytes.
 
     With a `seed`, elements round stochastically. `amax` replaces the measured outer maximum, for tensors
     that must share one. A NaN or an infinity makes everything under its outer scale decode as non-finite.
+    For a weight, `moments` [K] holds each input channel's mean square, and the block scales are chosen by it.
     """
     require_choice("outer", outer, get_args(Outer))
     require_choice("block", block, get_args(Block))
@@ -100,10 +111,21 @@ def quantize_nvfp4(
     x = x.detach()
     amax = outer_amax(x, outer) if amax is None else _checked_amax(amax, x, outer)
     *leading, width = x.shape
-    elements, block_scales = encode_nvfp4(x.reshape(-1, width), amax.flatten(), block, scales, seed)
+    moments = None if moments is None else checked_moments(moments, (width,)).to(x.device)
+    elements, block_scales = encode_nvfp4(x.reshape(-1, width), amax.flatten(), block, scales, seed, moments)
     codes = pack_e2m1(elements).view(*leading, width // 2)
     stored_scales = scale_bytes(block_scales).view(*leading, width // BLOCK)
     return NVFP4Tensor(codes, stored_scales, amax, SCALE_RULES[scales].peak)
+
+
+def checked_moments(moments: Tensor, shape: tuple[int, ...], name: str = "moments") -> Tensor:
+    """As contiguous FP32."""
+    if moments.shape != shape:
+        raise UsageError(f"{name} has shape {tuple(moments.shape)}, but its weight needs {tuple(shape)}.")
+    moments = moments.detach().float().contiguous()
+    if not (moments.isfinite() & (moments >= 0)).all():
+        raise UsageError(f"{name} holds mean squares, but some are negative, NaN or infinite.")
+    return moments
 
 
 def _checked_amax(amax: Tensor, x: Tensor, outer: Outer) -> Tensor:

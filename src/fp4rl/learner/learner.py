@@ -17,7 +17,9 @@ from fp4rl.learner.memory import (
     tokens_that_fit,
 )
 from fp4rl.learner.packing import Chunk, MicroBatch, build_micro_batch, plan_micro_batches
+from fp4rl.learner.teacher import Teacher
 from fp4rl.models import Decoder, Pass, Recompute, Routes
+from fp4rl.nn.divergence import TeacherRows
 from fp4rl.runs import Response
 
 _LEAST_TRUSTED_SHARE = 0.4
@@ -38,6 +40,8 @@ class Scores:
     micro_batches: int = 0
     flipped: Tensor | None = None
     """For each expert layer, the number of tokens whose set of experts differs from the sampler's."""
+    divergence: Tensor | None = None
+    """Each token's KL to the teacher, if there is one. Shaped like `logprobs`."""
 
     def flip_rates(self, tokens: int) -> dict[str, Any]:
         if self.flipped is None:
@@ -74,6 +78,7 @@ class Learner:
         responses: Sequence[Response],
         loss: LossFunction | None = None,
         learns: Sequence[bool] | None = None,
+        teacher: Teacher | None = None,
     ) -> Scores:
         """Score every response. With `loss`, add to .grad the gradient of those that `learns` marks, or of all."""
         if self.replay_routes and any(response.routes is None for response in responses):
@@ -85,7 +90,7 @@ class Learner:
         can_start_over = self.retries and self.micro_batch_tokens is None and is_fresh
         while True:
             try:
-                return self._run_once(responses, loss, learns)
+                return self._run_once(responses, loss, learns, teacher)
             except torch.OutOfMemoryError:
                 if not can_start_over or self._trusted_share <= _LEAST_TRUSTED_SHARE:
                     raise
@@ -96,21 +101,32 @@ class Learner:
             )
 
     def _run_once(
-        self, responses: Sequence[Response], loss: LossFunction | None, learns: Sequence[bool]
+        self,
+        responses: Sequence[Response],
+        loss: LossFunction | None,
+        learns: Sequence[bool],
+        teacher: Teacher | None,
     ) -> Scores:
         model, shape = self.model, (len(responses), max(map(len, responses), default=0))
         zeros = torch.zeros(shape, device=model.device)
-        scores = Scores(zeros, zeros.clone(), zeros.new_zeros(()))
+        scores = Scores(
+            zeros, zeros.clone(), zeros.new_zeros(()), divergence=None if teacher is None else zeros.clone()
+        )
         for learning in (False, True):
             indices = [
                 index for index, flag in enumerate(learns) if flag == learning and len(responses[index])
             ]
             with torch.set_grad_enabled(learning):
-                self._run_some(responses, indices, loss if learning else None, scores)
+                self._run_some(responses, indices, loss if learning else None, teacher, scores)
         return scores
 
     def _run_some(
-        self, responses: Sequence[Response], indices: Sequence[int], loss: LossFunction | None, scores: Scores
+        self,
+        responses: Sequence[Response],
+        indices: Sequence[int],
+        loss: LossFunction | None,
+        teacher: Teacher | None,
+        scores: Scores,
     ) -> None:
         model, choice = self.model, self.recompute
         estimated = tokens_that_fit(model, 0 if loss is None else self.gradient_bytes())
@@ -120,27 +136,45 @@ class Learner:
         )
         for families in plan_micro_batches(responses, indices, budget):
             batch = build_micro_batch(
-                responses, families, model.backend.row_multiple, model.head.chunk_tokens(), model.device
+                responses,
+                families,
+                model.backend.row_multiple,
+                self._chunk_tokens(teacher is not None),
+                model.device,
             )
             rows = batch.layout.rows - batch.layout.padding
             recompute = (
                 "none" if loss is None else least_recompute(rows, fitting) if choice == "auto" else choice
             )
-            self._run_micro_batch(batch, loss, recompute, scores)
+            self._run_micro_batch(batch, loss, teacher, recompute, scores)
+
+    def _chunk_tokens(self, has_teacher: bool) -> int:
+        """Beside a teacher, its logits and two gradients share the room that one set of logits has."""
+        alone = self.model.head.chunk_tokens()
+        return max(alone // 4 // 128, 1) * 128 if has_teacher else alone
 
     def _run_micro_batch(
-        self, batch: MicroBatch, loss: LossFunction | None, recompute: Recompute, scores: Scores
+        self,
+        batch: MicroBatch,
+        loss: LossFunction | None,
+        teacher: Teacher | None,
+        recompute: Recompute,
+        scores: Scores,
     ) -> None:
         model, routes = self.model, Routes()
         if self.replay_routes and batch.routes is not None and model.config.experts:
             routes.forced = dict(zip(sorted(model.config.experts.layers), batch.routes, strict=True))
+        # First, so that its temporaries are gone before the activations pile up.
+        taught = None if teacher is None else teacher.rows(batch, self.temperature)
         hidden = model(batch.inputs, Pass(batch.layout, routes=routes, recompute=recompute))
         gradient = None if loss is None else torch.zeros_like(hidden)
         for chunk in batch.chunks:
             rows = hidden.detach().index_select(0, chunk.rows).requires_grad_(loss is not None)
-            logprobs = self._score(rows, chunk, scores)
+            logprobs, divergence = self._score(rows, chunk, taught, scores)
             if loss is not None and gradient is not None:
                 part = loss(chunk.indices, logprobs)
+                if teacher is not None and teacher.loss is not None and divergence is not None:
+                    part = part + teacher.loss(chunk.indices, divergence)
                 part.backward()
                 scores.loss += part.detach()
                 assert rows.grad is not None
@@ -156,17 +190,25 @@ class Learner:
             flipped = (ours != theirs).any(-1).sum(0)
             scores.flipped = flipped if scores.flipped is None else scores.flipped + flipped
 
-    def _score(self, rows: Tensor, chunk: Chunk, scores: Scores) -> Tensor:
-        flat = self.model.head.logprobs(
-            rows, chunk.targets, self.model.effective_temperature(self.temperature)
-        )
+    def _score(
+        self, rows: Tensor, chunk: Chunk, taught: TeacherRows | None, scores: Scores
+    ) -> tuple[Tensor, Tensor | None]:
+        head, temperature = self.model.head, self.model.effective_temperature(self.temperature)
+        if taught is None:
+            flat = list(head.logprobs(rows, chunk.targets, temperature))
+        else:
+            theirs = taught._replace(hidden=taught.hidden.index_select(0, chunk.rows))
+            flat = head.logprobs_beside(theirs, rows, chunk.targets, temperature, self._chunk_tokens(True))
         size = len(chunk.indices) * chunk.longest
         placed = (
             v.new_zeros(size, *v.shape[1:]).index_copy(0, chunk.places, v[: len(chunk.places)]) for v in flat
         )
-        logprobs, entropy = (values.unflatten(0, (-1, chunk.longest)) for values in placed)
+        logprobs, entropy, *divergence = (values.unflatten(0, (-1, chunk.longest)) for values in placed)
         scores.logprobs[chunk.indices, : chunk.longest] = (
             logprobs if logprobs.dim() == 2 else logprobs[..., 0]
         ).detach()
         scores.entropy[chunk.indices, : chunk.longest] = entropy
-        return logprobs
+        if scores.divergence is None:
+            return logprobs, None
+        scores.divergence[chunk.indices, : chunk.longest] = divergence[0].detach()
+        return logprobs, divergence[0]

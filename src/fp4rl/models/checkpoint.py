@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp4rl.backends import Backend, Quantized, default_device
 from fp4rl.errors import UsageError, require
+from fp4rl.models.calibration_file import read_calibration, write_calibration
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.decoder import Decoder, WeightStorage
 from fp4rl.models.finding import find_model, read_config
@@ -127,6 +128,7 @@ def load_model(
     decoder.choose_storage(storage, trainable)
     reader = open_weights(folder)
     refuse_unused_tensors(reader, decoder)
+    read_calibration(folder, decoder)
     for name, master in read_parameters(reader, decoder):
         decoder.set_parameter(name, master, trainable)
     if isinstance(reader, NVFP4Reader) and not trainable:
@@ -160,4 +162,5 @@ def save_model(
     write_config(folder, model.config, dtype="float32")
     stored = {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe or model.recipe)}
     write_json(folder / _RECIPE_FILE, stored)
+    write_calibration(folder, model)
     tokenizer.save(folder)

@@ -1,7 +1,7 @@
 """The decoder that learner and sampler share."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, Self
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from fp4rl.backends import Backend, PagedCache, RotaryInputs, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
+from fp4rl.formats.nvfp4 import checked_moments
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.layers import Layer, Pass, RMSNorm
 from fp4rl.models.naming import projection_names
@@ -78,6 +79,30 @@ class Decoder(torch.nn.Module):
     def quantized_layers(self) -> Iterator[tuple[str, QuantizedLayer]]:
         return ((name, layer) for name, layer in self.named_modules() if isinstance(layer, QuantizedLayer))
 
+    def projections(self) -> dict[str, QuantizedLayer]:
+        """The layers that a recipe can quantize: all but the embedding, the head and the routers."""
+        return {name: layer for name, layer in self.quantized_layers() if name.endswith("_proj")}
+
+    def input_moments(self) -> dict[str, Tensor]:
+        """By projection. Empty unless the model is calibrated."""
+        held = {name: layer.store.input_moments for name, layer in self.projections().items()}
+        return {name: moments for name, moments in held.items() if moments is not None}
+
+    def set_input_moments(self, moments: Mapping[str, Tensor]) -> None:
+        """For every projection, or for none. They choose the block scales from the next sync on."""
+        layers = self.projections()
+        if moments and (odd := sorted(layers.keys() ^ moments.keys())):
+            fault = (
+                "has no moments" if odd[0] in layers else "has moments, but is no projection of this model"
+            )
+            raise UsageError(f"{odd[0]} {fault}.")
+        shapes = {name: (*layer.weight.shape[:-2], layer.weight.shape[-1]) for name, layer in layers.items()}
+        checked = {
+            name: checked_moments(moments[name], shapes[name], name).to(self.device) for name in moments
+        }
+        for name, layer in layers.items():
+            layer.store.input_moments = checked.get(name)
+
     @property
     def head(self) -> Vocabulary:
         return self.lm_head or self.embed_tokens
@@ -134,16 +159,25 @@ class Decoder(torch.nn.Module):
         return self
 
     def twin(
-        self, recipe: RecipeLike, backend: Backend | None = None, storage: WeightStorage = "auto"
+        self,
+        recipe: RecipeLike,
+        backend: Backend | None = None,
+        storage: WeightStorage = "auto",
+        sync: bool = True,
     ) -> "Decoder":
-        """A decoder in another precision that reads the same master weights. Sync each of them."""
+        """A decoder in another precision that reads the same master weights. Sync each of them.
+
+        Without `sync`, the twin holds no weights until its first one, and converts each master as it reads it.
+        """
         self.require_masters("a second precision")
         twin = Decoder(self.config, recipe, self.device, backend or self.backend)
         twin.choose_storage(storage, trainable=False)
         twin.load_state_dict(self.state_dict(keep_vars=True), assign=True)
         for (_, ours), (_, theirs) in zip(self.quantized_layers(), twin.quantized_layers(), strict=True):
             theirs.store.replacements = ours.store.replacements
-        sync_weights(twin)
+        twin.set_input_moments(self.input_moments())
+        if sync:
+            sync_weights(twin)
         twin.version = self.version
         return twin
 

@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from fp4rl.errors import UsageError, require
+from fp4rl.models.calibration_file import CALIBRATION_FILE
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.tensor_files import read_json
 
@@ -37,7 +38,9 @@ def find_model(model: str | Path, weights: bool = True) -> Path:
     folder = _download(str(model), _SMALL_FILES)
     # An unsupported model is refused before its weights are fetched.
     read_config(folder)
-    return _download(str(model), [*_SMALL_FILES, "model*.safetensors"]) if weights else folder
+    return (
+        _download(str(model), [*_SMALL_FILES, "model*.safetensors", CALIBRATION_FILE]) if weights else folder
+    )
 
 
 def _last_checkpoint(run: Path) -> Path:

@@ -21,7 +21,6 @@ def observing_projections(model: Decoder, observe: Observer) -> Iterator[None]:
         observe(name, layer, arguments[0].detach(), arguments[1] if arguments[1:] else None, output)
 
     with contextlib.ExitStack() as hooks:
-        for name, layer in model.quantized_layers():
-            if name.endswith("_proj"):
-                hooks.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
+        for name, layer in model.projections().items():
+            hooks.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
         yield

@@ -43,6 +43,8 @@ class WeightStore:
     """Add the weight gradient straight into .grad, unseen by autograd's hooks."""
     replacements: Replacements = field(default_factory=Replacements)
     replacements_seen: int = 0
+    input_moments: Tensor | None = None
+    """Each input channel's mean square, [K] or [experts, K]. NVFP4 block scales are then chosen by them."""
 
     def backend_on(self, device: torch.device) -> Backend:
         choice = self.backend_choice
@@ -64,14 +66,20 @@ class WeightStore:
     def shared_amax(self) -> Tensor | None:
         return None if self.siblings is None else self.siblings.amax(self.recipe.weight)
 
+    def quantize(self, master: Tensor, **options: Any) -> Quantized:
+        """`options` are the backend's. They may replace the moments, for a part of the master."""
+        operand = self.recipe.weight
+        moments = options.pop("moments", self.input_moments)
+        # Left out unless needed, for backends that were written without them.
+        if moments is not None and operand.format == "nvfp4":
+            options["moments"] = moments
+        return self.backend_on(master.device).quantize(master, operand, **options)
+
     def read(self, master: Tensor) -> Quantized:
         if self.buffers is not None:
             return self.buffers
-        operand = self.recipe.weight
-        pack = torch.is_grad_enabled() and not operand.fits_e4m3
-        return self.backend_on(master.device).quantize(
-            master.detach(), operand, pack=pack, amax=self.shared_amax()
-        )
+        pack = torch.is_grad_enabled() and not self.recipe.weight.fits_e4m3
+        return self.quantize(master.detach(), pack=pack, amax=self.shared_amax())
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -90,9 +98,8 @@ class WeightStore:
             self.buffers = Quantized(master.to(torch.bfloat16, copy=True))
         elif self.has_master(master):
             pack = operand.format == "nvfp4" and self.forms != "expanded"
-            backend, amax = self.backend_on(master.device), self.shared_amax()
             counted = None if held is None else changed
-            self.hold(backend.quantize(master, operand, pack=pack, amax=amax, out=held, changed=counted))
+            self.hold(self.quantize(master, pack=pack, amax=self.shared_amax(), out=held, changed=counted))
         self.version, self.replacements_seen = self.version + 1, self.replacements.count
 
     def hold(self, quantized: Quantized | None) -> None:
@@ -107,6 +114,9 @@ class WeightStore:
 
     def follow(self, convert: Callable[[Tensor], Tensor], master: Tensor) -> None:
         """Goes where Module.to() is about to send the master."""
+        if self.input_moments is not None:
+            target = convert(self.input_moments.new_empty(0))
+            self.input_moments = None if target.is_meta else self.input_moments.to(target.device)
         if self.buffers is None:
             return
         before = torch.empty(0, dtype=master.dtype, device=self.device or "meta")

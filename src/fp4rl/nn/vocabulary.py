@@ -1,6 +1,7 @@
 """The embedding and the head, which stay in BF16, and log-probs that never hold all logits at once."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from fp4rl.backends import Backend, Quantized
 from fp4rl.backends.records import Temperature, by_row
 from fp4rl.nn.activation import Activation
+from fp4rl.nn.divergence import TeacherRows, divergence
 from fp4rl.nn.weight import QuantizedLayer
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 5 << 26}
@@ -52,16 +54,35 @@ class Vocabulary(QuantizedLayer):
 
         `tokens` is [rows], or [rows, count] for several at each position, the sampled one first.
         """
-        size, parts = chunk_tokens or self.chunk_tokens(), []
         setting = (temperature, self.backend_on(hidden.device), self.has_forward_hooks)
-        for index, (rows, targets) in enumerate(zip(hidden.split(size), tokens.split(size), strict=True), 1):
-            score = functools.partial(_LogProbs.apply, targets, setting)
-            # The last chunk's logits are kept, because the backward pass starts there.
-            parts.append(
-                self.feed(score, Activation(rows, Quantized(rows.detach())), index * size < len(hidden))
-            )
-        logprobs, entropy = map(torch.cat, zip(*parts, strict=True))
+        logprobs, entropy = self._by_chunks(
+            hidden,
+            chunk_tokens or self.chunk_tokens(),
+            lambda at, logits: _LogProbs.apply(tokens[at], setting, logits),
+        )
         return logprobs, entropy
+
+    def logprobs_beside(
+        self, teacher: TeacherRows, hidden: Tensor, tokens: Tensor, temperature: float, chunk_tokens: int
+    ) -> list[Tensor]:
+        """What logprobs() returns, and from the same logits each row's divergence from the teacher."""
+        setting = (temperature, self.backend_on(hidden.device), True)
+
+        def score(at: slice, logits: Tensor) -> tuple[Tensor, ...]:
+            theirs = teacher._replace(hidden=teacher.hidden[at])
+            return *_LogProbs.apply(tokens[at], setting, logits), divergence(logits, temperature, theirs)
+
+        return self._by_chunks(hidden, chunk_tokens, score)
+
+    def _by_chunks(
+        self, hidden: Tensor, size: int, score: Callable[[slice, Tensor], tuple[Tensor, ...]]
+    ) -> list[Tensor]:
+        parts = []
+        for index, rows in enumerate(hidden.split(size)):
+            at, x = slice(index * size, (index + 1) * size), Activation(rows, Quantized(rows.detach()))
+            # The last chunk's logits are kept, because the backward pass starts there.
+            parts.append(self.feed(functools.partial(score, at), x, at.stop < len(hidden)))
+        return [torch.cat(columns) for columns in zip(*parts, strict=True)]
 
 
 def logprobs_at(logits: Tensor, ids: Tensor, log_normalizer: Tensor, temperature: Temperature) -> Tensor:
@@ -110,8 +131,8 @@ class _LogProbs(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        (temperature, backend, hooks_saw_logits), (logits,) = ctx.setting, ctx.saved_tensors
+        (temperature, backend, others_read_logits), (logits,) = ctx.setting, ctx.saved_tensors
         of_logits = backend.logits_gradient if ctx.tokens.dim() == 1 else _gradient_for_several
         # The gradient may take the logits' place.
-        logits = logits.clone() if hooks_saw_logits else logits
+        logits = logits.clone() if others_read_logits else logits
         return None, None, of_logits(logits, ctx.tokens, ctx.log_normalizer, gradient, temperature)

@@ -154,7 +154,8 @@ class QuantizedLayer(torch.nn.Module):
     def multiply(self, rows: Tensor, counts: Tensor | None = None, source: Tensor | None = None) -> Tensor:
         """Quantize and project. Siblings that are given the same `source` tensor share one quantization."""
         store = self.store
-        if torch.compiler.is_compiling() and store.buffers is None and isinstance(store.backend_choice, str):
+        is_stateless = store.buffers is None and store.input_moments is None
+        if torch.compiler.is_compiling() and is_stateless and isinstance(store.backend_choice, str):
             setting = (store.shared_amax(), counts, self._recipe_key, store.backend_choice)
             return compiled_product(rows, self.weight, getattr(self, "bias", None), *setting)
         return self._multiply_eagerly(rows, counts, source)

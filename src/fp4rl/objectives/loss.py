@@ -56,6 +56,14 @@ def reduced(
     return (means * tokens.mask.sum(1)).sum() / totals.tokens.clamp(min=1)
 
 
+def mean_over_tokens(losses: Tensor, mask: Tensor, settings: LossSettings, totals: Totals) -> Tensor:
+    """The same reduction, with every valid token weighted alike."""
+    sums = torch.where(mask, losses, 0).sum(1)
+    if settings.reduction == "response":
+        return (sums / mask.sum(1).clamp(min=1)).sum() / totals.responses.clamp(min=1)
+    return sums.sum() / totals.tokens.clamp(min=1)
+
+
 def policy_loss(
     tokens: Tokens,
     settings: LossSettings,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
@@ -28,6 +28,8 @@ class PromptSettings:
     """Likewise for labels."""
     instruction: str | None = None
     """Text added to each prompt. By default, math prompts that name no answer format are told one."""
+    last_number: bool = False
+    """Grade a response by its last number, for models that keep to no answer format."""
     chat_template: bool = True
     """Use the model's chat template, if it has one."""
     template_options: tuple[str, ...] = ()
@@ -59,6 +61,8 @@ class PromptSettings:
                 f"{len(data.conflicts)} prompts in {source} come with different labels. Each keeps its first; "
                 "`fp4rl data` lists them."
             )
+        if self.last_number:
+            return replace(data, problems=[replace(p, answer_is_last_number=True) for p in data.problems])
         return data
 
     def messages(self, problem: Problem, for_math: bool = True) -> list[dict[str, str]]:

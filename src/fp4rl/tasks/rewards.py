@@ -20,6 +20,7 @@ from fp4rl.tasks.grading import Grade, judge, judge_strictly
 from fp4rl.tasks.problem import Problem
 
 GRADERS = ("math", "dapo")
+NO_REWARD = "none"
 
 
 class RewardError(UsageError):
@@ -165,11 +166,13 @@ def _import(location: str) -> ModuleType:
 
 
 def load_reward(name: str) -> Reward:
-    """`math`, `dapo`, `package.module:function` or `file.py:function`."""
+    """`math`, `dapo`, `none`, `package.module:function` or `file.py:function`."""
+    if name == NO_REWARD:
+        return lambda attempts, *_: Rewards([math.nan] * len(attempts), {}, {})
     if name in GRADERS:
         return functools.partial(math_reward, strict=name == "dapo")
     location, _, attribute = name.rpartition(":")
-    rule = "be math, dapo, package.module:function or file.py:function"
+    rule = "be math, dapo, none, package.module:function or file.py:function"
     require(bool(location and attribute), "reward", name, rule)
     try:
         module = _import(location)

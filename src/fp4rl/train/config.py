@@ -1,15 +1,20 @@
 """The settings of a training run."""
 
 from dataclasses import dataclass
+from typing import get_args
 
-from fp4rl.errors import UsageError, require_at_least, require_setting
+from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import ModelSettings
+from fp4rl.nn.divergence import Direction
 from fp4rl.objectives import LossSettings
 from fp4rl.recipes import Recipe, get_recipe
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
+from fp4rl.tasks.rewards import NO_REWARD
 from fp4rl.train.state.optimizer import OptimizerSettings
+
+OWN_MASTERS = "self"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +25,8 @@ class _RunSettings:
     """The run's folder."""
     sampler_recipe: str | None = None
     """The sampler's recipe, if not the learner's. The gap is then not zero."""
+    sampler_noise: float = 0.0
+    """For experiments: give each of the sampler's weights a fixed Gaussian error, of this size relative to it."""
     steps: int = 100
     """Each is one rollout, its update and a sync."""
     prompts_per_step: int = 16
@@ -34,9 +41,15 @@ class _RunSettings:
     """Must be 0 in training."""
     seed: int = 0
     reward: str = "math"
-    """math, dapo (its strict grader), package.module:function or file.py:function, with TRL's signature."""
+    """math, dapo (its strict grader), none, or package.module:function or file.py:function with TRL's signature."""
     reward_timeout: float = 600.0
     """Seconds that one step's rewards may take."""
+    teacher: str | None = None
+    """A model with the same vocabulary to learn from, on the student's own responses."""
+    teacher_weight: float = 1.0
+    """The weight of the KL to the teacher, beside the reward's loss."""
+    teacher_kl: Direction = "reverse"
+    """`reverse` is KL(student ‖ teacher), which seeks the teacher's modes. `forward` covers all of them."""
     scale_advantages: bool = True
     """Divide advantages by their group's standard deviation. Dr. GRPO does not."""
     resample_rounds: int = 0
@@ -99,9 +112,10 @@ class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings,
         require_at_least(self, 1, "rank_timeout")
         require_setting(self, "seed", self.seed < 2**63, "be below 2^63")
         require_setting(self, "reward_timeout", self.reward_timeout > 0, "be above 0")
-        require_setting(
-            self, "group_size", self.group_size >= 2, "be at least 2: advantages compare responses"
-        )
+        require_at_least(self, 0, "sampler_noise")
+        self._check_teacher()
+        rule = "be at least 2: advantages compare responses"
+        require_setting(self, "group_size", self.group_size >= 2 - (self.reward == NO_REWARD), rule)
         rule = f"be at most prompts_per_step ({self.prompts_per_step})"
         require_setting(self, "updates_per_rollout", self.updates_per_rollout <= self.prompts_per_step, rule)
         require_setting(
@@ -115,6 +129,18 @@ class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings,
                     f"{field} is {getattr(self, field)}, but training needs {neutral}: a cut distribution would look "
                     f"like a gap. Remove --{field.replace('_', '-')}."
                 )
+
+    def _check_teacher(self) -> None:
+        require_choice("teacher_kl", self.teacher_kl, get_args(Direction))
+        require_at_least(self, 0, "teacher_weight")
+        for field in ("teacher_weight", "teacher_kl"):
+            is_default = getattr(self, field) == getattr(_RunSettings, field)
+            require_setting(self, field, self.teacher or is_default, "come with --teacher")
+        if self.reward == NO_REWARD:
+            rule = "come with --teacher and a --teacher-weight above 0, or there is nothing to learn from"
+            require_setting(self, "reward", self.teacher and self.teacher_weight, rule)
+            for field in ("resample_rounds", "overlong_penalty"):
+                require_setting(self, field, not getattr(self, field), "be left out without a reward")
 
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The learner's and the sampler's. The cache is the sampler's, so both carry its format."""

@@ -17,7 +17,7 @@ from fp4rl.errors import UsageError, require
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import Problem
-from fp4rl.train.config import TrainConfig
+from fp4rl.train.config import OWN_MASTERS, TrainConfig
 from fp4rl.train.ranks.world import rank_device
 from fp4rl.train.settings_file import typed_settings
 
@@ -56,6 +56,7 @@ def resolved(config: TrainConfig) -> TrainConfig:
     reward_file, _, function = config.reward.rpartition(":")
     changes: dict[str, Any] = {
         "model": _absolute(config.model),
+        "teacher": config.teacher if config.teacher == OWN_MASTERS else _absolute(config.teacher),
         "data": _absolute(config.data),
         "eval_data": tuple(map(_absolute, config.eval_data)),
         "reward": f"{_absolute(reward_file)}:{function}" if reward_file.endswith(".py") else config.reward,
@@ -66,17 +67,22 @@ def resolved(config: TrainConfig) -> TrainConfig:
     return dataclasses.replace(config, **changes)
 
 
+def data_fingerprint(problems: Sequence[Problem]) -> str:
+    return hashlib.sha256(
+        json.dumps([(problem.key, problem.label) for problem in problems]).encode()
+    ).hexdigest()
+
+
 def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, Any]:
     settings = {
         name: value for name, value in dataclasses.asdict(config).items() if name not in _PER_INVOCATION
     }
     names = filter(None, (config.recipe, config.sampler_recipe))
-    contents = json.dumps([(problem.key, problem.label) for problem in problems]).encode()
     return settings | {
         # Without the card's number, so that each rank of a resumed run takes its own.
         "device": "cuda" if config.device == "cuda:0" else config.device,
         "recipes": {name: dataclasses.asdict(get_recipe(name)) for name in names},
-        "data_fingerprint": hashlib.sha256(contents).hexdigest(),
+        "data_fingerprint": data_fingerprint(problems),
         "versions": versions(),
         "hardware": hardware_name(torch.device(config.device)),
     }
@@ -101,6 +107,14 @@ def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]
         for name, value in dataclasses.asdict(config).items()
         if name not in FREE_TO_CHANGE and value != getattr(before, name)
     ]
+    if config.decay_steps and config.steps != before.steps:
+        changes.append(
+            f"steps was {before.steps} and is now {config.steps}, which moves the learning rate's decay"
+        )
+    if config.optimizer != before.optimizer:
+        raise UsageError(
+            f"the run's optimizer is {before.optimizer}, and cannot change. Start a new run from it."
+        )
     if record["data_fingerprint"] != stored.get("data_fingerprint"):
         changes.append(f"data ({config.data}) holds other problems than before")
     for name, recipe in stored.get("recipes", {}).items():

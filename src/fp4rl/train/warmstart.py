@@ -97,7 +97,7 @@ class WarmStart:
         self.prompts, self.examples = self._examples(data)
         lr = config.lr or (2e-5 if config.model else 1.5e-3)
         self.masters = MasterWeights(self.model)
-        self.optimizer = Optimizer(self.model, replace(config, lr=lr))
+        self.optimizer = Optimizer(self.model, replace(config, lr=lr), steps=config.steps)
         self.learner = Learner(self.model, micro_batch_tokens=config.micro_batch_tokens)
         self.sampler = Sampler(self.model, _CHECKED_SAMPLES)
 

@@ -18,7 +18,7 @@ from fp4rl.backends.hopper.primitives import (
     round_e4m3,
 )
 from fp4rl.backends.records import Quantized
-from fp4rl.formats import scale_rules
+from fp4rl.formats import calibrated_scales, scale_rules
 from fp4rl.formats.elements import E4M3
 from fp4rl.recipes import Operand
 
@@ -27,6 +27,11 @@ ALMOST_ONE_SIXTH = tl.constexpr(scale_rules.ALMOST_ONE_SIXTH)
 # An FP8-exact scale is handled as its "rank": the FP32 exponent and top two mantissa bits.
 _LOWEST_RANK = tl.constexpr((127 - 8) * 4)
 _HIGHEST_RANK = tl.constexpr((127 + 6) * 4)
+
+_FP8_EXACT_BELOW, _FP8_EXACT_ABOVE = map(tl.constexpr, calibrated_scales.FP8_EXACT_SEARCH)
+_E4M3_BELOW, _E4M3_ABOVE = map(tl.constexpr, calibrated_scales.E4M3_SEARCH)
+# An E4M3 number's byte is its FP32 exponent and top three mantissa bits, less this.
+_E4M3_OFFSET = tl.constexpr((127 - 7) * 8)
 
 
 class Encoding(NamedTuple):
@@ -134,6 +139,12 @@ def _rank_reciprocal(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _unclipped_rank(scaled: tl.tensor) -> tl.tensor:
+    ideal = tl.max(tl.abs(scaled), 1) * ALMOST_ONE_SIXTH
+    return _allowed_at_or_above((as_bits(ideal) + 0x1FFFFF) >> 21)
+
+
+@triton.jit
 def _squared_error(scaled: tl.tensor, rank: tl.tensor) -> tl.tensor:
     divided = scaled * _rank_reciprocal(rank)[:, None]
     misses = _round_e2m1(divided) - divided
@@ -143,8 +154,7 @@ def _squared_error(scaled: tl.tensor, rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fp8_exact(scaled: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    ideal = tl.max(tl.abs(scaled), 1) * ALMOST_ONE_SIXTH
-    unclipped = _allowed_at_or_above((as_bits(ideal) + 0x1FFFFF) >> 21)
+    unclipped = _unclipped_rank(scaled)
     below, above = _allowed_below(unclipped), _allowed_at_or_above(unclipped + 1)
     least, error = _squared_error(scaled, unclipped), _squared_error(scaled, below)
     rank = tl.where(error < least, below, unclipped)
@@ -153,9 +163,59 @@ def _fp8_exact(scaled: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _choose_scales(x: tl.tensor, amax: tl.tensor, form: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _scale_at(place: tl.tensor, is_rank: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The scale and its reciprocal, for an FP8-exact rank or an E4M3 byte."""
+    if is_rank:
+        scale, reciprocal = as_float(place << 21), _rank_reciprocal(place)
+    else:
+        scale = tl.where(
+            place < 8, place.to(tl.float32) * (1.0 / 512), as_float((place + _E4M3_OFFSET) << 20)
+        )
+        reciprocal = _reciprocal(scale)
+    return scale, reciprocal
+
+
+@triton.jit
+def _weighted_cost(
+    scaled: tl.tensor, moments: tl.tensor, place: tl.tensor, is_rank: tl.constexpr
+) -> tl.tensor:
+    scale, reciprocal = _scale_at(place, is_rank)
+    divided = scaled * reciprocal[:, None]
+    misses = _round_e2m1(divided) - divided
+    return pair_sum(misses * misses * moments) * (scale * scale)
+
+
+@triton.jit
+def _calibrated(scaled: tl.tensor, moments: tl.tensor, is_rank: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if is_rank:
+        best = _unclipped_rank(scaled)
+    else:
+        ideal = tl.max(tl.abs(scaled), 1) * ALMOST_ONE_SIXTH
+        normal = ((as_bits(ideal) + 0xFFFFF) >> 20) - _E4M3_OFFSET
+        best = tl.minimum(
+            tl.maximum(tl.where(ideal < 1.0 / 64, tl.ceil(ideal * 512).to(tl.int32), normal), 1), 126
+        )
+    lower, higher, least = best, best, _weighted_cost(scaled, moments, best, is_rank)
+    for _ in tl.static_range(_FP8_EXACT_BELOW if is_rank else _E4M3_BELOW):
+        lower = _allowed_below(lower) if is_rank else tl.maximum(lower - 1, 1)
+        cost = _weighted_cost(scaled, moments, lower, is_rank)
+        best, least = tl.where(cost < least, lower, best), tl.where(cost < least, cost, least)
+    for _ in tl.static_range(_FP8_EXACT_ABOVE if is_rank else _E4M3_ABOVE):
+        higher = _allowed_at_or_above(higher + 1) if is_rank else tl.minimum(higher + 1, 126)
+        cost = _weighted_cost(scaled, moments, higher, is_rank)
+        best, least = tl.where(cost < least, higher, best), tl.where(cost < least, cost, least)
+    scale, reciprocal = _scale_at(best, is_rank)
+    return scale, scaled * reciprocal[:, None]
+
+
+@triton.jit
+def _choose_scales(
+    x: tl.tensor, amax: tl.tensor, moments: tl.tensor, form: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     encode = encode_scale(amax, form.peak)
-    if form.rule == "fp8_exact":
+    if moments is not None:
+        scales, divided = _calibrated(x * encode, moments, form.rule == "fp8_exact")
+    elif form.rule == "fp8_exact":
         scales, divided = _fp8_exact(x * encode)
     else:
         block_amax = tl.max(tl.abs(x), 1)
@@ -196,6 +256,7 @@ def store_blocks(
     length: tl.tensor,
     changed: tl.tensor,
     form: tl.constexpr,
+    moments: tl.tensor = None,
 ) -> None:
     """Quantize FP32 blocks `x` and store them in a run of `length` elements that starts at `origin`."""
     blocks = first_block + tl.arange(0, x.shape[0])
@@ -213,7 +274,7 @@ def store_blocks(
             tl.store(out.codes + origin + offsets, codes.to(tl.float8e4nv), in_range[:, None])
             tl.store(out.block_scales + origin // 32 + blocks, exponent.to(tl.uint8), in_range)
     else:
-        scales, divided = _choose_scales(x, amax, form)
+        scales, divided = _choose_scales(x, amax, moments, form)
         elements = _round_e2m1(divided)
         values = elements * scales[:, None]
         if out.codes is not None:

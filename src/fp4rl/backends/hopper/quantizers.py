@@ -1,5 +1,7 @@
 """Quantizing whole tensors, and decoding them again."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -16,6 +18,14 @@ from fp4rl.recipes import Operand
 
 _AMAX_SPAN = 16384
 _SPAN = 2048
+
+
+class _Moments(NamedTuple):
+    """Input moments [experts or 1, width]. Each row of them serves `matrices` of the kernel's matrices."""
+
+    table: tl.tensor
+    width: tl.tensor
+    matrices: tl.tensor
 
 
 @triton.jit
@@ -36,7 +46,13 @@ def _amax_kernel(x: tl.tensor, amax_bits: tl.tensor, length: tl.tensor, span: tl
 @Launcher
 @triton.jit
 def _quantize_kernel(
-    x: tl.tensor, out: Pointers, changed: tl.tensor, length: tl.tensor, span: tl.constexpr, form: tl.constexpr
+    x: tl.tensor,
+    out: Pointers,
+    changed: tl.tensor,
+    moments: _Moments,
+    length: tl.tensor,
+    span: tl.constexpr,
+    form: tl.constexpr,
 ) -> None:
     matrix, start = _own_span(length, span)
     # Spelled so that the compiler sees whole blocks, and keeps its accesses wide.
@@ -48,7 +64,13 @@ def _quantize_kernel(
     if out.amax is not None:
         amax = tl.load(out.amax + matrix)
         tl.store(out.scale + matrix, amax * (1.0 / form.peak), start == 0)
-    store_blocks(blocks, amax, out, origin, 0, remaining, changed, form)
+    weights = None
+    if moments is not None:
+        across = moments.width // 16
+        places = (((start // 16) % across).to(tl.int32) + tl.arange(0, span // 16)) % across
+        row = moments.table + matrix // moments.matrices * across * 16
+        weights = tl.load(row + places[:, None] * 16 + tl.arange(0, 16)[None, :])
+    store_blocks(blocks, amax, out, origin, 0, remaining, changed, form, weights)
 
 
 @Launcher
@@ -79,9 +101,10 @@ def _dequantize_kernel(
 
 
 def _quantize_in_pytorch(
-    x: Tensor, operand: Operand, pack: bool, seed: int | None, amax: Tensor | None
+    x: Tensor, operand: Operand, pack: bool, seed: int | None, amax: Tensor | None, moments: Tensor | None
 ) -> Quantized:
-    result = reference.quantize(x, operand, pack=pack and operand.format != "fp8", seed=seed, amax=amax)
+    pack = pack and operand.format != "fp8"
+    result = reference.quantize(x, operand, pack=pack, seed=seed, amax=amax, moments=moments)
     return result._replace(
         values=result.expanded.to(E4M3 if operand.fits_e4m3 else torch.bfloat16).contiguous()
     )
@@ -96,29 +119,37 @@ def quantize(
     amax: Tensor | None = None,
     out: Quantized | None = None,
     changed: Tensor | None = None,
+    moments: Tensor | None = None,
 ) -> Quantized:
     if operand.format == "bf16":
         return (
             Quantized(x.bfloat16()) if out is None else reference.overwrite(out, Quantized(x), operand, None)
         )
     if not has_kernel(operand) or x.numel() == 0:
-        result = _quantize_in_pytorch(x, operand, pack or reference.is_packed(out), seed, amax)
+        result = _quantize_in_pytorch(x, operand, pack or reference.is_packed(out), seed, amax, moments)
         return result if out is None else reference.overwrite(out, result, operand, changed)
     x = x.contiguous()
     out = allocate(x.shape, operand, pack, x.device) if out is None else out
     by_row = operand.has_outer_scale and operand.outer == "row"
-    if by_row and (x.shape[-1] > MAX_ROW_WIDTH or changed is not None or amax is not None):
+    if by_row and (
+        x.shape[-1] > MAX_ROW_WIDTH or any(given is not None for given in (changed, amax, moments))
+    ):
         # Each row as a matrix of its own: the per-tensor kernels then serve any width.
-        _quantize_matrices(x.view(-1, x.shape[-1]), out, operand, amax, changed)
+        _quantize_matrices(x.view(-1, x.shape[-1]), out, operand, amax, changed, moments)
     elif by_row:
         quantize_rows(x, out, operand)
     else:
-        _quantize_matrices(x.view(-1, x.shape[-2] * x.shape[-1]), out, operand, amax, changed)
+        _quantize_matrices(x.view(-1, x.shape[-2] * x.shape[-1]), out, operand, amax, changed, moments)
     return out
 
 
 def _quantize_matrices(
-    flat: Tensor, out: Quantized, operand: Operand, amax: Tensor | None, changed: Tensor | None
+    flat: Tensor,
+    out: Quantized,
+    operand: Operand,
+    amax: Tensor | None,
+    changed: Tensor | None,
+    moments: Tensor | None,
 ) -> None:
     matrices, length = flat.shape
     if out.amax is not None and amax is not None:
@@ -131,8 +162,12 @@ def _quantize_matrices(
         )
     span = min(power_of_two(length), _SPAN)
     grid, warps = (cdiv(length, span) * matrices,), max(span // 512, 1)
+    weights = None
+    if moments is not None and operand.format == "nvfp4":
+        table = moments.contiguous().view(-1, moments.shape[-1])
+        weights = _Moments(table, table.shape[1], matrices // len(table))
     _quantize_kernel[grid](
-        flat, Pointers.of(out), changed, length, span, encoding(operand), num_warps=warps, **STABLE
+        flat, Pointers.of(out), changed, weights, length, span, encoding(operand), num_warps=warps, **STABLE
     )
 
 

@@ -13,7 +13,7 @@ from fp4rl.recipes import Operand
 
 
 def _quantize_matrix(
-    x: Tensor, operand: Operand, pack: bool, seed: int | None, amax: Tensor | None
+    x: Tensor, operand: Operand, pack: bool, seed: int | None, amax: Tensor | None, moments: Tensor | None
 ) -> Quantized:
     if operand.format == "mxfp8":
         mx = quantize_mxfp8(x)
@@ -24,7 +24,7 @@ def _quantize_matrix(
         fp8 = quantize_fp8(x, operand.outer, amax=amax)
         return Quantized(fp8.codes.bfloat16(), fp8.scale, fp8.codes if pack else None, None, amax)
     seed = seed if operand.rounding == "stochastic" else None
-    elements, scales = encode_nvfp4(x, amax, operand.block, operand.scales, seed)
+    elements, scales = encode_nvfp4(x, amax, operand.block, operand.scales, seed, moments)
     codes, block_scales = (pack_e2m1(elements), scale_bytes(scales)) if pack else (None, None)
     values = times_block_scales(elements, scales).bfloat16()
     return Quantized(values, amax * (1 / operand.peak), codes, block_scales, amax)
@@ -39,6 +39,7 @@ def quantize(
     amax: Tensor | None = None,
     out: Quantized | None = None,
     changed: Tensor | None = None,
+    moments: Tensor | None = None,
 ) -> Quantized:
     if operand.rounding == "stochastic" and seed is None:
         seed = draw_seed()
@@ -46,11 +47,16 @@ def quantize(
     if operand.format == "bf16":
         result = Quantized(x.bfloat16())
     elif x.dim() == 2:
-        result = _quantize_matrix(x, operand, pack, seed, amax)
+        result = _quantize_matrix(x, operand, pack, seed, amax, moments)
     else:
         experts = [
             _quantize_matrix(
-                matrix, operand, pack, seed and seed + index, None if amax is None else amax[index]
+                matrix,
+                operand,
+                pack,
+                seed and seed + index,
+                None if amax is None else amax[index],
+                None if moments is None else moments[index],
             )
             for index, matrix in enumerate(x)
         ]

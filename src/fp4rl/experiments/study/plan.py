@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError, require, require_choice, required
+from fp4rl.preparation import PrepareConfig
 from fp4rl.recipes import get_recipe
+from fp4rl.tasks import PromptSettings
 from fp4rl.train import TrainConfig, WarmStartConfig
 from fp4rl.train.settings_file import read_yaml, typed_settings
 
-_KEYS = ("out", "seeds", "warmstart", "base", "arms", "quantize_after")
+_KEYS = ("out", "seeds", "warmstart", "prepare", "base", "arms", "quantize_after")
 _SET_BY_THE_STUDY = ("out", "seed", "resume", "allow_changes", "model")
+_PREPARED_LIKE_THE_ARM = ("model", "data", "max_new_tokens", "kv_cache", "weights", "backend", "device")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Plan:
     warm_start: WarmStartConfig | None
     quantize_after: str
     """The recipe that BF16 arms are also evaluated in."""
+    preparations: dict[str, PrepareConfig] = field(default_factory=dict)
+    """For the arms that start from a prepared model. Each still lacks its `out`."""
+    own_seeds: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For the arms that do not run on the study's seeds."""
 
 
 def _section(value: Any, where: str) -> Mapping[str, Any]:
@@ -30,30 +37,60 @@ def _section(value: Any, where: str) -> Mapping[str, Any]:
     return value or {}
 
 
-def _arm(name: Any, changes: Any, base: dict[str, Any], path: str) -> TrainConfig:
+def _seeds(seeds: Any, where: str = "seeds") -> tuple[int, ...]:
+    are_whole = isinstance(seeds, list) and all(type(seed) is int and 0 <= seed < 2**63 for seed in seeds)
+    are_distinct = are_whole and 0 < len(set(seeds)) == len(seeds)
+    require(are_distinct, where, seeds, "be a list of different whole numbers")
+    return tuple(seeds)
+
+
+def _preparation(arm: TrainConfig, common: Any, own: Any, where: str) -> PrepareConfig:
+    """For the arm's sampler. It is exact even if the arm is not, so that both kinds of arm share one start."""
+    settings: dict[str, Any] = {}
+    for section in (common, None if own is True else own):
+        settings |= typed_settings(
+            PrepareConfig, _section(section, f"prepare in {where}"), f"{where}, prepare,"
+        )
+    for name in ("out", "resume", "model"):
+        require(name not in settings, f"{name} of prepare", settings.get(name), "be left to the study")
+    shared = [*_PREPARED_LIKE_THE_ARM, *(entry.name for entry in fields(PromptSettings))]
+    recipe = arm.sampler_recipe or arm.recipe
+    inherited: dict[str, Any] = {name: getattr(arm, name) for name in shared} | {"recipe": recipe}
+    inherited["exact"] = not get_recipe(settings.get("recipe", recipe)).obstacle_to_exactness
+    try:
+        return PrepareConfig(**inherited | settings)
+    except UsageError as error:
+        raise UsageError(f"in {where}, prepare: {error}") from None
+
+
+def _arm(name: Any, changes: Mapping[str, Any], base: dict[str, Any], path: str) -> TrainConfig:
     is_plain = isinstance(name, str) and re.fullmatch(r"\w[\w.+-]{0,80}", name, re.ASCII)
     require(
         bool(is_plain), "an arm's name", name, "be letters, digits and . + - _ alone, as it names a folder"
     )
-    settings = typed_settings(TrainConfig, _section(changes, f"arm {name}"), f"{path}, arm {name},")
-    for field in _SET_BY_THE_STUDY:
-        require(field not in settings, f"{field} of arm {name}", settings.get(field), "be left to the study")
+    of_training = {key: value for key, value in changes.items() if key not in ("prepare", "seeds")}
+    settings = typed_settings(TrainConfig, of_training, f"{path}, arm {name},")
+    for key in _SET_BY_THE_STUDY:
+        require(key not in settings, f"{key} of arm {name}", settings.get(key), "be left to the study")
     try:
         return TrainConfig(**base | settings)
     except UsageError as error:
         raise UsageError(f"in {path}, arm {name}: {error}") from None
 
 
-def read_plan(path: str, out: str | None = None, model: str | None = None, data: str | None = None) -> Plan:
+def read_plan(
+    path: str,
+    out: str | None = None,
+    model: str | None = None,
+    data: str | None = None,
+    eval_data: tuple[str, ...] = (),
+) -> Plan:
     """`model` replaces the file's start, its warm start included. `data` replaces the first data that it reads."""
     contents = read_yaml(path)
     for key in contents:
         require_choice(f"a key of {path}", key, _KEYS)
-    seeds = contents.get("seeds", [0])
     folder = Path(required("out", out or str(contents.get("out") or ""))).expanduser()
-    are_whole = isinstance(seeds, list) and all(type(seed) is int and 0 <= seed < 2**63 for seed in seeds)
-    are_distinct = are_whole and 0 < len(set(seeds)) == len(seeds)
-    require(are_distinct, "seeds", seeds, "be a list of different whole numbers")
+    seeds = _seeds(contents.get("seeds", [0]))
     base = typed_settings(TrainConfig, _section(contents.get("base"), "base"), f"{path}, base,")
     warm_start = None
     if "warmstart" in contents:
@@ -66,9 +103,20 @@ def read_plan(path: str, out: str | None = None, model: str | None = None, data:
         data = base.get("data") or str(Path(model) / "problems.jsonl")
     base["model"] = required("model", model or base.get("model"))
     base["data"] = required("data", data or base.get("data"))
-    listed = _section(contents.get("arms"), "arms")
+    base["eval_data"] = eval_data or base.get("eval_data", ())
+    listed = {
+        name: _section(arm, f"arm {name}") for name, arm in _section(contents.get("arms"), "arms").items()
+    }
     arms = {name: _arm(name, changes, base, path) for name, changes in listed.items()}
     require(bool(arms), "arms", arms, "name at least one arm")
     quantize_after = str(contents.get("quantize_after", "nvfp4"))
     get_recipe(quantize_after)
-    return Plan(folder, tuple(seeds), arms, warm_start, quantize_after)
+    preparations = {
+        name: _preparation(arms[name], contents.get("prepare"), arm["prepare"], f"{path}, arm {name}")
+        for name, arm in listed.items()
+        if arm.get("prepare", False) is not False
+    }
+    own_seeds = {
+        name: _seeds(arm["seeds"], f"seeds of arm {name}") for name, arm in listed.items() if "seeds" in arm
+    }
+    return Plan(folder, seeds, arms, warm_start, quantize_after, preparations, own_seeds)

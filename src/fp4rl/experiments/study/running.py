@@ -1,31 +1,43 @@
 """Running a study's arms. Each finished run leaves one small result, which can move between machines."""
 
 import dataclasses
+import functools
 import hashlib
 import json
-import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError, require, require_choice, required
-from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
 from fp4rl.experiments.study.plan import Plan
-from fp4rl.models import find_model
+from fp4rl.experiments.study.scoring import final_scores, fingerprint_of_sets
+from fp4rl.models import Decoder, find_model, load_model
 from fp4rl.models.tensor_files import read_json
-from fp4rl.recipes import get_recipe
+from fp4rl.preparation import Preparation, PrepareConfig, read_report
+from fp4rl.preparation.work import work_path
 from fp4rl.runs import RunFolder
-from fp4rl.runs.atomic import write_atomically
+from fp4rl.runs.atomic import remove_folder, write_atomically
 from fp4rl.runs.folder import METRICS, json_line
-from fp4rl.tasks import PromptSettings
 from fp4rl.train import TrainConfig, Trainer, WarmStart
-from fp4rl.train.record import FREE_TO_CHANGE
+from fp4rl.train.record import FREE_TO_CHANGE, data_fingerprint
 
 RESULT_VERSION = 1
 Result = dict[str, Any]
-_CURVES = ("reward", "gap_mean_abs", "gap_p05", "asymmetry_per_length", "gate_share", "entropy", "time_step")
-_MOST_RECALLED_PROBLEMS = 2048
+_CURVES = (
+    "reward",
+    "gap_mean_abs",
+    "gap_p05",
+    "asymmetry_per_length",
+    "gate_share",
+    "entropy",
+    "response_length",
+    "time_sync",
+    "time_step",
+)
+_OF_A_PREPARATION = ("kl_rounded", "kl_calibrated", "kl_distilled", "distilled_tokens", "seconds")
 _MUST_AGREE = ("start_hash", "data_fingerprint")
+# Older results do not have this one.
+_ALSO_AGREES = "eval_fingerprint"
 
 
 def weights_hash(model: str) -> str:
@@ -36,11 +48,13 @@ def weights_hash(model: str) -> str:
     return digest.hexdigest()[:16]
 
 
-def _settings(config: TrainConfig) -> dict[str, Any]:
+def _settings(config: TrainConfig | PrepareConfig) -> dict[str, Any]:
     """What decides an arm's result, apart from the seed, the start and the data. Defaults are left out."""
     left_out = (FREE_TO_CHANGE - {"steps", "eval_samples", "eval_temperature"}) | {"model", "seed", "backend"}
+    # A preparation's seed is a setting like any other.
+    left_out -= {"seed"} if isinstance(config, PrepareConfig) else set()
     settings = dataclasses.asdict(config).items()
-    chosen = {name: v for name, v in settings if name not in left_out and v != getattr(TrainConfig, name)}
+    chosen = {name: v for name, v in settings if name not in left_out and v != getattr(type(config), name)}
     return dict(json.loads(json.dumps(chosen)))
 
 
@@ -50,6 +64,10 @@ class Study:
         self.results: dict[tuple[str, int], Result] = {}
         for path in sorted((plan.out / "results").glob("*.json")):
             self._admit(path)
+
+    def _settings_of(self, arm: str) -> dict[str, Any]:
+        prepared = self.plan.preparations.get(arm)
+        return _settings(self.plan.arms[arm]) | ({"prepare": _settings(prepared)} if prepared else {})
 
     def _admit(self, path: Path) -> Result | None:
         """The result, if it is new and belongs to one of the arms."""
@@ -62,7 +80,7 @@ class Study:
         if arm not in self.plan.arms:
             self.notify(f"{path} is left out: the study has no arm {arm!r}.")
             return None
-        before, now = result["settings"], _settings(self.plan.arms[arm])
+        before, now = result["settings"], self._settings_of(arm)
         if changed := sorted(name for name in {*before, *now} if before.get(name) != now.get(name)):
             raise UsageError(
                 f"{path} was made with another {', '.join(changed)}. Undo that, or use another --out."
@@ -72,7 +90,8 @@ class Study:
 
     def _require_same_start(self, result: Result, source: str) -> None:
         for other in self.results.values():
-            for key in _MUST_AGREE:
+            are_judged_alike = other.get(_ALSO_AGREES) and result.get(_ALSO_AGREES)
+            for key in (*_MUST_AGREE, _ALSO_AGREES) if are_judged_alike else _MUST_AGREE:
                 rule = f"be {other[key]!r}, as in the other results: all arms share one start and one set of problems"
                 require(
                     result.get(key, other[key]) == other[key], f"the {key} of {source}", result.get(key), rule
@@ -96,7 +115,16 @@ class Study:
     def pending(self, arms: Sequence[str] = (), seeds: Sequence[int] = ()) -> list[tuple[str, int]]:
         for arm in arms:
             require_choice("arms", arm, self.plan.arms)
-        wanted = [(arm, seed) for seed in seeds or self.plan.seeds for arm in arms or self.plan.arms]
+        plan = self.plan
+        listed = {arm: plan.own_seeds.get(arm, plan.seeds) for arm in arms or plan.arms}
+        every_seed = seeds or [seed for own in (plan.seeds, *listed.values()) for seed in own]
+        # --seeds may add seeds, except to an arm that lists its own.
+        wanted = [
+            (arm, seed)
+            for seed in every_seed
+            for arm, own in listed.items()
+            if seed in own or (seeds and arm not in plan.own_seeds)
+        ]
         return [run for run in dict.fromkeys(wanted) if run not in self.results]
 
     def warm_start(self) -> WarmStart | None:
@@ -110,61 +138,78 @@ class Study:
             )
         return WarmStart(config, self.notify)
 
+    def _prepared(self, arm: str) -> Path | None:
+        """Arms with the same settings for `prepare` share one model."""
+        if (config := self.plan.preparations.get(arm)) is None:
+            return None
+        problems = config.load(required("data", config.data), False, lambda _: None).problems
+        settings = json.dumps(
+            [_settings(config), self._start_hash, data_fingerprint(problems)], sort_keys=True
+        )
+        return self.plan.out / "prepared" / hashlib.sha256(settings.encode()).hexdigest()[:12]
+
+    def preparation(self, arm: str) -> Preparation | None:
+        """The arm's preparation, if it has yet to be made. One that was interrupted resumes."""
+        out = self._prepared(arm)
+        if out is None or (out / "config.json").exists():
+            return None
+        config = self.plan.preparations[arm]
+        self._require_same_start({"start_hash": self._start_hash}, required("model", config.model))
+        resume = RunFolder(work_path(out)).exists()
+        return Preparation(dataclasses.replace(config, out=str(out), resume=resume), self.notify)
+
+    @functools.cached_property
+    def _start_hash(self) -> str:
+        return weights_hash(required("model", next(iter(self.plan.arms.values())).model))
+
     def trainer(self, arm: str, seed: int) -> Trainer:
         """Resumes a run that was interrupted."""
         config, out = self.plan.arms[arm], self.plan.out / "runs" / f"{arm}-seed{seed}"
-        model = required("model", config.model)
-        self._require_same_start({"start_hash": weights_hash(model)}, model)
+        self._require_same_start({"start_hash": self._start_hash}, required("model", config.model))
+        final_sets = {"eval_fingerprint": fingerprint_of_sets(config)}
+        self._require_same_start(final_sets, ", ".join(config.eval_data))
+        if preparation := self.preparation(arm):
+            preparation.prepare()
+            del preparation
         eval_data, resume = config.eval_data if config.eval_every else (), RunFolder(out).exists()
-        own = dataclasses.replace(config, out=str(out), seed=seed, resume=resume, eval_data=eval_data)
+        model = str(self._prepared(arm) or config.model)
+        own = dataclasses.replace(
+            config, model=model, out=str(out), seed=seed, resume=resume, eval_data=eval_data
+        )
         trainer = Trainer(own, self.notify)
         self._require_same_start(trainer.inputs.record, str(config.data))
         return trainer
 
-    def finish(self, arm: str, seed: int, folder: RunFolder, keep_weights: bool = True) -> None:
-        """Evaluate a run that has ended, and store its result."""
+    def finish(
+        self,
+        arm: str,
+        seed: int,
+        folder: RunFolder,
+        keep_weights: bool = True,
+        masters: Decoder | None = None,
+        shared_card: bool = False,
+    ) -> None:
+        """Evaluate a run that has ended, and store its result. `masters` spare reading its model from `folder`."""
         config, rows, record = self.plan.arms[arm], list(folder.rows(METRICS)), folder.read_config()
-        self._store(
-            {
-                "format_version": RESULT_VERSION,
-                "arm": arm,
-                "seed": seed,
-                "settings": _settings(config),
-                "start_hash": weights_hash(required("model", config.model)),
-                **{key: record[key] for key in ("data_fingerprint", "hardware", "versions")},
-                "curves": {name: [row.get(name) for row in rows] for name in _CURVES},
-                "warnings": [[row["step"], kind] for row in rows for kind in row.get("warnings", ())],
-                "measures": "held-out accuracy" if config.eval_data else "recall",
-                "accuracy": dict(self._accuracies(config, str(folder.model), seed)),
-            }
-        )
+        masters = masters or load_model(folder.model, "bf16", *config.hardware())
+        result = {
+            "format_version": RESULT_VERSION,
+            "arm": arm,
+            "seed": seed,
+            "settings": self._settings_of(arm),
+            "start_hash": self._start_hash,
+            "eval_fingerprint": fingerprint_of_sets(config),
+            **{key: record[key] for key in ("data_fingerprint", "hardware", "versions")},
+            "shared_card": shared_card,
+            "kl_from_bf16": rows[0].get("kl_from_bf16"),
+            "curves": {name: [row.get(name) for row in rows] for name in _CURVES},
+            "warnings": [[row["step"], kind] for row in rows for kind in row.get("warnings", ())],
+            "measures": "held-out accuracy" if config.eval_data else "recall",
+        }
+        if prepared := self._prepared(arm):
+            report = read_report(prepared)
+            result["preparation"] = {key: report[key] for key in _OF_A_PREPARATION}
+        self._store(result | final_scores(masters, config, seed, self.plan.quantize_after))
         if not keep_weights:
             for weights in (folder.model, folder.path / "checkpoints"):
-                shutil.rmtree(weights)
-
-    def _accuracies(self, config: TrainConfig, model: str, seed: int) -> Iterator[tuple[str, float]]:
-        shared = [field.name for field in dataclasses.fields(PromptSettings)]
-        shared += ["max_new_tokens", "device", "backend"]
-        base = EvalConfig(
-            **{name: getattr(config, name) for name in shared},
-            model=model,
-            data=config.eval_data or (required("data", config.data),),
-            max_problems=None if config.eval_data else _MOST_RECALLED_PROBLEMS,
-            samples=config.eval_samples,
-            temperature=config.eval_temperature,
-            grader="dapo" if config.reward == "dapo" else "math",
-            exact=config.exact,
-            seed=seed,
-        )
-
-        def accuracy(recipe: str) -> float:
-            exact = base.exact and (recipe == "auto" or not get_recipe(recipe).obstacle_to_exactness)
-            suite = Suite(dataclasses.replace(base, recipe=recipe, exact=exact), lambda _: None)
-            return float(
-                mean_across_sets([evaluation.summary() for _, evaluation in suite.run()])["accuracy"]
-            )
-
-        own, is_bf16 = accuracy("auto"), config.recipes()[1] == get_recipe("bf16")
-        yield from {"own": own, "bf16": own if is_bf16 else accuracy("bf16")}.items()
-        if is_bf16:
-            yield "quantized_after", accuracy(self.plan.quantize_after)
+                remove_folder(weights)

@@ -1,4 +1,4 @@
-"""A study's table and plots, with the spread over seeds."""
+"""A study's figures and plots, with their spread over seeds and over problems."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,9 @@ from matplotlib.figure import Figure
 
 from fp4rl.diagnostics.report.charts import colour, moving_average, tidy_axes
 from fp4rl.experiments.study.running import Result, Study
+from fp4rl.experiments.study.scoring import GREEDY
+from fp4rl.experiments.study.tables import table as table
+from fp4rl.experiments.study.tables import tables
 from fp4rl.runs.atomic import write_atomically
 from fp4rl.runs.folder import json_line
 
@@ -19,16 +22,8 @@ _PLOTTED = {
     "gate_share": "Share of tokens gated",
     "entropy": "Entropy",
 }
-_COLUMNS = {
-    "final_reward": ("Final reward", ".3f"),
-    "peak_reward": ("Peak reward", ".3f"),
-    "gap_mean_abs": ("Mean gap", ".3f"),
-    "gate_share": ("Gated", ".2%"),
-    "minutes": ("Minutes", ".1f"),
-    "own": ("{}, own precision", ".3f"),
-    "bf16": ("{}, BF16", ".3f"),
-    "quantized_after": ("Quantized afterwards", ".3f"),
-}
+_SPREAD_OVER_SEEDS = ("final_reward", "peak_reward", "gap_mean_abs", "gate_share", "minutes", "final_entropy")
+_Z = 1.959964
 
 
 class Outcome(NamedTuple):
@@ -44,6 +39,8 @@ def _curve(result: Result, name: str) -> np.ndarray:
 
 def outcome(rewards: np.ndarray) -> Outcome:
     """Final and peak are means over a tenth of the steps."""
+    if np.isnan(rewards).all():
+        return Outcome(np.nan, np.nan, None)
     window = max(len(rewards) // 10, 1)
     smooth = moving_average(rewards, window)[window - 1 :]
     peak = int(np.nan_to_num(smooth, nan=-np.inf).argmax())
@@ -59,6 +56,8 @@ def _run_figures(result: Result) -> dict[str, Any]:
     first_warning = min((step for step, _ in result["warnings"]), default=None)
     minutes = _curve(result, "time_step").sum() / 60
     about = {"seed": result["seed"], "minutes": minutes, "first_warning": first_warning}
+    entropy = _curve(result, "entropy")
+    about["final_entropy"] = entropy[-max(len(entropy) // 10, 1) :].mean()
     return about | found._asdict() | means | dict(result["accuracy"])
 
 
@@ -69,7 +68,39 @@ def _by_arm(study: Study) -> dict[str, list[Result]]:
     return {arm: results for arm, results in grouped.items() if results}
 
 
-def _arm_row(arm: str, results: Sequence[Result]) -> dict[str, Any]:
+def _by_problem(results: Sequence[Result], name: str) -> list[np.ndarray]:
+    """For each set, every problem's score as a mean over seeds. Empty if a result does not have them."""
+    by_seed = [result.get("right", {}).get(name) for result in results]
+    return [np.mean(scores, 0) for scores in zip(*by_seed, strict=True)] if all(by_seed) else []
+
+
+def _over_problems(sets: Sequence[np.ndarray]) -> dict[str, Any]:
+    """The mean of the sets' means, with a normal 95% interval."""
+    mean = float(np.mean([scores.mean() for scores in sets]))
+    reach = _Z * float(np.sqrt(sum(scores.var() / max(len(scores) - 1, 1) for scores in sets))) / len(sets)
+    return {"mean": mean, "interval": [mean - reach, mean + reach]}
+
+
+def _intervals(results: Sequence[Result], name: str, baseline: Sequence[Result]) -> dict[str, Any]:
+    ours, theirs_name = _by_problem(results, name), GREEDY * name.startswith(GREEDY) + "own"
+    theirs = _by_problem(baseline, theirs_name)
+    if not ours:
+        return {}
+    are_paired = list(map(len, ours)) == list(map(len, theirs)) and (results, name) != (baseline, theirs_name)
+    differences = [a - b for a, b in zip(ours, theirs, strict=True)] if are_paired else []
+    return _over_problems(ours) | ({"difference": _over_problems(differences)} if differences else {})
+
+
+def _costs(results: Sequence[Result]) -> dict[str, float | None]:
+    """From the runs that had their card to themselves."""
+    alone = [result for result in results if not result.get("shared_card")]
+    steps = [_curve(result, "time_step").sum() for result in alone]
+    prepared = [sum(result["preparation"]["seconds"].values()) for result in alone if "preparation" in result]
+    both = {"seconds": steps, "preparation_seconds": prepared}
+    return {name: float(np.mean(values)) if values else None for name, values in both.items()}
+
+
+def _arm_row(arm: str, results: Sequence[Result], baseline: Sequence[Result]) -> dict[str, Any]:
     runs = list(map(_run_figures, results))
     declined = [run for run in runs if run["decline_step"]]
     row = {
@@ -81,45 +112,23 @@ def _arm_row(arm: str, results: Sequence[Result]) -> dict[str, Any]:
         ),
         "warned_while_healthy": sum(bool(run["first_warning"]) for run in runs if not run["decline_step"]),
     }
-    for name in (name for name in _COLUMNS if name in runs[0]):
+    accuracies = [name for name in results[0]["accuracy"] if all(name in run for run in runs)]
+    for name in (*_SPREAD_OVER_SEEDS, *accuracies):
         values = [run[name] for run in runs]
         spread = float(np.std(values, ddof=1)) if len(runs) > 1 else None
-        row[name] = {"mean": float(np.mean(values)), "sd": spread}
-    return row
+        row[name] = {"mean": float(np.mean(values)), "sd": spread} | _intervals(results, name, baseline)
+    return row | _costs(results)
 
 
 def summarize(study: Study) -> dict[str, Any]:
-    results = list(study.results.values())
+    results, by_arm = list(study.results.values()), _by_arm(study)
+    baseline = next(iter(by_arm.values()))
     return {
         "start_hash": results[0]["start_hash"],
         "measures": " or ".join(sorted({result["measures"] for result in results})),
         "hardware": sorted({result["hardware"] for result in results}),
-        "arms": [_arm_row(arm, runs) for arm, runs in _by_arm(study).items()],
+        "arms": [_arm_row(arm, runs, baseline) for arm, runs in by_arm.items()],
     }
-
-
-def table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """Each cell is the mean ± the standard deviation over seeds."""
-
-    def cell(value: dict[str, Any] | None, form: str) -> str:
-        spread = "" if not value or value["sd"] is None else f" ± {value['sd']:{form}}"
-        return f"{value['mean']:{form}}{spread}" if value else ""
-
-    counts = {
-        "declined": "Declined",
-        "warned_before_decline": "Warned first",
-        "warned_while_healthy": "False alarms",
-    }
-    titles = [title.format(summary["measures"].capitalize()) for title, _ in _COLUMNS.values()]
-    lines = [
-        [
-            *(row["arm"], str(len(row["runs"]))),
-            *(cell(row.get(name), form) for name, (_, form) in _COLUMNS.items()),
-            *(str(row[name]) for name in counts),
-        ]
-        for row in summary["arms"]
-    ]
-    return ["Arm", "Seeds", *titles, *counts.values()], lines
 
 
 def _plot(study: Study) -> Figure:
@@ -144,9 +153,12 @@ def _plot(study: Study) -> Figure:
 def write_summary(study: Study) -> dict[str, Any]:
     """Writes summary.json, summary.md and summary.png."""
     summary, out = summarize(study), study.plan.out
-    headers, lines = table(summary)
-    markdown = "".join(f"| {' | '.join(cells)} |\n" for cells in (headers, ["---"] * len(headers), *lines))
-    write_atomically(out / "summary.md", markdown)
+    pages = [
+        f"{title}\n\n"
+        + "".join(f"| {' | '.join(cells)} |\n" for cells in (headers, ["---"] * len(headers), *lines))
+        for title, (headers, lines) in tables(summary).items()
+    ]
+    write_atomically(out / "summary.md", "\n".join(pages))
     write_atomically(out / "summary.json", json_line(summary))
     _plot(study).savefig(out / "summary.png", dpi=110)
     return summary

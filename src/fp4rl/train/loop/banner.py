@@ -2,12 +2,15 @@
 
 from fp4rl.models import Decoder
 from fp4rl.nn import coverage
+from fp4rl.train.config import TrainConfig
 from fp4rl.train.record import hardware_name
 
 
 def describe_model(model: Decoder, role: str = "Recipe") -> list[str]:
+    is_used = any(layer.recipe.weight.format == "nvfp4" for layer in model.projections().values())
+    calibrated = "; calibrated block scales" if is_used and model.input_moments() else ""
     return [
-        f"{role}: {model.recipe.name}, {model.recipe.kv_cache.upper()} KV cache; {coverage(model)}",
+        f"{role}: {model.recipe.name}, {model.recipe.kv_cache.upper()} KV cache; {coverage(model)}{calibrated}",
         f"Arithmetic: {model.backend.arithmetic(model.recipe)}",
     ]
 
@@ -16,9 +19,15 @@ def describe_backend(model: Decoder) -> str:
     return f"Backend: {model.backend.name} on {hardware_name(model.device)}"
 
 
+def describe_teacher(config: TrainConfig) -> list[str]:
+    loss = f"{config.teacher_kl} KL with weight {config.teacher_weight:g}"
+    return [f"Teacher: {config.teacher} in BF16, {loss}"] if config.teacher else []
+
+
 def describe_exactness(learner: Decoder, sampler: Decoder) -> str:
     if sampler is not learner:
-        return "Gap: not zero, because learner and sampler use different recipes"
+        differing = "weights" if sampler.recipe == learner.recipe else "recipes"
+        return f"Gap: not zero, because learner and sampler use different {differing}"
     if not learner.backend.exact:
         obstacle = learner.recipe.obstacle_to_exactness
         return "Gap: not zero, because exact mode is off" + (f" and {obstacle}" if obstacle else "")

@@ -35,7 +35,9 @@ class Batch:
         logprobs = np.zeros(sampled.shape, dtype=np.float32)
         logprobs[sampled] = np.concatenate([response.sampler_logprobs for response in responses])
         counted = np.array([response.finished or not config.mask_truncated for response in responses])
-        has_signal = (advantages != 0).numpy() | bool(config.kl_weight)
+        has_signal = (advantages != 0).numpy() | bool(
+            config.kl_weight or (config.teacher and config.teacher_weight)
+        )
         self.has_gradient: list[bool] = (counted & has_signal).tolist()
         arrays = (logprobs, sampled, sampled & counted[:, None])
         self.sampler_logprobs, self.sampled, self.mask = (

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends.layout import to_device
-from fp4rl.learner import Learner, Scores
+from fp4rl.errors import require_setting
+from fp4rl.learner import Learner, Scores, Teacher
 from fp4rl.models import Decoder
 from fp4rl.objectives import Tokens, Totals, loss_metrics, policy_loss
 from fp4rl.objectives.corrections import reference_kl
+from fp4rl.objectives.loss import mean_over_tokens
 from fp4rl.objectives.triage import GateCalibration, Ramp
 from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
@@ -69,14 +71,15 @@ class Engine:
         stop_ids: tuple[int, ...],
         world: World | None = None,
         reference: Decoder | None = None,
+        teacher: Decoder | None = None,
     ) -> None:
-        """`reference` is the starting model, for a KL penalty."""
+        """`reference` is the starting model, for a KL penalty. `teacher` is the model that `config` names."""
+        require_setting(
+            config, "teacher", bool(config.teacher) == (teacher is not None), "match the engine's"
+        )
         if isinstance(model, Decoder):
-            recipe = config.recipes()[1]
-            model = MasterWeights(
-                model, None if recipe == model.recipe else model.twin(recipe, storage=config.weights)
-            )
-        self.masters, self.config = model, config
+            model = MasterWeights.sampling_in(config.recipes()[1], model, config.weights)
+        self.masters, self.config, self.teacher = model, config, teacher
         self.model, self.sampler_model = model.model, model.sampler_model
         self.world = world or World(self.model.device)
         routes_can_differ = not config.exact or self.sampler_model is not self.model
@@ -98,7 +101,7 @@ class Engine:
         self.reference = (
             None if reference is None else Learner(reference, config.temperature, config.micro_batch_tokens)
         )
-        self.optimizer = Optimizer(self.model, config, self.masters.parameters)
+        self.optimizer = Optimizer(self.model, config, self.masters.parameters, config.steps)
         self.calibration = GateCalibration()
 
     def step(self, step: int, generate: Generate, loss: Loss | None = None) -> Step:
@@ -153,6 +156,8 @@ class Engine:
             "entropy": float(first.entropy.sum()) / count,
             "micro_batches": first.micro_batches,
         }
+        if first.divergence is not None:
+            metrics["kl_to_teacher"] = float(first.divergence.sum()) / count
         if batch.reference_logprobs is not None:
             metrics["kl_to_start"] = float(reference_kl(tokens, batch.reference_logprobs).sum()) / count
         if config.calibrate_gate:
@@ -166,16 +171,17 @@ class Engine:
         """All ranks' scores of the whole rollout. The loss stays this rank's part."""
         if not self.world.is_distributed:
             return own
-        both = own.logprobs.new_zeros(2, *batch.sampled.shape)
+        scored = [part for part in (own.logprobs, own.entropy, own.divergence) if part is not None]
+        placed = own.logprobs.new_zeros(len(scored), *batch.sampled.shape)
         rows = batch.own(range(len(batch.responses)))
-        both[:, rows, : own.logprobs.shape[1]] = torch.stack([own.logprobs, own.entropy])
-        logprobs, entropy = self.world.sum(both, "scores")
+        placed[:, rows, : own.logprobs.shape[1]] = torch.stack(scored)
+        logprobs, entropy, *divergence = self.world.sum(placed, "scores")
         counts = self.world.each(
             lambda: (own.micro_batches, None if own.flipped is None else own.flipped.tolist())
         )
         flips = [flipped for _, flipped in counts if flipped is not None]
         flipped = torch.tensor(flips).sum(0) if flips else None
-        return Scores(logprobs, entropy, own.loss, sum(count for count, _ in counts), flipped)
+        return Scores(logprobs, entropy, own.loss, sum(count for count, _ in counts), flipped, *divergence)
 
     def _accumulate(
         self,
@@ -206,10 +212,15 @@ class Engine:
                 tokens, self.config, totals, ramp=ramp, top_logprobs=top, reference_logprobs=reference
             )
 
+        def taught(indices: Tensor, divergence: Tensor) -> Tensor:
+            mask = batch.mask[own_rows[indices], : divergence.shape[1]]
+            return self.config.teacher_weight * mean_over_tokens(divergence, mask, self.config, totals)
+
+        teacher = None if self.teacher is None else Teacher(self.teacher, self.config.teacher_kl, taught)
         # A response with a zero gradient is scored, for its gap, but not differentiated.
         learns = [index in learned and batch.has_gradient[index] for index in own]
         with self.masters.accumulating():
-            return self.learner.run([batch.responses[index] for index in own], part, learns)
+            return self.learner.run([batch.responses[index] for index in own], part, learns, teacher)
 
     def _apply(self, loss: Tensor, step: int) -> tuple[float, float]:
         """Returns the loss and the gradient's norm. Weights move only if both are finite."""

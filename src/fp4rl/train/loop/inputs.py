@@ -9,7 +9,8 @@ from fp4rl.runs import RunFolder
 from fp4rl.runs.sinks import require_installed
 from fp4rl.tasks import load_prompts, load_reward
 from fp4rl.tasks.rewards import GRADERS
-from fp4rl.train.config import TrainConfig
+from fp4rl.train.config import OWN_MASTERS, TrainConfig
+from fp4rl.train.loop.teacher import find_teacher
 from fp4rl.train.record import require_same_run, run_record
 from fp4rl.train.state.checkpoints import Progress, read_progress
 
@@ -29,6 +30,10 @@ class Inputs:
 
         self.source = self.checkpoint or find_model(required("model", config.model), weights)
         room, self.tokenizer = prompt_room(self.source, config.max_new_tokens), Tokenizer.load(self.source)
+        self.teacher = None
+        if config.teacher and config.teacher != OWN_MASTERS:
+            self.teacher = find_teacher(config.teacher, self.tokenizer, weights)
+            room = min(room, prompt_room(self.teacher, config.max_new_tokens))
         self.prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=is_math)
         self.eval_prompts = {
             name: load_prompts(sets, self.tokenizer, config, room, notify) for name, sets in eval_data.items()

@@ -9,27 +9,32 @@ from typing import Any
 import torch
 
 from fp4rl.diagnostics.layer_statistics import layer_statistics
-from fp4rl.errors import Fp4rlError, UsageError, required
+from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
 from fp4rl.evaluation import evaluate
-from fp4rl.models import Decoder, load_model
+from fp4rl.models import find_model, load_model
 from fp4rl.objectives.drift import DriftWatch
+from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import remove_folder
 from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS
 from fp4rl.runs.sinks import open_sinks
 from fp4rl.tasks import RewardError
-from fp4rl.train.config import TrainConfig
+from fp4rl.train.config import OWN_MASTERS, TrainConfig
 from fp4rl.train.loop import banner
 from fp4rl.train.loop.batch import Sample
-from fp4rl.train.loop.engine import Engine, Update
+from fp4rl.train.loop.clock import Clock
+from fp4rl.train.loop.damage import describe_damage, kl_from_bf16
+from fp4rl.train.loop.engine import Engine, Update, seeded
 from fp4rl.train.loop.experience import Collector
 from fp4rl.train.loop.inputs import Inputs
 from fp4rl.train.loop.interrupts import deferred_stop
+from fp4rl.train.loop.teacher import teacher_of
 from fp4rl.train.ranks.sharding import load_sharded
 from fp4rl.train.ranks.world import World
 from fp4rl.train.record import resolved
 from fp4rl.train.state.checkpoints import Progress, restore_engine, save_checkpoint, save_final_model
 from fp4rl.train.state.masters import MasterWeights
+from fp4rl.train.state.noise import NoisyWeights
 
 _MOST_SKIPS_IN_A_ROW = 3
 _LAYER_STATISTICS_RESPONSES = 2
@@ -48,6 +53,11 @@ class Trainer:
         self.world = World(torch.device(config.device), config.rank_timeout)
         self.notify = notify if self.world.is_writer else lambda _: None
         self.stop_signal: int | None = None
+        if self.world.is_distributed:
+            require_setting(config, "sampler_noise", not config.sampler_noise, "be 0 under torchrun")
+            require_setting(
+                config, "teacher", config.teacher != OWN_MASTERS, "be another model under torchrun"
+            )
         if not config.resume:
             self.folder.require_new()
         self.inputs = inputs = Inputs(config, self.notify)
@@ -60,24 +70,34 @@ class Trainer:
             self.collector.order.position = self.progress.data_position
             for row in itertools.islice(self.folder.rows(METRICS), self.progress.step):
                 self._drift.observe(row)
-        if inputs.checkpoint or any(recipe.is_stochastic for recipe in config.recipes()):
+        if (
+            inputs.checkpoint
+            or config.sampler_noise
+            or any(recipe.is_stochastic for recipe in config.recipes())
+        ):
             self.engine.sync(self.progress.step)
         self._saved_step, self._skips_in_a_row = self.progress.step, 0
 
     def _new_engine(self) -> Engine:
+        config, reference = self.config, None
+        if config.kl_weight:
+            start = required("model", config.model)
+            reference = load_model(start, config.recipes()[0], *config.hardware(), False, config.weights)
+        masters = self._load_masters()
+        teacher = teacher_of(config, self.inputs.teacher, masters)
+        return Engine(masters, config, self.tokenizer.stop_ids, self.world, reference, teacher)
+
+    def _load_masters(self) -> MasterWeights:
         config, source, recipes = self.config, self.inputs.source, self.config.recipes()
         device, backend = config.hardware()
-        reference = None
-        if config.kl_weight:
-            reference = load_model(
-                required("model", config.model), recipes[0], device, backend, False, config.weights
-            )
-        model: Decoder | MasterWeights = (
-            load_sharded(source, recipes, backend, self.world, config.weights)
-            if self.world.is_distributed
-            else load_model(source, recipes[0], device, backend, storage=config.weights)
-        )
-        return Engine(model, config, self.tokenizer.stop_ids, self.world, reference)
+        if self.world.is_distributed:
+            return load_sharded(source, recipes, backend, self.world, config.weights)
+        model = load_model(source, recipes[0], device, backend, storage=config.weights)
+        if not config.sampler_noise:
+            return MasterWeights.sampling_in(recipes[1], model, config.weights)
+        noisy = load_model(source, recipes[1], device, backend, storage=config.weights)
+        start = find_model(required("model", config.model))
+        return NoisyWeights(model, noisy, start, config.sampler_noise, config.seed)
 
     def describe(self) -> list[str]:
         model, sampler = self.engine.model, self.engine.sampler_model
@@ -87,7 +107,8 @@ class Trainer:
         recipes = banner.describe_model(model)
         recipes += [] if sampler is model else banner.describe_model(sampler, "Sampler's recipe")
         gap = f"{banner.describe_exactness(model, sampler)}; correction {self.config.correction}"
-        return [banner.describe_backend(model), *ranks, *recipes, gap, *self.inputs.describe()]
+        teacher = banner.describe_teacher(self.config)
+        return [banner.describe_backend(model), *ranks, *recipes, gap, *teacher, *self.inputs.describe()]
 
     def _claim_folder(self) -> None:
         if not self.world.is_writer:
@@ -105,8 +126,11 @@ class Trainer:
             # It is about to be outdated, and the last checkpoint holds the same weights.
             remove_folder(self.folder.model)
 
-    def run(self) -> Iterator[dict[str, Any]]:
-        """Yields each step's metrics. Ctrl-C or SIGTERM finishes the step, saves, and sets `stop_signal`."""
+    def run(self, save_result: bool = True) -> Iterator[dict[str, Any]]:
+        """Yields each step's metrics. Ctrl-C or SIGTERM finishes the step, saves, and sets `stop_signal`.
+
+        Without `save_result`, a run that reaches its end leaves its last weights in memory alone.
+        """
         with contextlib.ExitStack() as stack:
             stack.callback(self.folder.unlock)
             received = stack.enter_context(deferred_stop())
@@ -120,11 +144,12 @@ class Trainer:
             for row in self._steps(received):
                 send(row)
                 yield row
-            self._save()
             if self.progress.step < self.config.steps:
+                self._save()
                 self.stop_signal = max(self.world.each(lambda: max(received, default=0)))
                 self.notify(f"Stopped and saved after step {self.progress.step}. Add --resume to continue.")
-            else:
+            elif save_result:
+                self._save()
                 save_final_model(self.folder, self.engine, self.tokenizer)
             # The launcher stops every rank as soon as one fails, so none leaves before the files are whole.
             self.world.wait()
@@ -162,7 +187,7 @@ class Trainer:
 
     def _step(self, step: int) -> dict[str, Any]:
         config, before = self.config, self._evaluate("start_accuracy") if step == 1 else {}
-        samples, update, metrics = self.engine.step(step, self.collector.collect)
+        samples, update, metrics = self.engine.step(step, self._collect)
         self._explain(step, update, metrics)
         skipped = self.progress.skipped_steps + (not update.was_finite)
         row: dict[str, Any] = {"step": step} | metrics | {"skipped_steps": skipped} | before
@@ -174,6 +199,15 @@ class Trainer:
         self._log(step, row, samples, update)
         self.progress = Progress(step, self.collector.order.position, skipped_steps=skipped)
         return row
+
+    def _collect(self, step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
+        samples, metrics = self.collector.collect(step, clock)
+        masters = self.engine.masters
+        if step == 1 and masters.sampler_model.recipe != get_recipe("bf16"):
+            with seeded(self.config.seed, step, "kl"):
+                kl = metrics["kl_from_bf16"] = kl_from_bf16(masters, [sample.response for sample in samples])
+            self.notify(describe_damage(kl, masters))
+        return samples, metrics
 
     def _log(self, step: int, row: dict[str, Any], samples: Sequence[Sample], update: Update) -> None:
         config, masters = self.config, self.engine.masters
@@ -206,7 +240,11 @@ class Trainer:
             truncated = "the responses that differ in reward were truncated and masked"
             cause = truncated if masked else "within each group, all rewards are equal"
             self.notify(f"Step {step} has nothing to learn from: {cause}. The weights are unchanged.")
-        elif self.engine.optimizer.updates == 1 and abs(update.metrics["loss"]) < 1e-4:
+        elif (
+            self.engine.optimizer.updates == 1
+            and not self.config.teacher
+            and abs(update.metrics["loss"]) < 1e-4
+        ):
             self.notify(
                 "A loss near zero is normal: advantages add up to zero in each group. Watch grad_norm instead."
             )

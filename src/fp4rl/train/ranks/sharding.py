@@ -16,6 +16,7 @@ from fp4rl.formats.outer_scale import outer_amax
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder, read_config
+from fp4rl.models.calibration_file import read_calibration
 from fp4rl.models.checkpoint import read_parameters, refuse_unused_tensors
 from fp4rl.models.decoder import WeightStorage
 from fp4rl.models.nvfp4_files import open_weights
@@ -55,6 +56,14 @@ def _weight_stand_in(layer: QuantizedLayer, master: Tensor) -> torch.nn.Paramete
     original = torch.nn.Parameter(master.bfloat16())
     original.grad_dtype = torch.float32
     return original
+
+
+class _GatheringStore(WeightStore):
+    """Holds nothing: each read fetches the whole weight."""
+
+    def read(self, master: Tensor) -> Quantized:
+        assert self.gather is not None
+        return self.gather(self)
 
 
 class ShardedWeights(MasterWeights):
@@ -109,6 +118,20 @@ class ShardedWeights(MasterWeights):
     def whole(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, part in tensors:
             yield name, self._gathered(name, part, "checkpoint") if name in self._lengths else part
+
+    def in_bf16(self) -> Decoder:
+        """Every product gathers its weight, so all ranks must run the same passes."""
+        model = Decoder(self.model.config, "bf16", self.model.device, self.model.backend)
+
+        def gather(name: str, _: WeightStore) -> Quantized:
+            return Quantized(self._gathered(name, self.parameters[name].bfloat16(), "kl"))
+
+        for name in self.parameters.keys() - self._lengths.keys():
+            self._install(model, name, self.parameters[name])
+        for name, layer in model.quantized_layers():
+            fetch = functools.partial(gather, f"{name}.weight")
+            layer.store = _GatheringStore(layer.recipe, model.backend, gather=fetch)
+        return model
 
     def _announce_pass(self, *_: Any) -> None:
         if torch.is_grad_enabled():
@@ -198,7 +221,10 @@ class ShardedWeights(MasterWeights):
             )
         operand, backend, amax = store.recipe.weight, self.model.backend, self._maxima.get(name)
         amax = amax if operand.has_outer_scale and operand.outer == "tensor" else None
-        part = backend.quantize(self.parameters[name].detach(), operand, pack=True, amax=amax)
+        moments = store.input_moments
+        if moments is not None and moments.dim() == 2:
+            moments = self.part(name, moments[:, None])[:, 0]
+        part = store.quantize(self.parameters[name].detach(), pack=True, amax=amax, moments=moments)
         scale, maximum = (
             outer if outer is None or amax is not None else self._gathered(name, outer, "sync")
             for outer in (part.scale, part.amax)
@@ -220,4 +246,6 @@ def load_sharded(
     config, reader = read_config(folder), open_weights(folder)
     models = [Decoder(config, recipe, world.device, backend) for recipe in dict.fromkeys(recipes)]
     refuse_unused_tensors(reader, models[0])
+    for model in models:
+        read_calibration(folder, model)
     return ShardedWeights(models, read_parameters(reader, models[0]), world, storage)

@@ -19,7 +19,7 @@ from fp4rl.runs.atomic import building_folder
 from fp4rl.runs.folder import require_known_version
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.state.masters import MasterWeights
-from fp4rl.train.state.optimizer import MOMENTS, Optimizer
+from fp4rl.train.state.optimizer import Optimizer
 
 
 class State(Protocol):
@@ -62,7 +62,7 @@ def save_checkpoint(run: RunFolder, progress: Progress, engine: State, tokenizer
     """Every rank calls this. The files hold whole tensors, so any number of ranks can resume from them."""
     optimizer = engine.optimizer
     if not engine.masters.is_writer:
-        for tensors in (engine.masters.parameters.items(), *map(optimizer.moments, MOMENTS)):
+        for tensors in (engine.masters.parameters.items(), *map(optimizer.moments, optimizer.kinds)):
             _send_to_writer(engine, tensors)
         return
     progress = dataclasses.replace(
@@ -70,7 +70,7 @@ def save_checkpoint(run: RunFolder, progress: Progress, engine: State, tokenizer
     )
     with building_folder(run.checkpoint(progress.step)) as folder:
         _write_model(engine, tokenizer, folder)
-        for kind in MOMENTS:
+        for kind in optimizer.kinds:
             moments = engine.masters.whole(optimizer.moments(kind))
             write_tensors(folder, split_parameters(engine.masters.model.config, moments), stem=f"adam_{kind}")
         if engine.calibration.updates:
@@ -96,7 +96,7 @@ def read_progress(checkpoint: Path) -> Progress:
 
 def restore_engine(checkpoint: Path, progress: Progress, engine: State) -> None:
     """Everything but the weights, which the engine was built from."""
-    for kind in MOMENTS:
+    for kind in engine.optimizer.kinds:
         moments = dict(engine.optimizer.moments(kind))
         for name, stored in read_parameters(TensorReader(checkpoint, f"adam_{kind}"), engine.masters.model):
             moments[name].copy_(engine.masters.part(name, stored))

@@ -9,6 +9,8 @@ from torch import Tensor
 from fp4rl.formats.elements import count_changed_codes
 from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder
+from fp4rl.models.decoder import WeightStorage
+from fp4rl.recipes import Recipe
 
 
 class MasterWeights:
@@ -22,6 +24,10 @@ class MasterWeights:
         self.parameters = model.master_parameters()
         """What the optimizer updates."""
         self._sampled_codes: list[Tensor] = []
+
+    @staticmethod
+    def sampling_in(recipe: Recipe, model: Decoder, storage: WeightStorage) -> "MasterWeights":
+        return MasterWeights(model, None if recipe == model.recipe else model.twin(recipe, storage=storage))
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -53,6 +59,10 @@ class MasterWeights:
             counts = torch.stack([count_changed_codes(before.to(now.device), now) for before, now in pairs])
             changed = counts.sum().double() / (2 * sum(codes.numel() for codes in sampled))
         return changed
+
+    def in_bf16(self) -> Decoder:
+        """A decoder that rounds each master as it reads it. So it takes no memory, and needs no sync."""
+        return self.model.twin("bf16", self.model.backend, sync=False)
 
     def whole(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """From tensors shaped like `parameters` to the model's full shapes, one at a time."""

@@ -1,0 +1,70 @@
+"""fp4rl prepare"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
+from fp4rl.cli.terminal import progress_bar, say, show_table
+from fp4rl.preparation import Preparation, PrepareConfig
+
+_STEP_LINE = "step {step:>4}  KL {kl_to_teacher:.4f}  grad {grad_norm:.3g}  {time_step:.2f} s"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(JsonFlag, ConfigFlag, PrepareConfig):
+    """Turn a pretrained model into a good 4-bit start: calibrate its block scales, then distil it from itself."""
+
+
+def run_preparation(preparation: Preparation) -> int:
+    """Returns the exit status."""
+    say(*preparation.describe())
+    with progress_bar() as bar:
+        task, shown = bar.add_task(""), ""
+        for stage, done, total, row in preparation.run():
+            if stage != shown:
+                bar.reset(task, description=(shown := stage), total=total)
+            bar.update(task, completed=done)
+            if row and (done == 1 or done % max(total // 10, 1) == 0):
+                say(_STEP_LINE.format_map(row))
+    return 0 if preparation.stop_signal is None else 128 + preparation.stop_signal
+
+
+def _show(report: dict[str, Any]) -> None:
+    names = [name for name in ("kl_rounded", "kl_calibrated", "kl_distilled") if report[name] is not None]
+    show_table(
+        ["Stage", "KL a token"],
+        [(name, f"{report[name]:.4g}") for name in names],
+        f"From the BF16 model, on {report['held_out_tokens']:,} tokens of its responses to held-out prompts",
+    )
+    if not report["projections"]:
+        return
+    show_table(
+        ["Projection", "Estimated share of the KL", "Share of the weights"],
+        [
+            (p["name"], f"{p['share_of_kl']:.1%}", f"{p['share_of_weights']:.1%}")
+            for p in report["projections"]
+        ],
+        "The projections that cost most after calibration",
+    )
+    say(
+        "By kind: "
+        + ", ".join(f"{kind} {share:.0%}" for kind, share in report["share_of_kl_by_kind"].items()),
+        f"Sparing those listed takes kl_calibrated from {report['kl_calibrated']:.4g} to {report['kl_spared']:.4g}. "
+        "For the --config file of prepare and train:",
+        yaml.safe_dump({"recipe": report["sparing_recipe"]}, sort_keys=False),
+    )
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = parse_with_file(Options, PrepareConfig, "prepare", arguments)
+    check_writable("json", options.json, [options.data or "", options.config or ""])
+    preparation = Preparation(fields_for(PrepareConfig, options), say)
+    if status := run_preparation(preparation):
+        return status
+    write_json(options.json, preparation.report)
+    _show(preparation.report)
+    say(f"The prepared model is in {options.out}. Train it with --recipe {options.recipe}.")
+    return 0

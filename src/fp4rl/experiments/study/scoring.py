@@ -1,0 +1,88 @@
+"""Evaluating a study's final model, in each precision that says something about it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from fp4rl.backends import get_backend
+from fp4rl.errors import required
+from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
+from fp4rl.models import Decoder, Tokenizer, find_model, prompt_room
+from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, measure_moments
+from fp4rl.recipes import Recipe, get_recipe
+from fp4rl.sampler import Sampler, Sampling, group_requests
+from fp4rl.tasks import PromptSettings, load_prompts
+from fp4rl.train import TrainConfig
+from fp4rl.train.loop.experience import DataOrder
+from fp4rl.train.record import data_fingerprint
+
+_MOST_RECALLED_PROBLEMS = 2048
+GREEDY = "greedy_"
+"""Comes before the name of an accuracy, in a study that also samples."""
+
+
+def _quiet(_: str) -> None:
+    pass
+
+
+def fingerprint_of_sets(config: TrainConfig) -> str | None:
+    """It also shows, before an arm trains, that its final evaluation can read them."""
+    problems = [problem for name in config.eval_data for problem in config.load(name, notify=_quiet).problems]
+    return data_fingerprint(problems) if problems else None
+
+
+def _calibrate(model: Decoder, in_bf16: Decoder, config: TrainConfig, seed: int) -> None:
+    """As `prepare --distill-steps 0` does, on the training problems."""
+    folder = find_model(required("model", config.model))
+    data, tokenizer = config.load(required("data", config.data), False, _quiet), Tokenizer.load(folder)
+    prompts = load_prompts(data, tokenizer, config, prompt_room(folder, config.max_new_tokens), _quiet)
+    drawn = DataOrder(len(prompts), seed).take(min(len(prompts), CALIBRATION_PROBLEMS))
+    requests = group_requests([prompts[index].ids for index in drawn], 1, seed, 0)
+    sampler = Sampler(in_bf16, min(config.max_batch, len(requests)))
+    responses = sampler.generate(requests, Sampling(config.max_new_tokens, tokenizer.stop_ids))
+    model.set_input_moments(measure_moments(in_bf16, responses).by_projection)
+    model.sync()
+
+
+def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Iterator[tuple[str, Decoder]]:
+    def twin(recipe: Recipe) -> Decoder:
+        exact = config.exact and not recipe.obstacle_to_exactness
+        return masters.twin(recipe, get_backend(config.backend, masters.device, exact), config.weights)
+
+    own, bf16 = config.recipes()[1], get_recipe("bf16")
+    yield "own", twin(own)
+    if own != bf16:
+        yield "bf16", twin(bf16)
+    if own != bf16 or get_recipe(after) == bf16:
+        return
+    quantized = twin(get_recipe(after))
+    if quantized.input_moments():
+        quantized.set_input_moments({})
+        quantized.sync()
+    yield "quantized_after", quantized
+    _calibrate(quantized, twin(bf16), config, seed)
+    yield "calibrated_after", quantized
+
+
+def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_after: str) -> dict[str, Any]:
+    """`right` has, for each accuracy and each set, every problem's share of right answers."""
+    shared = [field.name for field in dataclasses.fields(PromptSettings)]
+    base = EvalConfig(
+        **{name: getattr(config, name) for name in (*shared, "model", "max_new_tokens", "max_batch")},
+        data=config.eval_data or (required("data", config.data),),
+        max_problems=None if config.eval_data else _MOST_RECALLED_PROBLEMS,
+        samples=config.eval_samples,
+        temperature=config.eval_temperature,
+        grader="dapo" if config.reward == "dapo" else "math",
+        seed=seed,
+    )
+    greedy = {GREEDY: dataclasses.replace(base, temperature=0, samples=1)} if base.temperature else {}
+    accuracy, right = {}, {}
+    for name, model in _models(masters, config, seed, quantize_after):
+        for prefix, settings in ({"": base} | ({} if name == "bf16" else greedy)).items():
+            sets = [evaluation for _, evaluation in Suite(settings, _quiet, model).run()]
+            accuracy[prefix + name] = mean_across_sets([one.summary() for one in sets])["accuracy"]
+            right[prefix + name] = [[count / one.samples for count in one.right_by_problem()] for one in sets]
+    accuracy.setdefault("bf16", accuracy["own"])
+    # Without held-out sets, each seed may draw other problems, so they cannot be paired.
+    return {"accuracy": accuracy} | ({"right": right} if config.eval_data else {})

@@ -1,0 +1,88 @@
+"""A study's summary as tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fp4rl.experiments.study.scoring import GREEDY
+
+Table = tuple[list[str], list[list[str]]]
+_COLUMNS = {
+    "final_reward": ("Final reward", ".3f"),
+    "peak_reward": ("Peak reward", ".3f"),
+    "gap_mean_abs": ("Mean gap", ".3f"),
+    "gate_share": ("Gated", ".2%"),
+    "final_entropy": ("Final entropy", ".3f"),
+    "minutes": ("Minutes", ".1f"),
+    "own": ("{}, own precision", ".3f"),
+    "bf16": ("{}, BF16", ".3f"),
+    "quantized_after": ("Quantized afterwards", ".3f"),
+    "calibrated_after": ("Calibrated afterwards", ".3f"),
+}
+
+_VARIANTS = {
+    "own": "",
+    "quantized_after": ", quantized afterwards",
+    "calibrated_after": ", calibrated afterwards",
+}
+
+
+def table(summary: dict[str, Any]) -> Table:
+    """Each cell is the mean ± the standard deviation over seeds."""
+
+    def cell(value: dict[str, Any] | None, form: str) -> str:
+        spread = "" if not value or value["sd"] is None else f" ± {value['sd']:{form}}"
+        return f"{value['mean']:{form}}{spread}" if value else ""
+
+    counts = {
+        "declined": "Declined",
+        "warned_before_decline": "Warned first",
+        "warned_while_healthy": "False alarms",
+    }
+    titles = [title.format(summary["measures"].capitalize()) for title, _ in _COLUMNS.values()]
+    lines = [
+        [
+            *(row["arm"], str(len(row["runs"]))),
+            *(cell(row.get(name), form) for name, (_, form) in _COLUMNS.items()),
+            *(str(row[name]) for name in counts),
+        ]
+        for row in summary["arms"]
+    ]
+    return ["Arm", "Seeds", *titles, *counts.values()], lines
+
+
+def _points(figure: dict[str, Any] | None, sign: str = "") -> str:
+    if figure is None:
+        return ""
+    low, high = (f"{100 * bound:{sign}.1f}" for bound in figure["interval"])
+    return f"{100 * figure['mean']:{sign}.1f} ({low} to {high})"
+
+
+def _comparison_lines(row: dict[str, Any], prefixes: list[str]) -> Iterator[list[str]]:
+    for name, suffix in _VARIANTS.items():
+        if "interval" not in row.get(name, {}):
+            continue
+        figures = [row.get(prefix + name, {}) for prefix in prefixes]
+        cells = [text for f in figures for text in (_points(f or None), _points(f.get("difference"), "+"))]
+        costs = [
+            "" if suffix or row[key] is None else f"{row[key]:.0f}"
+            for key in ("seconds", "preparation_seconds")
+        ]
+        yield [row["arm"] + suffix, str(len(row["runs"])), *cells, *costs]
+
+
+def comparison(summary: dict[str, Any]) -> Table:
+    """Held-out accuracy in points, and its paired difference from the first arm's."""
+    has_both = any(GREEDY + "own" in row for row in summary["arms"])
+    kinds = {GREEDY: "Greedy", "": "Sampled"} if has_both else {"": "Accuracy"}
+    titles = [title for kind in kinds.values() for title in (kind, f"Against {summary['arms'][0]['arm']}")]
+    lines = [line for row in summary["arms"] for line in _comparison_lines(row, list(kinds))]
+    return ["Arm", "Seeds", *titles, "Seconds of RL", "Seconds of preparation"], lines
+
+
+def tables(summary: dict[str, Any]) -> dict[str, Table]:
+    """By title."""
+    both = {
+        "Means ± standard deviations over seeds": table(summary),
+        "Held-out accuracy in points, with 95% intervals over problems": comparison(summary),
+    }
+    return {title: found for title, found in both.items() if found[1]}

@@ -1,0 +1,73 @@
+"""The KL divergence between a teacher's next-token distribution and a student's, over the whole vocabulary."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+
+Direction = Literal["forward", "reverse"]
+"""`forward` is KL(teacher ‖ student), and `reverse` is KL(student ‖ teacher)."""
+
+_LOGITS_PER_PIECE = 1 << 25
+
+
+class TeacherRows(NamedTuple):
+    """A teacher's logits as its hidden states and its head, so that they are never all held."""
+
+    hidden: Tensor
+    head: Callable[[Tensor], Tensor]
+    temperature: float
+    direction: Direction
+
+
+def _logprob_pieces(
+    logits: Tensor, temperature: float, teacher: TeacherRows
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """The student's and the teacher's, in FP32. Rows that only pad one of the two heads are left out."""
+    theirs = teacher.head(teacher.hidden)
+    size, step = min(logits.shape[1], theirs.shape[1]), max(_LOGITS_PER_PIECE // logits.shape[1], 1)
+
+    def normalized(raw: Tensor, divisor: float) -> Tensor:
+        return (raw if divisor == 1 else raw.float() / divisor).log_softmax(-1, dtype=torch.float32)
+
+    for start in range(0, len(logits), step):
+        rows = slice(start, start + step)
+        yield (
+            rows,
+            normalized(logits[rows, :size], temperature),
+            normalized(theirs[rows, :size], teacher.temperature),
+        )
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    return (first - second).mul_(first.exp()).sum(-1)
+
+
+class _Divergence(Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, temperature: float, teacher: TeacherRows) -> Tensor:
+        ctx.setting = (temperature, teacher)
+        ctx.save_for_backward(logits)
+        pairs = (pair for _, *pair in _logprob_pieces(logits, temperature, teacher))
+        return torch.cat([_kl(*(pair if teacher.direction == "reverse" else pair[::-1])) for pair in pairs])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (temperature, teacher), (logits,) = ctx.setting, ctx.saved_tensors
+        of_logits, factors = torch.zeros_like(logits), gradient[:, None] / temperature
+        for rows, ours, theirs in _logprob_pieces(logits, temperature, teacher):
+            if teacher.direction == "forward":
+                slope = ours.exp_().sub_(theirs.exp_())
+            else:
+                slope = (ours - theirs).sub_(_kl(ours, theirs)[:, None]).mul_(ours.exp_())
+            of_logits[rows, : slope.shape[1]] = slope.mul_(factors[rows])
+        return of_logits, None, None
+
+
+def divergence(logits: Tensor, temperature: float, teacher: TeacherRows) -> Tensor:
+    """FP32 [rows], with a gradient for the student's `logits` alone."""
+    return _Divergence.apply(logits, temperature, teacher)

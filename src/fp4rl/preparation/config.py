@@ -1,0 +1,76 @@
+"""The settings of a preparation."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from fp4rl.errors import require_at_least, require_setting
+from fp4rl.learner import RecomputeChoice
+from fp4rl.models.settings import ModelSettings
+from fp4rl.recipes import get_recipe
+from fp4rl.tasks import PromptSettings
+from fp4rl.tasks.rewards import NO_REWARD
+from fp4rl.train import TrainConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareConfig(PromptSettings, ModelSettings):
+    """Turn a pretrained model into a good start for a 4-bit recipe."""
+
+    data: str | None = None
+    """Prompts like those of your task. They need no labels."""
+    out: str | None = None
+    """The new model's folder."""
+    problems: int = 4096
+    """The most prompts to learn from. An eighth as many, and at most 256, are held out to measure on."""
+    samples: int = 2
+    """The BF16 model's responses to each prompt, for distillation."""
+    max_new_tokens: int = 512
+    distill_steps: int = 200
+    """0 only calibrates."""
+    batch_size: int = 64
+    """Responses in a step of distillation."""
+    lr: float = 1e-5
+    """The highest learning rate. It rises over a twentieth of the steps, and then falls to 0."""
+    seed: int = 0
+    micro_batch_tokens: int | None = None
+    """Tokens in a micro-batch. By default 4,096 on a CPU, and as many as fit on a GPU."""
+    recompute: RecomputeChoice = "auto"
+    """What the backward pass makes again instead of keeping."""
+    max_batch: int = 1024
+    """The most responses that are decoded at once."""
+    cache_tokens: int | None = None
+    """The KV cache's size. By default what sampling needs, within free memory."""
+    save_every: int = 100
+    """Steps between checkpoints, which lie in OUT.unfinished until the end."""
+    resume: bool = False
+    """Continue a preparation that was interrupted."""
+
+    def __post_init__(self) -> None:
+        for part in (ModelSettings, PromptSettings):
+            part.__post_init__(self)
+        require_at_least(self, 1, "problems", "samples", "batch_size")
+        require_at_least(self, 0, "distill_steps")
+        rule = "be a quantized one: in bf16 there is nothing to prepare for"
+        require_setting(self, "recipe", self.with_cache() != get_recipe("bf16"), rule)
+        self.distillation()
+
+    def distillation(self) -> TrainConfig:
+        """Distillation is an ordinary run, on the teacher's responses and with its KL as the only loss."""
+        shared = {field.name for field in dataclasses.fields(TrainConfig)} & vars(self).keys()
+        warmup = self.distill_steps // 20
+        return TrainConfig(
+            **{name: getattr(self, name) for name in shared},
+            steps=max(self.distill_steps, 1),
+            prompts_per_step=self.batch_size,
+            group_size=1,
+            reward=NO_REWARD,
+            teacher=self.model or "the model",
+            teacher_kl="forward",
+            correction="none",
+            reduction="token",
+            warmup_steps=warmup,
+            decay_steps=self.distill_steps - warmup,
+            beta2=0.95,
+            weight_decay=0.0,
+            keep_checkpoints=1,
+        )

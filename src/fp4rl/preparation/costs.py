@@ -1,0 +1,38 @@
+"""Which projections cost a calibrated model most, and what sparing them gains."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from fp4rl.diagnostics.damage import layer_harm, mean_kl, sparing_recipe
+from fp4rl.models import Decoder
+from fp4rl.recipes import get_recipe
+from fp4rl.runs import Response
+
+_MOST_LISTED, _WEIGHED_RESPONSES = 8, 32
+
+
+def costliest_projections(teacher: Decoder, student: Decoder, held_out: Sequence[Response]) -> dict[str, Any]:
+    """Shares are estimates. `kl_spared` is measured, and compares with `kl_calibrated`."""
+    harm = layer_harm(teacher, student, held_out[:_WEIGHED_RESPONSES])
+    sizes = {name: layer.weight.numel() for name, layer in student.projections().items()}
+    shares = {name: own / sum(harm.values()) for name, own in harm.items()}
+    by_kind = defaultdict[str, float](float)
+    for name, share in shares.items():
+        by_kind[name.rpartition(".")[2]] += share
+    chosen = list(harm)[: min(_MOST_LISTED, max(len(sizes) // 4, 1))]
+    # FP8 runs on the same cores as a recipe with FP8-exact scales, so there it costs no speed.
+    recipe = student.recipe
+    written = sparing_recipe(student, chosen, "fp8" if recipe.weight.scales == "fp8_exact" else "bf16")
+    spared = get_recipe(
+        written | {"base": recipe, "overrides": written["overrides"] | dict(recipe.overrides)}
+    )
+    return {
+        "projections": [
+            {"name": name, "share_of_kl": shares[name], "share_of_weights": sizes[name] / sum(sizes.values())}
+            for name in chosen
+        ],
+        "share_of_kl_by_kind": dict(sorted(by_kind.items(), key=lambda entry: -entry[1])),
+        "sparing_recipe": written,
+        "kl_spared": mean_kl(teacher, student.twin(spared), held_out),
+    }

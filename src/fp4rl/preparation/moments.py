@@ -1,0 +1,67 @@
+"""Measuring the mean square of each projection's input channels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends import Dispatch
+from fp4rl.errors import Fp4rlError
+from fp4rl.learner.memory import CPU_TOKENS
+from fp4rl.learner.packing import build_micro_batch, plan_micro_batches
+from fp4rl.models import Decoder, Pass
+from fp4rl.models.hooks import observing_projections
+from fp4rl.nn import QuantizedLayer
+from fp4rl.runs import Response
+
+CALIBRATION_PROBLEMS = 256
+FEW_TOKENS = 64
+"""An expert that saw fewer makes up the difference with the mean over its whole layer."""
+
+
+class Moments(NamedTuple):
+    by_projection: dict[str, Tensor]
+    tokens: int
+    pooled_experts: dict[str, list[int]]
+    """By layer, the experts that saw few tokens."""
+
+
+def _means(sums: Tensor, counts: Tensor) -> Tensor:
+    if sums.dim() == 1:
+        return sums / counts
+    missing = (FEW_TOKENS - counts).clamp(min=0)
+    return (sums + missing[:, None] * (sums.sum(0) / counts.sum())) / (counts + missing)[:, None]
+
+
+@torch.no_grad()
+def measure_moments(model: Decoder, responses: Sequence[Response]) -> Moments:
+    """Every position counts. The first ones hold activations that dwarf all others, and rounding must spare them."""
+    sums: dict[str, Tensor] = {}
+    counts: dict[str, Tensor] = {}
+
+    def observe(name: str, _: QuantizedLayer, x: Tensor, dispatch: Dispatch | None, __: Tensor) -> None:
+        squares = x.float().square()
+        if dispatch is None:
+            total, count = squares.sum(0), torch.tensor(len(x))
+        else:
+            by_expert = squares if dispatch.sources is None else squares[dispatch.sources]
+            total = torch.stack([rows.sum(0) for rows in by_expert.split(dispatch.counts.tolist())])
+            count = dispatch.counts.long()
+        sums[name], counts[name] = sums.get(name, 0) + total.double(), counts.get(name, 0) + count
+
+    with observing_projections(model, observe):
+        for families in plan_micro_batches(responses, range(len(responses)), CPU_TOKENS):
+            # Unpadded, or the padding would count as tokens.
+            batch = build_micro_batch(responses, families, 1, CPU_TOKENS, model.device)
+            model(batch.inputs, Pass(batch.layout))
+    means = {name: _means(sums[name], counts[name]).float() for name in sums}
+    if broken := next((name for name, mean in means.items() if not mean.isfinite().all()), None):
+        raise Fp4rlError(f"the input of {broken} is not finite in BF16, so the model cannot be calibrated.")
+    few = {
+        name.removesuffix(".down_proj"): (seen < FEW_TOKENS).nonzero().flatten().tolist()
+        for name, seen in counts.items()
+        if seen.dim() and name.endswith("down_proj")
+    }
+    tokens = int(next(iter(counts.values())))
+    return Moments(means, tokens, {name: experts for name, experts in few.items() if experts})

@@ -1,0 +1,65 @@
+"""The BF16 model's own responses, which calibration and distillation learn from."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fp4rl.errors import UsageError
+from fp4rl.preparation.config import PrepareConfig
+from fp4rl.preparation.moments import CALIBRATION_PROBLEMS
+from fp4rl.runs import Response, RunFolder
+from fp4rl.runs.folder import ROLLOUTS
+from fp4rl.sampler import Request, group_requests
+from fp4rl.tasks import Prompt
+from fp4rl.train.loop.experience import DataOrder
+
+_MOST_HELD_OUT = 256
+
+
+class Split(NamedTuple):
+    """Of one list of responses: one for each held-out prompt, then a group for each prompt to learn from."""
+
+    held_out: int
+    groups: int
+    group_size: int
+
+    def group(self, responses: Sequence[Response], index: int) -> Sequence[Response]:
+        return responses[self.held_out + index * self.group_size :][: self.group_size]
+
+
+def groups_per_step(config: PrepareConfig) -> int:
+    return -(-config.batch_size // config.samples)
+
+
+def plan_requests(prompts: Sequence[Prompt], config: PrepareConfig) -> tuple[Split, list[Request]]:
+    """No more is sampled than will be used."""
+    if len(prompts) < 2:
+        raise UsageError(
+            f"data is {config.data!r}, but has one usable prompt. Preparing needs one to learn from and one to "
+            "measure on, and does best with thousands."
+        )
+    order = [prompts[index].ids for index in DataOrder(len(prompts), config.seed).take(len(prompts))]
+    held_out = min(max(min(config.problems, len(order)) // 8, 1), _MOST_HELD_OUT)
+    wanted = max(config.distill_steps * groups_per_step(config), CALIBRATION_PROBLEMS)
+    learned = order[held_out:][: min(config.problems, wanted)]
+    split = Split(held_out, len(learned), config.samples if config.distill_steps else 1)
+    parts = ((order[:held_out], 1), (learned, split.group_size))
+    return split, [request for some, size in parts for request in group_requests(some, size, config.seed, 0)]
+
+
+def sample_rows(responses: Sequence[Response]) -> Iterator[dict[str, Any]]:
+    return ({"token_ids": response.token_ids.tolist()} for response in responses)
+
+
+def without_logprobs(request: Request, token_ids: Sequence[int] | np.ndarray) -> Response:
+    """Distillation does not read the sampler's log-probs, so they are neither kept nor stored."""
+    return Response(request.prompt_ids, np.array(token_ids, np.int64), np.zeros(len(token_ids), np.float32))
+
+
+def stored_samples(work: RunFolder, requests: Sequence[Request]) -> list[Response]:
+    rows = [row.get("token_ids") for row in itertools.islice(work.rows(ROLLOUTS), len(requests))]
+    if len(rows) < len(requests) or not all(isinstance(ids, list) and ids for ids in rows):
+        raise UsageError(f"{work.path / ROLLOUTS} is damaged. Delete {work.path} to start again.")
+    return [without_logprobs(request, ids or ()) for request, ids in zip(requests, rows, strict=True)]

@@ -1,0 +1,224 @@
+"""A preparation from start to end: sample, calibrate, distil, measure and save."""
+
+import contextlib
+import dataclasses
+import math
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fp4rl.diagnostics.damage import mean_kl
+from fp4rl.errors import Fp4rlError, UsageError, require, required
+from fp4rl.models import Tokenizer, find_model, load_model, prompt_room, save_model
+from fp4rl.models.tensor_files import read_json, write_json
+from fp4rl.preparation.config import PrepareConfig
+from fp4rl.preparation.costs import costliest_projections
+from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, FEW_TOKENS, measure_moments
+from fp4rl.preparation.samples import (
+    groups_per_step,
+    plan_requests,
+    sample_rows,
+    stored_samples,
+    without_logprobs,
+)
+from fp4rl.preparation.work import WorkFolder
+from fp4rl.runs import Response
+from fp4rl.runs.atomic import building_folder, require_unused
+from fp4rl.runs.folder import METRICS, ROLLOUTS
+from fp4rl.sampler import Sampler, Sampling
+from fp4rl.tasks import load_prompts
+from fp4rl.train import Engine, Sample
+from fp4rl.train.loop import banner
+from fp4rl.train.loop.clock import Clock
+from fp4rl.train.loop.engine import seeded
+from fp4rl.train.loop.experience import DataOrder
+from fp4rl.train.loop.interrupts import deferred_stop
+from fp4rl.train.loop.teacher import load_teacher
+from fp4rl.train.ranks.world import is_launched_by_torchrun
+from fp4rl.train.record import resolved, run_record
+from fp4rl.train.state.checkpoints import Progress, read_progress, restore_engine, save_checkpoint
+
+REPORT_FILE, _REPORT_VERSION = "fp4rl_preparation.json", 1
+
+
+class Tick(NamedTuple):
+    stage: str
+    done: int
+    total: int
+    row: dict[str, Any] | None = None
+    """A distillation step's metrics."""
+
+
+def read_report(folder: Path) -> dict[str, Any]:
+    report = read_json(folder / REPORT_FILE)
+    version, field = report.get("format_version"), f"the format_version of {folder / REPORT_FILE}"
+    require(version == _REPORT_VERSION, field, version, f"be {_REPORT_VERSION}. Upgrade fp4rl")
+    return report
+
+
+class Preparation:
+    """Construction checks and loads everything, and writes nothing."""
+
+    def __init__(self, config: PrepareConfig, notify: Callable[[str], None] = print) -> None:
+        if is_launched_by_torchrun():
+            raise UsageError("prepare runs in one process. Start it without torchrun.")
+        self.config, self.notify, name = config, notify, required("model", config.model)
+        self.out = Path(required("out", config.out)).expanduser().resolve()
+        require_unused(self.out)
+        data = config.load(required("data", config.data), False, notify)
+        self.training = training = resolved(config.distillation())
+        self.work = WorkFolder(self.out, config, run_record(training, data.problems))
+        self.checkpoint = self.work.checkpoint_to_resume(notify)
+        start = find_model(name)
+        self.tokenizer, room = Tokenizer.load(start), prompt_room(start, config.max_new_tokens)
+        has_labels = any(problem.label for problem in data.problems)
+        prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=has_labels)
+        self.split, self.requests = plan_requests(prompts, config)
+        self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
+        self.responses = stored_samples(self.work, self.requests) if self.checkpoint else []
+        self.report: dict[str, Any] = self.work.stored_report() if self.checkpoint else {"seconds": {}}
+        """What is known so far. In the end, what fp4rl_preparation.json holds."""
+        with seeded(config.seed, "start"):
+            source, hardware = self.checkpoint or start, training.hardware()
+            self.student = load_model(source, config.with_cache(), *hardware, storage=config.weights)
+        self.teacher = load_teacher(start, training)
+        self.stop_signal: int | None = None
+
+    def describe(self) -> list[str]:
+        data = f"Data: {self.split.groups:,} prompts to learn from, and {self.split.held_out:,} held out"
+        first = self.tokenizer.decode([self.requests[0].prompt_ids], special_tokens=True)[0]
+        resumed = [f"Resuming after step {self.progress.step}"] if self.checkpoint else []
+        models = [banner.describe_backend(self.student), *banner.describe_model(self.student)]
+        return [*models, data, f"First prompt: {first!r}", *resumed]
+
+    def run(self) -> Iterator[Tick]:
+        """Ctrl-C or SIGTERM during distillation finishes the step, saves, and sets `stop_signal`."""
+        with self.work.claimed(self.progress):
+            if not self.checkpoint:
+                yield from self._sample()
+                yield from self._calibrate()
+                self.work.store_report(self.report)
+            if self.config.distill_steps:
+                yield from self._distil()
+            if self.stop_signal is not None:
+                return
+            yield Tick("Saving", 0, 1)
+            self._save()
+        shutil.rmtree(self.work.path)
+
+    def prepare(self) -> dict[str, Any]:
+        """Run to the end, and return the report."""
+        for _ in self.run():
+            pass
+        return self.report
+
+    @contextlib.contextmanager
+    def _timed(self, stage: str) -> Iterator[None]:
+        clock = Clock(self.student.device)
+        with seeded(self.config.seed, stage):
+            yield
+        self.report["seconds"][stage] = self.report["seconds"].get(stage, 0) + clock.times()["time_step"]
+
+    def _sample(self) -> Iterator[Tick]:
+        config, ended = self.config, dict[int, Response]()
+        sampler = Sampler(self.teacher, min(config.max_batch, len(self.requests)), config.cache_tokens)
+        sampling = Sampling(config.max_new_tokens, self.tokenizer.stop_ids)
+        with self._timed("sample"):
+            tickets = [sampler.add(request, sampling) for request in self.requests]
+            while sampler.busy:
+                yield Tick("Sampling in BF16", len(ended), len(tickets))
+                ended |= sampler.step()
+        pairs = zip(self.requests, tickets, strict=True)
+        self.responses = [without_logprobs(request, ended[ticket].token_ids) for request, ticket in pairs]
+        self.work.append(ROLLOUTS, sample_rows(self.responses))
+
+    def _measure(self, name: str) -> None:
+        with self._timed("measure"):
+            held_out = self.responses[: self.split.held_out]
+            kl = self.report[f"kl_{name}"] = mean_kl(
+                self.teacher, self.student, held_out, self.config.micro_batch_tokens
+            )
+        self.notify(f"KL from BF16 on held-out prompts, {name}: {kl:.4g}")
+
+    def _calibrate(self) -> Iterator[Tick]:
+        student, split = self.student, self.split
+        yield Tick("Calibrating", 0, 3)
+        if student.input_moments():
+            student.set_input_moments({})
+            student.sync()
+        self._measure("rounded")
+        yield Tick("Calibrating", 1, 3)
+        with self._timed("calibrate"):
+            firsts = self.responses[split.held_out :: split.group_size][:CALIBRATION_PROBLEMS]
+            moments = measure_moments(self.teacher, firsts)
+            student.set_input_moments(moments.by_projection)
+            student.sync()
+        for layer, experts in moments.pooled_experts.items():
+            self.notify(
+                f"{layer}: experts {experts} saw under {FEW_TOKENS} tokens, and are pooled with the others."
+            )
+        self._measure("calibrated")
+        yield Tick("Calibrating", 2, 3)
+        with self._timed("measure"):
+            costs = costliest_projections(self.teacher, student, self.responses[: split.held_out])
+        self.report |= costs | {
+            "calibration_tokens": moments.tokens,
+            "pooled_experts": moments.pooled_experts,
+        }
+
+    def _distil(self) -> Iterator[Tick]:
+        config, split = self.config, self.split
+        engine = Engine(self.student, self.training, self.tokenizer.stop_ids, teacher=self.teacher)
+        order = DataOrder(split.groups, config.seed, self.progress.data_position)
+        if self.checkpoint:
+            restore_engine(self.checkpoint, self.progress, engine)
+            engine.sync(self.progress.step)
+
+        def replay(*_: object) -> tuple[Sequence[Sample], dict[str, Any]]:
+            taken = order.take(min(groups_per_step(config), split.groups))
+            responses = [response for index in taken for response in split.group(self.responses, index)]
+            return [Sample(r, "", math.nan, 0.0) for r in responses], {"tokens": sum(map(len, responses))}
+
+        with deferred_stop() as received:
+            for step in range(self.progress.step + 1, config.distill_steps + 1):
+                _, update, metrics = engine.step(step, replay)
+                if not update.was_finite:
+                    raise Fp4rlError(f"the loss is not finite at step {step}. Start again with a lower --lr.")
+                row = {"step": step} | {
+                    k: metrics[k] for k in ("kl_to_teacher", "grad_norm", "tokens", "time_step")
+                }
+                self.work.append(METRICS, [row])
+                self.progress = Progress(step, order.position)
+                is_due = received or (config.save_every and step % config.save_every == 0)
+                if is_due and step < config.distill_steps:
+                    save_checkpoint(self.work, self.progress, engine, self.tokenizer)
+                    self.stop_signal = max(received, default=None)
+                yield Tick("Distilling", step, config.distill_steps, row)
+                if self.stop_signal is not None:
+                    self.notify(f"Stopped and saved after step {step}. Add --resume to continue.")
+                    return
+        self._measure("distilled")
+        if self.report["kl_distilled"] > self.report["kl_calibrated"]:
+            self.notify(
+                "Distillation raised the held-out KL. Try a lower --lr, more --problems, or --distill-steps 0."
+            )
+
+    def _save(self) -> None:
+        rows, record = list(self.work.rows(METRICS)), self.work.record
+        self.report["seconds"]["distil"] = sum(row["time_step"] for row in rows)
+        figures = {name: self.report.get(name) for name in ("kl_rounded", "kl_calibrated", "kl_distilled")}
+        self.report = {
+            "format_version": _REPORT_VERSION,
+            **figures,
+            **self.report,
+            "held_out_tokens": sum(map(len, self.responses[: self.split.held_out])),
+            "distilled_tokens": sum(row["tokens"] for row in rows),
+            "kl_by_step": [row["kl_to_teacher"] for row in rows],
+            "settings": dataclasses.asdict(self.config),
+            **{name: record[name] for name in ("data_fingerprint", "hardware", "versions")},
+        }
+        with building_folder(self.out) as folder:
+            save_model(self.student, self.tokenizer, folder)
+            write_json(folder / REPORT_FILE, self.report)
+            require_unused(self.out)

@@ -1,0 +1,77 @@
+"""OUT.unfinished: a preparation's samples, measurements and checkpoints, until its model is written."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from fp4rl.errors import UsageError
+from fp4rl.preparation.config import PrepareConfig
+from fp4rl.runs import RunFolder
+from fp4rl.train.record import FREE_TO_CHANGE
+from fp4rl.train.state.checkpoints import Progress
+
+
+def work_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.unfinished")
+
+
+class WorkFolder(RunFolder):
+    def __init__(self, out: Path, config: PrepareConfig, record: dict[str, Any]) -> None:
+        """`record` is that of the distillation as a run."""
+        super().__init__(work_path(out))
+        self.record, self._resume = record, config.resume
+        settings = {name: record.get(name, value) for name, value in dataclasses.asdict(config).items()}
+        deciding = {name: value for name, value in settings.items() if name not in FREE_TO_CHANGE}
+        deciding |= {"data": record["data_fingerprint"], "recipe": record["recipes"]}
+        self._deciding = json.loads(json.dumps(deciding))
+
+    def checkpoint_to_resume(self, notify: Callable[[str], None]) -> Path | None:
+        """None if the preparation starts from the beginning."""
+        if not self.exists():
+            if self._resume:
+                raise UsageError(f"resume is true, but {self.path} holds no preparation. Remove --resume.")
+            self.require_new()
+            return None
+        # Without a checkpoint there is nothing to lose, and a mended command may simply start again.
+        if not (checkpoints := self.checkpoints()):
+            self._stored("preparation")
+            if self._resume:
+                notify("The preparation has no checkpoint yet, so it starts again.")
+            return None
+        if not self._resume:
+            raise UsageError(
+                f"{self.path} holds an unfinished preparation. Add --resume, or delete that folder."
+            )
+        before = self._stored("preparation")
+        if changed := [name for name, value in self._deciding.items() if before.get(name, value) != value]:
+            raise UsageError(f"resuming would alter the preparation's {', '.join(changed)}. Undo that.")
+        return checkpoints[-1]
+
+    def _stored(self, key: str) -> dict[str, Any]:
+        if not isinstance(stored := self.read_config().get(key), dict):
+            raise UsageError(
+                f"{self.path} is damaged or holds something else. Move it away, or use another --out."
+            )
+        return stored
+
+    def stored_report(self) -> dict[str, Any]:
+        return self._stored("report")
+
+    def store_report(self, report: dict[str, Any]) -> None:
+        self.write_config({"preparation": self._deciding, "report": report})
+
+    @contextlib.contextmanager
+    def claimed(self, progress: Progress) -> Iterator[None]:
+        self.lock()
+        try:
+            if self.checkpoints()[-1:] != [self.checkpoint(progress.step)] * bool(progress.step):
+                raise UsageError(f"another process has advanced {self.path} meanwhile. Start this one again.")
+            if not progress.step:
+                self.store_report({})
+            self.rewind_logs(progress.log_bytes)
+            yield
+        finally:
+            self.unlock()

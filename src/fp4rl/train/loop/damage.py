@@ -1,0 +1,34 @@
+"""What the sampler's precision costs the model, measured on a run's first rollout."""
+
+import itertools
+from collections.abc import Sequence
+
+from fp4rl.diagnostics.damage import mean_kl
+from fp4rl.runs import Response
+from fp4rl.train.state.masters import MasterWeights
+
+_TOKENS = 8192
+# At 0.04 SmolLM2-1.7B has lost an eighth of its GSM8K accuracy, and at 0.2 two thirds.
+_LARGE_KL = 0.05
+
+
+def kl_from_bf16(masters: MasterWeights, responses: Sequence[Response]) -> float:
+    """KL(masters in BF16 ‖ sampler) a token. Under torchrun, all ranks call this with the same responses."""
+    ends = itertools.accumulate(len(response.prompt_ids) + len(response) for response in responses)
+    count = max(sum(end <= _TOKENS for end in ends), 1)
+    # Without routes and top tokens, which only the rank that sampled a response has.
+    bare = [Response(r.prompt_ids, r.token_ids, r.sampler_logprobs) for r in responses[:count]]
+    return mean_kl(masters.in_bf16(), masters.sampler_model, bare, _TOKENS)
+
+
+def describe_damage(kl: float, masters: MasterWeights) -> str:
+    model = masters.sampler_model
+    line = f"KL from the master weights in BF16 to {model.recipe.name}: {kl:.3g} a token."
+    if kl <= _LARGE_KL or not any(q.recipe.weight.format == "nvfp4" for _, q in model.quantized_layers()):
+        return line
+    if model.input_moments():
+        return f"{line} The model is calibrated. For less, give `fp4rl prepare` more steps or a recipe with more bits."
+    return (
+        f"{line} That is large: a pretrained model can lose much of its accuracy to it. Run `fp4rl prepare` with "
+        "this recipe first, and train from its result."
+    )

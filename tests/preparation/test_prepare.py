@@ -1,0 +1,87 @@
+import os
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fp4rl.errors import UsageError
+from fp4rl.models import load_model
+from fp4rl.preparation import Preparation, PrepareConfig, read_report
+from fp4rl.recipes import get_recipe
+from tests.support.commands import results, status, write_rows
+
+SMALL = {"data": "arithmetic:0-9", "max_new_tokens": 4, "batch_size": 16, "recipe": "nvfp4-hopper-fast"}
+
+
+def flags(**settings):
+    return [
+        part for name, value in (SMALL | settings).items() for part in (f"--{name}".replace("_", "-"), value)
+    ]
+
+
+def test_distillation_lowers_the_held_out_kl_and_leaves_an_ordinary_model(tiny_moe, tmp_path, device, capsys):
+    from transformers import AutoModelForCausalLM
+
+    out = tmp_path / "prepared"
+    report = results(
+        tmp_path, "prepare", *flags(model=tiny_moe, out=out, device=device, distill_steps=12, lr=1e-3)
+    )
+    assert 0 < report["kl_distilled"] < report["kl_calibrated"] != report["kl_rounded"]
+    assert report == read_report(out) and sorted(path.name for path in tmp_path.iterdir()) == [
+        out.name,
+        "results.json",
+    ]
+    assert report["kl_spared"] < report["kl_calibrated"] and get_recipe(report["sparing_recipe"]).overrides
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("kl_distilled", report["projections"][0]["name"], "overrides:"))
+    assert AutoModelForCausalLM.from_pretrained(out) and load_model(out, device=device).input_moments()
+
+
+def test_calibration_alone_needs_no_labels_and_keeps_the_masters(tiny_model, tmp_path):
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"What is {a} + 1?"} for a in range(9)])
+    common = {"data": data, "device": "cpu", "distill_steps": 0}
+    first = results(tmp_path, "prepare", *flags(model=tiny_model, out=tmp_path / "once", **common))
+    before, after = (load_file(folder / "model.safetensors") for folder in (tiny_model, tmp_path / "once"))
+    assert first["kl_distilled"] is None and all(torch.equal(before[name], after[name]) for name in before)
+    again = results(tmp_path, "prepare", *flags(model=tmp_path / "once", out=tmp_path / "twice", **common))
+    assert (again["kl_rounded"], again["kl_calibrated"]) == (first["kl_rounded"], first["kl_calibrated"])
+
+
+def test_an_interrupted_preparation_resumes_to_the_same_bits(tiny_model, tmp_path):
+    def preparation(out, **changes):
+        settings = (
+            SMALL | {"model": str(tiny_model), "device": "cpu", "distill_steps": 4, "lr": 1e-3} | changes
+        )
+        return Preparation(PrepareConfig(out=str(tmp_path / out), **settings), lambda _: None)
+
+    whole, cut = preparation("whole").prepare(), preparation("cut")
+    for tick in cut.run():
+        if tick.row and tick.done == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+    assert cut.stop_signal == signal.SIGTERM and not (tmp_path / "cut").exists()
+    with pytest.raises(UsageError, match="Add --resume"):
+        preparation("cut")
+    with pytest.raises(UsageError, match="alter the preparation's lr"):
+        preparation("cut", resume=True, lr=1)
+    resumed = preparation("cut", resume=True)
+    assert resumed.progress.step == 2
+    same = ("kl_rounded", "kl_calibrated", "kl_distilled", "kl_by_step", "projections", "distilled_tokens")
+    report = resumed.prepare()
+    assert [report[name] for name in same] == [whole[name] for name in same]
+    assert len({(tmp_path / out / "model.safetensors").read_bytes() for out in ("whole", "cut")}) == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"max_prompt_tokens": 1}, "too long"),
+        ({"data": "arithmetic:1-1"}, "one usable prompt"),
+        ({"recipe": "bf16"}, "nothing to prepare"),
+        ({"distill_steps": -1}, "distill_steps"),
+        ({"lr": -1}, "lr"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(tiny_model, tmp_path, capsys, changes, cause):
+    assert status("prepare", *flags(model=tiny_model, out=tmp_path / "out", device="cpu", **changes)) == 2
+    assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
