@@ -3,7 +3,7 @@
 out: studies/gsm8k-tuning
 seeds: [0]
 quantize_after: bf16
-prepare: {distill_steps: 300, lr: 3e-5}
+prepare: {distill_steps: 150, lr: 3e-5, problems: 2048}
 base:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   data: gsm8k/fit.jsonl
@@ -24,8 +24,6 @@ base:
   save_every: 0
 arms:
   bf16: {recipe: bf16, exact: false, lr: 1e-5}
-  bf16-low: {recipe: bf16, exact: false, lr: 3e-6}
-  bf16-high: {recipe: bf16, exact: false, lr: 3e-5}
+  bf16-high: {recipe: bf16, exact: false, lr: 2e-5}
   w4a4: {prepare: true, lr: 1e-5}
-  w4a4-low: {prepare: true, lr: 3e-6}
-  w4a4-high: {prepare: true, lr: 3e-5}
+  w4a4-high: {prepare: true, lr: 2e-5}
