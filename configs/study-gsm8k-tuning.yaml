@@ -25,5 +25,5 @@ base:
 arms:
   bf16: {recipe: bf16, exact: false, lr: 1e-5}
   bf16-high: {recipe: bf16, exact: false, lr: 2e-5}
-  w4a4: {prepare: true, lr: 1e-5}
-  w4a4-high: {prepare: true, lr: 2e-5}
+  w4a4-uncompensated: {prepare: {compensate: never}, lr: 1e-5}
+  w4a4-uncompensated-high: {prepare: {compensate: never}, lr: 2e-5}

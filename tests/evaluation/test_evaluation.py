@@ -5,9 +5,9 @@ import pytest
 
 from fp4rl.evaluation import Evaluation, mean_across_sets
 from fp4rl.evaluation.accuracy import pass_at, wilson_interval
-from fp4rl.tasks import Problem
+from fp4rl.tasks import Problem, PromptSettings
 from fp4rl.tasks.rewards import Attempt, grade_attempt
-from tests.support.commands import results, status
+from tests.support.commands import results, status, write_rows
 
 
 @pytest.mark.parametrize(("k", "right"), list(itertools.product([1, 2, 6], [0, 1, 4, 6])))
@@ -70,3 +70,12 @@ def test_repeated_rows_count_once(tiny_model, shared, tmp_path):
     assert summary["problems"] == 30 and summary["accuracy_interval"] == wilson_interval(
         summary["accuracy"], 30
     )
+
+
+def test_with_last_number_a_response_needs_no_answer_format(tmp_path):
+    data = str(write_rows(tmp_path / "problems.jsonl", [{"question": "What is 2 + 3?", "answer": "5"}]))
+    for last_number, verdict in ((False, "missing"), (True, "correct")):
+        settings = PromptSettings(last_number=last_number)
+        (problem,) = settings.load(data).problems
+        assert grade_attempt(Attempt(problem, "2 and 3 make 5 in all.", [], True)).verdict == verdict
+        assert (settings.messages(problem) == problem.messages) == last_number

@@ -11,16 +11,11 @@ from fp4rl.formats import quantize_nvfp4
 from fp4rl.models import load_model
 from fp4rl.models.calibration_file import CALIBRATION_FILE
 from fp4rl.preparation.moments import FEW_TOKENS, measure_moments
-from fp4rl.runs import Response
 from tests.support.commands import status
 from tests.support.models import CPU, calibrated_copy
+from tests.support.responses import random_texts
 
 FAST = "nvfp4-hopper-fast"
-
-
-def random_responses(count, length):
-    ids = np.random.default_rng(0).integers(272, size=(count, length + 1))
-    return [Response(tuple(row[:3]), row[3:], np.zeros(length - 2, np.float32)) for row in ids], ids[:, :-1]
 
 
 def test_moments_are_those_of_transformers_inputs_and_rare_experts_are_pooled(tiny_moe, device):
@@ -30,7 +25,8 @@ def test_moments_are_those_of_transformers_inputs_and_rare_experts_are_pooled(ti
     layer = theirs.model.layers[0]
     layer.self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: seen.update(attended=inputs[0]))
     layer.mlp.experts.register_forward_pre_hook(lambda _, inputs: seen.update(x=inputs[0], chosen=inputs[1]))
-    responses, inputs = random_responses(8, 24)
+    responses = random_texts(8, 24)
+    inputs = np.array([[*r.prompt_ids, *r.token_ids[:-1]] for r in responses])
     with torch.no_grad():
         theirs(torch.from_numpy(inputs))
     model = load_model(tiny_moe, "bf16", device, get_backend("auto", device, exact=False), trainable=False)

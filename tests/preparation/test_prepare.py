@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 
 from fp4rl.errors import UsageError
 from fp4rl.models import load_model
-from fp4rl.preparation import Preparation, PrepareConfig, read_report
+from fp4rl.models.calibration_file import CALIBRATION_FILE
+from fp4rl.preparation import Preparation, PrepareConfig, compensation, read_report
 from fp4rl.recipes import get_recipe
 from tests.support.commands import results, status, write_rows
 
@@ -23,9 +24,11 @@ def flags(**settings):
 def test_distillation_lowers_the_held_out_kl_and_leaves_an_ordinary_model(tiny_moe, tmp_path, device, capsys):
     from transformers import AutoModelForCausalLM
 
-    out = tmp_path / "prepared"
+    out, enough = tmp_path / "prepared", {"data": "arithmetic:0-19", "max_new_tokens": 8, "samples": 1}
     report = results(
-        tmp_path, "prepare", *flags(model=tiny_moe, out=out, device=device, distill_steps=12, lr=1e-3)
+        tmp_path,
+        "prepare",
+        *flags(model=tiny_moe, out=out, device=device, distill_steps=12, lr=3e-4, **enough),
     )
     assert 0 < report["kl_distilled"] < report["kl_calibrated"] != report["kl_rounded"]
     assert report == read_report(out) and sorted(path.name for path in tmp_path.iterdir()) == [
@@ -38,7 +41,7 @@ def test_distillation_lowers_the_held_out_kl_and_leaves_an_ordinary_model(tiny_m
     assert AutoModelForCausalLM.from_pretrained(out) and load_model(out, device=device).input_moments()
 
 
-def test_calibration_alone_needs_no_labels_and_keeps_the_masters(tiny_model, tmp_path):
+def test_calibration_alone_needs_no_labels_and_keeps_the_masters(tiny_model, tmp_path, make):
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"What is {a} + 1?"} for a in range(9)])
     common = {"data": data, "device": "cpu", "distill_steps": 0}
     first = results(tmp_path, "prepare", *flags(model=tiny_model, out=tmp_path / "once", **common))
@@ -46,6 +49,20 @@ def test_calibration_alone_needs_no_labels_and_keeps_the_masters(tiny_model, tmp
     assert first["kl_distilled"] is None and all(torch.equal(before[name], after[name]) for name in before)
     again = results(tmp_path, "prepare", *flags(model=tmp_path / "once", out=tmp_path / "twice", **common))
     assert (again["kl_rounded"], again["kl_calibrated"]) == (first["kl_rounded"], first["kl_calibrated"])
+    assert "prepared for nvfp4-hopper-fast" in make(model=str(tmp_path / "once"), recipe="nvfp4").messages[0]
+    assert not make(model=str(tmp_path / "once"), recipe="nvfp4-hopper").messages
+
+
+def test_compensation_that_does_harm_is_undone(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(compensation, "compensated", lambda weights, *_: (-weights, weights[:, 0].abs()))
+    for when in ("never", "always"):
+        settings = {"out": tmp_path / when, "device": "cpu", "distill_steps": 0, "compensate": when}
+        report = results(tmp_path, "prepare", *flags(model=tiny_model, **settings))
+    assert report["kl_compensated"] > report["kl_calibrated"] and "(undone)" in capsys.readouterr().out
+    for name in ("model.safetensors", CALIBRATION_FILE):
+        torch.testing.assert_close(
+            *(load_file(tmp_path / when / name) for when in ("never", "always")), rtol=0, atol=0
+        )
 
 
 def test_an_interrupted_preparation_resumes_to_the_same_bits(tiny_model, tmp_path):

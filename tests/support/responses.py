@@ -49,3 +49,9 @@ def flat_gradient(model):
     flat = torch.cat([gradient.flatten() for gradient in gradients(model).values()])
     model.zero_grad()
     return flat
+
+
+def random_texts(count, length, seed=0):
+    """Responses that no model sampled: `length` input positions each, the first two in the prompt alone."""
+    ids = np.random.default_rng(seed).integers(272, size=(count, length + 1))
+    return [Response(tuple(row[:3]), row[3:], np.zeros(length - 2, np.float32)) for row in ids]

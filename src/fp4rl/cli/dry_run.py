@@ -24,8 +24,9 @@ def dry_run(config: TrainConfig, ranks: Sequence[int], card_gib: float) -> dict[
     backend = get_backend("reference", cpu, config.exact)
     shape = read_config(inputs.source)
     models = [Decoder(shape, recipe, cpu, backend) for recipe in dict.fromkeys(config.recipes())]
+    teacher = Decoder(read_config(inputs.teacher), "bf16", cpu, backend) if inputs.teacher else None
     longest = max(len(prompt.ids) for prompt in inputs.prompts)
-    estimates = {count: estimate_memory(models, config, longest, count, card_gib) for count in ranks}
+    estimates = {count: estimate_memory(models, config, longest, count, card_gib, teacher) for count in ranks}
     settings = {name: value for name, value in inputs.record.items() if hasattr(config, name)}
     stop_ids = list(inputs.tokenizer.stop_ids)
     say(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), *inputs.describe())

@@ -8,14 +8,14 @@ import yaml
 
 from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
 from fp4rl.cli.terminal import progress_bar, say, show_table
-from fp4rl.preparation import Preparation, PrepareConfig
+from fp4rl.preparation import KL_BY_STAGE, Preparation, PrepareConfig
 
 _STEP_LINE = "step {step:>4}  KL {kl_to_teacher:.4f}  grad {grad_norm:.3g}  {time_step:.2f} s"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(JsonFlag, ConfigFlag, PrepareConfig):
-    """Turn a pretrained model into a good 4-bit start: calibrate its block scales, then distil it from itself."""
+    """Turn a pretrained model into a good 4-bit start: calibrate it, and distil it from itself."""
 
 
 def run_preparation(preparation: Preparation) -> int:
@@ -33,10 +33,11 @@ def run_preparation(preparation: Preparation) -> int:
 
 
 def _show(report: dict[str, Any]) -> None:
-    names = [name for name in ("kl_rounded", "kl_calibrated", "kl_distilled") if report[name] is not None]
+    names = [name for name in KL_BY_STAGE if report[name] is not None]
+    undone = "" if report["is_compensated"] else "kl_compensated"
     show_table(
         ["Stage", "KL a token"],
-        [(name, f"{report[name]:.4g}") for name in names],
+        [(name, f"{report[name]:.4g}" + " (undone)" * (name == undone)) for name in names],
         f"From the BF16 model, on {report['held_out_tokens']:,} tokens of its responses to held-out prompts",
     )
     if not report["projections"]:

@@ -22,7 +22,9 @@ from fp4rl.train.loop.batch import Sample
 from fp4rl.train.loop.clock import Clock, peak_memory_gib
 from fp4rl.train.loop.experience import Collector
 from fp4rl.train.loop.inputs import Inputs
+from fp4rl.train.loop.teacher import teacher_of
 from fp4rl.train.record import hardware_name, resolved
+from fp4rl.train.state.masters import MasterWeights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +80,9 @@ def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict
     device, backend = config.hardware()
     release_memory()
     model = load_model(inputs.source, config.recipes()[0], device, backend, storage=config.weights)
-    collector = Collector(Engine(model, config, stop_ids=()), inputs.tokenizer, inputs.prompts, inputs.reward)
+    masters = MasterWeights.sampling_in(config.recipes()[1], model, config.weights)
+    engine = Engine(masters, config, stop_ids=(), teacher=teacher_of(config, inputs.teacher, masters))
+    collector = Collector(engine, inputs.tokenizer, inputs.prompts, inputs.reward)
     timed = [_step(collector, step) for step in range(1, config.steps + 2)][1:]
     arm = {
         "recipe": config.recipe,

@@ -2,14 +2,17 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-from fp4rl.errors import require_at_least, require_setting
+from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import ModelSettings
 from fp4rl.recipes import get_recipe
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards import NO_REWARD
 from fp4rl.train import TrainConfig
+
+When = Literal["auto", "always", "never"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,8 @@ class PrepareConfig(PromptSettings, ModelSettings):
     max_new_tokens: int = 512
     distill_steps: int = 200
     """0 only calibrates."""
+    compensate: When = "auto"
+    """Move the weights so that their rounding errors cancel, without training. `auto` does so before distilling."""
     batch_size: int = 64
     """Responses in a step of distillation."""
     lr: float = 1e-5
@@ -50,9 +55,14 @@ class PrepareConfig(PromptSettings, ModelSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "problems", "samples", "batch_size")
         require_at_least(self, 0, "distill_steps")
+        require_choice("compensate", self.compensate, get_args(When))
         rule = "be a quantized one: in bf16 there is nothing to prepare for"
         require_setting(self, "recipe", self.with_cache() != get_recipe("bf16"), rule)
         self.distillation()
+
+    @property
+    def compensates(self) -> bool:
+        return self.compensate == "always" or (self.compensate == "auto" and self.distill_steps > 0)
 
     def distillation(self) -> TrainConfig:
         """Distillation is an ordinary run, on the teacher's responses and with its KL as the only loss."""

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from fp4rl.backends import Dispatch
 from fp4rl.errors import Fp4rlError
-from fp4rl.learner.memory import CPU_TOKENS
 from fp4rl.learner.packing import build_micro_batch, plan_micro_batches
 from fp4rl.models import Decoder, Pass
-from fp4rl.models.hooks import observing_projections
+from fp4rl.models.hooks import Observer, observing_projections
 from fp4rl.nn import QuantizedLayer
 from fp4rl.runs import Response
 
 CALIBRATION_PROBLEMS = 256
+_TOKENS_AT_ONCE = 8192
 FEW_TOKENS = 64
 """An expert that saw fewer makes up the difference with the mean over its whole layer."""
 
@@ -35,6 +35,14 @@ def _means(sums: Tensor, counts: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+def observe_inputs(model: Decoder, responses: Sequence[Response], observe: Observer) -> None:
+    with observing_projections(model, observe):
+        for families in plan_micro_batches(responses, range(len(responses)), _TOKENS_AT_ONCE):
+            # Unpadded, or the padding would count as tokens.
+            batch = build_micro_batch(responses, families, 1, _TOKENS_AT_ONCE, model.device)
+            model(batch.inputs, Pass(batch.layout))
+
+
 def measure_moments(model: Decoder, responses: Sequence[Response]) -> Moments:
     """Every position counts. The first ones hold activations that dwarf all others, and rounding must spare them."""
     sums: dict[str, Tensor] = {}
@@ -50,11 +58,7 @@ def measure_moments(model: Decoder, responses: Sequence[Response]) -> Moments:
             count = dispatch.counts.long()
         sums[name], counts[name] = sums.get(name, 0) + total.double(), counts.get(name, 0) + count
 
-    with observing_projections(model, observe):
-        for families in plan_micro_batches(responses, range(len(responses)), CPU_TOKENS):
-            # Unpadded, or the padding would count as tokens.
-            batch = build_micro_batch(responses, families, 1, CPU_TOKENS, model.device)
-            model(batch.inputs, Pass(batch.layout))
+    observe_inputs(model, responses, observe)
     means = {name: _means(sums[name], counts[name]).float() for name in sums}
     if broken := next((name for name, mean in means.items() if not mean.isfinite().all()), None):
         raise Fp4rlError(f"the input of {broken} is not finite in BF16, so the model cannot be calibrated.")

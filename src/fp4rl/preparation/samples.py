@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fp4rl.errors import UsageError
+from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS
 from fp4rl.runs import Response, RunFolder
@@ -25,6 +26,10 @@ class Split(NamedTuple):
     groups: int
     group_size: int
 
+    def firsts(self, responses: Sequence[Response], most: int) -> Sequence[Response]:
+        """One response for each prompt to learn from."""
+        return responses[self.held_out :: self.group_size][:most]
+
     def group(self, responses: Sequence[Response], index: int) -> Sequence[Response]:
         return responses[self.held_out + index * self.group_size :][: self.group_size]
 
@@ -42,7 +47,8 @@ def plan_requests(prompts: Sequence[Prompt], config: PrepareConfig) -> tuple[Spl
         )
     order = [prompts[index].ids for index in DataOrder(len(prompts), config.seed).take(len(prompts))]
     held_out = min(max(min(config.problems, len(order)) // 8, 1), _MOST_HELD_OUT)
-    wanted = max(config.distill_steps * groups_per_step(config), CALIBRATION_PROBLEMS)
+    observed = COMPENSATION_PROBLEMS if config.compensates else CALIBRATION_PROBLEMS
+    wanted = max(config.distill_steps * groups_per_step(config), observed)
     learned = order[held_out:][: min(config.problems, wanted)]
     split = Split(held_out, len(learned), config.samples if config.distill_steps else 1)
     parts = ((order[:held_out], 1), (learned, split.group_size))

@@ -1,4 +1,4 @@
-"""A preparation from start to end: sample, calibrate, distil, measure and save."""
+"""A preparation from start to end: sample, calibrate, compensate, distil and save."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 from fp4rl.diagnostics.damage import mean_kl
 from fp4rl.errors import Fp4rlError, UsageError, require, required
 from fp4rl.models import Tokenizer, find_model, load_model, prompt_room, save_model
+from fp4rl.models.checkpoint import read_parameters
+from fp4rl.models.nvfp4_files import open_weights
 from fp4rl.models.tensor_files import read_json, write_json
+from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.costs import costliest_projections
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, FEW_TOKENS, measure_moments
@@ -40,6 +43,7 @@ from fp4rl.train.record import resolved, run_record
 from fp4rl.train.state.checkpoints import Progress, read_progress, restore_engine, save_checkpoint
 
 REPORT_FILE, _REPORT_VERSION = "fp4rl_preparation.json", 1
+KL_BY_STAGE = ("kl_rounded", "kl_calibrated", "kl_compensated", "kl_distilled")
 
 
 class Tick(NamedTuple):
@@ -70,14 +74,18 @@ class Preparation:
         self.training = training = resolved(config.distillation())
         self.work = WorkFolder(self.out, config, run_record(training, data.problems))
         self.checkpoint = self.work.checkpoint_to_resume(notify)
-        start = find_model(name)
+        self.start = start = find_model(name)
         self.tokenizer, room = Tokenizer.load(start), prompt_room(start, config.max_new_tokens)
         has_labels = any(problem.label for problem in data.problems)
         prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=has_labels)
         self.split, self.requests = plan_requests(prompts, config)
         self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
         self.responses = stored_samples(self.work, self.requests) if self.checkpoint else []
-        self.report: dict[str, Any] = self.work.stored_report() if self.checkpoint else {"seconds": {}}
+        self.report: dict[str, Any] = (
+            self.work.stored_report()
+            if self.checkpoint
+            else dict.fromkeys(KL_BY_STAGE) | {"is_compensated": False, "seconds": {}}
+        )
         """What is known so far. In the end, what fp4rl_preparation.json holds."""
         with seeded(config.seed, "start"):
             source, hardware = self.checkpoint or start, training.hardware()
@@ -98,6 +106,8 @@ class Preparation:
             if not self.checkpoint:
                 yield from self._sample()
                 yield from self._calibrate()
+                if self.config.compensates:
+                    yield from self._compensate()
                 self.work.store_report(self.report)
             if self.config.distill_steps:
                 yield from self._distil()
@@ -150,8 +160,7 @@ class Preparation:
         self._measure("rounded")
         yield Tick("Calibrating", 1, 3)
         with self._timed("calibrate"):
-            firsts = self.responses[split.held_out :: split.group_size][:CALIBRATION_PROBLEMS]
-            moments = measure_moments(self.teacher, firsts)
+            moments = measure_moments(self.teacher, split.firsts(self.responses, CALIBRATION_PROBLEMS))
             student.set_input_moments(moments.by_projection)
             student.sync()
         for layer, experts in moments.pooled_experts.items():
@@ -166,6 +175,22 @@ class Preparation:
             "calibration_tokens": moments.tokens,
             "pooled_experts": moments.pooled_experts,
         }
+
+    def _compensate(self) -> Iterator[Tick]:
+        student, calibrated = self.student, self.student.input_moments()
+        yield Tick("Compensating", 0, len(calibrated))
+        with self._timed("compensate"):
+            firsts = self.split.firsts(self.responses, COMPENSATION_PROBLEMS)
+            for done in compensate(student, firsts, self.teacher.backend):
+                yield Tick("Compensating", done, len(calibrated))
+        self._measure("compensated")
+        self.report["is_compensated"] = self.report["kl_compensated"] < self.report["kl_calibrated"]
+        if not self.report["is_compensated"]:
+            self.notify("Compensation did not lower the KL, so it is undone. It needs hundreds of responses.")
+            for name, master in read_parameters(open_weights(self.start), student):
+                student.get_parameter(name).detach().copy_(master)
+            student.set_input_moments(calibrated)
+            student.sync()
 
     def _distil(self) -> Iterator[Tick]:
         config, split = self.config, self.split
@@ -199,7 +224,10 @@ class Preparation:
                     self.notify(f"Stopped and saved after step {step}. Add --resume to continue.")
                     return
         self._measure("distilled")
-        if self.report["kl_distilled"] > self.report["kl_calibrated"]:
+        if (
+            self.report["kl_distilled"]
+            > self.report["kl_compensated" if self.report["is_compensated"] else "kl_calibrated"]
+        ):
             self.notify(
                 "Distillation raised the held-out KL. Try a lower --lr, more --problems, or --distill-steps 0."
             )
@@ -207,10 +235,8 @@ class Preparation:
     def _save(self) -> None:
         rows, record = list(self.work.rows(METRICS)), self.work.record
         self.report["seconds"]["distil"] = sum(row["time_step"] for row in rows)
-        figures = {name: self.report.get(name) for name in ("kl_rounded", "kl_calibrated", "kl_distilled")}
         self.report = {
             "format_version": _REPORT_VERSION,
-            **figures,
             **self.report,
             "held_out_tokens": sum(map(len, self.responses[: self.split.held_out])),
             "distilled_tokens": sum(row["tokens"] for row in rows),

@@ -35,6 +35,7 @@ ROWS = {
     "step": Row(steps.step, "a whole RL step against BF16"),
     "step-trl": Row(transformers_baselines.step_trl, "a whole RL step against TRL's, without vLLM"),
     "sync": Row(steps.sync, "sync's share of a step; lower is better", False),
+    "sync-calibrated": Row(steps.sync_calibrated, "the same for a calibrated model; lower is better", False),
     "statistics": Row(steps.statistics, "the gap statistics' share of a step; lower is better", False),
     "exact-cost": Row(
         steps.exact_cost, "a step's time over its time without exact mode; lower is better", False

@@ -33,6 +33,7 @@ class Arm(NamedTuple):
     exact: bool = True
     kv_cache: CacheFormat | None = None
     sharded: bool = False
+    calibrated: bool = False
 
     def __str__(self) -> str:
         return (
@@ -40,6 +41,7 @@ class Arm(NamedTuple):
             + (" with an FP8 cache" if self.kv_cache else "")
             + ("" if self.exact else ", not exact")
             + (", sharded" if self.sharded else "")
+            + (", calibrated" if self.calibrated else "")
         )
 
 
@@ -124,7 +126,12 @@ def new_engine(session: Session, shape: ModelConfig, arm: Arm, work: Workload) -
     """Without EOS ids, so that every response has the workload's length."""
     config = train_config(arm, work)
     if not arm.sharded:
-        return Engine(_random_model(session, shape, config, trainable=True), config, stop_ids=())
+        model = _random_model(session, shape, config, trainable=True)
+        if arm.calibrated:
+            inputs = {name: layer.weight.select(-2, 0) for name, layer in model.projections().items()}
+            model.set_input_moments({name: torch.rand_like(row) for name, row in inputs.items()})
+            model.sync()
+        return Engine(model, config, stop_ids=())
     model, world = _empty_model(session, shape, config), World(session.device, config.rank_timeout)
     session.cleanup.callback(world.close)
     return Engine(ShardedWeights([model], model.random_masters(0), world, config.weights), config, (), world)

@@ -60,14 +60,18 @@ def rollout(session: Session) -> dict[str, Any]:
     return row | {"baseline_bandwidth_share": floor / row["baseline"]["seconds"]}
 
 
-def _share_of_a_step(session: Session, phase: str) -> dict[str, Any]:
-    phases = _step_phases(session, Arm(session.recipe()))
+def _share_of_a_step(session: Session, phase: str, calibrated: bool = False) -> dict[str, Any]:
+    phases = _step_phases(session, Arm(session.recipe(), calibrated=calibrated))
     share = phases[phase].seconds / phases["step"].seconds
     return {"value": share, "ours": phases[phase].report(), "baseline": phases["step"].report()}
 
 
 def sync(session: Session) -> dict[str, Any]:
     return _share_of_a_step(session, "sync")
+
+
+def sync_calibrated(session: Session) -> dict[str, Any]:
+    return _share_of_a_step(session, "sync", calibrated=True)
 
 
 def statistics(session: Session) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from fp4rl.experiments.study.plan import Plan
 from fp4rl.experiments.study.scoring import final_scores, fingerprint_of_sets
 from fp4rl.models import Decoder, find_model, load_model
 from fp4rl.models.tensor_files import read_json
-from fp4rl.preparation import Preparation, PrepareConfig, read_report
+from fp4rl.preparation import KL_BY_STAGE, Preparation, PrepareConfig, read_report
 from fp4rl.preparation.work import work_path
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import remove_folder, write_atomically
@@ -34,7 +34,7 @@ _CURVES = (
     "time_sync",
     "time_step",
 )
-_OF_A_PREPARATION = ("kl_rounded", "kl_calibrated", "kl_distilled", "distilled_tokens", "seconds")
+_OF_A_PREPARATION = (*KL_BY_STAGE, "distilled_tokens", "seconds")
 _MUST_AGREE = ("start_hash", "data_fingerprint")
 # Older results do not have this one.
 _ALSO_AGREES = "eval_fingerprint"
@@ -189,7 +189,10 @@ class Study:
         masters: Decoder | None = None,
         shared_card: bool = False,
     ) -> None:
-        """Evaluate a run that has ended, and store its result. `masters` spare reading its model from `folder`."""
+        """Evaluate a run that has ended, and store its result.
+
+        `masters` stand in for the model in `folder`. The evaluation may change them.
+        """
         config, rows, record = self.plan.arms[arm], list(folder.rows(METRICS)), folder.read_config()
         masters = masters or load_model(folder.model, "bf16", *config.hardware())
         result = {

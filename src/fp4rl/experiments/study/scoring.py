@@ -8,8 +8,10 @@ from fp4rl.backends import get_backend
 from fp4rl.errors import required
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
 from fp4rl.models import Decoder, Tokenizer, find_model, prompt_room
+from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, measure_moments
 from fp4rl.recipes import Recipe, get_recipe
+from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import PromptSettings, load_prompts
 from fp4rl.train import TrainConfig
@@ -31,17 +33,15 @@ def fingerprint_of_sets(config: TrainConfig) -> str | None:
     return data_fingerprint(problems) if problems else None
 
 
-def _calibrate(model: Decoder, in_bf16: Decoder, config: TrainConfig, seed: int) -> None:
-    """As `prepare --distill-steps 0` does, on the training problems."""
+def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Response]:
+    """To training problems, as `prepare` samples them."""
     folder = find_model(required("model", config.model))
     data, tokenizer = config.load(required("data", config.data), False, _quiet), Tokenizer.load(folder)
     prompts = load_prompts(data, tokenizer, config, prompt_room(folder, config.max_new_tokens), _quiet)
-    drawn = DataOrder(len(prompts), seed).take(min(len(prompts), CALIBRATION_PROBLEMS))
+    drawn = DataOrder(len(prompts), seed).take(min(len(prompts), COMPENSATION_PROBLEMS))
     requests = group_requests([prompts[index].ids for index in drawn], 1, seed, 0)
-    sampler = Sampler(in_bf16, min(config.max_batch, len(requests)))
-    responses = sampler.generate(requests, Sampling(config.max_new_tokens, tokenizer.stop_ids))
-    model.set_input_moments(measure_moments(in_bf16, responses).by_projection)
-    model.sync()
+    sampler = Sampler(model, min(config.max_batch, len(requests)))
+    return sampler.generate(requests, Sampling(config.max_new_tokens, tokenizer.stop_ids))
 
 
 def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Iterator[tuple[str, Decoder]]:
@@ -60,8 +60,15 @@ def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Ite
         quantized.set_input_moments({})
         quantized.sync()
     yield "quantized_after", quantized
-    _calibrate(quantized, twin(bf16), config, seed)
+    in_bf16 = twin(bf16)
+    responses = _own_responses(in_bf16, config, seed)
+    quantized.set_input_moments(measure_moments(in_bf16, responses[:CALIBRATION_PROBLEMS]).by_projection)
+    quantized.sync()
     yield "calibrated_after", quantized
+    # Last, because it moves the masters.
+    for _ in compensate(quantized, responses, in_bf16.backend):
+        pass
+    yield "compensated_after", quantized
 
 
 def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_after: str) -> dict[str, Any]:

@@ -17,12 +17,14 @@ _COLUMNS = {
     "bf16": ("{}, BF16", ".3f"),
     "quantized_after": ("Quantized afterwards", ".3f"),
     "calibrated_after": ("Calibrated afterwards", ".3f"),
+    "compensated_after": ("Compensated afterwards", ".3f"),
 }
 
 _VARIANTS = {
     "own": "",
     "quantized_after": ", quantized afterwards",
     "calibrated_after": ", calibrated afterwards",
+    "compensated_after": ", compensated afterwards",
 }
 
 

@@ -8,7 +8,7 @@ from fp4rl.runs import Response
 from fp4rl.train.state.masters import MasterWeights
 
 _TOKENS = 8192
-# At 0.04 SmolLM2-1.7B has lost an eighth of its GSM8K accuracy, and at 0.2 two thirds.
+# Around this, SmolLM2-1.7B loses several points on GSM8K.
 _LARGE_KL = 0.05
 
 
@@ -27,7 +27,7 @@ def describe_damage(kl: float, masters: MasterWeights) -> str:
     if kl <= _LARGE_KL or not any(q.recipe.weight.format == "nvfp4" for _, q in model.quantized_layers()):
         return line
     if model.input_moments():
-        return f"{line} The model is calibrated. For less, give `fp4rl prepare` more steps or a recipe with more bits."
+        return f"{line} The model is prepared already. A recipe with more bits would lose less accuracy."
     return (
         f"{line} That is large: a pretrained model can lose much of its accuracy to it. Run `fp4rl prepare` with "
         "this recipe first, and train from its result."

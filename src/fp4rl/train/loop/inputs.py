@@ -5,6 +5,8 @@ from pathlib import Path
 
 from fp4rl.errors import UsageError, require_setting, required
 from fp4rl.models import Tokenizer, find_model, prompt_room
+from fp4rl.models.calibration_file import CALIBRATION_FILE
+from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.sinks import require_installed
 from fp4rl.tasks import load_prompts, load_reward
@@ -30,6 +32,7 @@ class Inputs:
 
         self.source = self.checkpoint or find_model(required("model", config.model), weights)
         room, self.tokenizer = prompt_room(self.source, config.max_new_tokens), Tokenizer.load(self.source)
+        self._compare_recipes(config, notify)
         self.teacher = None
         if config.teacher and config.teacher != OWN_MASTERS:
             self.teacher = find_teacher(config.teacher, self.tokenizer, weights)
@@ -38,6 +41,16 @@ class Inputs:
         self.eval_prompts = {
             name: load_prompts(sets, self.tokenizer, config, room, notify) for name, sets in eval_data.items()
         }
+
+    def _compare_recipes(self, config: TrainConfig, notify: Callable[[str], None]) -> None:
+        if self.checkpoint or not (self.source / CALIBRATION_FILE).exists():
+            return
+        theirs, ours = stored_recipe(self.source), config.recipes()[1]
+        if theirs and (theirs.weight, theirs.activation) != (ours.weight, ours.activation):
+            notify(
+                f"The model was prepared for {theirs.name}, but samples in {ours.name} here. What a preparation "
+                "gains may not carry over to another recipe."
+            )
 
     def _checkpoint_to_resume(self, config: TrainConfig, notify: Callable[[str], None]) -> Path | None:
         folder = RunFolder(required("out", config.out))

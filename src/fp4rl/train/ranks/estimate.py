@@ -43,14 +43,19 @@ def _held_bytes(layer: QuantizedLayer, config: TrainConfig) -> float:
 
 
 def estimate_memory(
-    models: list[Decoder], config: TrainConfig, prompt_tokens: int, ranks: int, card_gib: float
+    models: list[Decoder],
+    config: TrainConfig,
+    prompt_tokens: int,
+    ranks: int,
+    card_gib: float,
+    teacher: Decoder | None = None,
 ) -> MemoryEstimate:
     """`models` are the learner's decoder and, if it differs, the sampler's. Their weights need not be loaded."""
     model, shapes = models[0], [parameter.shape for parameter in models[0].parameters()]
     shard = 4 * sum(shard_length(s, ranks) * math.prod(s[1:]) if len(s) > 1 else s[0] for s in shapes)
-    replicas = [*models, *models[: bool(config.kl_weight)]]
+    replicas = [*models, *models[: bool(config.kl_weight)], *([teacher] if teacher else [])]
     copies = sum(_held_bytes(layer, config) for held in replicas for _, layer in held.quantized_layers())
-    in_flight = 0
+    adam, in_flight = 2 * shard * (config.optimizer == "adamw"), 0
     if ranks > 1:
         layers = [layer for _, layer in model.quantized_layers()]
         copies += sum(2 * q.weight.numel() for q in layers if q.recipe.dgrad_weight.source == "original")
@@ -60,13 +65,13 @@ def estimate_memory(
     cache_token = models[-1].new_cache().page_bytes / PAGE_TOKENS
     parts = {
         "master weights": shard,
-        "Adam's state": 2 * shard,
+        "Adam's state": adam,
         "quantized weights, embedding and head": copies,
         "gradients": shard + in_flight,
         "logits and workspace": FIXED_BYTES,
         "activations of one response, recomputed": length * bytes_per_token(model, "layers"),
     }
-    resident = 3 * shard + copies
+    resident = shard + adam + copies
     micro_batch = min(config.micro_batch_tokens or step_tokens, step_tokens)
     activations = micro_batch * bytes_per_token(
         model, "none" if config.recompute == "auto" else config.recompute
