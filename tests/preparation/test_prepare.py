@@ -81,6 +81,12 @@ def test_an_interrupted_preparation_resumes_to_the_same_bits(tiny_model, tmp_pat
         preparation("cut")
     with pytest.raises(UsageError, match="alter the preparation's lr"):
         preparation("cut", resume=True, lr=1)
+    samples = tmp_path / "cut.unfinished/rollouts.jsonl"
+    intact = samples.read_bytes()
+    samples.write_bytes(intact[:-20])
+    with pytest.raises(UsageError, match=r"rollouts\.jsonl is damaged"):
+        preparation("cut", resume=True)
+    samples.write_bytes(intact)
     resumed = preparation("cut", resume=True)
     assert resumed.progress.step == 2
     same = ("kl_rounded", "kl_calibrated", "kl_distilled", "kl_by_step", "projections", "distilled_tokens")

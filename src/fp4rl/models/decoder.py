@@ -83,6 +83,10 @@ class Decoder(torch.nn.Module):
         """The layers that a recipe can quantize: all but the embedding, the head and the routers."""
         return {name: layer for name, layer in self.quantized_layers() if name.endswith("_proj")}
 
+    @property
+    def has_nvfp4_weights(self) -> bool:
+        return any(layer.recipe.weight.format == "nvfp4" for layer in self.projections().values())
+
     def input_moments(self) -> dict[str, Tensor]:
         """By projection. Empty unless the model is calibrated."""
         held = {name: layer.store.input_moments for name, layer in self.projections().items()}

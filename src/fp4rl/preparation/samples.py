@@ -1,7 +1,7 @@
 """The BF16 model's own responses, which calibration and distillation learn from."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,17 +55,25 @@ def plan_requests(prompts: Sequence[Prompt], config: PrepareConfig) -> tuple[Spl
     return split, [request for some, size in parts for request in group_requests(some, size, config.seed, 0)]
 
 
-def sample_rows(responses: Sequence[Response]) -> Iterator[dict[str, Any]]:
-    return ({"token_ids": response.token_ids.tolist()} for response in responses)
-
-
-def without_logprobs(request: Request, token_ids: Sequence[int] | np.ndarray) -> Response:
+def without_logprobs(prompt_ids: Sequence[int], token_ids: Sequence[int] | np.ndarray) -> Response:
     """Distillation does not read the sampler's log-probs, so they are neither kept nor stored."""
-    return Response(request.prompt_ids, np.array(token_ids, np.int64), np.zeros(len(token_ids), np.float32))
+    return Response(tuple(prompt_ids), np.array(token_ids, np.int64), np.zeros(len(token_ids), np.float32))
 
 
-def stored_samples(work: RunFolder, requests: Sequence[Request]) -> list[Response]:
-    rows = [row.get("token_ids") for row in itertools.islice(work.rows(ROLLOUTS), len(requests))]
-    if len(rows) < len(requests) or not all(isinstance(ids, list) and ids for ids in rows):
+def store_samples(work: RunFolder, responses: Sequence[Response]) -> None:
+    """With their prompts, because a chat template may write today's date into them."""
+    work.append(
+        ROLLOUTS, ({"prompt_ids": r.prompt_ids, "token_ids": r.token_ids.tolist()} for r in responses)
+    )
+
+
+def stored_samples(work: RunFolder, count: int, vocabulary: int) -> list[Response]:
+    def are_tokens(ids: Any) -> bool:
+        return (
+            isinstance(ids, list) and bool(ids) and all(type(i) is int and 0 <= i < vocabulary for i in ids)
+        )
+
+    pairs: list[Any] = [(row.get("prompt_ids"), row.get("token_ids")) for row in work.rows(ROLLOUTS)]
+    if len(pairs) != count or not all(map(are_tokens, itertools.chain(*pairs))):
         raise UsageError(f"{work.path / ROLLOUTS} is damaged. Delete {work.path} to start again.")
-    return [without_logprobs(request, ids or ()) for request, ids in zip(requests, rows, strict=True)]
+    return list(itertools.starmap(without_logprobs, pairs))

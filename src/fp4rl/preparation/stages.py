@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fp4rl.diagnostics.damage import mean_kl
 from fp4rl.errors import Fp4rlError, UsageError, require, required
-from fp4rl.models import Tokenizer, find_model, load_model, prompt_room, save_model
+from fp4rl.models import Tokenizer, find_model, load_model, prompt_room, read_config, save_model
 from fp4rl.models.checkpoint import read_parameters
 from fp4rl.models.nvfp4_files import open_weights
 from fp4rl.models.tensor_files import read_json, write_json
@@ -21,14 +21,14 @@ from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, FEW_TOKENS, measure_
 from fp4rl.preparation.samples import (
     groups_per_step,
     plan_requests,
-    sample_rows,
+    store_samples,
     stored_samples,
     without_logprobs,
 )
 from fp4rl.preparation.work import WorkFolder
 from fp4rl.runs import Response
 from fp4rl.runs.atomic import building_folder, require_unused
-from fp4rl.runs.folder import METRICS, ROLLOUTS
+from fp4rl.runs.folder import METRICS
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.tasks import load_prompts
 from fp4rl.train import Engine, Sample
@@ -44,6 +44,7 @@ from fp4rl.train.state.checkpoints import Progress, read_progress, restore_engin
 
 REPORT_FILE, _REPORT_VERSION = "fp4rl_preparation.json", 1
 KL_BY_STAGE = ("kl_rounded", "kl_calibrated", "kl_compensated", "kl_distilled")
+_LOGGED = ("kl_to_teacher", "grad_norm", "tokens", "time_step")
 
 
 class Tick(NamedTuple):
@@ -80,7 +81,8 @@ class Preparation:
         prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=has_labels)
         self.split, self.requests = plan_requests(prompts, config)
         self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
-        self.responses = stored_samples(self.work, self.requests) if self.checkpoint else []
+        sizes = (len(self.requests), read_config(start).vocabulary)
+        self.responses = stored_samples(self.work, *sizes) if self.checkpoint else []
         self.report: dict[str, Any] = (
             self.work.stored_report()
             if self.checkpoint
@@ -106,7 +108,7 @@ class Preparation:
             if not self.checkpoint:
                 yield from self._sample()
                 yield from self._calibrate()
-                if self.config.compensates:
+                if self.config.compensates and self.student.has_nvfp4_weights:
                     yield from self._compensate()
                 self.work.store_report(self.report)
             if self.config.distill_steps:
@@ -139,9 +141,8 @@ class Preparation:
             while sampler.busy:
                 yield Tick("Sampling in BF16", len(ended), len(tickets))
                 ended |= sampler.step()
-        pairs = zip(self.requests, tickets, strict=True)
-        self.responses = [without_logprobs(request, ended[ticket].token_ids) for request, ticket in pairs]
-        self.work.append(ROLLOUTS, sample_rows(self.responses))
+        self.responses = [without_logprobs(ended[at].prompt_ids, ended[at].token_ids) for at in tickets]
+        store_samples(self.work, self.responses)
 
     def _measure(self, name: str) -> None:
         with self._timed("measure"):
@@ -212,9 +213,7 @@ class Preparation:
                 _, update, metrics = engine.step(step, replay)
                 if not update.was_finite:
                     raise Fp4rlError(f"the loss is not finite at step {step}. Start again with a lower --lr.")
-                row = {"step": step} | {
-                    k: metrics[k] for k in ("kl_to_teacher", "grad_norm", "tokens", "time_step")
-                }
+                row = {"step": step} | {name: metrics[name] for name in _LOGGED}
                 self.work.append(METRICS, [row])
                 self.progress = Progress(step, order.position)
                 is_due = received or (config.save_every and step % config.save_every == 0)
@@ -226,10 +225,8 @@ class Preparation:
                     self.notify(f"Stopped and saved after step {step}. Add --resume to continue.")
                     return
         self._measure("distilled")
-        if (
-            self.report["kl_distilled"]
-            > self.report["kl_compensated" if self.report["is_compensated"] else "kl_calibrated"]
-        ):
+        before = self.report["kl_compensated" if self.report["is_compensated"] else "kl_calibrated"]
+        if self.report["kl_distilled"] > before:
             self.notify(
                 "Distillation raised the held-out KL. Try a lower --lr, more --problems, or --distill-steps 0."
             )

@@ -7,8 +7,7 @@ from fp4rl.train.record import hardware_name
 
 
 def describe_model(model: Decoder, role: str = "Recipe") -> list[str]:
-    is_used = any(layer.recipe.weight.format == "nvfp4" for layer in model.projections().values())
-    calibrated = "; calibrated block scales" if is_used and model.input_moments() else ""
+    calibrated = "; calibrated block scales" if model.has_nvfp4_weights and model.input_moments() else ""
     return [
         f"{role}: {model.recipe.name}, {model.recipe.kv_cache.upper()} KV cache; {coverage(model)}{calibrated}",
         f"Arithmetic: {model.backend.arithmetic(model.recipe)}",
