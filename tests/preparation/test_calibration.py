@@ -11,8 +11,9 @@ from fp4rl.formats import quantize_nvfp4
 from fp4rl.models import load_model
 from fp4rl.models.calibration_file import CALIBRATION_FILE
 from fp4rl.preparation.moments import FEW_TOKENS, measure_moments
+from tests.support.calibration import calibrated_copy
 from tests.support.commands import status
-from tests.support.models import CPU, calibrated_copy
+from tests.support.models import CPU
 from tests.support.responses import random_texts
 
 FAST = "nvfp4-hopper-fast"

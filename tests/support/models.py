@@ -1,11 +1,8 @@
 """Small models, saved by transformers itself."""
 
-import shutil
-
 import torch
 
-from fp4rl.models import Decoder, ModelConfig, read_config
-from fp4rl.models.calibration_file import write_calibration
+from fp4rl.models import Decoder, ModelConfig
 from fp4rl.models.fresh import train_tokenizer
 
 _SMALL = {
@@ -76,12 +73,3 @@ def save_with_tokenizer(model, folder, **options):
     model.save_pretrained(folder, **options)
     train_tokenizer(["What is 1 + 2?"], 272).save(folder)
     return folder
-
-
-def calibrated_copy(source, folder):
-    """Copies a model's folder and gives it uneven random moments, which are returned."""
-    model = Decoder(read_config(source), "bf16", CPU)
-    shapes = {name: layer.weight.select(-2, 0).shape for name, layer in model.projections().items()}
-    model.set_input_moments({name: torch.randn(shape).mul(3).exp() for name, shape in shapes.items()})
-    write_calibration(shutil.copytree(source, folder), model)
-    return model.input_moments()

@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from fp4rl.backends import default_device, get_backend
 from fp4rl.models import load_model
 from fp4rl.runs import RunFolder
-from tests.support.models import CPU, calibrated_copy
+from tests.support.calibration import calibrated_copy
+from tests.support.models import CPU
 from tests.support.ranks import comparable, observed_run
 from tests.support.runs import REWARDS
 
