@@ -1,7 +1,7 @@
 """How far quantization moves a model from its BF16 self, and which layers do most of that."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from fp4rl.models import Decoder, Pass
 from fp4rl.models.hooks import observing_projections
 from fp4rl.models.naming import projection_names
 from fp4rl.nn import QuantizedLayer
+from fp4rl.recipes import Recipe, get_recipe
 from fp4rl.runs import Response
 
 _KL_ROWS = 128
@@ -59,15 +60,14 @@ def mean_kl(
     return float(scores.divergence.sum()) / sum(map(len, responses))
 
 
-def sparing_recipe(model: Decoder, layers: Sequence[str], replacement: str) -> dict[str, Any]:
-    """The model's recipe with `replacement` in those layers, as a --config file holds it."""
-    held = model.projections()
-    parts = (part for name in layers for part in projection_names(name, held[name]))
+def sparing_recipe(
+    recipe: Recipe, layers: Mapping[str, QuantizedLayer], replacement: str
+) -> tuple[Recipe, dict[str, Any]]:
+    """`recipe` with `replacement` in those layers, and the same as a --config file holds it."""
+    parts = (part for name, layer in layers.items() for part in projection_names(name, layer))
     overrides = {part.removeprefix("model."): replacement for part in parts}
-    return {
-        "base": model.recipe.name,
-        "overrides": overrides | {p: r.name for p, r in model.recipe.overrides},
-    }
+    written = {"base": recipe.name, "overrides": overrides | {p: r.name for p, r in recipe.overrides}}
+    return get_recipe({"base": recipe, "overrides": overrides | dict(recipe.overrides)}), written
 
 
 def layer_harm(reference: Decoder, quantized: Decoder, responses: Sequence[Response]) -> dict[str, float]:

@@ -149,8 +149,7 @@ class Mismatch:
         model = self._model(self.recipe.replace(kv_cache="bf16"), False)
         harm = layer_harm(self.reference, model, self._sampled(self.reference.recipe))
         chosen, layers = list(harm)[: self.config.sensitive], dict(model.quantized_layers())
-        written = sparing_recipe(model, chosen, "bf16")
-        kept = get_recipe(written | {"overrides": written["overrides"] | dict(self.recipe.overrides)})
+        kept, written = sparing_recipe(self.recipe, {name: layers[name] for name in chosen}, "bf16")
         weights = {name: layers[name].weight.numel() for name in harm}
         del model, layers
         return {

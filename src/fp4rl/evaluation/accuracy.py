@@ -12,7 +12,7 @@ from fp4rl.sampler import Generator, Sampling, group_requests
 from fp4rl.tasks import Grade, Prompt
 from fp4rl.tasks.rewards import Attempt, grade_attempt
 
-_Z = 1.959964
+Z_95 = 1.959964
 # No training step has this number, so evaluation never shares a random stream with one.
 _EVALUATION_STEP = -1
 
@@ -24,9 +24,9 @@ def pass_at(k: int, samples: int, right: int) -> float:
 
 def wilson_interval(share: float, count: int) -> list[float]:
     """It stays wide at 0 and 1, and is cautious for scores that are themselves means."""
-    pull = _Z**2 / count
+    pull = Z_95**2 / count
     centre = (share + pull / 2) / (1 + pull)
-    reach = _Z * math.sqrt(share * (1 - share) / count + pull / (4 * count)) / (1 + pull)
+    reach = Z_95 * math.sqrt(share * (1 - share) / count + pull / (4 * count)) / (1 + pull)
     return [centre - reach if share > 0 else 0.0, centre + reach if share < 1 else 1.0]
 
 

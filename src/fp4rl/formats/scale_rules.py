@@ -6,7 +6,7 @@ FP32 and sums have a fixed order, because the bytes depend on both.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,12 +39,12 @@ class ScaleRule:
     choose: Callable[[Tensor, Tensor, float, bool], tuple[Tensor, Tensor]]
 
 
-def block_amax(blocks: Tensor, tiled: bool) -> Tensor:
+def _block_amax(blocks: Tensor, tiled: bool) -> Tensor:
     amax = blocks.abs().amax(-1, keepdim=True)
     return amax.unflatten(0, (-1, BLOCK)).amax(1).repeat_interleave(BLOCK, 0) if tiled else amax
 
 
-def tile_total(row_errors: Tensor, tiled: bool) -> Tensor:
+def _tile_total(row_errors: Tensor, tiled: bool) -> Tensor:
     if not tiled:
         return row_errors
     errors = row_errors.unflatten(0, (-1, BLOCK))
@@ -54,19 +54,13 @@ def tile_total(row_errors: Tensor, tiled: bool) -> Tensor:
     return errors[:, 0].repeat_interleave(BLOCK, 0)
 
 
-def pairwise_sum(errors: Tensor) -> Tensor:
-    while errors.shape[-1] > 1:
-        errors = errors[..., 0::2] + errors[..., 1::2]
-    return errors
-
-
 def _divided(blocks: Tensor, scales: Tensor, encode: Tensor) -> Tensor:
     return blocks * divide(1.0, scales * divide(1.0, encode)).clamp_(max=FP32_MAX)
 
 
 def _nearest(blocks: Tensor, amax: Tensor, peak: float, tiled: bool) -> tuple[Tensor, Tensor]:
     encode = encode_scale(amax, peak)
-    scales = to_e4m3(block_amax(blocks, tiled) * (encode * (1 / E2M1_MAX))).float()
+    scales = to_e4m3(_block_amax(blocks, tiled) * (encode * (1 / E2M1_MAX))).float()
     return scales, _divided(blocks, scales, encode)
 
 
@@ -79,38 +73,55 @@ def _four_over_six(
         decoded = divide(round_e2m1(_divided(blocks, scales, encode)) * scales * amax, peak)
         misses = decoded - blocks
         columns = (misses * misses if squared else misses.abs()).split(1, dim=-1)
-        return tile_total(functools.reduce(torch.add, columns), tiled)
+        return _tile_total(functools.reduce(torch.add, columns), tiled)
 
-    ideal = divide(block_amax(blocks, tiled), E2M1_MAX) * encode
+    ideal = divide(_block_amax(blocks, tiled), E2M1_MAX) * encode
     to_six, to_four = to_e4m3(ideal).float(), to_e4m3(ideal * 1.5).float()
     scales = torch.where(error(to_four) < error(to_six), to_four, to_six)
     return scales, _divided(blocks, scales, encode)
 
 
 @functools.cache
-def _fp8_exact_table(device: torch.device) -> Tensor:
+def fp8_exact_table(device: torch.device) -> Tensor:
     return torch.tensor(FP8_EXACT_SCALES, dtype=torch.float32, device=device)
 
 
-def _fp8_exact(blocks: Tensor, amax: Tensor, peak: float, tiled: bool) -> tuple[Tensor, Tensor]:
-    table = _fp8_exact_table(blocks.device)
+def search_scales(
+    blocks: Tensor,
+    amax: Tensor,
+    peak: float,
+    tiled: bool,
+    table: Tensor,
+    offsets: Sequence[int],
+    moments: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The least squared error, weighted by any `moments`, among the smallest scale in `table` that does not clip
+    and those at `offsets` from it. A tie keeps the earlier one.
+    """
     blocks = blocks * encode_scale(amax, peak)
 
     def squared_error(scales: Tensor) -> Tensor:
         divided = blocks * divide(1.0, scales)
-        errors = pairwise_sum(round_e2m1(divided).sub_(divided).square_())
-        return tile_total(errors * (scales * scales), tiled)
+        errors = round_e2m1(divided).sub_(divided).square_()
+        errors = errors if moments is None else errors.mul_(moments)
+        while errors.shape[-1] > 1:
+            errors = errors[..., 0::2] + errors[..., 1::2]
+        return _tile_total(errors * (scales * scales), tiled)
 
     last = len(table) - 1
-    unclipped = torch.searchsorted(table, block_amax(blocks, tiled) * ALMOST_ONE_SIXTH).clamp_(max=last)
+    unclipped = torch.searchsorted(table, _block_amax(blocks, tiled) * ALMOST_ONE_SIXTH).clamp_(max=last)
     scales = table[unclipped]
     least = squared_error(scales)
-    for offset in (-1, 1):
+    for offset in offsets:
         neighbour = table[(unclipped + offset).clamp_(0, last)]
         error = squared_error(neighbour)
-        scales = torch.where(error < least, neighbour, scales)
-        least = torch.minimum(error, least)
+        is_better = error < least
+        scales, least = torch.where(is_better, neighbour, scales), torch.where(is_better, error, least)
     return torch.where(amax.isnan(), amax, scales), blocks * divide(1.0, scales)
+
+
+def _fp8_exact(blocks: Tensor, amax: Tensor, peak: float, tiled: bool) -> tuple[Tensor, Tensor]:
+    return search_scales(blocks, amax, peak, tiled, fp8_exact_table(blocks.device), (-1, 1))
 
 
 SCALE_RULES: dict[Scales, ScaleRule] = {

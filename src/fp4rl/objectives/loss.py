@@ -49,19 +49,18 @@ def reduced(
     losses: Tensor, weights: Tensor, tokens: Tokens, settings: LossSettings, totals: Totals
 ) -> Tensor:
     """The reduction that the settings choose. `weights` shift emphasis within a response, not between them."""
+    return reduced_within(tokens.mask, losses, weights, settings, totals)
+
+
+def reduced_within(
+    mask: Tensor, losses: Tensor, weights: Tensor, settings: LossSettings, totals: Totals
+) -> Tensor:
+    """reduced(), for a loss that has only the tokens' mask."""
     weight_sums = weights.sum(1)
     means = (weights * losses).sum(1) / weight_sums.masked_fill(weight_sums == 0, 1)
     if settings.reduction == "response":
         return means.sum() / totals.responses.clamp(min=1)
-    return (means * tokens.mask.sum(1)).sum() / totals.tokens.clamp(min=1)
-
-
-def mean_over_tokens(losses: Tensor, mask: Tensor, settings: LossSettings, totals: Totals) -> Tensor:
-    """The same reduction, with every valid token weighted alike."""
-    sums = torch.where(mask, losses, 0).sum(1)
-    if settings.reduction == "response":
-        return (sums / mask.sum(1).clamp(min=1)).sum() / totals.responses.clamp(min=1)
-    return sums.sum() / totals.tokens.clamp(min=1)
+    return (means * mask.sum(1)).sum() / totals.tokens.clamp(min=1)
 
 
 def policy_loss(

@@ -6,7 +6,6 @@ from typing import Any
 
 from fp4rl.diagnostics.damage import layer_harm, mean_kl, sparing_recipe
 from fp4rl.models import Decoder
-from fp4rl.recipes import get_recipe
 from fp4rl.runs import Response
 
 _MOST_LISTED, _WEIGHED_RESPONSES = 8, 32
@@ -15,18 +14,16 @@ _MOST_LISTED, _WEIGHED_RESPONSES = 8, 32
 def costliest_projections(teacher: Decoder, student: Decoder, held_out: Sequence[Response]) -> dict[str, Any]:
     """Shares are estimates. `kl_spared` is measured, and compares with `kl_calibrated`."""
     harm = layer_harm(teacher, student, held_out[:_WEIGHED_RESPONSES])
-    sizes = {name: layer.weight.numel() for name, layer in student.projections().items()}
+    layers = student.projections()
+    sizes = {name: layer.weight.numel() for name, layer in layers.items()}
     shares = {name: own / sum(harm.values()) for name, own in harm.items()}
     by_kind = defaultdict[str, float](float)
     for name, share in shares.items():
         by_kind[name.rpartition(".")[2]] += share
     chosen = list(harm)[: min(_MOST_LISTED, max(len(sizes) // 4, 1))]
     # FP8 runs on the same cores as a recipe with FP8-exact scales, so there it costs no speed.
-    recipe = student.recipe
-    written = sparing_recipe(student, chosen, "fp8" if recipe.weight.scales == "fp8_exact" else "bf16")
-    spared = get_recipe(
-        written | {"base": recipe, "overrides": written["overrides"] | dict(recipe.overrides)}
-    )
+    replacement = "fp8" if student.recipe.weight.scales == "fp8_exact" else "bf16"
+    spared, written = sparing_recipe(student.recipe, {name: layers[name] for name in chosen}, replacement)
     return {
         "projections": [
             {"name": name, "share_of_kl": shares[name], "share_of_weights": sizes[name] / sum(sizes.values())}

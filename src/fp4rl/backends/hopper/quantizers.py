@@ -131,9 +131,8 @@ def quantize(
     x = x.contiguous()
     out = allocate(x.shape, operand, pack, x.device) if out is None else out
     by_row = operand.has_outer_scale and operand.outer == "row"
-    if by_row and (
-        x.shape[-1] > MAX_ROW_WIDTH or any(given is not None for given in (changed, amax, moments))
-    ):
+    is_weight = changed is not None or moments is not None
+    if by_row and (x.shape[-1] > MAX_ROW_WIDTH or is_weight or amax is not None):
         # Each row as a matrix of its own: the per-tensor kernels then serve any width.
         _quantize_matrices(x.view(-1, x.shape[-1]), out, operand, amax, changed, moments)
     elif by_row:

@@ -62,6 +62,7 @@ class Study:
     def __init__(self, plan: Plan, notify: Callable[[str], None] = print) -> None:
         self.plan, self.notify = plan, notify
         self.results: dict[tuple[str, int], Result] = {}
+        self._prepared_folders: dict[str, Path] = {}
         for path in sorted((plan.out / "results").glob("*.json")):
             self._admit(path)
 
@@ -142,11 +143,14 @@ class Study:
         """Arms with the same settings for `prepare` share one model."""
         if (config := self.plan.preparations.get(arm)) is None:
             return None
-        problems = config.load(required("data", config.data), False, lambda _: None).problems
-        settings = json.dumps(
-            [_settings(config), self._start_hash, data_fingerprint(problems)], sort_keys=True
-        )
-        return self.plan.out / "prepared" / hashlib.sha256(settings.encode()).hexdigest()[:12]
+        if arm not in self._prepared_folders:
+            problems = config.load(required("data", config.data), False, lambda _: None).problems
+            identity = json.dumps(
+                [_settings(config), self._start_hash, data_fingerprint(problems)], sort_keys=True
+            )
+            name = hashlib.sha256(identity.encode()).hexdigest()[:12]
+            self._prepared_folders[arm] = self.plan.out / "prepared" / name
+        return self._prepared_folders[arm]
 
     def preparation(self, arm: str) -> Preparation | None:
         """The arm's preparation, if it has yet to be made. One that was interrupted resumes."""

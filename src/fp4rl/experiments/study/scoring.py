@@ -50,17 +50,18 @@ def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Ite
         return masters.twin(recipe, get_backend(config.backend, masters.device, exact), config.weights)
 
     own, bf16 = config.recipes()[1], get_recipe("bf16")
-    yield "own", twin(own)
     if own != bf16:
+        yield "own", twin(own)
         yield "bf16", twin(bf16)
-    if own != bf16 or get_recipe(after) == bf16:
+        return
+    yield "own", (in_bf16 := twin(bf16))
+    if get_recipe(after) == bf16:
         return
     quantized = twin(get_recipe(after))
     if quantized.input_moments():
         quantized.set_input_moments({})
         quantized.sync()
     yield "quantized_after", quantized
-    in_bf16 = twin(bf16)
     responses = _own_responses(in_bf16, config, seed)
     quantized.set_input_moments(measure_moments(in_bf16, responses[:CALIBRATION_PROBLEMS]).by_projection)
     quantized.sync()

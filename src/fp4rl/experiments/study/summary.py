@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fp4rl.diagnostics.report.charts import colour, moving_average, tidy_axes
+from fp4rl.evaluation.accuracy import Z_95
 from fp4rl.experiments.study.running import Result, Study
 from fp4rl.experiments.study.scoring import GREEDY
 from fp4rl.experiments.study.tables import table as table
@@ -23,7 +24,6 @@ _PLOTTED = {
     "entropy": "Entropy",
 }
 _SPREAD_OVER_SEEDS = ("final_reward", "peak_reward", "gap_mean_abs", "gate_share", "minutes", "final_entropy")
-_Z = 1.959964
 
 
 class Outcome(NamedTuple):
@@ -77,7 +77,7 @@ def _by_problem(results: Sequence[Result], name: str) -> list[np.ndarray]:
 def _over_problems(sets: Sequence[np.ndarray]) -> dict[str, Any]:
     """The mean of the sets' means, with a normal 95% interval."""
     mean = float(np.mean([scores.mean() for scores in sets]))
-    reach = _Z * float(np.sqrt(sum(scores.var() / max(len(scores) - 1, 1) for scores in sets))) / len(sets)
+    reach = Z_95 * float(np.sqrt(sum(scores.var() / max(len(scores) - 1, 1) for scores in sets))) / len(sets)
     return {"mean": mean, "interval": [mean - reach, mean + reach]}
 
 

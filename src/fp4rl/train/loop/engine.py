@@ -17,7 +17,7 @@ from fp4rl.learner import Learner, Scores, Teacher
 from fp4rl.models import Decoder
 from fp4rl.objectives import Tokens, Totals, loss_metrics, policy_loss
 from fp4rl.objectives.corrections import reference_kl
-from fp4rl.objectives.loss import mean_over_tokens
+from fp4rl.objectives.loss import reduced_within
 from fp4rl.objectives.triage import GateCalibration, Ramp
 from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
@@ -214,7 +214,8 @@ class Engine:
 
         def taught(indices: Tensor, divergence: Tensor) -> Tensor:
             mask = batch.mask[own_rows[indices], : divergence.shape[1]]
-            return self.config.teacher_weight * mean_over_tokens(divergence, mask, self.config, totals)
+            mean = reduced_within(mask, divergence, mask.float(), self.config, totals)
+            return self.config.teacher_weight * mean
 
         teacher = None if self.teacher is None else Teacher(self.teacher, self.config.teacher_kl, taught)
         # A response with a zero gradient is scored, for its gap, but not differentiated.
