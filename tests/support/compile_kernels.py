@@ -100,6 +100,19 @@ def launch_attention_kernels(backend, cache_format):
     backend.rotate_backward(backend.attend_backward(out, rotated, saved, heads, layout), qkv, heads, rotation)
 
 
+def launch_adapter_kernels(backend):
+    by_expert = Dispatch(torch.zeros(2).int())
+    for rows, weight, dispatch in (
+        (16, bf16(512, 48), None),
+        (512, bf16(48, 512).T, None),
+        (16, bf16(2, 512, 16), by_expert),
+        (512, bf16(2, 512, 16), by_expert),
+    ):
+        backend.add_product(
+            bf16(rows, 512), Quantized(bf16(rows, weight.shape[-1])), Quantized(weight), dispatch
+        )
+
+
 def launch_other_kernels(backend):
     logits = bf16(2, 151936)
     tokens, _ = backend.sample(logits, torch.zeros(2).double(), 1.0)
@@ -121,6 +134,7 @@ def main(capability):
         launch_linear_kernels(backend, get_recipe(name))
         launch_attention_kernels(backend, get_recipe(name).kv_cache)
     backend.quantize(bf16(16, 608), get_recipe("nvfp4-w4a8").activation, pack=True)
+    launch_adapter_kernels(backend)
     launch_other_kernels(backend)
     return list(compiled.values())
 

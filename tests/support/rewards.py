@@ -30,3 +30,7 @@ def kills_the_second_rank(completion_ids, trainer_state):
     if os.environ.get("DOOMED_RANK") == os.environ.get("RANK", "") and trainer_state.global_step == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     return varied(completion_ids)
+
+
+def even_tokens(completion_ids):
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]

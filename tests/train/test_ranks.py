@@ -45,6 +45,7 @@ JOBS = {
     },
     "several-updates": {"updates_per_rollout": 2, "kl_weight": 0.1, "resample_rounds": 1},
     "no-signal": {"reward": f"{REWARDS}:constant"},
+    "moe-lora": {"lora_rank": 2, "reward": f"{REWARDS}:only_for_small_sums", "kl_weight": 0.1},
     "tiles": {"recipe": "nvfp4-block", "exact": False},
     "counted": {"save_every": 100},
 }
@@ -128,7 +129,7 @@ def check_job(name, job, ranks, alone):
                 tensors[f"end.sampler.{layer_name}.{field}"],
                 comparable(field, getattr(layer.synced, field)),
             )
-        assert name == "tiles" or tensors["held"] < 1.25 * wanted["held"] / ranks
+        assert name in ("tiles", "moe-lora") or tensors["held"] < 1.25 * wanted["held"] / ranks
     if name in NOT_COMPARABLE:
         return
     assert samples(job["out"], 1) == samples(alone, 1)

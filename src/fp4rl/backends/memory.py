@@ -8,12 +8,17 @@ import torch
 _FOREIGN_BYTES = 4 << 30
 
 
+def total_bytes(device: torch.device) -> int:
+    """What this process may use of a GPU. torch.cuda.set_per_process_memory_fraction() lowers it."""
+    return int(torch.cuda.mem_get_info(device)[1] * torch.cuda.get_per_process_memory_fraction(device))
+
+
 def free_bytes(device: torch.device) -> int:
     """On a GPU, counts what torch has cached but is not using. On a CPU, a fixed quarter of the RAM."""
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    ours = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return min(ours, total_bytes(device)) - torch.cuda.memory_allocated(device)
 
 
 def is_shared(device: torch.device) -> bool:

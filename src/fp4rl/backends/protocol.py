@@ -101,6 +101,9 @@ class Backend(Protocol):
     ) -> Tensor:
         """x·weightᵀ + bias. With `dispatch`, each sorted row meets its own expert's matrix."""
 
+    def add_product(self, out: Tensor, x: Quantized, weight: Quantized, dispatch: Dispatch | None) -> None:
+        """Adds matmul()'s result to `out` in place, for a small K. `weight` may be a transposed view."""
+
     def input_gradient(
         self, gradient: Quantized, weight: Quantized, dtype: torch.dtype, counts: Tensor | None
     ) -> Tensor:

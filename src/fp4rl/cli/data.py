@@ -36,9 +36,9 @@ def _as_seen(options: Options, data: DataSet) -> dict[str, Any]:
     conversations = [options.messages(problem) for problem in data.problems]
     if options.model is None:
         return {"first_prompt": "\n".join(f"[{turn['role']}] {turn['content']}" for turn in conversations[0])}
-    from fp4rl.models import Tokenizer, find_model
+    from fp4rl.models import Tokenizer, locate
 
-    tokenizer = Tokenizer.load(find_model(options.model, weights=False))
+    tokenizer = Tokenizer.load(locate(options.model, weights=False).files)
     prompts = tokenizer.encode_prompts(
         conversations, options.chat_template, options.parsed_template_options()
     )

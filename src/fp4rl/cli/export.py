@@ -43,6 +43,12 @@ def main(arguments: Sequence[str]) -> None:
         f"{record['gap_mean_abs']:.4g}, max {record['gap_max_abs']:.3g}, over {record['checked_tokens']} tokens.",
     )
     if record["calibration_tokens"]:
+        same = "" if options.merge else "The weights are the same. "
+        say(f"{same}Activations have static scales, from {record['calibration_tokens']} tokens.")
+    if record.get("adapter") == "apart":
+        say(f"Serve {options.out}/base with the adapter in {options.out}/adapter.")
+    elif record.get("update_kept") is not None:
         say(
-            f"The weights are the same. Activations have static scales, from {record['calibration_tokens']} tokens."
+            f"Merging kept {record['update_kept']:.0%} of the adapter's update, and added rounding noise of "
+            f"{record['update_noise']:.2f} times its size. Without --merge, all of it is kept."
         )

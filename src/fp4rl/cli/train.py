@@ -17,11 +17,13 @@ from fp4rl.cli.options import (
     write_json,
 )
 from fp4rl.cli.terminal import follow, say
-from fp4rl.errors import require_setting
+from fp4rl.errors import UsageError, require_setting
+from fp4rl.models.settings import LoRASettings
 from fp4rl.objectives import LossSettings
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import PromptSettings
 from fp4rl.train import TrainConfig, Trainer
+from fp4rl.train.loop.room import NoRoomError, advice
 from fp4rl.train.record import stored_settings
 from fp4rl.train.state.optimizer import OptimizerSettings
 
@@ -30,6 +32,7 @@ _GROUPS = {
     "sampling": ["prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "seed"],
     "prompt": list(PromptSettings.__annotations__),
     "reward": ["reward_timeout", "scale_advantages", "resample_rounds", "overlong_penalty", "mask_truncated"],
+    "adapters": [*LoRASettings.__annotations__, "adapter"],
     "teacher": ["teacher", "teacher_weight", "teacher_kl"],
     "loss": list(LossSettings.__annotations__),
     "optimizer": [*OptimizerSettings.__annotations__, "updates_per_rollout"],
@@ -82,12 +85,22 @@ def run_training(config: TrainConfig) -> tuple[Trainer, list[dict[str, Any]]]:
     say(*trainer.describe())
     rows = follow("Training", trainer.run(), trainer.progress.step, config.steps, step_line)
     if trainer.stop_signal is None:
-        say(f"The trained model is in {trainer.folder.model}")
+        say(f"The trained {trainer.result.name} is in {trainer.result}")
     return trainer, rows
 
 
 def exit_status(trainer: Trainer) -> int:
     return 0 if trainer.stop_signal is None else 128 + trainer.stop_signal
+
+
+def _command(arguments: Sequence[str]) -> list[str]:
+    """As typed, but without the flags of a dry run."""
+    kept, is_dropped = ["fp4rl", "train"], False
+    for word in arguments:
+        if word.startswith("--"):
+            is_dropped = word[2:].partition("=")[0].replace("-", "_") in ("dry_run", *_GROUPS["dry_run"])
+        kept += [] if is_dropped else [word]
+    return kept
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -102,12 +115,15 @@ def main(arguments: Sequence[str]) -> int:
     require_setting(options, "ranks", min(options.ranks, default=0) >= 1, "each be at least 1")
     if options.dry_run:
         check_writable("json", options.json, [config.data or ""])
-        write_json(options.json, dry_run(config, options.ranks, options.card_gib))
+        write_json(options.json, dry_run(config, options.ranks, options.card_gib, _command(arguments)))
         return 0
     require_setting(
         options, "ranks", options.ranks == (1,), "come with --dry-run. To train on several, use torchrun"
     )
     require_setting(options, "json", options.json is None, "come with --dry-run. A run writes metrics.jsonl")
-    trainer, _ = run_training(config)
+    try:
+        trainer, _ = run_training(config)
+    except NoRoomError as error:
+        raise UsageError(f"{error.fault} {advice(error.changes, _command(arguments))}") from None
     trainer.world.close()
     return exit_status(trainer)

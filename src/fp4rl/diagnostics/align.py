@@ -13,7 +13,8 @@ from fp4rl.diagnostics.probe import ProbeSettings
 from fp4rl.diagnostics.recording import Place, Record, Recorder
 from fp4rl.errors import UsageError, require, require_setting
 from fp4rl.learner import Learner
-from fp4rl.models import Decoder, find_model, load_model, read_config
+from fp4rl.models import Decoder, load_model, locate, read_config
+from fp4rl.models.frozen import in_other_precision
 from fp4rl.recipes import get_recipe
 from fp4rl.sampler import Request, Sampler, Sampling
 
@@ -44,11 +45,12 @@ class AlignConfig(ProbeSettings):
 @torch.no_grad()
 def stale_weights(learner: Decoder, sampler: Decoder) -> list[str]:
     """The sampler's tensors that are not what the learner's master weights would give now."""
-    layers, stale = dict(sampler.quantized_layers()), []
-    for name, master in learner.named_parameters():
+    layers, theirs = dict(sampler.quantized_layers()), dict(sampler.named_parameters())
+    stale = [name for name in sampler.adapter_parameters() if name not in learner.adapter_parameters()]
+    for name, master in learner.master_parameters().items():
         layer = layers.get(name.removesuffix(".weight"))
         if layer is None:
-            is_fresh = torch.equal(master.bfloat16(), sampler.get_parameter(name).bfloat16())
+            is_fresh = name in theirs and torch.equal(master.bfloat16(), theirs[name].bfloat16())
         elif layer.recipe.weight.rounding == "stochastic":
             continue
         else:
@@ -168,15 +170,15 @@ def _by_depth(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 def align_models(config: AlignConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
     probe, hardware = config.probe(notify), config.hardware()
     recipe = config.with_cache(config.sampler_recipe)
-    other = None if config.sampler_model is None else find_model(config.sampler_model)
-    same_shape = other is None or read_config(other) == read_config(probe.folder)
+    other = None if config.sampler_model is None else locate(config.sampler_model)
+    same_shape = other is None or read_config(other.base) == read_config(probe.folder)
     require_setting(config, "sampler_model", same_shape, "have the same architecture as the model")
     own = get_recipe(config.recipe).replace(kv_cache=recipe.kv_cache)
-    learner = sampler = load_model(probe.folder, own, *hardware, storage=config.weights)
+    learner = sampler = load_model(probe.source, own, *hardware, storage=config.weights)
     if other is not None:
         sampler = load_model(other, recipe, *hardware, False, config.weights)
     elif recipe != own:
-        sampler = learner.twin(recipe, storage=config.weights)
+        sampler = in_other_precision(learner, recipe, storage=config.weights)
     return align(
         learner, sampler, probe.requests, config.max_new_tokens, config.temperature, config.routing_replay
     )

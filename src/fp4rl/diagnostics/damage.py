@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends import Dispatch
-from fp4rl.learner import Learner, Teacher
+from fp4rl.learner import Learner, Recording, Teacher
 from fp4rl.learner.memory import CPU_TOKENS
 from fp4rl.learner.packing import build_micro_batch, plan_micro_batches
 from fp4rl.models import Decoder, Pass
@@ -52,7 +52,10 @@ def kl_sums(model: Decoder, reference: Sequence[Tensor], other: Sequence[Tensor]
 
 
 def mean_kl(
-    reference: Decoder, model: Decoder, responses: Sequence[Response], micro_batch_tokens: int | None = None
+    reference: Decoder | Recording,
+    model: Decoder,
+    responses: Sequence[Response],
+    micro_batch_tokens: int | None = None,
 ) -> float:
     """KL(reference ‖ model) over the whole vocabulary, as a mean over the responses' tokens."""
     scores = Learner(model, micro_batch_tokens=micro_batch_tokens).run(responses, teacher=Teacher(reference))
@@ -78,8 +81,13 @@ def layer_harm(reference: Decoder, quantized: Decoder, responses: Sequence[Respo
     """
     twins, harms = dict(quantized.quantized_layers()), defaultdict[str, float](float)
 
-    def observe(name: str, _: QuantizedLayer, x: Tensor, dispatch: Dispatch | None, output: Tensor) -> None:
-        error = twins[name].project(twins[name].quantize_input(x), dispatch=dispatch) - output.detach()
+    def observe(
+        name: str, layer: QuantizedLayer, x: Tensor, dispatch: Dispatch | None, output: Tensor
+    ) -> None:
+        twin, exact = twins[name], output.detach()
+        if layer.low_rank:
+            exact = layer.project(layer.quantize_input(x), dispatch=dispatch)
+        error = twin.project(twin.quantize_input(x), dispatch=dispatch) - exact
 
         def weigh(gradient: Tensor) -> None:
             harms[name] += float((gradient.float() * error.float()).sum(-1).square().sum()) / 2

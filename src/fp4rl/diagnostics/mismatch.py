@@ -95,7 +95,7 @@ class Mismatch:
 
     def _load(self, recipe: Recipe, exact: bool) -> Decoder:
         backend = get_backend(self.config.backend, self.device, exact)
-        return load_model(self.probe.folder, recipe, self.device, backend, False, self.config.weights)
+        return load_model(self.probe.source, recipe, self.device, backend, False, self.config.weights)
 
     def _model(self, recipe: Recipe, exact: bool) -> Decoder:
         if recipe == self.reference.recipe and not exact:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fp4rl.errors import require_at_least, require_setting, required
-from fp4rl.models import Tokenizer, find_model, prompt_room
+from fp4rl.models import Source, Tokenizer, prompt_room
 from fp4rl.models.settings import ModelSettings
 from fp4rl.sampler import Request, group_requests
 from fp4rl.tasks import PromptSettings, load_prompts
@@ -19,6 +19,7 @@ class Probe(NamedTuple):
     tokenizer: Tokenizer
     requests: list[Request]
     """One for each of some distinct prompts."""
+    source: Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +40,13 @@ class ProbeSettings(PromptSettings, ModelSettings):
         require_setting(self, "temperature", 0 < self.temperature < float("inf"), "be above 0")
 
     def probe(self, notify: Callable[[str], None]) -> Probe:
-        model = required("model", self.model)
+        required("model", self.model or self.adapter)
         data = self.load(required("data", self.data), needs_labels=False, notify=notify)
-        folder = find_model(model)
-        tokenizer = Tokenizer.load(folder)
+        source = self.origin()
+        folder, tokenizer = source.base, Tokenizer.load(source.files)
         prompts = load_prompts(data, tokenizer, self, prompt_room(folder, self.max_new_tokens), notify)
         distinct = list(dict.fromkeys(prompt.ids for prompt in prompts))
         drawn = np.random.default_rng(self.seed).permutation(len(distinct))[: self.prompts]
-        return Probe(folder, tokenizer, group_requests([distinct[index] for index in drawn], 1, self.seed, 0))
+        return Probe(
+            folder, tokenizer, group_requests([distinct[index] for index in drawn], 1, self.seed, 0), source
+        )

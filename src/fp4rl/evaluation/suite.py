@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
 from fp4rl.evaluation.accuracy import Evaluation, evaluate, mean_with_interval
-from fp4rl.models import Decoder, Tokenizer, find_model, load_model, prompt_room
+from fp4rl.models import Decoder, Source, Tokenizer, load_model, prompt_room
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.settings import ModelSettings
 from fp4rl.sampler import Sampler, Sampling
@@ -63,27 +62,28 @@ class Suite:
         self, config: EvalConfig, notify: Callable[[str], None] = print, model: Decoder | None = None
     ) -> None:
         """A `model` that is given is evaluated as it is. The one that `config` names then lends only its tokenizer."""
-        self.config, name = config, required("model", config.model)
+        self.config = config
+        required("model", config.model or config.adapter)
         if not config.data:
             raise UsageError("data is not set, but this command needs it. Add --data.")
         sets = {name: config.load(name, notify=notify) for name in config.data}
-        folder = find_model(name)
-        self.tokenizer, room = Tokenizer.load(folder), prompt_room(folder, config.max_new_tokens)
+        source = config.origin()
+        self.tokenizer, room = Tokenizer.load(source.files), prompt_room(source.base, config.max_new_tokens)
         self.prompts = {
             name: self._drawn(load_prompts(data, self.tokenizer, config, room, notify))
             for name, data in sets.items()
         }
-        self.model = model or self._load(folder)
+        self.model = model or self._load(source)
         self.responses = config.samples * sum(map(len, self.prompts.values()))
 
-    def _load(self, folder: Path) -> Decoder:
+    def _load(self, source: Source) -> Decoder:
         config = self.config
         is_own = config.recipe == "auto"
-        recipe = config.with_cache((stored_recipe(folder) or "bf16") if is_own else None)
+        recipe = config.with_cache((stored_recipe(source.files) or "bf16") if is_own else None)
         hardware = (
             replace(config, exact=False) if is_own and recipe.obstacle_to_exactness else config
         ).hardware()
-        return load_model(folder, recipe, *hardware, False, config.weights, static_scales=is_own)
+        return load_model(source, recipe, *hardware, False, config.weights, static_scales=is_own)
 
     def _drawn(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         order = np.random.default_rng(self.config.seed).permutation(len(prompts))

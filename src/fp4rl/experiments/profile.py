@@ -15,16 +15,16 @@ from torch.profiler import ProfilerActivity
 from fp4rl.errors import require_setting, required
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.trace import Labeller, split_trace
-from fp4rl.models import load_model
 from fp4rl.runs.folder import PHASES
 from fp4rl.train import Engine, TrainConfig
 from fp4rl.train.loop.batch import Sample
 from fp4rl.train.loop.clock import Clock, peak_memory_gib
 from fp4rl.train.loop.experience import Collector
 from fp4rl.train.loop.inputs import Inputs
+from fp4rl.train.loop.loading import load_masters
 from fp4rl.train.loop.teacher import teacher_of
+from fp4rl.train.ranks.world import World
 from fp4rl.train.record import hardware_name, resolved
-from fp4rl.train.state.masters import MasterWeights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,15 +79,14 @@ def _traced_step(collector: Collector, step: int, trace: str | None) -> dict[str
 def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict[str, Any]:
     device, backend = config.hardware()
     release_memory()
-    model = load_model(inputs.source, config.recipes()[0], device, backend, storage=config.weights)
-    masters = MasterWeights.sampling_in(config.recipes()[1], model, config.weights)
+    masters = load_masters(config, inputs, World(device))
     engine = Engine(masters, config, stop_ids=(), teacher=teacher_of(config, inputs.teacher, masters))
     collector = Collector(engine, inputs.tokenizer, inputs.prompts, inputs.reward)
     timed = [_step(collector, step) for step in range(1, config.steps + 2)][1:]
     arm = {
         "recipe": config.recipe,
         "exact": config.exact,
-        "arithmetic": backend.arithmetic(model.recipe),
+        "arithmetic": backend.arithmetic(masters.model.recipe),
         "seconds": {
             name: sum(times[f"time_{name}"] for times in timed) / len(timed) for name in (*PHASES, "step")
         },
@@ -98,7 +97,7 @@ def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict
 
 def profile(config: ProfileConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
     """`speedup` is below 1 for a slowdown."""
-    required("model", config.model)
+    required("model", config.model or config.adapter)
     inputs = Inputs(resolved(config), notify)
     result: dict[str, Any] = {"hardware": hardware_name(config.hardware()[0])}
     # The baseline goes first, because a trace leaves much memory behind.

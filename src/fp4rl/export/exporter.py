@@ -8,11 +8,13 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from fp4rl.errors import UsageError, require, require_at_least, require_choice, required
+from fp4rl.errors import UsageError, require, require_at_least, require_choice, require_setting, required
 from fp4rl.export.calibration import Calibration, calibrate
-from fp4rl.export.layouts import EXPORT_VERSION, quantizes_inputs, write_layout
+from fp4rl.export.layouts import EXPORT_VERSION, as_held, quantizes_inputs, write_layout
+from fp4rl.export.merging import Merger
 from fp4rl.learner import Learner
-from fp4rl.models import Decoder, Tokenizer, find_model, load_model, prompt_room, read_config
+from fp4rl.models import Decoder, Source, Tokenizer, load_model, locate, prompt_room, read_config, save_model
+from fp4rl.models.base_identity import identify
 from fp4rl.models.calibration_file import write_calibration
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.decoder import WeightStorage
@@ -37,6 +39,8 @@ class ExportConfig(PromptSettings, ModelSettings):
     """The new folder."""
     format: ExportFormat = "compressed-tensors"
     """`bf16` holds the sampler's weights decoded. With --recipe bf16, it holds the master weights."""
+    merge: bool = False
+    """Add an adapter to its base's weights. Without this, the two go to OUT/base and OUT/adapter."""
     recipe: str = "auto"
     """`auto` is the recipe that the model was trained to sample in, or else nvfp4 (bf16 for --format bf16)."""
     data: str | None = None
@@ -58,9 +62,9 @@ class ExportConfig(PromptSettings, ModelSettings):
             get_recipe(name)
 
 
-def _recipe(config: ExportConfig, source: Path) -> Recipe:
+def _recipe(config: ExportConfig, source: Source) -> Recipe:
     default = "bf16" if config.format == "bf16" else "nvfp4"
-    recipe = config.with_cache((stored_recipe(source) or default) if config.recipe == "auto" else None)
+    recipe = config.with_cache((stored_recipe(source.files) or default) if config.recipe == "auto" else None)
     rule = "round its weights to nearest: random rounding would not give the sampler's weights again"
     require(recipe.weight.rounding == "nearest", "recipe", recipe.name, rule)
     return recipe
@@ -85,19 +89,48 @@ def _logprobs(model: Decoder, responses: Sequence[Response]) -> np.ndarray:
     return np.concatenate([row[: len(response)] for row, response in zip(scored, responses, strict=True)])
 
 
+def _write(
+    folder: Path,
+    out: Path,
+    model: Decoder,
+    tokenizer: Tokenizer,
+    config: ExportConfig,
+    calibration: Calibration,
+) -> dict[str, Any]:
+    """Into `folder`, which will become `out`. Returns what the record says of an adapter."""
+    is_apart = model.lora is not None and not config.merge
+    base, merger = (
+        folder / "base" if is_apart else folder,
+        Merger(model, config.format == "bf16") if config.merge else None,
+    )
+    base.mkdir(exist_ok=True)
+    write_layout(base, model, config.format, calibration.amax, merger.weight_of if merger else as_held)
+    write_calibration(base, model)
+    tokenizer.save(base)
+    if is_apart:
+        model.base = identify("../base", base)._replace(folder=out / "base")
+        save_model(model, tokenizer, folder / "adapter", recipe=stored_recipe(base) or get_recipe("bf16"))
+    return {"adapter": "merged", **merger.survival()} if merger else {"adapter": "apart"} if is_apart else {}
+
+
 def export_model(config: ExportConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
     """Returns what fp4rl_export.json holds. Master weights are read a tensor at a time, and never all held."""
     out = Path(required("out", config.out)).expanduser().resolve()
     require_unused(out)
-    source = find_model(required("model", config.model))
-    recipe, tokenizer = _recipe(config, source), Tokenizer.load(source)
+    source = config.origin()
+    require_setting(
+        config, "merge", source.adapter or not config.merge, "be left out for a model without an adapter"
+    )
+    recipe, tokenizer = _recipe(config, source), Tokenizer.load(source.files)
     hardware = dataclasses.replace(config, exact=config.exact and not recipe.obstacle_to_exactness).hardware()
-    calibrates = config.format != "bf16" and quantizes_inputs(Decoder(read_config(source), recipe, *hardware))
+    calibrates = config.format != "bf16" and quantizes_inputs(
+        Decoder(read_config(source.base), recipe, *hardware)
+    )
     if calibrates and config.data is None:
         raise UsageError(
             "data is not set, but W4A4 needs prompts to calibrate its activation scales. Add --data."
         )
-    requests = group_requests(_prompts(config, source, tokenizer, notify), 1, config.seed, 0)
+    requests = group_requests(_prompts(config, source.base, tokenizer, notify), 1, config.seed, 0)
     storage: WeightStorage = "packed" if config.weights != "auto" or hardware[0].type == "cuda" else "auto"
 
     model = load_model(source, recipe, *hardware, False, storage)
@@ -113,13 +146,12 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
     if model.config.family.export_caveat and config.format != "bf16":
         notify(model.config.family.export_caveat)
     with building_folder(out) as folder:
-        write_layout(folder, model, config.format, calibration.amax)
-        write_calibration(folder, model)
-        tokenizer.save(folder)
         before = _logprobs(model, checked)
+        of_adapter = _write(folder, out, model, tokenizer, config, calibration)
         del model
+        written = locate(folder)
         loaded = load_model(
-            folder, stored_recipe(folder) or "bf16", *hardware, False, storage, static_scales=True
+            written, stored_recipe(written.files) or "bf16", *hardware, False, storage, static_scales=True
         )
         gap = np.abs(_logprobs(loaded, checked) - before)
         record = {
@@ -131,7 +163,7 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
             "checked_tokens": len(gap),
             "gap_mean_abs": float(gap.mean()),
             "gap_max_abs": float(gap.max()),
-        }
+        } | of_adapter
         write_json(folder / "fp4rl_export.json", record)
         require_unused(out)
     return record

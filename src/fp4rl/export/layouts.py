@@ -1,6 +1,6 @@
 """A decoder's tensors and settings as other programs expect to find them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import fp4rl
+from fp4rl.backends import Quantized
 from fp4rl.errors import UsageError
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.nvfp4 import NVFP4Tensor
@@ -15,14 +16,15 @@ from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.models import Decoder
 from fp4rl.models.checkpoint import write_config
 from fp4rl.models.naming import pieces
-from fp4rl.models.nvfp4_files import DIALECTS, MODELOPT_FILE
+from fp4rl.models.nvfp4_files import DIALECTS, FP8_EXACT_LIFT, MODELOPT_FILE
 from fp4rl.models.tensor_files import write_json, write_tensors
 from fp4rl.nn import QuantizedLayer
 
 EXPORT_VERSION = 1
 _SHARD_BYTES = 512 << 20
-# Lifts the FP8-exact scales, 2^-8 to 64, out of E4M3's subnormals, which some engines read as zero.
-_FP8_EXACT_LIFT = 4.0
+
+WeightOf = Callable[[str, QuantizedLayer], Quantized]
+"""Takes a weight's name and its layer, and returns what to write for it."""
 
 
 def quantizes_inputs(model: Decoder) -> bool:
@@ -38,31 +40,38 @@ def quantizes_inputs(model: Decoder) -> bool:
     return kinds == {("nvfp4", "nvfp4")}
 
 
-def _stored(layer: QuantizedLayer, place: tuple[int | slice, ...]) -> NVFP4Tensor:
-    held, operand = layer.quantized_weight(), layer.recipe.weight
+def _stored(layer: QuantizedLayer, held: Quantized, place: tuple[int | slice, ...]) -> NVFP4Tensor:
+    operand = layer.recipe.weight
     if held.codes is None or held.block_scales is None or held.amax is None:
         raise UsageError(
             "the model's fused projections have unequal outer scales, which engines would misread."
         )
-    lift = _FP8_EXACT_LIFT if operand.scales == "fp8_exact" else 1.0
+    lift = FP8_EXACT_LIFT if operand.scales == "fp8_exact" else 1.0
     block_scales = (held.block_scales[place].float() * lift).to(E4M3)
     return NVFP4Tensor(
         held.codes[place], block_scales, held.amax[place[: layer.weight.dim() - 2]], operand.peak * lift
     )
 
 
-def _tensors(model: Decoder, form: str, input_amax: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def as_held(name: str, layer: QuantizedLayer) -> Quantized:
+    return layer.quantized_weight()
+
+
+def _tensors(
+    model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf
+) -> Iterator[tuple[str, Tensor]]:
     layers = {f"{name}.weight": layer for name, layer in model.quantized_layers()}
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.base_parameters().items():
         layer, parts = layers.get(name), pieces(model.config, name, parameter.shape)
-        if layer is not None and layer.recipe.weight.format == "nvfp4" and form in DIALECTS:
+        held = None if layer is None else weight_of(name, layer)
+        if layer and held and layer.recipe.weight.format == "nvfp4" and form in DIALECTS:
             amax = input_amax.get(name.removesuffix(".weight"))
             for part in parts:
                 yield from DIALECTS[form].tensors(
-                    part.name.removesuffix(".weight"), _stored(layer, part.place), amax
+                    part.name.removesuffix(".weight"), _stored(layer, held, part.place), amax
                 )
         else:
-            dense = parameter if layer is None else model.backend.dequantize(layer.quantized_weight())
+            dense = parameter if held is None else model.backend.dequantize(held)
             yield from ((part.name, dense[part.place].to(torch.bfloat16)) for part in parts)
 
 
@@ -89,9 +98,11 @@ def _quantization_config(form: str, has_inputs: bool, ignored: list[str]) -> dic
     return {"quant_method": form, **own, "ignore": ignored, "config_groups": {"group_0": group}}
 
 
-def write_layout(folder: Path, model: Decoder, form: str, input_amax: Mapping[str, Tensor]) -> None:
-    """The weights are the model's own quantized buffers, so nothing is quantized a second time."""
-    write_tensors(folder, _tensors(model, form, input_amax), shard_bytes=_SHARD_BYTES)
+def write_layout(
+    folder: Path, model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf = as_held
+) -> None:
+    """By default the weights are the model's own quantized buffers, so nothing is quantized a second time."""
+    write_tensors(folder, _tensors(model, form, input_amax, weight_of), shard_bytes=_SHARD_BYTES)
     if form not in DIALECTS:
         write_config(folder, model.config, dtype="bfloat16")
         return

@@ -2,6 +2,6 @@
 
 from fp4rl.learner.learner import Learner, LossFunction, Scores
 from fp4rl.learner.memory import RecomputeChoice
-from fp4rl.learner.teacher import Teacher
+from fp4rl.learner.teacher import Recording, Teacher
 
-__all__ = ["Learner", "LossFunction", "RecomputeChoice", "Scores", "Teacher"]
+__all__ = ["Learner", "LossFunction", "RecomputeChoice", "Recording", "Scores", "Teacher"]

@@ -71,6 +71,8 @@ class MicroBatch(NamedTuple):
     chunks: list[Chunk]
     routes: Tensor | None
     """The sampler's experts, int32 [expert layers, rows, top_k]."""
+    responses: Sequence[Response] = ()
+    """In the order of the layout's continuations."""
 
 
 def _routes(members: Sequence[Sequence[Response]], padding: int) -> Tensor | None:
@@ -139,4 +141,6 @@ def build_micro_batch(
     chunks = [_chunk(responses, run, row_multiple, device) for run in _runs_within(placed, chunk_tokens)]
     routes = _routes(members, padding)
     routes = None if routes is None else to_device(routes, device)
-    return MicroBatch(layout, to_device(torch.from_numpy(inputs), device), chunks, routes)
+    return MicroBatch(
+        layout, to_device(torch.from_numpy(inputs), device), chunks, routes, [*itertools.chain(*members)]
+    )

@@ -1,87 +1,44 @@
 """Reading and writing Hugging Face model folders."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4rl.backends import Backend, Quantized, default_device
-from fp4rl.errors import UsageError, require
-from fp4rl.models.calibration_file import read_calibration, write_calibration
+from fp4rl.backends import Backend, default_device
+from fp4rl.errors import require
+from fp4rl.models.adapter_files import read_adapter, write_adapter
+from fp4rl.models.calibration_file import CALIBRATION_FILE, read_calibration, write_calibration
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.decoder import Decoder, WeightStorage
-from fp4rl.models.finding import find_model, read_config
-from fp4rl.models.naming import pieces, projection_names
+from fp4rl.models.finding import ADAPTER_FILE, read_config
+from fp4rl.models.lora import LoRA
+from fp4rl.models.naming import projection_names
 from fp4rl.models.nvfp4_files import NVFP4Reader, open_weights
-from fp4rl.models.tensor_files import TensorReader, read_json, write_json, write_tensors
+from fp4rl.models.parameters import read_parameter, refuse_unused_tensors, split_parameters
+from fp4rl.models.parameters import read_parameters as read_parameters  # Its released place.
+from fp4rl.models.source import Source, locate
+from fp4rl.models.stored_codes import hold_stored_codes, is_stored_in_nvfp4, layers_to_keep
+from fp4rl.models.tensor_files import read_json, write_json, write_tensors
 from fp4rl.models.tokenizer import Tokenizer
 from fp4rl.recipes import Recipe, RecipeLike, get_recipe
 
 _RECIPE_FILE, _RECIPE_VERSION = "fp4rl_recipe.json", 1
 
 
-def read_parameters(reader: TensorReader, model: Decoder, suffix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """One FP32 tensor on the model's device for each of its parameters, fused as the decoder holds them."""
-    for name, parameter in list(model.named_parameters()):
-        fused = torch.empty(parameter.shape, dtype=torch.float32, device=model.device)
-        for piece in pieces(model.config, name, parameter.shape, reader.files):
-            stored = reader.read(piece.name + suffix, fused[piece.place].shape)
-            if stored.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-                raise UsageError(
-                    f"{piece.name} in {reader.folder} is {stored.dtype}, but comes without its scales."
-                )
-            fused[piece.place] = stored.to(model.device)
-        if not fused.isfinite().all():
-            raise UsageError(
-                f"{name}{suffix} in {reader.folder} holds NaN or infinity. Use another checkpoint."
-            )
-        yield name, fused
-
-
-def split_parameters(
-    config: ModelConfig, tensors: Iterable[tuple[str, Tensor]], suffix: str = ""
-) -> Iterator[tuple[str, Tensor]]:
-    """The inverse of read_parameters."""
-    for name, tensor in tensors:
-        for piece in pieces(config, name, tensor.shape):
-            yield piece.name + suffix, tensor[piece.place]
-
-
-def refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-    used = {piece.name for name in shapes for piece in pieces(model.config, name, shapes[name], reader.files)}
-    # Some checkpoints repeat a tied head, and old ones store the rotary frequencies.
-    harmless = ("lm_head.weight", "inv_freq")
-    unused = [name for name in reader.files if name not in used and not name.endswith(harmless)]
-    if unused:
-        raise UsageError(
-            f"{reader.folder} holds {len(unused)} tensors that a {model.config.model_type} model with its "
-            f"config.json does not have, such as {unused[0]}."
-        )
-
-
-def _places(model: Decoder, layer: str, reader: TensorReader) -> dict[str, tuple[int | slice, ...]]:
-    name = f"{layer}.weight"
-    return dict(pieces(model.config, name, model.get_parameter(name).shape, reader.files))
-
-
-def _is_stored_in_nvfp4(model: Decoder, layer: str, reader: NVFP4Reader) -> bool:
-    return all(name in reader.quantized for name in _places(model, layer, reader))
-
-
 def stored_recipe(folder: Path) -> Recipe | None:
     """The precision of an NVFP4 checkpoint, or the one that a model of ours last sampled in."""
-    reader = open_weights(folder)
+    reader = None if (folder / ADAPTER_FILE).exists() else open_weights(folder)
     if isinstance(reader, NVFP4Reader):
         model = Decoder(read_config(folder), "bf16", torch.device("cpu"))
         kept = {
             part: "bf16"
             for name, layer in model.quantized_layers()
             for part in projection_names(name, layer)
-            if not _is_stored_in_nvfp4(model, name, reader)
+            if not is_stored_in_nvfp4(model, name, reader)
         }
         base = "nvfp4" if reader.quantizes_inputs else "nvfp4-w4a16"
         cache = "fp8" if reader.fp8_cache else "bf16"
@@ -95,19 +52,25 @@ def stored_recipe(folder: Path) -> Recipe | None:
     return get_recipe(stored.get("recipe", ""))
 
 
-def _keep_stored_codes(model: Decoder, reader: NVFP4Reader, static_scales: bool) -> None:
-    """Quantizing decoded weights again can choose other scales, so nearest-scale layers take the file's own."""
-    for name, layer in model.quantized_layers():
-        if layer.recipe.weight == get_recipe("nvfp4").weight and _is_stored_in_nvfp4(model, name, reader):
-            places = _places(model, name, reader)
-            stored = reader.fused(places, layer.weight.shape)
-            layer.store.hold(Quantized(*(part if part is None else part.to(model.device) for part in stored)))
-            if static_scales and reader.quantizes_inputs:
-                layer.store.input_amax = reader.input_amax(list(places)).to(model.device)
+def read_weights(
+    folder: Path, model: Decoder, trainable: bool, storage: WeightStorage, static_scales: bool = False
+) -> None:
+    """Fills an empty decoder, a tensor at a time. The weights under adapters are frozen, and packed by default."""
+    trainable &= model.lora is None
+    model.choose_storage("packed" if model.lora and storage == "auto" else storage, trainable)
+    reader, kept = open_weights(folder), []
+    refuse_unused_tensors(reader, model)
+    if isinstance(reader, NVFP4Reader) and not trainable:
+        kept = layers_to_keep(model, reader, whatever_the_rule=model.lora is not None)
+        for name in kept:
+            hold_stored_codes(model, name, reader, static_scales)
+    for name in list(model.base_parameters()):
+        if name.removesuffix(".weight") not in kept:
+            model.set_parameter(name, read_parameter(reader, model, name), trainable)
 
 
 def load_model(
-    model: str | Path,
+    model: str | Path | Source,
     recipe: RecipeLike = "nvfp4",
     device: torch.device | None = None,
     backend: Backend | None = None,
@@ -115,24 +78,28 @@ def load_model(
     storage: WeightStorage = "auto",
     *,
     static_scales: bool = False,
+    lora: LoRA | None = None,
+    seed: int = 0,
 ) -> Decoder:
     """Unless `trainable`, each tensor is quantized as it is read and no master weights are kept.
 
     An NVFP4 checkpoint's decoded weights become the masters. Its activation scales apply with `static_scales`.
+    A model that has an adapter, or gets a new one from `lora` and `seed`, trains nothing else.
     """
     require(
         not (trainable and static_scales), "static_scales", static_scales, "be false for a trainable model"
     )
-    folder = find_model(model)
-    decoder = Decoder(read_config(folder), recipe, device or default_device(), backend)
-    decoder.choose_storage(storage, trainable)
-    reader = open_weights(folder)
-    refuse_unused_tensors(reader, decoder)
-    read_calibration(folder, decoder)
-    for name, master in read_parameters(reader, decoder):
-        decoder.set_parameter(name, master, trainable)
-    if isinstance(reader, NVFP4Reader) and not trainable:
-        _keep_stored_codes(decoder, reader, static_scales)
+    source = model if isinstance(model, Source) else locate(model)
+    decoder = Decoder(read_config(source.base), recipe, device or default_device(), backend)
+    if source.adapter:
+        read_adapter(source.adapter, decoder, lora)
+    elif lora:
+        decoder.add_adapters(lora, seed)
+    if decoder.lora:
+        decoder.base = source.identified()
+        decoder.requires_grad_(trainable)
+    read_calibration(source.files if (source.files / CALIBRATION_FILE).exists() else source.base, decoder)
+    read_weights(source.base, decoder, trainable, storage, static_scales)
     return decoder
 
 
@@ -149,17 +116,23 @@ def save_model(
     folder: Path,
     masters: Iterable[tuple[str, Tensor]] | None = None,
     recipe: Recipe | None = None,
+    *,
+    compact: bool = False,
 ) -> None:
     """Writes the master weights in FP32: BF16 would lose small updates and change their FP4 codes.
 
     `masters` and `recipe` replace the model's own, where those are sharded or its sampler has another.
+    Of a model with adapters it writes those alone, for PEFT unless `compact`.
     """
-    model.require_masters("saving the model")
+    if model.lora is None:
+        model.require_masters("saving the model")
     folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(
-        folder, split_parameters(model.config, model.named_parameters() if masters is None else masters)
-    )
-    write_config(folder, model.config, dtype="float32")
+    if model.lora is None:
+        whole = model.named_parameters() if masters is None else masters
+        write_tensors(folder, split_parameters(model.config, whole))
+        write_config(folder, model.config, dtype="float32")
+    else:
+        write_adapter(folder, model, compact)
     stored = {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe or model.recipe)}
     write_json(folder / _RECIPE_FILE, stored)
     write_calibration(folder, model)

@@ -12,12 +12,15 @@ from fp4rl.backends import Backend, PagedCache, RotaryInputs, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
 from fp4rl.formats.nvfp4 import checked_moments
+from fp4rl.models.base_identity import Base
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.layers import Layer, Pass, RMSNorm
+from fp4rl.models.lora import LoRA, empty_adapters
 from fp4rl.models.naming import projection_names
 from fp4rl.models.rotary import rotary_tables
 from fp4rl.nn import QuantizedLayer, sync_weights
 from fp4rl.nn.activation import InputForm
+from fp4rl.nn.adapter import ADAPTER_MODULE, Adapter
 from fp4rl.nn.vocabulary import Vocabulary
 from fp4rl.recipes import BF16, RecipeLike, assign_recipes, get_recipe
 
@@ -44,6 +47,11 @@ class Decoder(torch.nn.Module):
         self.backend = backend or get_backend("auto", device)
         self.version = 0
         """How many times the weights have been synced."""
+        self.lora: LoRA | None = None
+        self.base: Base | None = None
+        """Where the frozen weights under the adapters were read from."""
+        self.lost_fp8_cores = 0
+        """How many projections hold a checkpoint's codes whose scales keep them off the recipe's FP8 cores."""
         with torch.device("meta"):
             self.embed_tokens = Vocabulary(config.vocabulary, config.width, self.backend)
             self.layers = torch.nn.ModuleList(
@@ -82,6 +90,33 @@ class Decoder(torch.nn.Module):
     def projections(self) -> dict[str, QuantizedLayer]:
         """The layers that a recipe can quantize: all but the embedding, the head and the routers."""
         return {name: layer for name, layer in self.quantized_layers() if name.endswith("_proj")}
+
+    def adapters(self) -> dict[str, Adapter]:
+        return {name: layer.low_rank for name, layer in self.projections().items() if layer.low_rank}
+
+    def set_adapters(self, lora: LoRA | None, adapters: Mapping[str, Adapter]) -> None:
+        self.lora = lora
+        for name, layer in self.projections().items():
+            layer.set_adapter(adapters.get(name))
+
+    def add_adapters(self, lora: LoRA, seed: int = 0) -> "Decoder":
+        """New ones, which change nothing until they are trained. The weights must be frozen."""
+        adapters = empty_adapters(self.config, self.projections(), lora, self.device)
+        generator = torch.Generator().manual_seed(seed)
+        for adapter in adapters.values():
+            bound = adapter.a.shape[-1] ** -0.5
+            adapter.a.detach().copy_(
+                torch.empty(adapter.a.shape).uniform_(-bound, bound, generator=generator)
+            )
+            adapter.sync()
+        self.set_adapters(lora, adapters)
+        return self
+
+    def adapter_parameters(self) -> dict[str, Tensor]:
+        return {name: parameter for name, parameter in self.named_parameters() if ADAPTER_MODULE in name}
+
+    def base_parameters(self) -> dict[str, Tensor]:
+        return {name: parameter for name, parameter in self.named_parameters() if ADAPTER_MODULE not in name}
 
     @property
     def has_nvfp4_weights(self) -> bool:
@@ -186,14 +221,19 @@ class Decoder(torch.nn.Module):
         return twin
 
     def master_parameters(self) -> dict[str, Tensor]:
-        """A weight without a master is not among them."""
-        return {name: parameter for name, parameter in self.named_parameters() if not parameter.is_meta}
+        """What training changes: the adapters if there are any, or else every weight that has a master."""
+        return self.adapter_parameters() or {
+            name: parameter for name, parameter in self.named_parameters() if not parameter.is_meta
+        }
 
     def require_masters(self, purpose: str) -> None:
         if name := next((name for name, layer in self.quantized_layers() if not layer.has_master), None):
-            raise UsageError(
-                f"{name} has no master weight, but {purpose} needs one. Load it with trainable=True."
+            fix = (
+                "Merge its adapter with `fp4rl export --merge`"
+                if self.lora
+                else "Load it with trainable=True"
             )
+            raise UsageError(f"{name} has no master weight, but {purpose} needs one. {fix}.")
 
     def changing_codes(self) -> list[Tensor]:
         """The packed FP4 codes that a sync writes."""
@@ -237,20 +277,26 @@ class Decoder(torch.nn.Module):
     def new_cache(self) -> PagedCache:
         return PagedCache(self.config.layers, self.config.heads, self.recipe.kv_cache, self.device)
 
-    def forward(self, tokens: Tensor, step: Pass) -> Tensor:
-        """BF16 hidden states [tokens, width], ready for the head."""
+    def enter(self, tokens: Tensor, step: Pass) -> tuple[Tensor, RotaryInputs]:
+        """The first layer's input, and what every layer's rotation needs."""
         config = self.config
         rounds = self.backend.exact and self.recipe.kv_cache == "fp8"
         rotation = RotaryInputs(step.batch.positions, self.cos, self.sin, None, None, config.norm_eps, rounds)
-        update, stream = self.embed_tokens(tokens), None
-        if config.embedding_multiplier != 1:
-            update = update * config.embedding_multiplier
+        update = self.embed_tokens(tokens)
+        return update if config.embedding_multiplier == 1 else update * config.embedding_multiplier, rotation
+
+    def leave(self, update: Tensor, stream: Tensor | None) -> Tensor:
+        return self.norm(update, stream, InputForm(BF16, False, True), self.backend)[0].handle
+
+    def forward(self, tokens: Tensor, step: Pass) -> Tensor:
+        """BF16 hidden states [tokens, width], ready for the head."""
+        (update, rotation), stream = self.enter(tokens, step), None
         for layer in self.layers:
             if step.recompute == "layers":
                 update, stream = checkpoint(layer, update, stream, rotation, step, use_reentrant=False)
             else:
                 update, stream = layer(update, stream, rotation, step)
-        return self.norm(update, stream, InputForm(BF16, False, True), self.backend)[0].handle
+        return self.leave(update, stream)
 
     def effective_temperature(self, temperature: float) -> float:
         """What the head's raw logits are divided by."""

@@ -20,17 +20,28 @@ _TOKENIZER_FILES = [
     "*template.json",
     "*.jinja",
 ]
+ADAPTER_FILE, PEFT_CONFIG = "fp4rl_adapter.json", "adapter_config.json"
 _SMALL_FILES = ["*config.json", "*.index.json", "fp4rl_*.json", *_TOKENIZER_FILES]
 
 
+def holds_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_FILE).exists() or (folder / PEFT_CONFIG).exists()
+
+
 def find_model(model: str | Path, weights: bool = True) -> Path:
-    """The folder of a local model, of a run's final model or last checkpoint, or of a hub model, downloaded."""
+    """The folder of a local model, of a run's final model or last checkpoint, or of a hub model, downloaded.
+
+    The folder of a model that was trained with LoRA is its adapter's.
+    """
     path = Path(model).expanduser()
     if path.is_dir():
         folder = path / "model" if (path / "model" / "config.json").exists() else path
-        if folder == path and (path / "metrics.jsonl").exists():
+        is_run = folder == path and (path / "metrics.jsonl").exists()
+        if (is_run or not (folder / "config.json").exists()) and holds_adapter(path / "adapter"):
+            return path / "adapter"
+        if is_run:
             return _last_checkpoint(path)
-        if not (folder / "config.json").exists():
+        if not (folder / "config.json").exists() and not holds_adapter(folder):
             raise UsageError(f"model is {str(model)!r}, but that folder holds no config.json.")
         return folder
     if path.is_absolute() or path.exists() or str(model).startswith(".") or len(path.parts) > 2:

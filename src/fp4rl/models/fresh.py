@@ -46,6 +46,12 @@ QWEN3_30B_A3B = (
     | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 )
+QWEN3_32B = (
+    _QWEN3
+    | _FULL_SIZE
+    | {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64}
+    | {"num_attention_heads": 64, "num_key_value_heads": 8}
+)
 
 TINY_SHAPE = {
     "vocab_size": 512,

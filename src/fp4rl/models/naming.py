@@ -26,7 +26,7 @@ def projection_names(module: str, layer: QuantizedLayer) -> list[str]:
     return [f"model.{parent}.{part}" for part in _FUSED.get(leaf, [leaf])]
 
 
-def _row_pieces(config: ModelConfig, leaf: str, rows: int) -> list[tuple[str, slice]]:
+def row_pieces(config: ModelConfig, leaf: str, rows: int) -> list[tuple[str, slice]]:
     if leaf == "qkv_proj":
         query_end, key_end = config.heads.query * config.heads.dim, rows - config.heads.kv * config.heads.dim
         spans = [slice(0, query_end), slice(query_end, key_end), slice(key_end, rows)]
@@ -47,12 +47,12 @@ def pieces(
         return [Piece(f"{parent.removesuffix('mlp')}{stacked[leaf]}.weight")]
     if len(shape) < 3:
         return [
-            Piece(f"{parent}.{part}.{kind}", (rows,)) for part, rows in _row_pieces(config, leaf, shape[0])
+            Piece(f"{parent}.{part}.{kind}", (rows,)) for part, rows in row_pieces(config, leaf, shape[0])
         ]
     if f"{parent}.experts.{leaf}" in present:
         return [Piece(f"{parent}.experts.{leaf}")]
     return [
         Piece(f"{parent}.experts.{expert}.{part}.weight", (expert, rows))
         for expert in range(shape[0])
-        for part, rows in _row_pieces(config, leaf, shape[1])
+        for part, rows in row_pieces(config, leaf, shape[1])
     ]

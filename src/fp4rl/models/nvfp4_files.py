@@ -17,6 +17,8 @@ from fp4rl.models.tensor_files import TensorReader, read_json
 
 INPUT_PEAK = SCALE_RULES["nearest"].peak
 """Both dialects scale a layer's largest input to this."""
+FP8_EXACT_LIFT = 4.0
+"""Lifts the FP8-exact scales, 2^-8 to 64, out of E4M3's subnormals, which some engines read as zero."""
 MODELOPT_FILE = "hf_quant_config.json"
 
 
@@ -163,15 +165,15 @@ class NVFP4Reader(TensorReader):
         return super().read(name, shape)
 
     def fused(self, places: Mapping[str, tuple[int | slice, ...]], shape: torch.Size) -> Quantized:
-        """A parameter's pieces as one operand, with the very codes and scales that are stored."""
+        """A parameter's pieces as one operand, packed, with the very codes and scales that are stored."""
         *leading, width = shape
         codes = torch.empty(*leading, width // 2, dtype=torch.uint8)
         block_scales, scale = torch.empty(*leading, width // BLOCK, dtype=E4M3), torch.empty(leading)
         for name, place in places.items():
             codes[place], block_scales[place], scale[place] = self.stored(name, (*scale[place].shape, width))
-        values = StoredWeight(codes, block_scales, scale).values().bfloat16()
+        values = torch.empty(shape, dtype=torch.bfloat16, device="meta")
         if (scale != scale[..., :1]).any():
-            return Quantized(values, scale)
+            return Quantized(values, scale, codes, block_scales)
         outer = scale[..., :1].contiguous()
         return Quantized(values, outer, codes, block_scales, outer * INPUT_PEAK)
 

@@ -6,8 +6,10 @@ from typing import get_args
 import torch
 
 from fp4rl.backends import Backend, BackendName, default_device, get_backend
-from fp4rl.errors import UsageError, require_choice
+from fp4rl.errors import UsageError, require_choice, require_setting
 from fp4rl.models.decoder import WeightStorage
+from fp4rl.models.lora import ExpertAdapters, LoRA
+from fp4rl.models.source import Source, locate
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe
 
 
@@ -15,6 +17,8 @@ from fp4rl.recipes import CacheFormat, Recipe, get_recipe
 class ModelSettings:
     model: str | None = None
     """A Hugging Face folder or hub id."""
+    adapter: str | None = None
+    """A PEFT adapter's folder, or a LoRA run. Without --model, it lies over the base that it names."""
     recipe: str = "nvfp4"
     """The precision recipe; `fp4rl recipes` lists them."""
     kv_cache: CacheFormat | None = None
@@ -48,9 +52,34 @@ class ModelSettings:
         recipe = get_recipe(name or self.recipe)
         return recipe.replace(kv_cache=self.kv_cache) if self.kv_cache else recipe
 
+    def origin(self, weights: bool = True) -> Source:
+        return locate(self.model, self.adapter, weights)
+
     def hardware(self) -> tuple[torch.device, Backend]:
         device = default_device(self.device)
         if device.type == "cuda":
             # Triton launches on the current device.
             torch.cuda.set_device(device)
         return device, get_backend(self.backend, device, self.exact)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoRASettings:
+    lora_rank: int = 0
+    """Freeze the model, and train adapters of this rank. 0 trains all weights, unless the model has an adapter."""
+    lora_alpha: float | None = None
+    """The update is B·A times alpha / rank. By default 32."""
+    lora_targets: tuple[str, ...] = ()
+    """Parts of the names of the projections to adapt, such as q_proj, self_attn or experts. By default all."""
+    lora_experts: ExpertAdapters = "shared"
+    """`shared` experts have the two widest factors in common. `separate` ones take over three times the memory."""
+
+    def __post_init__(self) -> None:
+        for field in ("lora_alpha", "lora_targets", "lora_experts"):
+            is_default = getattr(self, field) == getattr(LoRASettings, field)
+            require_setting(self, field, self.lora_rank or is_default, "come with --lora-rank")
+        self.lora()
+
+    def lora(self) -> LoRA | None:
+        targets = tuple(word for entry in self.lora_targets for word in entry.replace(",", " ").split())
+        return LoRA(self.lora_rank, self.lora_alpha, targets, self.lora_experts) if self.lora_rank else None

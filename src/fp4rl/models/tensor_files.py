@@ -1,5 +1,6 @@
 """Sharded safetensors, read and written a tensor at a time."""
 
+import functools
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,6 +33,8 @@ class TensorReader:
     def __init__(self, folder: Path, stem: str = "model") -> None:
         self.folder = folder
         self.files: dict[str, Path] = {}
+        # A shard of experts lists thousands of tensors, which each opening would parse again.
+        self._last_opened = functools.lru_cache(1)(self._open)
         for path in self._shards(stem):
             with self._open(path) as shard:
                 self.files.update(dict.fromkeys(shard.keys(), path))
@@ -62,11 +65,11 @@ class TensorReader:
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self.files:
             raise UsageError(f"{self.folder} lacks the tensor {name}, which its config.json calls for.")
-        with self._open(self.files[name]) as shard:
-            try:
-                tensor: Tensor = shard.get_tensor(name)
-            except (SafetensorError, RuntimeError, ValueError) as error:
-                raise UsageError(f"{name} in {self.files[name]} is damaged ({error}).") from None
+        shard = self._last_opened(self.files[name])
+        try:
+            tensor: Tensor = shard.get_tensor(name)
+        except (SafetensorError, RuntimeError, ValueError) as error:
+            raise UsageError(f"{name} in {self.files[name]} is damaged ({error}).") from None
         if shape is not None and tensor.shape != shape:
             raise UsageError(
                 f"{name} in {self.folder} has shape {tuple(tensor.shape)}, but config.json calls for {tuple(shape)}."

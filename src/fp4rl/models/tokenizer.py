@@ -37,7 +37,9 @@ class Tokenizer:
         except Exception as error:  # transformers and tokenizers raise many unrelated types.
             raise UsageError(f"the tokenizer in {folder} cannot be loaded: {error}") from None
         generation = folder / "generation_config.json"
-        stated = _ids(read_json(folder / "config.json").get("eos_token_id"))
+        # An adapter's folder has no config.json.
+        config = folder / "config.json"
+        stated = _ids(read_json(config).get("eos_token_id")) if config.exists() else []
         return cls(inner, read_json(generation) if generation.exists() else {}, stated)
 
     def save(self, folder: Path) -> None:

@@ -38,12 +38,14 @@ def coverage(model: torch.nn.Module) -> Coverage:
     formats = {id(layer.parameter): layer.recipe.weight.format for layer in layers.values()}
     by_format: Counter[str] = Counter()
     unquantized = []
-    for name, parameter in model.named_parameters():
+    of_adapters = {id(p) for layer in layers.values() if layer.low_rank for p in layer.low_rank.parameters()}
+    parameters = {name: p for name, p in model.named_parameters() if id(p) not in of_adapters}
+    for name, parameter in parameters.items():
         if formats.get(id(parameter), "bf16") != "bf16":
             by_format[formats[id(parameter)]] += parameter.numel()
         elif parameter.dim() > 1:
             unquantized.append(name)
-    total = sum(parameter.numel() for parameter in model.parameters())
+    total = sum(parameter.numel() for parameter in parameters.values())
     return Coverage(
         total, dict(by_format), {name: layer.recipe.name for name, layer in layers.items()}, unquantized
     )

@@ -64,5 +64,12 @@ def run_experts(
     backend = gate_up.backend_on(device)
     dispatch = backend.dispatch(choices, len(gate_up.weight))
     hidden = swiglu(gate_up(x.handle, dispatch, quantized=x.quantized), down.input_form(device), backend)
-    rows = down(hidden.handle, Dispatch(dispatch.counts), quantized=hidden.quantized)
-    return _Combine.apply(rows, gates, dispatch.places, backend)
+    in_order, adapter = Dispatch(dispatch.counts), down.low_rank
+    if adapter is None or adapter.shared != "b":
+        rows = down(hidden.handle, in_order, quantized=hidden.quantized)
+        return _Combine.apply(rows, gates, dispatch.places, backend)
+    # A factor that all experts share expands once for each token, after their sum.
+    handle, narrow = adapter.shrink(hidden.handle, backend, in_order)
+    rows = down(handle, in_order, quantized=hidden.quantized, adapted=False)
+    summed, narrow = (_Combine.apply(part, gates, dispatch.places, backend) for part in (rows, narrow))
+    return adapter.expand(summed, narrow, backend, None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from fp4rl.backends import Backend, BackendName, Dispatch, Quantized
 from fp4rl.errors import UsageError
 from fp4rl.nn.activation import Activation, InputForm, input_form, quantize_input
+from fp4rl.nn.adapter import ADAPTER_MODULE, Adapter
 from fp4rl.nn.compiled import compiled_product, outside_graphs, recipe_key
 from fp4rl.nn.product import Plan, product
 from fp4rl.nn.store import WeightStore
@@ -58,6 +59,13 @@ class QuantizedLayer(torch.nn.Module):
         return self.store.has_master(self.weight)
 
     @property
+    def low_rank(self) -> Adapter | None:
+        return cast(Adapter | None, self._modules.get(ADAPTER_MODULE))
+
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        self.register_module(ADAPTER_MODULE, adapter)
+
+    @property
     def has_forward_hooks(self) -> bool:
         own = self._forward_hooks or self._forward_pre_hooks
         return bool(own or _global_forward_hooks or _global_forward_pre_hooks)
@@ -71,6 +79,8 @@ class QuantizedLayer(torch.nn.Module):
     def sync(self, changed: Tensor | None = None, master: Tensor | None = None) -> None:
         """Quantize the weight (or `master`) in place. The number of FP4 codes that change is added to `changed`."""
         self.store.refresh(self.weight if master is None else master, changed)
+        if self.low_rank is not None:
+            self.low_rank.sync()
 
     def drop_master(self) -> None:
         """Keep only the quantized weight, as of its last sync. It then has no gradient, and a sync skips it."""
@@ -105,7 +115,7 @@ class QuantizedLayer(torch.nn.Module):
             return InputForm(BF16, False, True)
         learns = torch.is_grad_enabled() and self.weight.requires_grad
         form = input_form(self.store.recipe, self.store.backend_on(device), learns)
-        return form._replace(keep_original=True) if self.has_forward_hooks else form
+        return form._replace(keep_original=True) if self.has_forward_hooks or self.low_rank else form
 
     def quantize_input(self, x: Tensor) -> Activation:
         """Quantize [tokens, features] once, for this layer and any other with the same recipe."""
@@ -118,12 +128,19 @@ class QuantizedLayer(torch.nn.Module):
         *,
         quantized: Quantized | None = None,
         dtype: torch.dtype | None = None,
+        adapted: bool = True,
     ) -> Tensor:
         """`input` is [tokens, features]. `quantized` is its quantized form, if the caller already has that."""
         # A pre-hook may have changed the input.
         if quantized is None or self._forward_pre_hooks or _global_forward_pre_hooks:
-            return self.project(self.quantize_input(input), dtype, dispatch)
-        return self.project(Activation(input, quantized), dtype, dispatch)
+            quantized = self.quantize_input(input).quantized
+        if not adapted or (adapter := self.low_rank) is None:
+            return self.project(Activation(input, quantized), dtype, dispatch)
+        backend = self.backend_on(input.device)
+        input, narrow = adapter.shrink(input, backend, dispatch)
+        return adapter.expand(
+            self.project(Activation(input, quantized), dtype, dispatch), narrow, backend, dispatch
+        )
 
     def feed(self, consumer: Callable[[Tensor], Result], x: Activation, recompute: bool) -> Result:
         """consumer(self(x)). With `recompute`, the one tensor that `consumer` saves, its input, is made again."""
@@ -140,7 +157,7 @@ class QuantizedLayer(torch.nn.Module):
     def project(
         self, x: Activation, dtype: torch.dtype | None = None, dispatch: Dispatch | None = None
     ) -> Tensor:
-        """The arithmetic of a call, without its hooks. `dtype` defaults to the input's."""
+        """The arithmetic of a call, without its hooks and its adapter. `dtype` defaults to the input's."""
         store, weight, quantized = self.store, self.weight, self.quantized_weight()
         recipe, backend = store.recipe, store.backend_on(x.handle.device)
         plan = Plan(recipe, backend, dispatch, weight if store.accumulates_in_place else None)
@@ -154,6 +171,8 @@ class QuantizedLayer(torch.nn.Module):
     def multiply(self, rows: Tensor, counts: Tensor | None = None, source: Tensor | None = None) -> Tensor:
         """Quantize and project. Siblings that are given the same `source` tensor share one quantization."""
         store = self.store
+        if self.low_rank is not None:
+            return QuantizedLayer.forward(self, rows, None if counts is None else Dispatch(counts))
         is_stateless = store.buffers is None and store.input_moments is None
         if torch.compiler.is_compiling() and is_stateless and isinstance(store.backend_choice, str):
             setting = (store.shared_amax(), counts, self._recipe_key, store.backend_choice)

@@ -6,17 +6,18 @@ from typing import Literal, get_args
 
 from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.learner import RecomputeChoice
-from fp4rl.models.settings import ModelSettings
+from fp4rl.models.settings import LoRASettings, ModelSettings
 from fp4rl.recipes import get_recipe
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards import NO_REWARD
 from fp4rl.train import TrainConfig
+from fp4rl.train.state.optimizer import DEFAULT_DISTILLATION_LR
 
 When = Literal["auto", "always", "never"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareConfig(PromptSettings, ModelSettings):
+class PrepareConfig(PromptSettings, LoRASettings, ModelSettings):
     """Turn a pretrained model into a good start for a 4-bit recipe."""
 
     data: str | None = None
@@ -34,8 +35,8 @@ class PrepareConfig(PromptSettings, ModelSettings):
     """Move the weights so that their rounding errors cancel, without training. `auto` does so before distilling."""
     batch_size: int = 64
     """Responses in a step of distillation."""
-    lr: float = 1e-5
-    """The highest learning rate. It rises over a twentieth of the steps, and then falls to 0."""
+    lr: float = DEFAULT_DISTILLATION_LR
+    """The highest learning rate: 1e-4 for adapters. It rises over a twentieth of the steps, then falls to 0."""
     seed: int = 0
     micro_batch_tokens: int | None = None
     """Tokens in a micro-batch. By default 4,096 on a CPU, and as many as fit on a GPU."""
@@ -51,18 +52,22 @@ class PrepareConfig(PromptSettings, ModelSettings):
     """Continue a preparation that was interrupted."""
 
     def __post_init__(self) -> None:
-        for part in (ModelSettings, PromptSettings):
+        for part in (ModelSettings, LoRASettings, PromptSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "problems", "samples", "batch_size")
         require_at_least(self, 0, "distill_steps")
         require_choice("compensate", self.compensate, get_args(When))
         rule = "be a quantized one: in bf16 there is nothing to prepare for"
         require_setting(self, "recipe", self.with_cache() != get_recipe("bf16"), rule)
+        rule = "be auto or never with adapters: it moves weights that a frozen base does not have"
+        require_setting(self, "compensate", not self.lora_rank or self.compensate != "always", rule)
         self.distillation()
 
     @property
     def compensates(self) -> bool:
-        return self.compensate == "always" or (self.compensate == "auto" and self.distill_steps > 0)
+        return self.compensate == "always" or (
+            self.compensate == "auto" and self.distill_steps > 0 and not self.lora_rank
+        )
 
     def distillation(self) -> TrainConfig:
         """Distillation is an ordinary run, on the teacher's responses and with its KL as the only loss."""

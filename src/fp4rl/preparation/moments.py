@@ -8,14 +8,13 @@ from torch import Tensor
 
 from fp4rl.backends import Dispatch
 from fp4rl.errors import Fp4rlError
-from fp4rl.learner.packing import build_micro_batch, plan_micro_batches
-from fp4rl.models import Decoder, Pass
+from fp4rl.models import Decoder
 from fp4rl.models.hooks import Observer, observing_projections
 from fp4rl.nn import QuantizedLayer
+from fp4rl.preparation.layerwise import pass_by_layer
 from fp4rl.runs import Response
 
 CALIBRATION_PROBLEMS = 256
-_TOKENS_AT_ONCE = 8192
 FEW_TOKENS = 64
 """An expert that saw fewer makes up the difference with the mean over its whole layer."""
 
@@ -34,13 +33,10 @@ def _means(sums: Tensor, counts: Tensor) -> Tensor:
     return (sums + missing[:, None] * (sums.sum(0) / counts.sum())) / (counts + missing)[:, None]
 
 
-@torch.no_grad()
 def observe_inputs(model: Decoder, responses: Sequence[Response], observe: Observer) -> None:
     with observing_projections(model, observe):
-        for families in plan_micro_batches(responses, range(len(responses)), _TOKENS_AT_ONCE):
-            # Unpadded, or the padding would count as tokens.
-            batch = build_micro_batch(responses, families, 1, _TOKENS_AT_ONCE, model.device)
-            model(batch.inputs, Pass(batch.layout))
+        for _ in pass_by_layer(model, responses):
+            pass
 
 
 def measure_moments(model: Decoder, responses: Sequence[Response]) -> Moments:

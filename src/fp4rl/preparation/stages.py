@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from fp4rl.diagnostics.damage import mean_kl
 from fp4rl.errors import Fp4rlError, UsageError, require, required
-from fp4rl.models import Tokenizer, find_model, load_model, prompt_room, read_config, save_model
-from fp4rl.models.checkpoint import read_parameters
+from fp4rl.models import Decoder, Tokenizer, prompt_room, read_config, save_model
 from fp4rl.models.nvfp4_files import open_weights
+from fp4rl.models.parameters import read_parameters
 from fp4rl.models.tensor_files import read_json, write_json
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
 from fp4rl.preparation.config import PrepareConfig
-from fp4rl.preparation.costs import costliest_projections
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, FEW_TOKENS, measure_moments
+from fp4rl.preparation.pairs import InTurns, Together
 from fp4rl.preparation.samples import (
     groups_per_step,
     plan_requests,
@@ -32,18 +32,17 @@ from fp4rl.runs.folder import METRICS
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.tasks import load_prompts
 from fp4rl.train import Engine, Sample
-from fp4rl.train.loop import banner
 from fp4rl.train.loop.clock import Clock
 from fp4rl.train.loop.engine import seeded
 from fp4rl.train.loop.experience import DataOrder
 from fp4rl.train.loop.interrupts import deferred_stop
-from fp4rl.train.loop.teacher import load_teacher
 from fp4rl.train.ranks.world import is_launched_by_torchrun
 from fp4rl.train.record import resolved, run_record
 from fp4rl.train.state.checkpoints import Progress, read_progress, restore_engine, save_checkpoint
 
 REPORT_FILE, _REPORT_VERSION = "fp4rl_preparation.json", 1
 KL_BY_STAGE = ("kl_rounded", "kl_calibrated", "kl_compensated", "kl_distilled")
+_RECORDING_FILE = "teacher.states"
 _LOGGED = ("kl_to_teacher", "grad_norm", "tokens", "time_step")
 
 
@@ -68,20 +67,26 @@ class Preparation:
     def __init__(self, config: PrepareConfig, notify: Callable[[str], None] = print) -> None:
         if is_launched_by_torchrun():
             raise UsageError("prepare runs in one process. Start it without torchrun.")
-        self.config, self.notify, name = config, notify, required("model", config.model)
+        self.config, self.notify = config, notify
+        required("model", config.model)
         self.out = Path(required("out", config.out)).expanduser().resolve()
         require_unused(self.out)
         data = config.load(required("data", config.data), False, notify)
         self.training = training = resolved(config.distillation())
         self.work = WorkFolder(self.out, config, run_record(training, data.problems))
         self.checkpoint = self.work.checkpoint_to_resume(notify)
-        self.start = start = find_model(name)
-        self.tokenizer, room = Tokenizer.load(start), prompt_room(start, config.max_new_tokens)
+        self.start = start = config.origin()
+        if start.adapter:
+            raise UsageError(
+                f"{start.adapter} is an adapter, but prepare starts from a whole model. Merge it first, with "
+                "`fp4rl export --merge --format bf16`."
+            )
+        self.tokenizer, room = Tokenizer.load(start.base), prompt_room(start.base, config.max_new_tokens)
         has_labels = any(problem.label for problem in data.problems)
         prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=has_labels)
         self.split, self.requests = plan_requests(prompts, config)
         self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
-        sizes = (len(self.requests), read_config(start).vocabulary)
+        sizes = (len(self.requests), read_config(start.base).vocabulary)
         self.responses = stored_samples(self.work, *sizes) if self.checkpoint else []
         self.report: dict[str, Any] = (
             self.work.stored_report()
@@ -90,23 +95,31 @@ class Preparation:
         )
         """What is known so far. In the end, what fp4rl_preparation.json holds."""
         with seeded(config.seed, "start"):
-            source, hardware = self.checkpoint or start, training.hardware()
-            self.student = load_model(source, config.with_cache(), *hardware, storage=config.weights)
-        self.teacher = load_teacher(start, training)
+            self.pair = (
+                InTurns(training, start, self.checkpoint, self.work.path / _RECORDING_FILE)
+                if config.lora_rank
+                else Together(training, start, self.checkpoint)
+            )
         self.stop_signal: int | None = None
+
+    @property
+    def student(self) -> Decoder:
+        return self.pair.student
 
     def describe(self) -> list[str]:
         data = f"Data: {self.split.groups:,} prompts to learn from, and {self.split.held_out:,} held out"
         first = self.tokenizer.decode([self.requests[0].prompt_ids], special_tokens=True)[0]
         resumed = [f"Resuming after step {self.progress.step}"] if self.checkpoint else []
-        models = [banner.describe_backend(self.student), *banner.describe_model(self.student)]
-        return [*models, data, f"First prompt: {first!r}", *resumed]
+        return [*self.pair.describe(), data, f"First prompt: {first!r}", *resumed]
 
     def run(self) -> Iterator[Tick]:
         """Ctrl-C or SIGTERM during distillation finishes the step, saves, and sets `stop_signal`."""
         with self.work.claimed(self.progress):
             if not self.checkpoint:
                 yield from self._sample()
+                with self._timed("record"):
+                    for done in self.pair.record(self.responses):
+                        yield Tick("Recording the BF16 model", done, len(self.responses))
                 yield from self._calibrate()
                 if self.config.compensates and self.student.has_nvfp4_weights:
                     yield from self._compensate()
@@ -127,19 +140,23 @@ class Preparation:
 
     @contextlib.contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
-        clock = Clock(self.student.device)
+        clock = Clock(self.pair.bf16.device)
         with seeded(self.config.seed, stage):
             yield
         self.report["seconds"][stage] = self.report["seconds"].get(stage, 0) + clock.times()["time_step"]
 
     def _sample(self) -> Iterator[Tick]:
         config, ended = self.config, dict[int, Response]()
-        sampler = Sampler(self.teacher, min(config.max_batch, len(self.requests)), config.cache_tokens)
+        model = self.pair.sampling_model()
+        if (recipe := model.recipe.name) != "bf16":
+            self.notify(f"The BF16 model does not fit here, so its responses are sampled in {recipe}.")
+        self.report["sampled_in"] = recipe
+        sampler = Sampler(model, min(config.max_batch, len(self.requests)), config.cache_tokens)
         sampling = Sampling(config.max_new_tokens, self.tokenizer.stop_ids)
         with self._timed("sample"):
             tickets = [sampler.add(request, sampling) for request in self.requests]
             while sampler.busy:
-                yield Tick("Sampling in BF16", len(ended), len(tickets))
+                yield Tick(f"Sampling in {recipe.upper()}", len(ended), len(tickets))
                 ended |= sampler.step()
         self.responses = [without_logprobs(ended[at].prompt_ids, ended[at].token_ids) for at in tickets]
         store_samples(self.work, self.responses)
@@ -148,7 +165,7 @@ class Preparation:
         with self._timed("measure"):
             held_out = self.responses[: self.split.held_out]
             kl = self.report[f"kl_{name}"] = mean_kl(
-                self.teacher, self.student, held_out, self.config.micro_batch_tokens
+                self.pair.teacher(self.responses), self.student, held_out, self.config.micro_batch_tokens
             )
         self.notify(f"KL from BF16 on held-out prompts, {name}: {kl:.4g}")
 
@@ -156,14 +173,12 @@ class Preparation:
         student, split = self.student, self.split
         yield Tick("Calibrating", 0, 3)
         if student.input_moments():
-            student.set_input_moments({})
-            student.sync()
+            self.pair.quantize_by({})
         self._measure("rounded")
         yield Tick("Calibrating", 1, 3)
         with self._timed("calibrate"):
-            moments = measure_moments(self.teacher, split.firsts(self.responses, CALIBRATION_PROBLEMS))
-            student.set_input_moments(moments.by_projection)
-            student.sync()
+            moments = measure_moments(self.pair.bf16, split.firsts(self.responses, CALIBRATION_PROBLEMS))
+            self.pair.quantize_by(moments.by_projection)
         for layer, experts in moments.pooled_experts.items():
             self.notify(
                 f"{layer}: experts {experts} saw under {FEW_TOKENS} tokens, and are pooled with the others."
@@ -171,7 +186,7 @@ class Preparation:
         self._measure("calibrated")
         yield Tick("Calibrating", 2, 3)
         with self._timed("measure"):
-            costs = costliest_projections(self.teacher, student, self.responses[: split.held_out])
+            costs = self.pair.costs(self.responses[: split.held_out])
         self.report |= costs | {
             "calibration_tokens": moments.tokens,
             "pooled_experts": moments.pooled_experts,
@@ -184,20 +199,21 @@ class Preparation:
         yield Tick("Compensating", 0, len(calibrated))
         with self._timed("compensate"):
             firsts = self.split.firsts(self.responses, COMPENSATION_PROBLEMS)
-            for done in compensate(student, firsts, self.teacher.backend):
+            for done in compensate(student, firsts, self.pair.bf16.backend):
                 yield Tick("Compensating", done, len(calibrated))
         self._measure("compensated")
         self.report["is_compensated"] = self.report["kl_compensated"] < self.report["kl_calibrated"]
         if not self.report["is_compensated"]:
             self.notify("Compensation did not lower the KL, so it is undone. It needs hundreds of responses.")
-            for name, master in read_parameters(open_weights(self.start), student):
+            for name, master in read_parameters(open_weights(self.start.base), student):
                 student.get_parameter(name).detach().copy_(master)
-            student.set_input_moments(calibrated)
-            student.sync()
+            self.pair.quantize_by(calibrated)
 
     def _distil(self) -> Iterator[Tick]:
         config, split = self.config, self.split
-        engine = Engine(self.student, self.training, self.tokenizer.stop_ids, teacher=self.teacher)
+        engine = Engine(
+            self.student, self.training, self.tokenizer.stop_ids, teacher=self.pair.teacher(self.responses)
+        )
         order = DataOrder(split.groups, config.seed, self.progress.data_position)
         if self.checkpoint:
             restore_engine(self.checkpoint, self.progress, engine)
@@ -240,7 +256,7 @@ class Preparation:
             "held_out_tokens": sum(map(len, self.responses[: self.split.held_out])),
             "distilled_tokens": sum(row["tokens"] for row in rows),
             "kl_by_step": [row["kl_to_teacher"] for row in rows],
-            "settings": dataclasses.asdict(self.config),
+            "settings": dataclasses.asdict(self.config) | {"lr": self.training.lr},
             **{name: record[name] for name in ("data_fingerprint", "hardware", "versions")},
         }
         with building_folder(self.out) as folder:

@@ -49,7 +49,7 @@ def building_folder(folder: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        for path in partial.iterdir():
+        for path in partial.rglob("*"):
             _flush(path)
         remove_folder(folder)
         partial.rename(folder)

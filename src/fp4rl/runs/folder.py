@@ -52,6 +52,9 @@ class RunFolder:
         self.model = self.path / "model"
         self._lock: BaseFileLock | None = None
 
+    def result(self, has_adapters: bool) -> Path:
+        return self.path / "adapter" if has_adapters else self.model
+
     def exists(self) -> bool:
         return (self.path / "config.json").exists()
 

@@ -93,7 +93,8 @@ class DecodingRunner:
     def follow_weights(self) -> None:
         """A graph's replay calls no layer, so outdated weights are refreshed here, and moved ones noticed."""
         held = [part for _, layer in self.model.quantized_layers() for part in layer.quantized_weight()]
-        addresses = [tensor.data_ptr() for tensor in (*held, *self.model.parameters()) if tensor is not None]
+        read = (*held, *self.model.parameters(), *self.model.buffers())
+        addresses = [tensor.data_ptr() for tensor in read if tensor is not None]
         if addresses != self._addresses:
             self._graphs, self._addresses = {}, addresses
 

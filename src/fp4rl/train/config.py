@@ -5,7 +5,7 @@ from typing import get_args
 
 from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
 from fp4rl.learner import RecomputeChoice
-from fp4rl.models.settings import ModelSettings
+from fp4rl.models.settings import LoRASettings, ModelSettings
 from fp4rl.nn.divergence import Direction
 from fp4rl.objectives import LossSettings
 from fp4rl.recipes import Recipe, get_recipe
@@ -95,11 +95,11 @@ class _RunSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings, ModelSettings):
+class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings, LoRASettings, ModelSettings):
     """Train a language model with GRPO."""
 
     def __post_init__(self) -> None:
-        for part in (ModelSettings, PromptSettings, LossSettings, OptimizerSettings):
+        for part in (ModelSettings, LoRASettings, PromptSettings, LossSettings, OptimizerSettings):
             part.__post_init__(self)
         if self.sampler_recipe:
             self.check_recipe("sampler_recipe", self.sampler_recipe)

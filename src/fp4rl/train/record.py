@@ -14,12 +14,15 @@ import torch
 
 import fp4rl
 from fp4rl.errors import UsageError, require
+from fp4rl.models.finding import holds_adapter
+from fp4rl.models.source import names_adapter
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import Problem
 from fp4rl.train.config import OWN_MASTERS, TrainConfig
 from fp4rl.train.ranks.world import rank_device
 from fp4rl.train.settings_file import typed_settings
+from fp4rl.train.state.optimizer import chosen_rate
 
 _NOT_SETTINGS = ("format_version", "recipes", "data_fingerprint", "versions", "hardware")
 _PER_INVOCATION = ("resume", "allow_changes")
@@ -56,6 +59,8 @@ def resolved(config: TrainConfig) -> TrainConfig:
     reward_file, _, function = config.reward.rpartition(":")
     changes: dict[str, Any] = {
         "model": _absolute(config.model),
+        "adapter": _absolute(config.adapter),
+        "lr": chosen_rate(config.lr, bool(config.lora_rank or config.adapter or names_adapter(config.model))),
         "teacher": config.teacher if config.teacher == OWN_MASTERS else _absolute(config.teacher),
         "data": _absolute(config.data),
         "eval_data": tuple(map(_absolute, config.eval_data)),
@@ -102,10 +107,18 @@ def stored_settings(run: RunFolder) -> dict[str, Any]:
 
 def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]) -> None:
     before, stored = TrainConfig(**stored_settings(run)), run.read_config()
+    last = run.checkpoints()[-1:]
+    has_adapters = any(map(holds_adapter, last))
+    if last and not has_adapters and (config.lora_rank or config.adapter):
+        raise UsageError(
+            "the run trains all weights, and cannot change to adapters. Start a new run from it."
+        )
+    # A base is compared by its contents. A KL penalty also reads the adapter that the run began with.
+    may_move = {"model"} if has_adapters and not (config.kl_weight and not config.lora_rank) else set()
     changes = [
         f"{name} was {getattr(before, name)!r} and is now {value!r}"
         for name, value in dataclasses.asdict(config).items()
-        if name not in FREE_TO_CHANGE and value != getattr(before, name)
+        if name not in FREE_TO_CHANGE | may_move and value != getattr(before, name)
     ]
     if config.decay_steps and config.steps != before.steps:
         changes.append(

@@ -12,9 +12,9 @@ import numpy as np
 from fp4rl.errors import Fp4rlError, UsageError, require_at_least, require_setting, required
 from fp4rl.evaluation import evaluate
 from fp4rl.learner import Learner
-from fp4rl.models import Decoder, Tokenizer, find_model, load_model, save_model
+from fp4rl.models import Decoder, Tokenizer, load_model, save_model
 from fp4rl.models.fresh import small_qwen3, train_tokenizer
-from fp4rl.models.settings import ModelSettings
+from fp4rl.models.settings import LoRASettings, ModelSettings
 from fp4rl.runs import Response
 from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.folder import json_line
@@ -32,7 +32,7 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
 @dataclass(frozen=True, kw_only=True)
-class WarmStartConfig(OptimizerSettings, PromptSettings, ModelSettings):
+class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, ModelSettings):
     """Train on worked solutions, and write a Hugging Face folder. Without --model, start a small Qwen3."""
 
     data: str | None = None
@@ -42,7 +42,7 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, ModelSettings):
     steps: int = 1000
     batch_size: int = 64
     lr: float = 0.0
-    """The learning rate. 0 chooses 1.5e-3 for a fresh model and 2e-5 for a given one."""
+    """The learning rate. 0 chooses 1.5e-3 for a fresh model, 2e-5 for a given one and 2e-4 for adapters."""
     warmup_steps: int = 20
     seed: int = 0
     target_accuracy: float | None = None
@@ -66,14 +66,16 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, ModelSettings):
     experts_per_token: int = 2
 
     def __post_init__(self) -> None:
-        for part in (ModelSettings, PromptSettings, OptimizerSettings):
+        for part in (ModelSettings, LoRASettings, PromptSettings, OptimizerSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "steps", "batch_size", "check_every", "max_problems", "max_solution_tokens")
         require_at_least(self, 1, "micro_batch_tokens", "layers", "experts_per_token")
         require_at_least(self, 0, "seed", "experts")
         require_setting(self, "target_accuracy", 0 <= (self.target_accuracy or 0) <= 1, "be from 0 to 1")
+        is_given = self.model or self.adapter
+        require_setting(self, "lora_rank", is_given or not self.lora_rank, "come with --model, to adapt")
         for field in ("layers", "width", "vocab_size", "experts", "experts_per_token"):
-            if self.model and getattr(self, field) != getattr(WarmStartConfig, field):
+            if is_given and getattr(self, field) != getattr(WarmStartConfig, field):
                 raise UsageError(f"{field} shapes a fresh model, but model is set too. Remove one of them.")
 
 
@@ -92,19 +94,25 @@ class WarmStart:
         data = config.load(required("data", config.data), notify=notify)
         with seeded(config.seed, "start"):
             self.tokenizer, self.model = (
-                self._given_model(config.model) if config.model else self._fresh_model(data)
+                self._given_model() if config.model or config.adapter else self._fresh_model(data)
             )
         self.prompts, self.examples = self._examples(data)
-        lr = config.lr or (2e-5 if config.model else 1.5e-3)
+        lr = config.lr or (2e-4 if self.model.lora else 2e-5 if config.model else 1.5e-3)
         self.masters = MasterWeights(self.model)
         self.optimizer = Optimizer(self.model, replace(config, lr=lr), steps=config.steps)
         self.learner = Learner(self.model, micro_batch_tokens=config.micro_batch_tokens)
         self.sampler = Sampler(self.model, _CHECKED_SAMPLES)
 
-    def _given_model(self, name: str) -> tuple[Tokenizer, Decoder]:
-        folder = find_model(name)
-        return Tokenizer.load(folder), load_model(
-            folder, self.config.with_cache(), *self.config.hardware(), storage=self.config.weights
+    def _given_model(self) -> tuple[Tokenizer, Decoder]:
+        config, source = self.config, self.config.origin()
+        return Tokenizer.load(source.files), load_model(
+            source,
+            config.with_cache(),
+            *config.hardware(),
+            True,
+            config.weights,
+            lora=config.lora(),
+            seed=config.seed,
         )
 
     def _fresh_model(self, data: DataSet) -> tuple[Tokenizer, Decoder]:

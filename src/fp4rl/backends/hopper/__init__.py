@@ -39,6 +39,7 @@ class HopperBackend:
     norm_backward = staticmethod(producers.norm_backward)
     swiglu = staticmethod(producers.swiglu)
     swiglu_backward = staticmethod(producers.swiglu_backward)
+    add_product = staticmethod(products.add_product)
     input_gradient = staticmethod(products.input_gradient)
     weight_gradient = staticmethod(products.weight_gradient)
     rotate = staticmethod(rotary.rotate)

@@ -167,7 +167,7 @@ def _gemm_kernel(
             at = out + rows.to(tl.int64)[:, None] * problem.columns + columns[None, :]
             valid = (rows < end)[:, None] & (columns < problem.columns)[None, :]
             if problem.accumulate:
-                result += tl.load(at, valid)
+                result = (result.to(tl.float32) + tl.load(at, valid).to(tl.float32)).to(dtype)
             tl.store(at, result, valid)
 
 

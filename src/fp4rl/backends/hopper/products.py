@@ -10,7 +10,7 @@ from fp4rl.backends.hopper.expert_gradients import expert_gradients
 from fp4rl.backends.hopper.gemm import gemm
 from fp4rl.backends.hopper.packed_gemm import can_multiply, packed_gemm
 from fp4rl.backends.hopper.quantizers import expanded
-from fp4rl.backends.hopper.tiling import SHORT_ROWS
+from fp4rl.backends.hopper.tiling import SHORT_ROWS, shallow_tiling
 from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.formats.elements import E4M3
 
@@ -100,6 +100,8 @@ def matmul(
     exact: bool,
 ) -> Tensor:
     rows = len(x.expanded if dispatch is None or dispatch.sources is None else dispatch.sources)
+    if not weight.is_expanded and weight.expanded.dtype == torch.bfloat16:
+        x = x._replace(values=x.expanded.bfloat16())
     if _packed_is_faster(rows, weight, dispatch) and can_multiply(x, weight, dtype):
         return packed_gemm(x, weight, bias, dispatch)
     weight = expanded(weight)
@@ -109,6 +111,11 @@ def matmul(
         if not exact or _library_agrees(x, weight):
             return _library_product(x, weight)
     return gemm(x, weight, dtype, bias, dispatch)
+
+
+def add_product(out: Tensor, x: Quantized, weight: Quantized, dispatch: Dispatch | None) -> None:
+    experts = 0 if dispatch is None else len(dispatch.counts)
+    gemm(x, weight, out.dtype, None, dispatch, out, shallow_tiling(len(out), x.expanded.shape[1], experts))
 
 
 def input_gradient(

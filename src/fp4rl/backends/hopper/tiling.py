@@ -71,3 +71,13 @@ def choose_tiling(
     if experts:
         return large(128, 256, depth, warps=8, stages=4 if out_itemsize == 2 else 3)
     return large(128, 256, depth, warps=8, stages=3, out_columns=128)
+
+
+def shallow_tiling(rows: int, depth: int, experts: int) -> Tiling:
+    """For adding a product of few terms to a matrix. Its time goes into that matrix, so many small tiles share a
+    multiprocessor. It stores without TMA, which could only add atomically. These sizes have not been timed.
+    """
+    depth = min(max(power_of_two(depth), 16), 64)
+    if rows <= (32 * experts or SHORT_ROWS):
+        return Tiling(16, 256 if experts else 64, depth, 4, 1, swapped=True, overlapped=True)
+    return Tiling(64, 128, depth, 4, 1)

@@ -65,6 +65,9 @@ class ReferenceBackend:
     ) -> Tensor:
         return products.matmul(x, weight, dtype, bias, dispatch, self._product_dtype)
 
+    def add_product(self, out: Tensor, x: Quantized, weight: Quantized, dispatch: Dispatch | None) -> None:
+        out += self.matmul(x, weight, out.dtype, None, dispatch)
+
     def attend(
         self, rotated: Tensor, heads: Heads, layout: PackedLayout
     ) -> tuple[Tensor, tuple[Tensor, ...]]:

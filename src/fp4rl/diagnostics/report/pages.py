@@ -16,6 +16,7 @@ from fp4rl.diagnostics.report.charts import Rows, bar_chart, colour, column, lin
 from fp4rl.diagnostics.report.excerpts import excerpts, tokenizer_beside
 from fp4rl.errors import UsageError
 from fp4rl.models import Tokenizer
+from fp4rl.models.finding import holds_adapter
 from fp4rl.objectives.statistics import REGIONS
 from fp4rl.runs import RunFolder
 from fp4rl.runs.folder import METRICS, PHASES, ROLLOUTS
@@ -51,8 +52,13 @@ def _mean(rows: Rows, name: str) -> float:
 
 def _overview(run: RunFolder, rows: Rows) -> list[object]:
     config, tenth = run.read_config(), max(len(rows) // 10, 1)
+    adapters = " with LoRA" if config.get("lora_rank") or any(map(holds_adapter, run.checkpoints())) else ""
     return [
-        *(run.path, config.get("recipe"), config.get("sampler_recipe") or config.get("recipe")),
+        *(
+            run.path,
+            f"{config.get('recipe')}{adapters}",
+            config.get("sampler_recipe") or config.get("recipe"),
+        ),
         *("yes" if config.get("exact") else "no", config.get("correction"), len(rows)),
         f"{_mean(rows[:tenth], 'reward'):.3f} → {_mean(rows[-tenth:], 'reward'):.3f}",
         *(f"{_mean(rows, 'gap_mean_abs'):.3g}", f"{_mean(rows, 'time_step'):.3g}", config.get("hardware")),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fp4rl.errors import require_choice
-from fp4rl.experiments.bench import layers, memory, moe, steps, transformers_baselines
+from fp4rl.experiments.bench import adapters, layers, memory, moe, steps, transformers_baselines
 from fp4rl.experiments.bench.session import BenchConfig, Session
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.train.record import hardware_name, versions
@@ -34,6 +34,16 @@ ROWS = {
     "update-moe": Row(steps.update_moe, "a mixture-of-experts update against BF16"),
     "step": Row(steps.step, "a whole RL step against BF16"),
     "step-trl": Row(transformers_baselines.step_trl, "a whole RL step against TRL's, without vLLM"),
+    "step-lora-moe": Row(
+        adapters.step_lora_moe, "a mixture-of-experts step with adapters against a BF16 base"
+    ),
+    "step-lora": Row(adapters.step_lora, "a large dense model's step with adapters against a BF16 base"),
+    "lora-cost": Row(
+        adapters.lora_cost, "a rollout's time over its time without adapters; lower is better", False
+    ),
+    "lora-memory": Row(
+        adapters.lora_memory, "peak GiB of a mixture-of-experts step with adapters, capped", False
+    ),
     "sync": Row(steps.sync, "sync's share of a step; lower is better", False),
     "sync-calibrated": Row(steps.sync_calibrated, "the same for a calibrated model; lower is better", False),
     "statistics": Row(steps.statistics, "the gap statistics' share of a step; lower is better", False),

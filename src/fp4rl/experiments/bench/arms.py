@@ -14,7 +14,8 @@ from fp4rl.backends import get_backend
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory
 from fp4rl.learner import Learner, RecomputeChoice
-from fp4rl.models import Decoder, ModelConfig, Pass
+from fp4rl.learner.memory import tokens_that_fit
+from fp4rl.models import Decoder, ModelConfig, Pass, Recompute
 from fp4rl.objectives import group_advantages
 from fp4rl.recipes import CacheFormat
 from fp4rl.runs import Response
@@ -26,6 +27,7 @@ from fp4rl.train.ranks.sharding import ShardedWeights
 from fp4rl.train.ranks.world import World
 
 _WARM_UP_TOKENS = 17
+_ADAPTER_DEVIATION = 0.01
 
 
 class Arm(NamedTuple):
@@ -34,6 +36,7 @@ class Arm(NamedTuple):
     kv_cache: CacheFormat | None = None
     sharded: bool = False
     calibrated: bool = False
+    lora_rank: int = 0
 
     def __str__(self) -> str:
         return (
@@ -42,6 +45,7 @@ class Arm(NamedTuple):
             + ("" if self.exact else ", not exact")
             + (", sharded" if self.sharded else "")
             + (", calibrated" if self.calibrated else "")
+            + (f", adapters of rank {self.lora_rank}" if self.lora_rank else "")
         )
 
 
@@ -55,7 +59,9 @@ def train_config(arm: Arm, work: Workload) -> TrainConfig:
         "group_size": work.group_size,
         "max_new_tokens": work.new_tokens,
     }
-    return TrainConfig(recipe=arm.recipe, exact=arm.exact, kv_cache=arm.kv_cache, **sizes)
+    return TrainConfig(
+        recipe=arm.recipe, exact=arm.exact, kv_cache=arm.kv_cache, lora_rank=arm.lora_rank, **sizes
+    )
 
 
 def routing_table(shape: ModelConfig) -> Tensor:
@@ -75,7 +81,16 @@ def _empty_model(session: Session, shape: ModelConfig, config: TrainConfig) -> D
 
 
 def _random_model(session: Session, shape: ModelConfig, config: TrainConfig, trainable: bool) -> Decoder:
-    model = _empty_model(session, shape, config).randomize(0, trainable=trainable)
+    model = _empty_model(session, shape, config)
+    if lora := config.lora():
+        model.randomize(0, trainable=False, storage="packed").add_adapters(lora)
+        generator = torch.Generator(session.device).manual_seed(0)
+        for adapter in model.adapters().values():
+            # Zeros would draw less power, and leave the other factor without a gradient.
+            adapter.b.detach().normal_(std=_ADAPTER_DEVIATION, generator=generator)
+            adapter.sync()
+    else:
+        model.randomize(0, trainable=trainable)
     if shape.experts:
         table = routing_table(shape).to(session.device)
 
@@ -158,10 +173,15 @@ def _warm_up(session: Session, engine: Engine, arm: Arm, work: Workload) -> None
         engine.learner.recompute = recompute
         return float(_step(engine, 1, lambda: responses)["time_update"])
 
-    key = ("recompute", arm.recipe, shape.model_type, work.new_tokens)
+    key = ("recompute", arm.recipe, arm.lora_rank, shape.model_type, work.new_tokens)
     if key not in session.measured:
         # Recomputing whole layers repeats a third of the work, so it is only for what does not fit.
-        choices: list[RecomputeChoice] = ["none"] if shape.experts else ["none", "mlp"]
+        choices: list[Recompute] = ["none"] if shape.experts else ["none", "mlp"]
+        if arm.lora_rank:
+            # A large base leaves so little room that the others may give tiny micro-batches, or none.
+            fitting = tokens_that_fit(engine.model, engine.masters.gradient_bytes())
+            one = work.prompt_tokens + work.new_tokens
+            choices = [*(choice for choice in choices if fitting[choice] >= one), "layers"]
         session.measured[key] = min(choices, key=lambda choice: min(seconds(choice), seconds(choice)))
     seconds(session.measured[key])
 
@@ -173,11 +193,14 @@ def _short_rollout(engine: Engine, work: Workload) -> list[Response]:
     return responses
 
 
-def time_steps(session: Session, arm: Arm, work: Workload) -> dict[str, Timing]:
+def time_steps(
+    session: Session, arm: Arm, work: Workload, shape: ModelConfig | None = None
+) -> dict[str, Timing]:
     """Timings of `rollout`, `update`, the `statistics` within it, `sync` and the whole `step`."""
-    key = ("steps", arm, work)
+    shape = shape or session.dense
+    key = ("steps", arm, work, shape.model_type, shape.width)
     if key not in session.measured:
-        engine, runs = new_engine(session, session.dense, arm, work), []
+        engine, runs = new_engine(session, shape, arm, work), []
         _short_rollout(engine, work)
         _warm_up(session, engine, arm, work)
         for step in range(2, session.config.repeats + 2):

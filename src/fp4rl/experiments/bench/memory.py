@@ -15,11 +15,11 @@ _GROWTH = 10
 _LAYERS = 4
 # Too few tokens to fill the card, so that the estimate is more than the card's size.
 _SMALL_STEP = Workload(prompts=1, group_size=8, prompt_tokens=128, new_tokens=64)
-_NEEDS_A_GPU = {"value": None, "note": "it needs a GPU, whose allocator gives freed memory back"}
+NEEDS_A_GPU = {"value": None, "note": "it needs a GPU, whose allocator gives freed memory back"}
 
 
-def _one_step(session: Session, shape: ModelConfig, work: Workload) -> Timing:
-    arm = Arm(session.recipe())
+def one_step(session: Session, shape: ModelConfig, work: Workload, arm: Arm | None = None) -> Timing:
+    arm = arm or Arm(session.recipe())
     engine = new_engine(session, shape, arm, work)
     release_memory()
     at_rest = peak_memory_gib(session.device)
@@ -32,18 +32,18 @@ def _one_step(session: Session, shape: ModelConfig, work: Workload) -> Timing:
 
 def long_responses(session: Session) -> dict[str, Any]:
     """The value is the peak in GiB."""
-    timing = _one_step(session, session.dense, session.workload(session.sizes.long_responses))
+    timing = one_step(session, session.dense, session.workload(session.sizes.long_responses))
     return {"value": timing.peak_memory_gib, "ours": timing.report()}
 
 
 def memory_growth(session: Session) -> dict[str, Any]:
     """The value is the larger growth, with ten times the tokens, of what a step needs beyond weights and Adam."""
     if session.device.type != "cuda":
-        return _NEEDS_A_GPU
+        return NEEDS_A_GPU
     shape = ModelConfig.from_dict(session.sizes.dense | {"num_hidden_layers": _LAYERS})
     usual = session.workload(session.sizes.step)._replace(prompts=1)
     works = (usual, usual._replace(new_tokens=_GROWTH * usual.new_tokens), usual._replace(prompts=_GROWTH))
-    base, *larger = (_one_step(session, shape, work) for work in works)
+    base, *larger = (one_step(session, shape, work) for work in works)
     growths = [timing.details["above_rest_gib"] / base.details["above_rest_gib"] for timing in larger]
     check(max(growths) <= _GROWTH, f"memory grew {max(growths):.1f} times with {_GROWTH} times the tokens")
     listed = [timing.report() | {"value": growth} for timing, growth in zip(larger, growths, strict=True)]
@@ -61,9 +61,9 @@ def _beside_its_estimate(session: Session, work: Workload, measured: Timing) -> 
 def memory_estimate(session: Session) -> dict[str, Any]:
     """The value is the ratio further from 1, of a small step's and of the usual one's."""
     if session.device.type != "cuda":
-        return _NEEDS_A_GPU
+        return NEEDS_A_GPU
     usual = session.workload(session.sizes.step)
-    small = _beside_its_estimate(session, _SMALL_STEP, _one_step(session, session.dense, _SMALL_STEP))
+    small = _beside_its_estimate(session, _SMALL_STEP, one_step(session, session.dense, _SMALL_STEP))
     large = _beside_its_estimate(session, usual, time_steps(session, Arm(session.recipe()), usual)["step"])
     value = max(small["value"], large["value"], key=lambda ratio: abs(ratio - 1))
     return {"value": value, "ours": small, "larger": [large]}

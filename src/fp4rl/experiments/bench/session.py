@@ -8,7 +8,7 @@ from fp4rl.backends import default_device, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError, require_at_least
 from fp4rl.models import ModelConfig
-from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, SMOLLM2_135M, TINY_SHAPE
+from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, QWEN3_32B, SMOLLM2_135M, TINY_SHAPE
 from fp4rl.recipes import get_recipe
 
 
@@ -29,6 +29,10 @@ class Sizes(NamedTuple):
     long_responses: Workload
     layer_tokens: int
     sequence_tokens: int
+    large_dense: dict[str, Any]
+    step_lora: Workload
+    step_lora_moe: Workload
+    lora_memory: Workload
 
 
 _TINY_MOE = (
@@ -38,9 +42,7 @@ _TINY_MOE = (
 
 def _small_sizes(dense: dict[str, Any], work: Workload) -> Sizes:
     tokens = work.prompts * work.group_size * work.new_tokens
-    return Sizes(
-        dense, _TINY_MOE, work, work, work, work, work, layer_tokens=tokens, sequence_tokens=tokens // 4
-    )
+    return Sizes(dense, _TINY_MOE, work, work, work, work, work, tokens, tokens // 4, dense, work, work, work)
 
 
 SIZES = {
@@ -54,6 +56,10 @@ SIZES = {
         long_responses=Workload(2, 16, 128, 8192),
         layer_tokens=16384,
         sequence_tokens=4096,
+        large_dense=QWEN3_32B,
+        step_lora=Workload(4, 8, 128, 1024),
+        step_lora_moe=Workload(4, 16, 128, 1024),
+        lora_memory=Workload(1, 8, 128, 1024),
     ),
     "smollm2-135m": _small_sizes(SMOLLM2_135M, Workload(4, 8, 64, 32)),
     "tiny": _small_sizes(QWEN3_4B | TINY_SHAPE, Workload(2, 4, 8, 8)),
@@ -63,7 +69,7 @@ SIZES = {
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
     shapes: Literal["qwen3", "smollm2-135m", "tiny"] = "qwen3"
-    """`qwen3` is Qwen3-4B and Qwen3-30B-A3B, and needs an 80 GB card. `tiny` only shows that a row runs."""
+    """`qwen3` is Qwen3-4B, Qwen3-32B and Qwen3-30B-A3B, and needs an 80 GB card. `tiny` only shows that a row runs."""
     recipe: str | None = None
     """Our recipe, if not each row's own."""
     max_new_tokens: int | None = None

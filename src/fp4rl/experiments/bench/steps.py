@@ -24,7 +24,7 @@ def _step_phases(session: Session, arm: Arm) -> dict[str, Timing]:
     return time_steps(session, arm, session.workload(session.sizes.step))
 
 
-def _by_phase(ours: dict[str, Timing], baseline: dict[str, Timing]) -> dict[str, dict[str, float]]:
+def by_phase(ours: dict[str, Timing], baseline: dict[str, Timing]) -> dict[str, dict[str, float]]:
     sides = {"ours": ours, "baseline": baseline}
     return {side: {name: timing.seconds for name, timing in phases.items()} for side, phases in sides.items()}
 
@@ -32,7 +32,7 @@ def _by_phase(ours: dict[str, Timing], baseline: dict[str, Timing]) -> dict[str,
 def step(session: Session) -> dict[str, Any]:
     row = _with_controls(session, lambda arm: _step_phases(session, arm)["step"])
     ours, baseline = (_step_phases(session, arm) for arm in (Arm(session.recipe()), BF16_ARM))
-    return row | {"phases": _by_phase(ours, baseline)}
+    return row | {"phases": by_phase(ours, baseline)}
 
 
 def _copy_bandwidth(device: torch.device) -> float:
@@ -82,7 +82,7 @@ def _cost(session: Session, arm: Arm, without: Arm) -> dict[str, Any]:
     # The baseline goes first, because NCCL keeps the memory that it takes.
     baseline, ours = _step_phases(session, without), _step_phases(session, arm)
     value = ours["step"].seconds / baseline["step"].seconds
-    return speedup(ours["step"], baseline["step"]) | {"value": value, "phases": _by_phase(ours, baseline)}
+    return speedup(ours["step"], baseline["step"]) | {"value": value, "phases": by_phase(ours, baseline)}
 
 
 def exact_cost(session: Session) -> dict[str, Any]:

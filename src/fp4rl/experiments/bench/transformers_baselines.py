@@ -16,7 +16,7 @@ from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory, speedup, time_alternately
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder
-from fp4rl.models.checkpoint import split_parameters
+from fp4rl.models.parameters import split_parameters
 from fp4rl.runs import Response
 from fp4rl.train.loop.clock import Clock, peak_memory_gib
 

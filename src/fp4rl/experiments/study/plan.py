@@ -14,7 +14,7 @@ from fp4rl.train import TrainConfig, WarmStartConfig
 from fp4rl.train.settings_file import read_yaml, typed_settings
 
 _KEYS = ("out", "seeds", "warmstart", "prepare", "base", "arms", "quantize_after")
-_SET_BY_THE_STUDY = ("out", "seed", "resume", "allow_changes", "model")
+_SET_BY_THE_STUDY = ("out", "seed", "resume", "allow_changes", "model", "adapter")
 _PREPARED_LIKE_THE_ARM = ("model", "data", "max_new_tokens", "kv_cache", "weights", "backend", "device")
 
 
@@ -92,6 +92,7 @@ def read_plan(
     folder = Path(required("out", out or str(contents.get("out") or ""))).expanduser()
     seeds = _seeds(contents.get("seeds", [0]))
     base = typed_settings(TrainConfig, _section(contents.get("base"), "base"), f"{path}, base,")
+    require(not base.get("adapter"), "adapter of base", base.get("adapter"), "be given as the model")
     warm_start = None
     if "warmstart" in contents:
         model = model or str(folder / "warmstart")

@@ -11,9 +11,9 @@ from typing import Any
 from fp4rl.errors import UsageError, require, require_choice, required
 from fp4rl.experiments.study.plan import Plan
 from fp4rl.experiments.study.scoring import final_scores, fingerprint_of_sets
-from fp4rl.models import Decoder, find_model, load_model
+from fp4rl.models import Decoder, load_model, locate
 from fp4rl.models.tensor_files import read_json
-from fp4rl.preparation import KL_BY_STAGE, Preparation, PrepareConfig, read_report
+from fp4rl.preparation import KL_BY_STAGE, REPORT_FILE, Preparation, PrepareConfig, read_report
 from fp4rl.preparation.work import work_path
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import remove_folder, write_atomically
@@ -41,8 +41,9 @@ _ALSO_AGREES = "eval_fingerprint"
 
 
 def weights_hash(model: str) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(find_model(model).glob("model*.safetensors")):
+    digest, source = hashlib.sha256(), locate(model)
+    adapter = sorted(source.adapter.glob("*.safetensors")) if source.adapter else []
+    for path in [*sorted(source.base.glob("model*.safetensors")), *adapter]:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]
@@ -155,7 +156,7 @@ class Study:
     def preparation(self, arm: str) -> Preparation | None:
         """The arm's preparation, if it has yet to be made. One that was interrupted resumes."""
         out = self._prepared(arm)
-        if out is None or (out / "config.json").exists():
+        if out is None or (out / REPORT_FILE).exists():
             return None
         config = self.plan.preparations[arm]
         self._require_same_start({"start_hash": self._start_hash}, required("model", config.model))
@@ -198,7 +199,7 @@ class Study:
         `masters` stand in for the model in `folder`. The evaluation may change them.
         """
         config, rows, record = self.plan.arms[arm], list(folder.rows(METRICS)), folder.read_config()
-        masters = masters or load_model(folder.model, "bf16", *config.hardware())
+        masters = masters or load_model(folder.path, "bf16", *config.hardware())
         result = {
             "format_version": RESULT_VERSION,
             "arm": arm,
@@ -218,5 +219,5 @@ class Study:
             result["preparation"] = {key: report[key] for key in _OF_A_PREPARATION}
         self._store(result | final_scores(masters, config, seed, self.plan.quantize_after))
         if not keep_weights:
-            for weights in (folder.model, folder.path / "checkpoints"):
+            for weights in (folder.result(masters.lora is not None), folder.path / "checkpoints"):
                 remove_folder(weights)

@@ -8,6 +8,7 @@ from fp4rl.backends import get_backend
 from fp4rl.errors import required
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
 from fp4rl.models import Decoder, Tokenizer, find_model, prompt_room
+from fp4rl.models.frozen import in_other_precision
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, measure_moments
 from fp4rl.recipes import Recipe, get_recipe
@@ -47,7 +48,9 @@ def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Respo
 def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Iterator[tuple[str, Decoder]]:
     def twin(recipe: Recipe) -> Decoder:
         exact = config.exact and not recipe.obstacle_to_exactness
-        return masters.twin(recipe, get_backend(config.backend, masters.device, exact), config.weights)
+        return in_other_precision(
+            masters, recipe, get_backend(config.backend, masters.device, exact), config.weights
+        )
 
     own, bf16 = config.recipes()[1], get_recipe("bf16")
     if own != bf16:
@@ -55,7 +58,7 @@ def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Ite
         yield "bf16", twin(bf16)
         return
     yield "own", (in_bf16 := twin(bf16))
-    if get_recipe(after) == bf16:
+    if get_recipe(after) == bf16 or masters.lora:
         return
     quantized = twin(get_recipe(after))
     if quantized.input_moments():

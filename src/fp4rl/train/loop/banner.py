@@ -6,12 +6,40 @@ from fp4rl.train.config import TrainConfig
 from fp4rl.train.record import hardware_name
 
 
-def describe_model(model: Decoder, role: str = "Recipe") -> list[str]:
+def describe_recipe(model: Decoder, role: str) -> list[str]:
     calibrated = "; calibrated block scales" if model.has_nvfp4_weights and model.input_moments() else ""
-    return [
+    lines = [
         f"{role}: {model.recipe.name}, {model.recipe.kv_cache.upper()} KV cache; {coverage(model)}{calibrated}",
         f"Arithmetic: {model.backend.arithmetic(model.recipe)}",
     ]
+    if model.lost_fp8_cores:
+        lines.append(
+            f"The checkpoint's codes are used as they are. In {model.lost_fp8_cores} projections its scales are not "
+            "FP8-exact, which forces the slower BF16 cores on a Hopper GPU. A base from BF16 files avoids that."
+        )
+    return lines
+
+
+def untested_adapters(model: Decoder) -> list[str]:
+    return ["Adapters have been tested on CPUs, but have never run on a GPU."] * (model.device.type == "cuda")
+
+
+def _describe_adapters(model: Decoder) -> list[str]:
+    if (lora := model.lora) is None:
+        return []
+    count = sum(parameter.numel() for parameter in model.adapter_parameters().values())
+    experts = (
+        f", {lora.experts} among experts" if any(a.b.dim() == 3 for a in model.adapters().values()) else ""
+    )
+    size = f"rank {lora.rank}, alpha {lora.scale * lora.rank:g}{experts}; {count:,} weights"
+    return [
+        f"Adapters: {size}, over a frozen base of {model.weight_bytes() / 2**30:.3g} GiB",
+        *untested_adapters(model),
+    ]
+
+
+def describe_model(model: Decoder, role: str = "Recipe") -> list[str]:
+    return describe_recipe(model, role) + _describe_adapters(model)
 
 
 def describe_backend(model: Decoder) -> str:

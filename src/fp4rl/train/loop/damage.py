@@ -23,7 +23,7 @@ def kl_from_bf16(masters: MasterWeights, responses: Sequence[Response]) -> float
 
 def describe_damage(kl: float, masters: MasterWeights) -> str:
     model = masters.sampler_model
-    line = f"KL from the master weights in BF16 to {model.recipe.name}: {kl:.3g} a token."
+    line = f"KL from the {'base' if model.lora else 'master weights'} in BF16 to {model.recipe.name}: {kl:.3g} a token."
     if kl <= _LARGE_KL or not model.has_nvfp4_weights:
         return line
     if model.input_moments():

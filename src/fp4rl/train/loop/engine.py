@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp4rl.backends.layout import to_device
 from fp4rl.errors import require_setting
-from fp4rl.learner import Learner, Scores, Teacher
+from fp4rl.learner import Learner, Recording, Scores, Teacher
 from fp4rl.models import Decoder
 from fp4rl.objectives import Tokens, Totals, loss_metrics, policy_loss
 from fp4rl.objectives.corrections import reference_kl
@@ -71,7 +71,7 @@ class Engine:
         stop_ids: tuple[int, ...],
         world: World | None = None,
         reference: Decoder | None = None,
-        teacher: Decoder | None = None,
+        teacher: Decoder | Recording | None = None,
     ) -> None:
         """`reference` is the starting model, for a KL penalty. `teacher` is the model that `config` names."""
         require_setting(

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fp4rl.errors import UsageError, require_setting, required
-from fp4rl.models import Tokenizer, find_model, prompt_room
+from fp4rl.models import Source, Tokenizer, locate, prompt_room
 from fp4rl.models.calibration_file import CALIBRATION_FILE
 from fp4rl.models.checkpoint import stored_recipe
+from fp4rl.models.finding import holds_adapter
+from fp4rl.models.source import names_adapter
 from fp4rl.runs import RunFolder
 from fp4rl.runs.sinks import require_installed
 from fp4rl.tasks import load_prompts, load_reward
@@ -30,17 +32,37 @@ class Inputs:
         rule = f"be at least {self.progress.step}, the step of the run's last checkpoint"
         require_setting(config, "steps", config.steps >= self.progress.step, rule)
 
-        self.source = self.checkpoint or find_model(required("model", config.model), weights)
-        room, self.tokenizer = prompt_room(self.source, config.max_new_tokens), Tokenizer.load(self.source)
+        self.origin = self._origin(config, weights)
+        self.source, self.tokenizer = self.origin.files, Tokenizer.load(self.origin.files)
+        self.has_adapters = bool(config.lora_rank or self.origin.adapter)
+        if self.has_adapters:
+            require_setting(config, "sampler_noise", not config.sampler_noise, "be 0 with adapters")
+            require_setting(
+                config, "teacher", config.teacher != OWN_MASTERS, "be another model with adapters"
+            )
+        room = prompt_room(self.origin.base, config.max_new_tokens)
         self._compare_recipes(config, notify)
         self.teacher = None
         if config.teacher and config.teacher != OWN_MASTERS:
             self.teacher = find_teacher(config.teacher, self.tokenizer, weights)
-            room = min(room, prompt_room(self.teacher, config.max_new_tokens))
+            room = min(room, prompt_room(self.teacher.base, config.max_new_tokens))
         self.prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=is_math)
         self.eval_prompts = {
             name: load_prompts(sets, self.tokenizer, config, room, notify) for name, sets in eval_data.items()
         }
+
+    def _origin(self, config: TrainConfig, weights: bool) -> Source:
+        if self.checkpoint is None:
+            return config.origin(weights)
+        if not holds_adapter(self.checkpoint):
+            return locate(self.checkpoint)
+        # A base that has moved is given as the model.
+        is_here = (
+            config.model and Path(config.model).expanduser().is_dir() and not names_adapter(config.model)
+        )
+        return locate(config.model if is_here else None, self.checkpoint, weights)._replace(
+            needs_own_base=True
+        )
 
     def _compare_recipes(self, config: TrainConfig, notify: Callable[[str], None]) -> None:
         if self.checkpoint or not (self.source / CALIBRATION_FILE).exists():

@@ -1,18 +1,16 @@
 """Finding, checking and loading the model that --teacher names."""
 
-from pathlib import Path
-
 from fp4rl.backends import get_backend
 from fp4rl.errors import UsageError
-from fp4rl.models import Decoder, Tokenizer, find_model, load_model
+from fp4rl.models import Decoder, Source, Tokenizer, load_model, locate
 from fp4rl.train.config import OWN_MASTERS, TrainConfig
 from fp4rl.train.state.masters import MasterWeights
 
 
-def find_teacher(name: str, student: Tokenizer, weights: bool = True) -> Path:
+def find_teacher(name: str, student: Tokenizer, weights: bool = True) -> Source:
     """A teacher with another vocabulary is refused before its weights are fetched."""
     try:
-        folder = find_model(name, weights=False)
+        folder = locate(name, weights=False).files
     except UsageError as error:
         raise UsageError(str(error).replace("model is", "teacher is", 1)) from None
     ours, theirs = student.inner.get_vocab(), Tokenizer.load(folder).inner.get_vocab()
@@ -23,16 +21,16 @@ def find_teacher(name: str, student: Tokenizer, weights: bool = True) -> Path:
             f"{token!r} has the id {theirs.get(token)} there and {ours.get(token)} here. Use a teacher with the "
             "same tokenizer."
         )
-    return find_model(name, weights)
+    return locate(name, weights=weights)
 
 
-def load_teacher(folder: Path, config: TrainConfig) -> Decoder:
+def load_teacher(source: Source, config: TrainConfig) -> Decoder:
     """In BF16, and outside exact mode: nothing samples from it, so it has no gap to close."""
     device, _ = config.hardware()
-    return load_model(folder, "bf16", device, get_backend(config.backend, device, exact=False), False)
+    return load_model(source, "bf16", device, get_backend(config.backend, device, exact=False), False)
 
 
-def teacher_of(config: TrainConfig, folder: Path | None, masters: MasterWeights) -> Decoder | None:
+def teacher_of(config: TrainConfig, source: Source | None, masters: MasterWeights) -> Decoder | None:
     if config.teacher == OWN_MASTERS:
         return masters.in_bf16()
-    return None if folder is None else load_teacher(folder, config)
+    return None if source is None else load_teacher(source, config)

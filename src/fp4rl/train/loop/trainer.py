@@ -11,7 +11,6 @@ import torch
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
 from fp4rl.evaluation import evaluate
-from fp4rl.models import find_model, load_model
 from fp4rl.objectives.drift import DriftWatch
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
@@ -24,17 +23,15 @@ from fp4rl.train.loop import banner
 from fp4rl.train.loop.batch import Sample
 from fp4rl.train.loop.clock import Clock
 from fp4rl.train.loop.damage import describe_damage, kl_from_bf16
-from fp4rl.train.loop.engine import Engine, Update, seeded
+from fp4rl.train.loop.engine import Update, seeded
 from fp4rl.train.loop.experience import Collector
 from fp4rl.train.loop.inputs import Inputs
 from fp4rl.train.loop.interrupts import deferred_stop
-from fp4rl.train.loop.teacher import teacher_of
-from fp4rl.train.ranks.sharding import load_sharded
+from fp4rl.train.loop.loading import load_engine
+from fp4rl.train.loop.room import require_room
 from fp4rl.train.ranks.world import World
 from fp4rl.train.record import resolved
 from fp4rl.train.state.checkpoints import Progress, restore_engine, save_checkpoint, save_final_model
-from fp4rl.train.state.masters import MasterWeights
-from fp4rl.train.state.noise import NoisyWeights
 
 _MOST_SKIPS_IN_A_ROW = 3
 _LAYER_STATISTICS_RESPONSES = 2
@@ -47,7 +44,7 @@ class Trainer:
     """
 
     def __init__(self, config: TrainConfig, notify: Callable[[str], None] = print) -> None:
-        required("model", config.model)
+        required("model", config.model or config.adapter)
         self.config = config = resolved(config)
         self.folder = RunFolder(required("out", config.out))
         self.world = World(torch.device(config.device), config.rank_timeout)
@@ -62,7 +59,10 @@ class Trainer:
             self.folder.require_new()
         self.inputs = inputs = Inputs(config, self.notify)
         self.tokenizer, self.progress = inputs.tokenizer, inputs.progress
-        self.engine = self._new_engine()
+        self.result = self.folder.result(inputs.has_adapters)
+        """Where the trained model, or its adapter, goes."""
+        require_room(config, inputs, self.world)
+        self.engine = load_engine(config, inputs, self.world)
         self.collector = Collector(self.engine, self.tokenizer, inputs.prompts, inputs.reward)
         self._drift = DriftWatch()
         if inputs.checkpoint:
@@ -78,34 +78,12 @@ class Trainer:
             self.engine.sync(self.progress.step)
         self._saved_step, self._skips_in_a_row = self.progress.step, 0
 
-    def _new_engine(self) -> Engine:
-        config, reference = self.config, None
-        if config.kl_weight:
-            start = required("model", config.model)
-            reference = load_model(start, config.recipes()[0], *config.hardware(), False, config.weights)
-        masters = self._load_masters()
-        teacher = teacher_of(config, self.inputs.teacher, masters)
-        return Engine(masters, config, self.tokenizer.stop_ids, self.world, reference, teacher)
-
-    def _load_masters(self) -> MasterWeights:
-        config, source, recipes = self.config, self.inputs.source, self.config.recipes()
-        device, backend = config.hardware()
-        if self.world.is_distributed:
-            return load_sharded(source, recipes, backend, self.world, config.weights)
-        model = load_model(source, recipes[0], device, backend, storage=config.weights)
-        if not config.sampler_noise:
-            return MasterWeights.sampling_in(recipes[1], model, config.weights)
-        noisy = load_model(source, recipes[1], device, backend, storage=config.weights)
-        start = find_model(required("model", config.model))
-        return NoisyWeights(model, noisy, start, config.sampler_noise, config.seed)
-
     def describe(self) -> list[str]:
         model, sampler = self.engine.model, self.engine.sampler_model
-        ranks = (
-            [f"Ranks: {self.world.size}, with sharded master weights"] if self.world.is_distributed else []
-        )
+        held = "each with all adapters" if model.lora else "with sharded master weights"
+        ranks = [f"Ranks: {self.world.size}, {held}"] if self.world.is_distributed else []
         recipes = banner.describe_model(model)
-        recipes += [] if sampler is model else banner.describe_model(sampler, "Sampler's recipe")
+        recipes += [] if sampler is model else banner.describe_recipe(sampler, "Sampler's recipe")
         gap = f"{banner.describe_exactness(model, sampler)}; correction {self.config.correction}"
         teacher = banner.describe_teacher(self.config)
         return [banner.describe_backend(model), *ranks, *recipes, gap, *teacher, *self.inputs.describe()]
@@ -124,7 +102,7 @@ class Trainer:
         self.folder.rewind_logs(self.progress.log_bytes)
         if self.inputs.checkpoint and self.progress.step < self.config.steps:
             # It is about to be outdated, and the last checkpoint holds the same weights.
-            remove_folder(self.folder.model)
+            remove_folder(self.result)
 
     def run(self, save_result: bool = True) -> Iterator[dict[str, Any]]:
         """Yields each step's metrics. Ctrl-C or SIGTERM finishes the step, saves, and sets `stop_signal`.

@@ -8,6 +8,7 @@ from fp4rl.learner.memory import FIXED_BYTES, bytes_per_token
 from fp4rl.models import Decoder
 from fp4rl.models.decoder import PACKED_BYTES
 from fp4rl.nn import QuantizedLayer
+from fp4rl.nn.vocabulary import LOGITS_BYTES
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.ranks.sharding import shard_length, whole_gradient_bytes
 
@@ -42,6 +43,13 @@ def _held_bytes(layer: QuantizedLayer, config: TrainConfig) -> float:
     return size * PACKED_BYTES if operand.format == "nvfp4" and config.weights != "expanded" else expanded
 
 
+def _expansion_bytes(model: Decoder, config: TrainConfig) -> float:
+    """A large product unpacks its weight, and the backward pass transposes that."""
+    packed = [q for q in model.projections().values() if q.recipe.weight.format == "nvfp4"]
+    largest = max((q.weight.numel() * (2 - q.recipe.weight.fits_e4m3) for q in packed), default=0)
+    return 2 * largest * (config.weights != "expanded")
+
+
 def estimate_memory(
     models: list[Decoder],
     config: TrainConfig,
@@ -53,10 +61,22 @@ def estimate_memory(
     """`models` are the learner's decoder and, if it differs, the sampler's. Their weights need not be loaded."""
     model, shapes = models[0], [parameter.shape for parameter in models[0].parameters()]
     shard = 4 * sum(shard_length(s, ranks) * math.prod(s[1:]) if len(s) > 1 else s[0] for s in shapes)
-    replicas = [*models, *models[: bool(config.kl_weight)], *([teacher] if teacher else [])]
+    if model.lora:
+        shard = sum(parameter.nbytes for parameter in model.adapter_parameters().values())
+    replicas = [
+        *models,
+        *models[: bool(config.kl_weight and not model.lora)],
+        *([teacher] if teacher else []),
+    ]
     copies = sum(_held_bytes(layer, config) for held in replicas for _, layer in held.quantized_layers())
     adam, in_flight = 2 * shard * (config.optimizer == "adamw"), 0
-    if ranks > 1:
+    workspace: float = FIXED_BYTES
+    if model.lora:
+        copies += sum(buffer.nbytes for buffer in model.buffers())
+        in_flight = shard * (ranks > 1)
+        # The logits are gone by the time that the layers run backward.
+        workspace += max(_expansion_bytes(model, config) - LOGITS_BYTES, 0)
+    elif ranks > 1:
         layers = [layer for _, layer in model.quantized_layers()]
         copies += sum(2 * q.weight.numel() for q in layers if q.recipe.dgrad_weight.source == "original")
         in_flight = whole_gradient_bytes(model)
@@ -64,11 +84,11 @@ def estimate_memory(
     step_tokens = groups * (prompt_tokens + config.group_size * config.max_new_tokens)
     cache_token = models[-1].new_cache().page_bytes / PAGE_TOKENS
     parts = {
-        "master weights": shard,
+        "adapters" if model.lora else "master weights": shard,
         "Adam's state": adam,
         "quantized weights, embedding and head": copies,
         "gradients": shard + in_flight,
-        "logits and workspace": FIXED_BYTES,
+        "logits and workspace": workspace,
         "activations of one response, recomputed": length * bytes_per_token(model, "layers"),
     }
     resident = shard + adam + copies
@@ -76,7 +96,7 @@ def estimate_memory(
     activations = micro_batch * bytes_per_token(
         model, "none" if config.recompute == "auto" else config.recompute
     )
-    learning = parts["gradients"] + FIXED_BYTES + activations
+    learning = parts["gradients"] + workspace + activations
     # The cache and the update take turns in the same memory.
     least = max(sum(parts.values()), resident + length * cache_token)
     wanted = resident + max(learning, min(config.cache_tokens or step_tokens, step_tokens) * cache_token)

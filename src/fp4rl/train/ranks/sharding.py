@@ -17,9 +17,9 @@ from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder, read_config
 from fp4rl.models.calibration_file import read_calibration
-from fp4rl.models.checkpoint import read_parameters, refuse_unused_tensors
 from fp4rl.models.decoder import WeightStorage
 from fp4rl.models.nvfp4_files import open_weights
+from fp4rl.models.parameters import read_parameters, refuse_unused_tensors
 from fp4rl.nn import QuantizedLayer
 from fp4rl.nn.store import WeightStore
 from fp4rl.nn.vocabulary import LOGITS_BYTES

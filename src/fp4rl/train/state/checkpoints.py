@@ -1,4 +1,4 @@
-"""A checkpoint: a Hugging Face model folder, plus Adam's moments and the run's position."""
+"""A checkpoint: a Hugging Face model folder or an adapter's, plus Adam's moments and the run's position."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fp4rl.errors import UsageError
 from fp4rl.models import Tokenizer, save_model
-from fp4rl.models.checkpoint import read_parameters, split_parameters
+from fp4rl.models.adapter_files import read_like
+from fp4rl.models.parameters import read_parameters, split_parameters
 from fp4rl.models.tensor_files import TensorReader, read_json, write_json, write_tensors
 from fp4rl.objectives.triage import GateCalibration
 from fp4rl.runs import FORMAT_VERSION, RunFolder
@@ -40,10 +41,10 @@ class Progress:
     log_bytes: dict[str, int] = field(default_factory=dict)
 
 
-def _write_model(engine: State, tokenizer: Tokenizer, folder: Path) -> None:
+def _write_model(engine: State, tokenizer: Tokenizer, folder: Path, compact: bool = False) -> None:
     masters = engine.masters
     whole = masters.whole(masters.parameters.items())
-    save_model(masters.model, tokenizer, folder, whole, masters.sampler_model.recipe)
+    save_model(masters.model, tokenizer, folder, whole, masters.sampler_model.recipe, compact=compact)
 
 
 def _send_to_writer(engine: State, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -54,13 +55,13 @@ def _send_to_writer(engine: State, tensors: Iterable[tuple[str, Tensor]]) -> Non
 def save_final_model(run: RunFolder, engine: State, tokenizer: Tokenizer) -> None:
     if not engine.masters.is_writer:
         return _send_to_writer(engine, engine.masters.parameters.items())
-    with building_folder(run.model) as folder:
+    with building_folder(run.result(engine.masters.model.lora is not None)) as folder:
         return _write_model(engine, tokenizer, folder)
 
 
 def save_checkpoint(run: RunFolder, progress: Progress, engine: State, tokenizer: Tokenizer) -> None:
     """Every rank calls this. The files hold whole tensors, so any number of ranks can resume from them."""
-    optimizer = engine.optimizer
+    optimizer, model = engine.optimizer, engine.masters.model
     if not engine.masters.is_writer:
         for tensors in (engine.masters.parameters.items(), *map(optimizer.moments, optimizer.kinds)):
             _send_to_writer(engine, tensors)
@@ -69,10 +70,14 @@ def save_checkpoint(run: RunFolder, progress: Progress, engine: State, tokenizer
         progress, optimizer_updates=optimizer.updates, log_bytes=run.flushed_log_sizes()
     )
     with building_folder(run.checkpoint(progress.step)) as folder:
-        _write_model(engine, tokenizer, folder)
+        _write_model(engine, tokenizer, folder, compact=True)
         for kind in optimizer.kinds:
             moments = engine.masters.whole(optimizer.moments(kind))
-            write_tensors(folder, split_parameters(engine.masters.model.config, moments), stem=f"adam_{kind}")
+            write_tensors(
+                folder,
+                moments if model.lora else split_parameters(model.config, moments),
+                stem=f"adam_{kind}",
+            )
         if engine.calibration.updates:
             state = {"depths": engine.calibration.depths, "updates": torch.tensor(engine.calibration.updates)}
             write_tensors(folder, state.items(), stem="gate")
@@ -96,9 +101,10 @@ def read_progress(checkpoint: Path) -> Progress:
 
 def restore_engine(checkpoint: Path, progress: Progress, engine: State) -> None:
     """Everything but the weights, which the engine was built from."""
+    model = engine.masters.model
     for kind in engine.optimizer.kinds:
-        moments = dict(engine.optimizer.moments(kind))
-        for name, stored in read_parameters(TensorReader(checkpoint, f"adam_{kind}"), engine.masters.model):
+        moments, reader = dict(engine.optimizer.moments(kind)), TensorReader(checkpoint, f"adam_{kind}")
+        for name, stored in read_like(reader, moments) if model.lora else read_parameters(reader, model):
             moments[name].copy_(engine.masters.part(name, stored))
     engine.optimizer.set_updates(progress.optimizer_updates)
     if (checkpoint / "gate.safetensors").exists():

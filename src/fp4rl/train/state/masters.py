@@ -10,6 +10,7 @@ from fp4rl.formats.elements import count_changed_codes
 from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder
 from fp4rl.models.decoder import WeightStorage
+from fp4rl.models.frozen import base_folder, in_other_precision, streamed_bf16
 from fp4rl.recipes import Recipe
 
 
@@ -27,7 +28,8 @@ class MasterWeights:
 
     @staticmethod
     def sampling_in(recipe: Recipe, model: Decoder, storage: WeightStorage) -> "MasterWeights":
-        return MasterWeights(model, None if recipe == model.recipe else model.twin(recipe, storage=storage))
+        other = None if recipe == model.recipe else in_other_precision(model, recipe, storage=storage)
+        return MasterWeights(model, other)
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -62,7 +64,14 @@ class MasterWeights:
 
     def in_bf16(self) -> Decoder:
         """A decoder that rounds each master as it reads it. So it takes no memory, and needs no sync."""
-        return self.model.twin("bf16", self.model.backend, sync=False)
+        model = self.model
+        if model.lora is None:
+            return model.twin("bf16", model.backend, sync=False)
+        streamed = streamed_bf16(
+            base_folder(model), Decoder(model.config, "bf16", model.device, model.backend), model
+        )
+        streamed.set_adapters(model.lora, model.adapters())
+        return streamed
 
     def whole(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """From tensors shaped like `parameters` to the model's full shapes, one at a time."""

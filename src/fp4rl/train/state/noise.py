@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fp4rl.models import Decoder
-from fp4rl.models.checkpoint import read_parameters
 from fp4rl.models.nvfp4_files import open_weights
+from fp4rl.models.parameters import read_parameters
 from fp4rl.train.state.masters import MasterWeights
 
 

@@ -12,12 +12,23 @@ from fp4rl.models import Decoder
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 OptimizerName = Literal["adamw", "sgd"]
+DEFAULT_LR, DEFAULT_DISTILLATION_LR = 1e-6, 1e-5
+
+
+def adapter_rate(lr: float) -> float:
+    """Adapters learn best at about ten times the rate that suits full training."""
+    return float(f"{10 * lr:.6g}")
+
+
+def chosen_rate(lr: float, has_adapters: bool) -> float:
+    """A default is told by its identity, so that an equal rate which someone typed stays as it is."""
+    return adapter_rate(lr) if has_adapters and (lr is DEFAULT_LR or lr is DEFAULT_DISTILLATION_LR) else lr
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    lr: float = 1e-6
-    """The learning rate."""
+    lr: float = DEFAULT_LR
+    """The learning rate. With adapters, the default is ten times higher."""
     warmup_steps: int = 0
     """Steps over which the learning rate rises linearly."""
     decay_steps: int = 0
@@ -48,6 +59,7 @@ class Optimizer:
     ) -> None:
         """`parameters` replace the model's own, where those are sharded. A decay ends after `steps`."""
         self.model, self.settings, self.steps = model, settings, steps
+        self.lr = chosen_rate(settings.lr, model.lora is not None)
         self.parameters = parameters or model.master_parameters()
         groups = [
             {
@@ -59,9 +71,9 @@ class Optimizer:
         self.kinds = MOMENTS if settings.optimizer == "adamw" else ()
         """The names of the tensors that it keeps for each parameter."""
         self.inner = (
-            torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), fused=True)
+            torch.optim.AdamW(groups, self.lr, (settings.beta1, settings.beta2), fused=True)
             if self.kinds
-            else torch.optim.SGD(groups, settings.lr, fused=True)
+            else torch.optim.SGD(groups, self.lr, fused=True)
         )
         self.adam = self.inner  # Its released name.
         # Allocated now, so that the first rollout sees how much memory is really free.
@@ -85,7 +97,7 @@ class Optimizer:
         if settings.decay_steps:
             share = min(share, max(self.steps - step + 1, 0) / settings.decay_steps)
         for group in self.inner.param_groups:
-            group["lr"] = settings.lr * share
+            group["lr"] = self.lr * share
         if settings.max_grad_norm:
             # The fused kernel divides by grad_scale as it reads, which saves a pass over the gradients.
             self.inner.grad_scale = (norm / settings.max_grad_norm).clamp(min=1)  # type: ignore[union-attr]

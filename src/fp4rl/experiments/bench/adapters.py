@@ -1,0 +1,73 @@
+"""Rows about adapters on a frozen base. Every arm has the same nonzero adapters, and the same kernels for them."""
+
+from typing import Any
+
+import torch
+
+from fp4rl.experiments.bench.arms import BF16_ARM, Arm, time_rollouts, time_steps, train_config
+from fp4rl.experiments.bench.memory import NEEDS_A_GPU, one_step
+from fp4rl.experiments.bench.session import Session, Workload
+from fp4rl.experiments.bench.steps import by_phase
+from fp4rl.experiments.bench.timing import Timing, release_memory, speedup
+from fp4rl.models import Decoder, LoRA, ModelConfig
+from fp4rl.models.lora import empty_adapters
+from fp4rl.train.ranks.estimate import GIB, estimate_memory
+
+_RANK, _CAP_GIB = 16, 24
+
+
+def _ours(session: Session) -> Arm:
+    return Arm(session.recipe(), lora_rank=_RANK)
+
+
+def _step(session: Session, shape: ModelConfig, work: Workload) -> dict[str, Any]:
+    arms = [_ours(session), BF16_ARM, *[Arm("fp8")] * session.config.controls]
+    ours, baseline, *controls = (
+        time_steps(session, arm._replace(lora_rank=_RANK), session.workload(work), shape) for arm in arms
+    )
+    row = speedup(ours["step"], baseline["step"], [control["step"] for control in controls])
+    return row | {"phases": by_phase(ours, baseline)}
+
+
+def step_lora_moe(session: Session) -> dict[str, Any]:
+    return _step(session, session.moe, session.sizes.step_lora_moe)
+
+
+def step_lora(session: Session) -> dict[str, Any]:
+    return _step(session, ModelConfig.from_dict(session.sizes.large_dense), session.sizes.step_lora)
+
+
+def lora_cost(session: Session) -> dict[str, Any]:
+    work = session.workload(session.sizes.rollout_moe)
+    ours, bare = (
+        time_rollouts(session, arm, session.moe, work) for arm in (_ours(session), Arm(session.recipe()))
+    )
+    return speedup(ours, bare) | {"value": ours.seconds / bare.seconds}
+
+
+def _estimated_gib(session: Session, work: Workload) -> float:
+    config, lora = train_config(_ours(session), work), LoRA(_RANK)
+    model = Decoder(session.moe, config.recipes()[0], session.device)
+    model.set_adapters(lora, empty_adapters(model.config, model.projections(), lora, "meta"))
+    return estimate_memory([model], config, work.prompt_tokens, 1, _CAP_GIB).peak
+
+
+def _capped_step(session: Session, work: Workload) -> Timing:
+    before = torch.cuda.get_per_process_memory_fraction(session.device)
+    release_memory()
+    share = _CAP_GIB * GIB / torch.cuda.mem_get_info(session.device)[1]
+    torch.cuda.set_per_process_memory_fraction(share, session.device)
+    try:
+        return one_step(session, session.moe, work, _ours(session))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, session.device)
+
+
+def lora_memory(session: Session) -> dict[str, Any]:
+    """The value is the peak in GiB that torch counts, with its allocator capped. It fails if that is too little."""
+    if session.device.type != "cuda":
+        return NEEDS_A_GPU
+    work = session.workload(session.sizes.lora_memory)
+    timing = _capped_step(session, work)
+    estimate = {"cap_gib": _CAP_GIB, "estimated_gib": _estimated_gib(session, work)}
+    return {"value": timing.peak_memory_gib, "ours": timing.report() | estimate}

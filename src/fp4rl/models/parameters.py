@@ -1,0 +1,56 @@
+"""Between a checkpoint's tensors and the decoder's fused parameters."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from fp4rl.errors import UsageError
+from fp4rl.models.config import ModelConfig
+from fp4rl.models.decoder import Decoder
+from fp4rl.models.naming import pieces
+from fp4rl.models.tensor_files import TensorReader
+
+
+def read_parameter(
+    reader: TensorReader, model: Decoder, name: str, suffix: str = "", dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """On the model's device, fused as the decoder holds it."""
+    fused = torch.empty(model.get_parameter(name).shape, dtype=dtype, device=model.device)
+    for piece in pieces(model.config, name, fused.shape, reader.files):
+        stored = reader.read(piece.name + suffix, fused[piece.place].shape)
+        if stored.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            raise UsageError(
+                f"{piece.name} in {reader.folder} is {stored.dtype}, but comes without its scales."
+            )
+        fused[piece.place] = stored.to(model.device)
+    if not fused.isfinite().all():
+        raise UsageError(f"{name}{suffix} in {reader.folder} holds NaN or infinity. Use another checkpoint.")
+    return fused
+
+
+def read_parameters(reader: TensorReader, model: Decoder, suffix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """One FP32 tensor at a time, for each of the model's parameters but its adapters'."""
+    return ((name, read_parameter(reader, model, name, suffix)) for name in list(model.base_parameters()))
+
+
+def split_parameters(
+    config: ModelConfig, tensors: Iterable[tuple[str, Tensor]], suffix: str = ""
+) -> Iterator[tuple[str, Tensor]]:
+    """The inverse of read_parameters."""
+    for name, tensor in tensors:
+        for piece in pieces(config, name, tensor.shape):
+            yield piece.name + suffix, tensor[piece.place]
+
+
+def refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
+    shapes = {name: parameter.shape for name, parameter in model.base_parameters().items()}
+    used = {piece.name for name in shapes for piece in pieces(model.config, name, shapes[name], reader.files)}
+    # Some checkpoints repeat a tied head, and old ones store the rotary frequencies.
+    harmless = ("lm_head.weight", "inv_freq")
+    unused = [name for name in reader.files if name not in used and not name.endswith(harmless)]
+    if unused:
+        raise UsageError(
+            f"{reader.folder} holds {len(unused)} tensors that a {model.config.model_type} model with its "
+            f"config.json does not have, such as {unused[0]}."
+        )

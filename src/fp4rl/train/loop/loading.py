@@ -1,0 +1,49 @@
+"""From a run's checked inputs to its engine."""
+
+from fp4rl.models import Decoder, load_model
+from fp4rl.models.adapter_files import read_adapter
+from fp4rl.models.frozen import bare_base
+from fp4rl.train.config import TrainConfig
+from fp4rl.train.loop.engine import Engine
+from fp4rl.train.loop.inputs import Inputs
+from fp4rl.train.loop.teacher import teacher_of
+from fp4rl.train.ranks.replicas import ReplicatedAdapters
+from fp4rl.train.ranks.sharding import load_sharded
+from fp4rl.train.ranks.world import World
+from fp4rl.train.state.masters import MasterWeights
+from fp4rl.train.state.noise import NoisyWeights
+
+
+def load_masters(config: TrainConfig, inputs: Inputs, world: World) -> MasterWeights:
+    source, recipes, (device, backend) = inputs.origin, config.recipes(), config.hardware()
+    if world.is_distributed and not inputs.has_adapters:
+        return load_sharded(source.base, recipes, backend, world, config.weights)
+    model = load_model(
+        source, recipes[0], device, backend, storage=config.weights, lora=config.lora(), seed=config.seed
+    )
+    if config.sampler_noise:
+        noisy = load_model(source, recipes[1], device, backend, storage=config.weights)
+        return NoisyWeights(model, noisy, config.origin().base, config.sampler_noise, config.seed)
+    masters = MasterWeights.sampling_in(recipes[1], model, config.weights)
+    return ReplicatedAdapters(masters, world) if world.is_distributed else masters
+
+
+def _start_over_the_same_base(config: TrainConfig, model: Decoder) -> Decoder:
+    start = bare_base(model)
+    if adapter := config.origin(weights=False).adapter:
+        read_adapter(adapter, start)
+    return start.requires_grad_(False)
+
+
+def load_engine(config: TrainConfig, inputs: Inputs, world: World) -> Engine:
+    reference = None
+    # Before the masters, which choose their storage by the memory that is left.
+    if config.kl_weight and not inputs.has_adapters:
+        reference = load_model(
+            config.origin(), config.recipes()[0], *config.hardware(), False, config.weights
+        )
+    masters = load_masters(config, inputs, world)
+    if config.kl_weight and inputs.has_adapters:
+        reference = _start_over_the_same_base(config, masters.model)
+    teacher = teacher_of(config, inputs.teacher, masters)
+    return Engine(masters, config, inputs.tokenizer.stop_ids, world, reference, teacher)

@@ -1,0 +1,97 @@
+"""Adapters keep the gap at zero, and their base stays frozen."""
+
+import pytest
+import torch
+
+from fp4rl.backends import Dispatch, Quantized, get_backend
+from fp4rl.backends.reference import ReferenceBackend
+from fp4rl.learner import Learner
+from fp4rl.models import LoRA
+from fp4rl.models.frozen import bare_base
+from tests.support.adapters import adapted_decoder, adapter_gradient
+from tests.support.compare import BF16_ROUNDING, assert_same, on_cpu, relative_error
+from tests.support.responses import sample, sampler_logprobs
+
+
+def total(indices, logprobs):
+    return logprobs.sum()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "architecture", "lora"),
+    [
+        ("nvfp4-hopper-fast", "llama", LoRA(16)),
+        ("nvfp4", "qwen3", LoRA(1, targets=("q_proj", "v_proj", "up_proj"))),
+        ("nvfp4-hopper-w4a8", "qwen3-moe-mixed", LoRA(5)),
+        ("nvfp4-w4a16", "qwen3-moe", LoRA(4, experts="separate")),
+        ("fp8", "granite-moe", LoRA(8, 8.0)),
+    ],
+)
+def test_the_gap_is_zero_however_the_learner_works(device, recipe, architecture, lora):
+    model = adapted_decoder(recipe, architecture, device, lora=lora)
+    responses = sample(model, group_size=2 if device.type == "cpu" else 24, max_new_tokens=10)
+    sampled, gradients = sampler_logprobs(responses), []
+    for tokens, recompute in ((4096, "none"), (4096, "mlp"), (4096, "layers"), (40, "none")):
+        assert_same(Learner(model, 0.9, tokens, recompute).run(responses, total).logprobs, sampled)
+        gradients.append(adapter_gradient(model))
+    # A GPU's backward pass may sum in any order.
+    assert max(relative_error(other, gradients[0]) for other in gradients[1:3]) <= 0.02 * (
+        device.type == "cuda"
+    )
+    assert (Learner(bare_base(model), 0.9).run(responses).logprobs.cpu() - sampled).abs().mean() > 0.01
+    assert not any(parameter.requires_grad for parameter in model.base_parameters().values())
+
+
+def test_a_sampler_follows_each_sync_of_the_adapters(device):
+    from fp4rl.sampler import Sampler, Sampling, group_requests
+
+    model = adapted_decoder("nvfp4-hopper-fast", "qwen3-moe", device)
+    sampler, requests, seen = Sampler(model, 4), group_requests([(3, 4, 5)], 4, 0, 0), []
+    for _ in range(2):
+        responses = sampler.generate(requests, Sampling(6))
+        seen.append(sampler_logprobs(responses))
+        assert_same(Learner(model).run(responses).logprobs, seen[-1])
+        for parameter in model.adapter_parameters().values():
+            parameter.detach().mul_(1.5)
+        model.sync()
+    assert not torch.equal(*seen)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+@pytest.mark.parametrize("experts", [0, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_add_product(hopper, device, rows, experts, transposed):
+    out, x = (torch.randn(rows, width).to(device, torch.bfloat16) for width in (152, 48))
+    weight = torch.randn(*[experts] * bool(experts), 152, 48).to(device, torch.bfloat16)
+    weight = weight.mT.contiguous().mT if transposed else weight
+    counts, sources = torch.tensor([1, 0, rows - 1]), torch.randint(rows, (rows,))
+    dispatch = Dispatch(counts.int().to(device), sources.int().to(device)) if experts else None
+    expected, arguments = out.to("cpu", copy=True), (Quantized(x), Quantized(weight), dispatch)
+    hopper.add_product(out, *arguments)
+    ReferenceBackend().add_product(expected, *on_cpu(arguments))
+    assert relative_error(out, expected) < BF16_ROUNDING
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda", 0)])
+def test_an_added_rows_bits_do_not_depend_on_the_batch(hopper, device):
+    start, x, weight = (
+        torch.randn(size).to(device, torch.bfloat16) for size in ((2048, 5120), (2048, 48), (5120, 48))
+    )
+    results = [start[:rows].clone() for rows in (2048, 1, 24, 256, 300)]
+    for out in results:
+        hopper.add_product(out, Quantized(x[: len(out)]), Quantized(weight), None)
+        assert_same(out, results[0][: len(out)])
+
+
+def test_the_kernels_agree_with_each_other_and_with_the_reference(hopper, device):
+    unchecked = type("Unchecked", (type(hopper),), {"check_attention": print})()
+    model, reference = (
+        adapted_decoder("bf16", "qwen3-moe", device, backend, num_hidden_layers=1)
+        for backend in (unchecked, get_backend("reference", device))
+    )
+    responses = sample(model, [(3, 4, 5)], group_size=2, max_new_tokens=2, stop_ids=())
+    assert_same(Learner(model, 0.9).run(responses, total).logprobs, sampler_logprobs(responses))
+    Learner(reference, 0.9).run(responses, total)
+    # Each side rounds to BF16 some twenty times on the way.
+    assert relative_error(adapter_gradient(model), adapter_gradient(reference)) < 0.03

@@ -1,0 +1,161 @@
+"""Training adapters, resuming, and finding their base again."""
+
+import dataclasses
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fp4rl.errors import UsageError
+from fp4rl.models import load_model
+from fp4rl.models.fresh import QWEN3_30B_A3B
+from fp4rl.train import TrainConfig
+from tests.support.commands import results, status
+from tests.support.compare import assert_same
+from tests.support.models import CPU
+from tests.support.runs import REWARDS
+
+SMALL = ("--data", "arithmetic:0-9", "--max-new-tokens", 4, "--device", "cpu")
+
+
+def outcome(trainer):
+    rows = [
+        {k: v for k, v in row.items() if not k.startswith(("time", "peak"))}
+        for row in trainer.folder.rows("metrics.jsonl")
+    ]
+    return rows, (trainer.result / "adapter_model.safetensors").read_bytes()
+
+
+def test_a_run_holds_its_base_once_and_resumes_bit_for_bit(make, tiny_moe, device):
+    settings = {"model": str(tiny_moe), "device": str(device), "lora_rank": 4, "kl_weight": 0.1, "steps": 3}
+    whole = make("whole", **settings, layer_stats_every=3)
+    rows, engine = whole.train(), whole.engine
+    assert {row["gap_max_abs"] for row in rows} == {0} and rows[0]["kl_to_start"] == 0 < rows[-1][
+        "kl_to_start"
+    ]
+    assert rows[0]["kl_from_bf16"] > 0 and len(engine.optimizer.inner.state) == 2 * 4 * 2
+    for name, layer in engine.model.projections().items():
+        assert not layer.has_master and not layer.quantized_weight().is_expanded
+        assert engine.reference.model.get_submodule(name).store is layer.store
+    stored = load_file(whole.folder.checkpoints()[-1] / "lora.safetensors")
+    assert stored.keys() == engine.model.adapter_parameters().keys()
+    assert not [*whole.folder.path.rglob("model*")]
+    make("parts", **settings | {"steps": 1}).train()
+    (parts := make("parts", **settings, resume=True)).train()
+    if device.type == "cpu":
+        assert outcome(parts) == outcome(whole)
+
+
+def test_the_experts_adapters_alone_learn_a_reward(make, tiny_moe):
+    settings = {"lora_rank": 4, "lora_targets": ("experts",), "reward": f"{REWARDS}:even_tokens"}
+    rows = make(model=str(tiny_moe), steps=10, lr=1e-2, group_size=16, **settings).train()
+    assert rows[-1]["reward"] > rows[0]["reward"] + 0.2
+
+
+def test_a_missing_or_changed_base_is_named_and_a_moved_one_serves(make, tiny_model, tmp_path, capsys):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    make(model=str(base), lora_rank=2, steps=1).train()
+    run, moved = tmp_path / "run", base.rename(tmp_path / "moved")
+    resume = ("train", "--out", run, "--resume", "--steps", 2)
+    for command in (resume, ("eval", "--model", run, *SMALL)):
+        assert status(*command) == 2 and f"needs its base {str(base)!r}" in capsys.readouterr().err
+    assert status(*resume, "--model", moved) == 0 and load_model(run, device=CPU).base.folder == moved
+    with (moved / "model.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(bytes(4))
+    assert status(*resume[:-1], 3) == 2 and "model.safetensors differs" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="model.safetensors differs"):
+        assert status("eval", "--model", moved, "--adapter", run, *SMALL, "--max-problems", 2) == 0
+
+
+def test_an_adapter_is_continued_and_is_the_start_of_a_kl_penalty(make, tiny_model, tmp_path):
+    flags = ("--model", tiny_model, "--lora-rank", 2, "--lora-targets", "q_proj,mlp", "--steps", 2)
+    start = tmp_path / "start"
+    assert status("warmstart", *flags, *SMALL[:2], *SMALL[4:], "--out", start) == 0
+    stored = load_model(start, device=CPU).adapter_parameters()
+    for index, names in enumerate(({"model": str(start)}, {"model": None, "adapter": str(start)})):
+        trainer = make(f"run{index}", **names, kl_weight=0.1, lr=TrainConfig.lr)
+        assert trainer.config.lr == 1e-5 and stored.keys() == trainer.engine.masters.parameters.keys()
+        for name, parameter in stored.items():
+            assert_same(trainer.engine.masters.parameters[name], parameter)
+            assert parameter.any()
+        assert trainer.train()[0]["kl_to_start"] == 0
+    with pytest.raises(UsageError, match="lora_rank is 8, but must be 2 or left out"):
+        make(model=str(start), lora_rank=8)
+
+
+def test_a_rate_that_was_chosen_is_kept(tiny_model, tmp_path):
+    def rate(*flags):
+        dry = ("train", "--dry-run", "--model", tiny_model, *SMALL, *flags)
+        return results(tmp_path, *dry)["settings"]["lr"]
+
+    assert (rate(), rate("--lora-rank", 1), rate("--lora-rank", 1, "--lr", 1e-6)) == (1e-6, 1e-5, 1e-6)
+    assert dataclasses.asdict(TrainConfig())["lr"] == 1e-6
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lora_rank": -1}, "lora_rank is -1"),
+        ({"lora_alpha": 8.0}, "come with --lora-rank"),
+        ({"lora_rank": 2, "lora_targets": ("q_prj",)}, "Did you mean 'q_proj'"),
+        ({"lora_rank": 2, "lora_targets": ("up_proj",)}, "both gate_proj and up_proj"),
+        ({"lora_rank": 2, "sampler_noise": 0.1}, "be 0 with adapters"),
+        ({"adapter": "nowhere"}, "adapter is 'nowhere'"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(make, tiny_moe, tmp_path, settings, message):
+    with pytest.raises(UsageError, match=message):
+        make(model=str(tiny_moe), **settings)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_full_run_cannot_turn_into_a_lora_run(make):
+    make(steps=1).train()
+    with pytest.raises(UsageError, match="cannot change to adapters"):
+        make(resume=True, allow_changes=True, lora_rank=2)
+
+
+def test_other_commands_take_a_lora_run(make, tmp_path):
+    rows = make(lora_rank=2, lr=1e-2, recipe="bf16", sampler_recipe="nvfp4-w4a16").train()
+    assert all(0 < row["gap_mean_abs"] < 0.5 for row in rows)
+    run, few = tmp_path / "run", (*SMALL, "--prompts", 2)
+    assert results(tmp_path, "eval", "--model", run, *SMALL, "--max-problems", 4)["recipe"] == "nvfp4-w4a16"
+    assert results(tmp_path, "align", "--model", run, *few)["aligned"]
+    base = json.loads((run / "config.json").read_text())["model"]
+    assert (
+        "lora"
+        in results(tmp_path, "align", "--model", run, "--sampler-model", base, *few, expected=1)[
+            "stale_weights"
+        ][0]
+    )
+    measured = results(tmp_path, "mismatch", "--model", run, *few, "--sensitive", 1)
+    assert measured["rows"][-1]["gap_max_abs"] == 0 and measured["sensitive"]["layers"]
+    assert status("report", run, "--out", tmp_path / "page.html") == 0
+    assert "bf16 with LoRA" in (tmp_path / "page.html").read_text()
+
+
+def test_a_model_that_is_too_large_gets_the_lora_command_that_fits(tiny_model, tmp_path, capsys, monkeypatch):
+    large = shutil.copytree(tiny_model, tmp_path / "a large model")
+    (large / "config.json").write_text(json.dumps(QWEN3_30B_A3B))
+    typed = ("train", "--model", large, *SMALL, "--recipe", "bf16", "--out", tmp_path / "run")
+    assert not results(tmp_path, *typed, "--card-gib", 32, "--dry-run")["memory_gib"]["1"]["fits"]
+    command = shlex.split(re.search("would fit: fp4rl (.*)", capsys.readouterr().out)[1])
+    assert "--dry-run" not in command and command[-6:] == [
+        *["--lora-rank", "16", "--recipe", "nvfp4-hopper-w4a8", "--lr", "1e-05"]
+    ]
+    memory = results(tmp_path, *command, "--card-gib", 32, "--dry-run")["memory_gib"]["1"]
+    assert memory["fits"] and memory["parts"]["adapters"] * 2**30 == 4 * 48 * 16 * (128 * 2304 + 6144 + 17408)
+
+    monkeypatch.setattr("fp4rl.train.loop.room.total_bytes", lambda _: 79 << 30)
+    monkeypatch.setattr("fp4rl.train.loop.trainer.World", lambda *_: type("Card", (), CARD))
+    assert status(*typed) == 2 and re.search(
+        "needs 455 GiB.*fp4rl train .* --lora-rank 16", capsys.readouterr().err
+    )
+
+
+CARD = {"device": torch.device("cuda"), "size": 1, "is_writer": True, "is_distributed": False}
