@@ -1,13 +1,15 @@
-"""Symbolic comparison under a time limit, from any thread.
+"""Symbolic comparison under a time limit, from any number of threads.
 
-math-verify's own limit is a signal, which only the main thread receives and a long integer power ignores. So
-it runs in a process that can be killed.
+math-verify's own limit is a signal handler, which only the main thread has and a long integer power ignores. So
+it runs in processes that the limit kills. They are forked from one that has loaded it, so a new one costs nothing.
 """
 
 import atexit
+import contextlib
+import functools
 import json
 import os
-import selectors
+import socket
 import subprocess
 import sys
 import threading
@@ -15,71 +17,94 @@ from pathlib import Path
 
 from fp4rl.errors import Fp4rlError
 
+AT_ONCE = 8
 _START_SECONDS = 120
 
 
-class _Worker:
+class _Workers:
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
+        self.forget()
 
-    def compare(self, answer: str, label: str, seconds: float) -> bool | None:
-        with self._lock:
-            try:
-                process = self._running()
-                assert process.stdin is not None
-                process.stdin.write(json.dumps([answer, label]).encode() + b"\n")
-                process.stdin.flush()
-                reply = self._read(process, seconds)
-            except BaseException:
-                # A late reply must not be taken for the next question's.
-                self.stop()
-                raise
-            if not reply:
-                self.stop()
-            return reply == b"true" if reply else None
+    def forget(self) -> None:
+        """A forked child must not talk over its parent's sockets."""
+        self._server: subprocess.Popen[bytes] | None = None
+        self._idle: list[socket.socket] = []
+        self._lock, self._places = threading.Lock(), threading.Semaphore(AT_ONCE)
 
-    def _running(self) -> subprocess.Popen[bytes]:
-        if self._process is None or self._process.poll() is not None:
-            script = Path(__file__).with_name("symbolic_worker.py")
-            # -P keeps this folder off the path, where numbers.py would hide the standard library's.
-            command = [sys.executable, "-P", str(script)]
-            self._process = subprocess.Popen(
+    def _start_server(self) -> None:
+        # -P keeps this folder off the path, where numbers.py would hide the standard library's.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("symbolic_worker.py"))]
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._server = subprocess.Popen(
                 command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-            if self._read(self._process, _START_SECONDS) != b"ready":
-                raise Fp4rlError(
-                    f"the math grader's process did not start. Run it to see why: {' '.join(command)}"
-                )
-        return self._process
 
-    @staticmethod
-    def _read(process: subprocess.Popen[bytes], seconds: float) -> bytes:
-        assert process.stdout is not None
-        with selectors.DefaultSelector() as selector:
-            selector.register(process.stdout, selectors.EVENT_READ)
-            return process.stdout.readline().strip() if selector.select(seconds) else b""
+    def _worker(self) -> socket.socket:
+        """One that is known to be alive, so that its silence can only mean the time limit."""
+        with self._lock:
+            while self._idle:
+                if _ask(worker := self._idle.pop(), None):
+                    return worker
+                worker.close()
+            if self._server is None or self._server.poll() is not None:
+                self._start_server()
+            worker, theirs = socket.socketpair()
+            with theirs, contextlib.suppress(OSError):
+                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+        worker.settimeout(_START_SECONDS)
+        if not _ask(worker, None):
+            script = Path(__file__).with_name("symbolic_worker.py")
+            raise Fp4rlError(
+                f"the math grader's process did not start. To see why, run: {sys.executable} -P {script}"
+            )
+        worker.settimeout(None)
+        return worker
+
+    def compare(self, answer: str, label: str, seconds: float) -> bool | None:
+        with self._places, contextlib.ExitStack() as closing:
+            worker = closing.enter_context(self._worker())
+            if reply := _ask(worker, [answer, label, seconds]):
+                closing.pop_all()
+                self._idle.append(worker)
+            return reply == b"1" if reply else None
 
     def stop(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.communicate()
-            self._process = None
-
-    def forget(self) -> None:
-        """A forked child must not talk over its parent's pipes."""
-        self._process, self._lock = None, threading.Lock()
+        if self._server is not None:
+            self._server.kill()
+            self._server.wait()
 
 
-_WORKER = _Worker()
-atexit.register(_WORKER.stop)
-os.register_at_fork(after_in_child=_WORKER.forget)
+def _ask(worker: socket.socket, question: object) -> bytes:
+    try:
+        worker.sendall(json.dumps(question).encode() + b"\n")
+        return worker.recv(1)
+    except (ConnectionError, TimeoutError):
+        return b""
+
+
+class _Outcome:
+    """Threads with the same question wait for the first one's answer."""
+
+    def __init__(self, *_question: object) -> None:
+        self.lock = threading.Lock()
+        self.known: list[bool | None] = []
+
+
+_WORKERS, _outcome = _Workers(), functools.lru_cache(maxsize=16384)(_Outcome)
+atexit.register(_WORKERS.stop)
+os.register_at_fork(after_in_child=_WORKERS.forget)
+os.register_at_fork(after_in_child=_outcome.cache_clear)
 
 
 def symbolically_equal(answer: str, label: str, seconds: float) -> bool | None:
-    """None if the comparison ran out of time or memory."""
-    return _WORKER.compare(answer, label, seconds)
+    """None if the comparison ran out of time or memory. That is remembered too."""
+    outcome = _outcome(answer, label, seconds)
+    with outcome.lock:
+        if not outcome.known:
+            outcome.known.append(_WORKERS.compare(answer, label, seconds))
+        return outcome.known[0]

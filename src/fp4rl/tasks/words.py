@@ -1,0 +1,54 @@
+"""Telling words from runs of variables, and the words that matter to a number."""
+
+import re
+import string
+
+NUMBER_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+        "seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety",
+    )
+)
+SCALE_WORDS = {"dozen": 12, "hundred": 100, "thousand": 10**3, "k": 10**3, "lakh": 10**5, "million": 10**6}
+SCALE_WORDS |= {
+    "mln": 10**6,
+    "crore": 10**7,
+    "billion": 10**9,
+    "bn": 10**9,
+    "trillion": 10**12,
+    "quadrillion": 10**15,
+}
+SCALE_WORDS |= {"百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
+DENIAL = re.compile(r"(?i)\b(?:not|no|never|cannot|neither|n?or|except|wrong|incorrect)\b|n['’]t\b")
+ARITHMETIC = re.compile(
+    r"(?i)(?:pi|plus|minus|negative|divided|factorial|squared|cubed|power|root|sqrt|sin|cos|tan|log|exp|mod|alpha"
+    r"|beta|gamma|theta|lambda|half|halves|twice|thirds|fourths|(?:fif|six|seven|eigh|nin|ten|hundred|thousand"
+    r"|million)ths)"
+)
+"""Words that change a number beside them."""
+
+_TEXT_COMMAND = re.compile(
+    r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|operatorname)\s*+\{([^{}]*+)\}"
+)
+_LATEX_SPACE = re.compile(r"(?<!\\)\\[,;: ]|~|\\q?quad\b")
+
+
+def spaced(text: str) -> str:
+    """With each run of spaces, LaTeX's included, as one."""
+    return " ".join(_LATEX_SPACE.sub(" ", text.replace(r"\!", "")).split())
+
+
+def plain_text(text: str) -> str:
+    r"""Without the wrapping of \text{} and its kin."""
+    return spaced(_TEXT_COMMAND.sub(r" \1 ", _TEXT_COMMAND.sub(r" \1 ", text)))
+
+
+def is_word(letters: str) -> bool:
+    """`eggs` is one. `xy`, `abc` and `mnk` are products."""
+    if not letters.isascii():
+        return letters.isalpha() and not re.search("[Α-ω]", letters)
+    letters = letters.lower()
+    is_run = "".join(sorted(letters)) in string.ascii_lowercase
+    has_vowel = re.search("[aeiou]|[^x]y[^xz]|^[^x]{2}y$", letters)
+    return len(letters) > 2 and bool(has_vowel) and not is_run and not re.search("xy|xz|yz", letters[-2:])
