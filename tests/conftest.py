@@ -84,6 +84,8 @@ def make(tiny_model, tmp_path):
             "data": "arithmetic:0-9",
             "reward": "tests.support.rewards:varied",
             "device": "cpu",
+            # Tests of the process ask for one. Starting it takes as long as these runs.
+            "reward_process": False,
         }
         defaults |= {
             "steps": 2,

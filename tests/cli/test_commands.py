@@ -217,3 +217,9 @@ def test_running_out_of_gpu_memory_says_what_to_change(monkeypatch, capsys):
 def test_text_stays_text_in_the_terminal(capsys):
     say("[bold]a[/] \x1b[2J :smile:")
     assert capsys.readouterr().out == "[bold]a[/] \\x1b[2J :smile:\n"
+
+
+def test_an_unknown_flag_is_echoed_as_text(capsys):
+    assert status("data", "--\x1b[2Jgone") == 2
+    printed = capsys.readouterr()
+    assert "\x1b" not in printed.out + printed.err and "gone" in printed.err

@@ -74,7 +74,8 @@ def test_parquet_with_mapped_fields_and_padding_gives_the_same_result(tmp_path):
     mapped = results(
         tmp_path, "diagnose", tmp_path / "rows.parquet", "--fields", "learner=lp.train", "sampler=lp.infer"
     )
-    assert mapped == results(tmp_path, "diagnose", write_rows(tmp_path / "rows.jsonl", rows))
+    assert mapped.pop("masks") == ["response_mask"] and "response_mask" in mapped["notes"].pop()
+    assert mapped | {"masks": []} == results(tmp_path, "diagnose", write_rows(tmp_path / "rows.jsonl", rows))
 
 
 @pytest.mark.parametrize(

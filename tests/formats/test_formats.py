@@ -153,3 +153,12 @@ def test_cache_values_are_exact_in_bf16():
 def test_bad_input_is_refused(x, options, message):
     with pytest.raises(UsageError, match=message):
         quantize_nvfp4(x, **options)
+
+
+@pytest.mark.parametrize("largest", [3e36, 1e38, torch.finfo(torch.float32).max])
+@pytest.mark.parametrize("scales", ["nearest", "four_over_six", "fp8_exact"])
+def test_the_largest_numbers_decode_as_finite(largest, scales):
+    x = torch.linspace(-1, 1, 64).view(2, 32) * largest
+    decoded = quantize_nvfp4(x, scales=scales).dequantize().double()
+    # Half of E2M1's widest step.
+    assert ((decoded - x).abs() <= largest / 5).all()

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -76,3 +77,16 @@ def test_it_grades_from_a_script_without_a_main_guard_and_from_a_pools_daemon(tm
         "with multiprocessing.get_context('fork').Pool(1) as pool:\n    print(pool.apply(grade, case))\n"
     )
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True) == "True\nTrue\n"
+
+
+def test_a_comparison_is_made_once_and_slow_ones_do_not_wait_for_each_other(monkeypatch):
+    asked, all_started = [], threading.Barrier(3, timeout=30)
+
+    def time_out(answer, *_):
+        asked.append(answer)
+        all_started.wait()
+
+    monkeypatch.setattr("fp4rl.tasks.symbolic._WORKERS.compare", time_out)
+    problem = Problem([], "5")
+    attempts = [Attempt(problem, rf"\boxed{{2^{{2^{{10{i % 3}}}}}}}", [], True) for i in range(12)]
+    assert math_reward(attempts, 0, 1).metrics["grader_timeouts"] == 12 and len(asked) == 3

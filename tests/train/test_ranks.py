@@ -185,6 +185,7 @@ def test_a_dead_rank_stops_the_others_and_any_number_resumes(tiny_moe, tmp_path)
     job = BASE | {
         "model": str(tiny_moe),
         "reward": f"{REWARDS}:kills_the_second_rank",
+        "reward_process": False,
         "steps": 3,
         "save_every": 1,
     }

@@ -10,9 +10,12 @@ from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.errors import UsageError
 from fp4rl.tasks import DataSet, PromptSettings, load_data
+from fp4rl.tasks.columns import LabelError
 from fp4rl.tasks.overlap import find_overlap
+from fp4rl.tasks.prompts import USUAL_TURN_TOKENS, encoded_prompts, is_templated, templated_notice
+from fp4rl.tasks.rewards import GRADERS, reward_names
 
-_MOST_LISTED = 20
+_MOST_LISTED, _MOST_COUNTED_TOKENS = 20, 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,8 @@ class Options(JsonFlag, PromptSettings):
     """Evaluation sets to look for in the file."""
     model: str | None = None
     """Show the prompt through this model's chat template, and count tokens."""
+    reward: str | tuple[str, ...] = "math"
+    """Read the file as train would with this reward. It is not run."""
 
 
 def _listed(headers: Sequence[str], rows: Sequence[Sequence[object]], title: str) -> None:
@@ -32,21 +37,42 @@ def _listed(headers: Sequence[str], rows: Sequence[Sequence[object]], title: str
         show_table(headers, rows[:_MOST_LISTED], title + more)
 
 
-def _as_seen(options: Options, data: DataSet) -> dict[str, Any]:
-    conversations = [options.messages(problem) for problem in data.problems]
-    if options.model is None:
-        return {"first_prompt": "\n".join(f"[{turn['role']}] {turn['content']}" for turn in conversations[0])}
-    from fp4rl.models import Tokenizer, locate
+def _loaded(options: Options, file: str) -> DataSet:
+    """As train would read it. Labels that train would refuse are still counted."""
+    names = reward_names(options.reward)
+    is_graded, has_own_reward = any(name in GRADERS for name in names), any(":" in name for name in names)
+    try:
+        data = options.load(file, is_graded, lambda _: None, has_own_reward)
+    except LabelError as error:
+        say(f"The built-in graders would refuse this file: {error}")
+        data = options.load(file, False, lambda _: None, has_own_reward)
+    say(*data.notices)
+    return data
 
-    tokenizer = Tokenizer.load(locate(options.model, weights=False).files)
-    prompts = tokenizer.encode_prompts(
-        conversations, options.chat_template, options.parsed_template_options()
-    )
-    lengths = sorted(map(len, prompts))
+
+def _as_seen(options: Options, data: DataSet) -> dict[str, Any]:
+    for_math, first = any(name in GRADERS for name in reward_names(options.reward)), data.problems[0]
+    tokenizer = None
+    if options.model:
+        from fp4rl.models import Tokenizer, locate
+
+        tokenizer = Tokenizer.load(locate(options.model, weights=False).files)
+    turn_tokens = USUAL_TURN_TOKENS if tokenizer is None else tokenizer.turn_tokens
+    if count := sum(is_templated(problem, turn_tokens) for problem in data.problems):
+        say(templated_notice(count))
+    if tokenizer is None:
+        turns = first.messages if is_templated(first, turn_tokens) else options.messages(first, for_math)
+        return {"first_prompt": "\n".join(f"[{turn['role']}] {turn['content']}" for turn in turns)}
+    lengths, shown = [], ""
+    for prompt, length in encoded_prompts(data, tokenizer, options, _MOST_COUNTED_TOKENS, for_math):
+        lengths.append(length)
+        shown = shown or tokenizer.decode([prompt.ids], special_tokens=True)[0]
+    if max(lengths) > _MOST_COUNTED_TOKENS:
+        say("The longest prompt was not counted to its end.")
     return {
-        "first_prompt": tokenizer.decode(prompts[:1], special_tokens=True)[0],
-        "median_prompt_tokens": lengths[len(lengths) // 2],
-        "longest_prompt_tokens": lengths[-1],
+        "first_prompt": shown,
+        "median_prompt_tokens": sorted(lengths)[len(lengths) // 2],
+        "longest_prompt_tokens": max(lengths),
     }
 
 
@@ -55,16 +81,16 @@ def main(arguments: Sequence[str]) -> None:
     if options.file is None:
         raise UsageError("no file is named. Run `fp4rl data FILE`.")
     check_writable("json", options.json, [options.file, *options.against])
-    data = options.load(options.file, needs_labels=False, notify=lambda _: None)
+    data = _loaded(options, options.file)
     overlap = {name: find_overlap(data, load_data(name, needs_labels=False)) for name in options.against}
     seen = _as_seen(options, data)
     prompt = seen.pop("first_prompt")
     counts = {
         "rows": data.rows,
         "problems": len(data.problems),
-        "duplicates": data.rows - len(data.problems),
+        "duplicates": data.duplicates,
         "conflicting_labels": len(data.conflicts),
-        "without_label": sum(not problem.label for problem in data.problems),
+        "without_label": data.skipped + sum(not problem.label for problem in data.problems),
     } | seen
     show_table(
         ["", "Count"], [(name.replace("_", " "), f"{n:,}") for name, n in counts.items()], options.file
@@ -77,5 +103,7 @@ def main(arguments: Sequence[str]) -> None:
     say(f"The first prompt, with the label {data.problems[0].label!r}:", prompt)
     details = {name: [entry._asdict() for entry in shared] for name, shared in overlap.items()}
     write_json(
-        options.json, counts | {"conflicts": data.conflicts, "overlap": details, "first_prompt": prompt}
+        options.json,
+        counts
+        | {"conflicts": data.conflicts, "overlap": details, "first_prompt": prompt, "notices": data.notices},
     )

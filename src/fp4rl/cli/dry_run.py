@@ -24,9 +24,6 @@ def dry_run(
     settings = {name: value for name, value in inputs.record.items() if hasattr(config, name)}
     stop_ids = list(inputs.tokenizer.stop_ids)
     say(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), *inputs.describe())
-    say(
-        f"Stop ids: {stop_ids}: {inputs.tokenizer.decode([[token] for token in stop_ids], special_tokens=True)}"
-    )
     columns = [e.parts | {"least needed": e.least, "expected peak": e.peak} for e in estimates.values()]
     show_table(
         ["GiB for each rank", *(f"{count} GPU{'s' * (count > 1)}" for count in estimates)],

@@ -5,14 +5,37 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
+from fp4rl.cli.inherited import settings_of_run
+from fp4rl.cli.options import (
+    ConfigFlag,
+    JsonFlag,
+    check_writable,
+    fields_for,
+    file_settings,
+    parse,
+    peek,
+    write_json,
+)
 from fp4rl.cli.terminal import progress_bar, say, show_table, with_interval
 from fp4rl.errors import require_setting
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
 from fp4rl.runs.folder import json_line
+from fp4rl.tasks.prompts import describe_prompts
+from fp4rl.tasks.rewards import NO_REWARD
+from fp4rl.tasks.set_names import set_names
 from fp4rl.train.loop import banner
 
 _COUNTS = ("correct", "wrong", "missing", "truncated", "timeout")
+_INHERITED: tuple[str, ...] = (
+    "instruction",
+    "last_number",
+    "chat_template",
+    "template_options",
+    "stop",
+    "reward",
+    "reward_timeout",
+)
+_INHERITED += ("reward_process",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,25 +47,50 @@ class Options(JsonFlag, ConfigFlag, EvalConfig):
 
 
 def _line(name: str, summary: dict[str, Any]) -> list[object]:
+    if "reward" in summary:
+        mean = with_interval(summary["reward"], summary["reward_interval"], ".3f")
+        return [name, summary.get("problems", ""), mean, summary.get("truncated", "")]
     shares = [
         with_interval(summary[key], summary[f"{key}_interval"], ".1%") for key in ("accuracy", "pass_at_k")
     ]
     return [name, summary.get("problems", ""), *shares, *(summary.get(count, "") for count in _COUNTS)]
 
 
+def _options(arguments: Sequence[str]) -> Options:
+    stated = file_settings(EvalConfig, arguments)
+    model, adapter, grader = (
+        peek(arguments, f"--{name}")[0] or stated.get(name) for name in ("model", "adapter", "grader")
+    )
+    inherited = settings_of_run(adapter, _INHERITED) or settings_of_run(model, _INHERITED)
+    if grader or inherited.get("reward") == NO_REWARD:
+        inherited.pop("reward", None)
+    options = parse(Options, "eval", arguments, inherited | stated)
+    taken = {
+        name: value
+        for name, value in inherited.items()
+        if getattr(options, name) == value != getattr(Options, name)
+    }
+    if taken:
+        say(
+            f"As in the run, unless a flag says otherwise: {', '.join(f'{k} {v!r}' for k, v in taken.items())}"
+        )
+    return options
+
+
 def main(arguments: Sequence[str]) -> None:
-    options = parse_with_file(Options, EvalConfig, "eval", arguments)
+    options = _options(arguments)
     for field in ("json", "responses"):
         check_writable(field, getattr(options, field), options.data)
     is_new = not (options.responses and Path(options.responses).exists())
     require_setting(options, "responses", is_new, "be a new file")
     suite = Suite(fields_for(EvalConfig, options), say)
     say(banner.describe_backend(suite.model), *banner.describe_model(suite.model))
-    sets = {}
+    say(*describe_prompts(suite.prompts[options.data[0]], suite.tokenizer, options))
+    sets, names = {}, set_names(options.data)
     with progress_bar() as bar:
         task = bar.add_task("Sampling", total=suite.responses)
-        for name, evaluation in suite.run(lambda ended: bar.advance(task, ended)):
-            sets[name] = evaluation.summary()
+        for source, evaluation in suite.run(lambda ended: bar.advance(task, ended)):
+            sets[name := names[source]] = evaluation.summary()
             if options.responses:
                 with Path(options.responses).open("a", encoding="utf-8") as file:
                     file.writelines(json_line({"data": name} | row) for row in evaluation.rows())
@@ -50,8 +98,9 @@ def main(arguments: Sequence[str]) -> None:
     write_json(
         options.json, {"model": options.model, "recipe": suite.model.recipe.name, "sets": sets, "mean": mean}
     )
+    graded = ["Accuracy", f"pass@{options.samples}", *map(str.capitalize, _COUNTS)]
     show_table(
-        ["Set", "Problems", "Accuracy", f"pass@{options.samples}", *map(str.capitalize, _COUNTS)],
+        ["Set", "Problems", *(["Mean reward", "Truncated"] if "reward" in mean else graded)],
         [
             *(_line(name, summary) for name, summary in sets.items()),
             *([_line("Mean", mean)] * (len(sets) > 1)),

@@ -2,16 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import tyro
 
+from fp4rl.cli.inherited import settings_of_run
 from fp4rl.cli.options import JsonFlag, check_writable, fields_for, parse, write_json
 from fp4rl.cli.terminal import say
 from fp4rl.export import ExportConfig, export_model
-from fp4rl.runs import RunFolder
 from fp4rl.tasks import PromptSettings
-from fp4rl.train.record import stored_settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,17 +20,10 @@ class Options(JsonFlag, ExportConfig):
     """A run's folder, a model's folder or a hub id."""
 
 
-def _prompts_of_run(source: str | None) -> dict[str, Any]:
-    if source is None or not RunFolder(source).has_steps():
-        return {}
-    names = {"data", *(field.name for field in dataclasses.fields(PromptSettings))}
-    return {name: value for name, value in stored_settings(RunFolder(source)).items() if name in names}
-
-
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "export", arguments)
     source = options.source or options.model
-    inherited = {} if options.data else _prompts_of_run(source)
+    inherited = {} if options.data else settings_of_run(source, {"data", *PromptSettings.__annotations__})
     options = parse(Options, "export", arguments, inherited | {"model": source})
     check_writable("json", options.json, [options.data or ""])
     record = export_model(fields_for(ExportConfig, options), say)

@@ -1,15 +1,21 @@
 """Flags and config files to settings. Flags win over the file, and the file over the defaults."""
 
 import argparse
+import contextlib
 import dataclasses
+import io
 import json
+import sys
 import typing
+import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
 
+from fp4rl.cli.terminal import plain
 from fp4rl.errors import UsageError
 
 Settings = TypeVar("Settings")
@@ -38,15 +44,39 @@ def peek(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
     return found.value, rest
 
 
+def _repeated_flags(kind: type, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """All values of each flag that takes a list and is given more than once, and the other arguments."""
+    hints, parser = typing.get_type_hints(kind), argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    names = Counter(
+        word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")
+    )
+    for name in (name for name, count in names.items() if count > 1 and name in hints):
+        flag, options = f"--{name.replace('_', '-')}", (hints[name], *typing.get_args(hints[name]))
+        if listed := next((hint for hint in options if typing.get_origin(hint) is tuple), None):
+            entry = int if typing.get_args(listed)[0] is int else str
+            parser.add_argument(*{flag, f"--{name}"}, dest=name, action="extend", nargs="*", type=entry)
+        else:
+            warnings.warn(f"{flag} takes one value, so only the last counts", stacklevel=1)
+    found, rest = parser.parse_known_args(arguments)
+    return {name: tuple(values) for name, values in vars(found).items()}, rest
+
+
 def parse(
     kind: type[Settings], command: str, arguments: Sequence[str], defaults: Mapping[str, Any] | None = None
 ) -> Settings:
     # The checks run last, outside tyro: a flag may fix the file's mistake, and the message stays one line.
     unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda _: None, "__doc__": kind.__doc__})
-    parsed: object = tyro.cli(
-        unchecked, prog=f"fp4rl {command}", args=list(arguments), default=unchecked(**defaults or {})
-    )
-    return fields_for(kind, parsed)
+    gathered, arguments = _repeated_flags(kind, arguments)
+    complaints = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaints):
+            default = unchecked(**{**(defaults or {}), **gathered})
+            return fields_for(
+                kind, tyro.cli(unchecked, prog=f"fp4rl {command}", args=arguments, default=default)
+            )
+    finally:
+        # tyro echoes what was typed.
+        sys.stderr.write(plain(complaints.getvalue()))
 
 
 def show_grouped_help(kind: type, command: str, groups: Mapping[str, Sequence[str]]) -> None:

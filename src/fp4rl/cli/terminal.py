@@ -1,5 +1,7 @@
 """Printing. Whatever a model, a file or a user wrote stays text: no markup and no control codes."""
 
+import errno
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -21,7 +23,13 @@ def plain(text: str) -> str:
 
 def say(*lines: str) -> None:
     for line in lines:
-        console.print(Text(plain(line)), soft_wrap=True)
+        try:
+            console.print(Text(plain(line)), soft_wrap=True)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            # The terminal has hung up, and a run must still save.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), console.file.fileno())
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:

@@ -22,6 +22,7 @@ from fp4rl.models.settings import LoRASettings
 from fp4rl.objectives import LossSettings
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import PromptSettings
+from fp4rl.tasks.reward_settings import RewardSettings
 from fp4rl.train import TrainConfig, Trainer
 from fp4rl.train.loop.room import NoRoomError, advice
 from fp4rl.train.record import stored_settings
@@ -31,7 +32,13 @@ _GROUPS = {
     "start_here": ["model", "data", "out", "recipe", "steps", "lr", "reward", "config", "resume", "dry_run"],
     "sampling": ["prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "seed"],
     "prompt": list(PromptSettings.__annotations__),
-    "reward": ["reward_timeout", "scale_advantages", "resample_rounds", "overlong_penalty", "mask_truncated"],
+    "reward": [
+        *RewardSettings.__annotations__,
+        "scale_advantages",
+        "resample_rounds",
+        "overlong_penalty",
+        "mask_truncated",
+    ],
     "adapters": [*LoRASettings.__annotations__, "adapter"],
     "teacher": ["teacher", "teacher_weight", "teacher_kl"],
     "loss": list(LossSettings.__annotations__),
@@ -46,6 +53,7 @@ _GROUPS = {
         "save_rollouts",
         "layer_stats_every",
         "sinks",
+        "resume_if_exists",
         "allow_changes",
     ],
     "dry_run": ["ranks", "card_gib", "json"],
@@ -67,7 +75,10 @@ class Options(ConfigFlag, TrainConfig):
 
 
 def step_line(row: dict[str, Any]) -> str:
-    accuracies = "".join(f"  {name} {value:.3f}" for name, value in row.items() if "accuracy/" in name)
+    means = [name for name in row if "reward/" in name] or [name for name in row if "accuracy/" in name]
+    accuracies = "".join(
+        f"  {name} {row[name]:.3f}" for name in [*(n for n in row if n.startswith("rewards/")), *means]
+    )
     reward = "" if "kl_to_teacher" in row and math.isnan(row["reward"]) else f"reward {row['reward']:.3f}  "
     teacher = f"KL to teacher {row['kl_to_teacher']:.3g}  " if "kl_to_teacher" in row else ""
     return (
@@ -108,7 +119,12 @@ def main(arguments: Sequence[str]) -> int:
         show_grouped_help(Options, "train", _GROUPS)
     defaults = file_settings(TrainConfig, arguments)
     out = peek(arguments, "--out")[0] or defaults.get("out")
-    if ("--resume" in arguments or defaults.get("resume")) and out and RunFolder(out).exists():
+    flags = {word[2:].replace("-", "_") for word in arguments if word.startswith("--")}
+    if (
+        any(name in flags or defaults.get(name) for name in ("resume", "resume_if_exists"))
+        and out
+        and RunFolder(out).exists()
+    ):
         defaults = stored_settings(RunFolder(out)) | defaults
     options = parse(Options, "train", arguments, defaults)
     config = fields_for(TrainConfig, options)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from fp4rl.diagnostics.evidence import Evidence
-from fp4rl.diagnostics.findings import LEAST_TOKENS, USUAL_GAP, Precision, find_causes
-from fp4rl.diagnostics.logprob_files import read_rollouts, rollouts_file
+from fp4rl.diagnostics.findings import LEAST_TOKENS, USUAL_GAP, Precision, find_causes, made_up
+from fp4rl.diagnostics.logprob_files import LeftOut, read_rollouts, rollouts_file
 from fp4rl.errors import UsageError, require_choice
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
@@ -99,6 +99,8 @@ def _notes(result: dict[str, Any], evidence: Evidence) -> list[str]:
             f"The median sequence weight is {result['sequence_weight_median']:.2g}, so a sequence-level correction "
             "would lose most of the gradient. Use a token-level one."
         )
+    if result["masks"]:
+        notes.append(f"Tokens are left out by: {', '.join(result['masks'])}.")
     if not evidence.has_advantages:
         notes.append(
             "The file has no advantages, so the regions, the asymmetry and TRIAGE's gate are left out."
@@ -111,16 +113,22 @@ def diagnose(source: str | Path, fields: Sequence[str] = (), precision: Precisio
     require_choice("precision", precision, get_args(Precision))
     path = rollouts_file(source)
     own = _precision_of_run(path)
-    evidence = Evidence(read_rollouts(path, fields, may_be_growing=own != "unknown"))
+    evidence = Evidence(read_rollouts(path, fields, own != "unknown", left_out := LeftOut()))
     precision = own if precision == "unknown" else precision
     counts = {name: int(evidence.statistics.sums[name]) for name in ("responses", "tokens")}
+    if left_out.placeholders and not counts["tokens"]:
+        raise UsageError(f"{path} has no token left to judge. {made_up(left_out.placeholders).message}")
     if not counts["tokens"]:
         raise UsageError(f"{path} holds no tokens. Give a file with a row of log-probs for each response.")
     result: dict[str, Any] = {"precision": precision} | counts
     for name, value in evidence.statistics.summary().items():
         result[name] = value if evidence.has_advantages or not name.startswith(_NEED_ADVANTAGES) else math.nan
     result |= {"by_position": evidence.by_position(), "by_probability": evidence.by_probability()}
-    result["findings"] = [finding._asdict() for finding in find_causes(evidence, precision)]
+    result |= {"masks": list(left_out.masks), "placeholder_tokens": left_out.placeholders}
+    findings = [made_up(left_out.placeholders)] * bool(left_out.placeholders) + find_causes(
+        evidence, precision
+    )
+    result["findings"] = [finding._asdict() for finding in findings]
     result |= {"verdict": _verdict(result, precision), "notes": _notes(result, evidence)}
     return Diagnosis(path, result, evidence)
 

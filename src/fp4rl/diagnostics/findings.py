@@ -34,6 +34,15 @@ class Finding(NamedTuple):
     """Causes that log-probs alone cannot tell from this one."""
 
 
+def made_up(count: int) -> Finding:
+    return Finding(
+        "placeholders",
+        f"{count:,} tokens have placeholders, not log-probs: runs of exact zeros, or values such as -9999. They are "
+        "left out of the statistics. Tool output and padding need a mask. If all are zeros, the engine was not asked "
+        "for log-probs, or was greedy.",
+    )
+
+
 def _shifted(evidence: Evidence) -> Finding | None:
     shift, sums = min(
         evidence.size_when_shifted.items(), key=lambda e: e[1].mean if e[1].count[0] else math.inf

@@ -1,27 +1,50 @@
 """Files of log-probs from any trainer: a row for each response, in JSONL or parquet."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fp4rl.errors import UsageError, require, require_choice
+from fp4rl.diagnostics.placeholders import placeholders
+from fp4rl.errors import UsageError, require, require_choice, suggestion
 from fp4rl.objectives.statistics import Floats
 from fp4rl.runs.folder import ROLLOUTS
-from fp4rl.tasks.columns import lookup
+from fp4rl.tasks.cells import lookup
 from fp4rl.tasks.files import explained_read_errors, jsonl_rows, parquet_rows
 
+_RESPONSE_MASK = "sample_loss_mask"
 FIELDS = {
-    "learner_logprobs": ("trainer_logprobs", "train_logprobs", "old_log_probs", "old_per_token_logps"),
+    "learner_logprobs": (
+        "trainer_logprobs",
+        "train_logprobs",
+        "old_log_probs",
+        "old_per_token_logps",
+        "prev_logprobs",
+        "log_probs",
+    ),
     "sampler_logprobs": (
         "rollout_logprobs",
         "rollout_log_probs",
         "inference_logprobs",
         "sampling_per_token_logps",
+        "generation_logprobs",
     ),
     "advantage": ("advantages",),
-    "mask": ("response_mask", "completion_mask", "loss_mask"),
+    "mask": (
+        "response_mask",
+        "completion_mask",
+        "loss_mask",
+        "loss_masks",
+        "local_loss_mask",
+        "token_loss_mask",
+        "tool_mask",
+        "env_mask",
+        "action_mask",
+        _RESPONSE_MASK,
+    ),
     "step": ("global_step",),
     "weight_version": (),
     "token_ids": ("completion_ids", "response_ids"),
@@ -33,6 +56,7 @@ FIELDS = {
 _MOST_ABOVE_ZERO = 1e-3
 _LEAST_LOGPROB = -1e30
 _PARQUET_ROWS = 64
+_UNEQUAL = "values, but their lengths must be equal. One may include the prompt or EOS"
 
 
 class Rollout(NamedTuple):
@@ -48,17 +72,31 @@ class Rollout(NamedTuple):
     """How many syncs the sampler's weights were behind."""
     tokens: Sequence[Any] | None
     """Texts or ids."""
+    masks: tuple[str, ...] = ()
+    """The names of those that were applied."""
+    placeholders: int = 0
+
+
+@dataclass
+class LeftOut:
+    """Filled while a file is read."""
+
+    masks: dict[str, None] = field(default_factory=dict)
+    placeholders: int = 0
 
 
 def field_names(pairs: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """From OURS=THEIRS pairs to the names to look for. `learner` and `sampler` are short for the two lists."""
     names = {ours: (ours, *others) for ours, others in FIELDS.items()}
+    mapped = set[str]()
     for pair in pairs:
         ours, _, theirs = pair.partition("=")
         require(bool(theirs), "fields", pair, "have the form OURS=THEIRS, such as learner_logprobs=logp")
         ours = f"{ours}_logprobs" if ours in ("learner", "sampler") else ours
         require_choice("a name in fields", ours, FIELDS)
-        names[ours] = (theirs,)
+        # Masks add up, but replace the usual ones.
+        names[ours] = (*(names[ours] if ours == "mask" and ours in mapped else ()), theirs)
+        mapped.add(ours)
     return names
 
 
@@ -98,29 +136,58 @@ def _advantage(value: Any, mask: np.ndarray) -> float | None:
     return float(values.mean()) if len(values) else 0.0
 
 
+def _unwrapped(value: Any) -> Any:
+    """NeMo RL wraps each field in a batch of one."""
+    return value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list) else value
+
+
+def _masks(row: dict[str, Any], names: tuple[str, ...], length: int) -> dict[str, np.ndarray]:
+    """Every one that has a value for each token. verl also writes masks that include the prompt."""
+    masks = {}
+    for name, value in lookup(row, names):
+        is_of_the_response = name == _RESPONSE_MASK and not (
+            isinstance(value, list) and len(_unwrapped(value)) > 1
+        )
+        values = _numbers(
+            name, [value] if is_of_the_response and not isinstance(value, list) else _unwrapped(value)
+        )
+        masks[name] = np.broadcast_to(values > 0, length) if is_of_the_response else values > 0
+    fitting = {name: mask for name, mask in masks.items() if len(mask) == length}
+    if len(fitting) < len(masks) and not fitting.keys() - {_RESPONSE_MASK}:
+        name = next(name for name in masks if name not in fitting)
+        raise UsageError(f"learner_logprobs has {length} and {name} has {len(masks[name])} {_UNEQUAL}")
+    return fitting
+
+
 def _rollout(number: int, row: dict[str, Any], names: Mapping[str, tuple[str, ...]]) -> Rollout:
-    found = {ours: next((value for _, value in lookup(row, theirs)), None) for ours, theirs in names.items()}
+    found = {
+        ours: next((_unwrapped(v) for _, v in lookup(row, theirs)), None) for ours, theirs in names.items()
+    }
     lists = {}
     for name in ("learner_logprobs", "sampler_logprobs"):
         if found[name] is None and not any(row.get(theirs) == [] for theirs in names[name]):
             raise UsageError(
-                f"it has no {names[name][0]}. Its fields are: {', '.join(row)}. Add --fields {name}=YOURS"
+                f"it has no {names[name][0]}.{suggestion(names[name][0], row)} Its fields are: {', '.join(row)}. "
+                f"Add --fields {name}=YOURS"
             )
         lists[name] = _numbers(name, [] if found[name] is None else found[name])
-    if found["mask"] is not None:
-        lists["mask"] = _numbers("mask", found["mask"])
     if len({len(values) for values in lists.values()}) > 1:
-        lengths = " and ".join(f"{name} has {len(values)}" for name, values in lists.items())
         raise UsageError(
-            f"{lengths} values, but their lengths must be equal. One may include the prompt or EOS"
+            " and ".join(f"{name} has {len(values)}" for name, values in lists.items()) + f" {_UNEQUAL}"
         )
-    mask = lists.pop("mask", np.ones(len(lists["learner_logprobs"]))) > 0
+    masks = _masks(row, names["mask"], length := len(lists["learner_logprobs"]))
+    mask = np.all([np.ones(length, bool), *masks.values()], axis=0)
     learner, sampler = (_checked_logprobs(name, values, mask) for name, values in lists.items())
+    advantage, made_up = _advantage(found["advantage"], mask), placeholders(learner[mask], sampler[mask])
+    mask[np.flatnonzero(mask)[made_up]] = False
     step, version = (found[name] if type(found[name]) is int else None for name in ("step", "weight_version"))
     lag = None if step is None or version is None else step - 1 - version
     tokens = found["tokens"] or found["token_ids"]
     tokens = tokens if isinstance(tokens, list) and len(tokens) == len(mask) else None
-    return Rollout(number, learner, sampler, mask, _advantage(found["advantage"], mask), step, lag, tokens)
+    learner, sampler = np.where(mask, [learner, sampler], 0)
+    return Rollout(
+        number, learner, sampler, mask, advantage, step, lag, tokens, tuple(masks), int(made_up.sum())
+    )
 
 
 def rollouts_file(source: str | Path) -> Path:
@@ -132,11 +199,27 @@ def rollouts_file(source: str | Path) -> Path:
     return path / ROLLOUTS if path.is_dir() else path
 
 
-def read_rollouts(path: Path, fields: Sequence[str] = (), may_be_growing: bool = False) -> Iterator[Rollout]:
+def _refuse_pickles(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(512)
+    if (start.startswith(b"PK") and b"data.pkl" in start) or re.match(rb"\x80[\x02-\x05]", start):
+        raise UsageError(
+            f"{path} is a PyTorch file or another pickle, which could run code, so it is never opened. Load it "
+            "yourself with torch.load(path, weights_only=True), and write a line of JSON for each response: "
+            'json.dumps({"learner_logprobs": learner.tolist(), "sampler_logprobs": sampler.tolist()}). '
+            "In slime and Miles, both are in the dumps of --save-debug-train-data, not of --save-debug-rollout-data."
+        )
+
+
+def read_rollouts(
+    path: Path, fields: Sequence[str] = (), may_be_growing: bool = False, left_out: LeftOut | None = None
+) -> Iterator[Rollout]:
     """Rows count from 1. If `may_be_growing`, a last line without its end is not read."""
-    names = field_names(fields)
+    names, left_out = field_names(fields), left_out or LeftOut()
+    unfound, seen = [pair.partition("=")[2] for pair in fields], dict[str, None]()
     is_parquet = path.suffix.lower() == ".parquet"
     with explained_read_errors(path):
+        _refuse_pickles(path)
         for number, row in (
             parquet_rows(path, _PARQUET_ROWS) if is_parquet else jsonl_rows(path, False, may_be_growing)
         ):
@@ -144,5 +227,21 @@ def read_rollouts(path: Path, fields: Sequence[str] = (), may_be_growing: bool =
                 rollout = _rollout(number, row, names)
             except UsageError as error:
                 raise UsageError(f"{path}, row {number}: {error}.") from None
+            if unfound := [name for name in unfound if name not in row and not lookup(row, (name,))]:
+                seen |= dict.fromkeys(_dotted_names(row))
+            left_out.masks |= dict.fromkeys(rollout.masks)
+            left_out.placeholders += rollout.placeholders
             if rollout.mask.any():
                 yield rollout
+    if unfound and seen:
+        raise UsageError(
+            f"fields names {unfound[0]!r}, but no row of {path} has it.{suggestion(unfound[0], seen)} "
+            f"Its fields are: {', '.join(seen):.400}."
+        )
+
+
+def _dotted_names(row: dict[str, Any]) -> Iterator[str]:
+    for name, value in row.items():
+        yield from (
+            (f"{name}.{inner}" for inner in _dotted_names(value)) if isinstance(value, dict) else [name]
+        )

@@ -1,6 +1,7 @@
 """Sampling and grading answers, with pass@k and 95% intervals."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ from fp4rl.models import Tokenizer
 from fp4rl.runs import Response
 from fp4rl.sampler import Generator, Sampling, group_requests
 from fp4rl.tasks import Grade, Prompt
-from fp4rl.tasks.rewards import Attempt, grade_attempt
+from fp4rl.tasks.answers import is_reasoning
+from fp4rl.tasks.rewards import Attempt, Rewards, grade_attempts, mean_of_known
 
 Z_95 = 1.959964
 # No training step has this number, so evaluation never shares a random stream with one.
 _EVALUATION_STEP = -1
+_TOKENS_OF_A_TAG = 16
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
@@ -37,7 +40,8 @@ def mean_with_interval(
     mean = sum(values) / len(values)
     distances = [[bounds[side] - v for v, bounds in zip(values, intervals, strict=True)] for side in (0, 1)]
     below, above = (math.hypot(*side) / len(values) for side in distances)
-    return mean, [max(mean - below, 0.0), min(mean + above, 1.0)]
+    lowest, highest = min(bounds[0] for bounds in intervals), max(bounds[1] for bounds in intervals)
+    return mean, [max(mean - below, min(lowest, 0.0)), min(mean + above, max(highest, 1.0))]
 
 
 def attempts_of(
@@ -46,9 +50,16 @@ def attempts_of(
     """`responses` holds an equal group for each prompt, in order."""
     group_size = len(responses) // len(prompts)
     token_ids = [response.token_ids.tolist() for response in responses]
+    endings = tokenizer.decode([prompt.ids[-_TOKENS_OF_A_TAG:] for prompt in prompts], special_tokens=True)
     return [
-        Attempt(prompts[index // group_size].problem, text, token_ids[index], responses[index].finished)
-        for index, text in enumerate(tokenizer.decode(token_ids))
+        Attempt(
+            prompts[index // group_size].problem,
+            text,
+            token_ids[index],
+            responses[index].finished,
+            is_reasoning(endings[index // group_size]),
+        )
+        for index, text in enumerate(tokenizer.response_texts(token_ids))
     ]
 
 
@@ -78,8 +89,8 @@ class Evaluation:
         return {
             "problems": len(right),
             "samples": self.samples,
-            "accuracy": self.accuracy,
-            "accuracy_interval": wilson_interval(self.accuracy, len(right)),
+            "accuracy": (share := verdicts["correct"] / len(self.grades)),
+            "accuracy_interval": wilson_interval(share, len(right)),
             "pass_at_k": passes[self.samples],
             "pass_at_k_interval": wilson_interval(passes[self.samples], len(right)),
             "pass_at": {str(k): share for k, share in passes.items()},
@@ -104,6 +115,63 @@ class Evaluation:
             }
 
 
+def _mean_and_interval(values: Sequence[float]) -> tuple[float, list[float]]:
+    known = [value for value in values if not math.isnan(value)]
+    mean = mean_of_known(known)
+    if known and all(0 <= value <= 1 for value in known):
+        return mean, wilson_interval(mean, len(known))
+    reach = Z_95 * statistics.stdev(known) / math.sqrt(len(known)) if len(known) > 1 else math.nan
+    return mean, [mean - reach, mean + reach]
+
+
+@dataclass(frozen=True)
+class RewardedEvaluation(Evaluation):
+    """By a user's reward. Its mean stands in the accuracy's place, and a reward of 1 or more counts as correct."""
+
+    rewards: list[float]
+
+    @classmethod
+    def of(cls, attempts: list[Attempt], rewards: list[float], samples: int) -> "RewardedEvaluation":
+        grades = [Grade("correct" if reward >= 1 else "wrong", None) for reward in rewards]
+        return cls(attempts, grades, samples, rewards)
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.summary()["reward"])
+
+    def summary(self) -> dict[str, Any]:
+        starts = range(0, len(self.rewards), self.samples)
+        mean, interval = _mean_and_interval(
+            [mean_of_known(self.rewards[at : at + self.samples]) for at in starts]
+        )
+        means = {"reward": mean, "reward_interval": interval, "accuracy": mean, "accuracy_interval": interval}
+        return super().summary() | means | {"missing": 0}
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        return (row | {"reward": reward} for row, reward in zip(super().rows(), self.rewards, strict=True))
+
+
+def judged(
+    attempts: list[Attempt], samples: int, strict: bool, reward: Callable[[Sequence[Attempt]], Rewards] | None
+) -> Evaluation:
+    if reward is None:
+        return Evaluation(attempts, grade_attempts(attempts, strict), samples)
+    return RewardedEvaluation.of(attempts, reward(attempts).values, samples)
+
+
+def sampled_attempts(
+    sampler: Generator,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    samples: int,
+    seed: int,
+    progress: Callable[[int], None] | None = None,
+) -> list[Attempt]:
+    requests = group_requests([prompt.ids for prompt in prompts], samples, seed, _EVALUATION_STEP)
+    return attempts_of(prompts, sampler.generate(requests, sampling, progress), tokenizer)
+
+
 def evaluate(
     sampler: Generator,
     tokenizer: Tokenizer,
@@ -113,7 +181,8 @@ def evaluate(
     seed: int = 0,
     strict: bool = False,
     progress: Callable[[int], None] | None = None,
+    reward: Callable[[Sequence[Attempt]], Rewards] | None = None,
 ) -> Evaluation:
-    requests = group_requests([prompt.ids for prompt in prompts], samples, seed, _EVALUATION_STEP)
-    attempts = attempts_of(prompts, sampler.generate(requests, sampling, progress), tokenizer)
-    return Evaluation(attempts, [grade_attempt(attempt, strict) for attempt in attempts], samples)
+    """With `reward`, that judges in the math grader's place."""
+    attempts = sampled_attempts(sampler, tokenizer, prompts, sampling, samples, seed, progress)
+    return judged(attempts, samples, strict, reward)

@@ -7,16 +7,21 @@ from typing import Any, Literal
 import numpy as np
 
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
-from fp4rl.evaluation.accuracy import Evaluation, evaluate, mean_with_interval
+from fp4rl.evaluation.accuracy import Evaluation, judged, mean_with_interval, sampled_attempts
 from fp4rl.models import Decoder, Source, Tokenizer, load_model, prompt_room
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.settings import ModelSettings
 from fp4rl.sampler import Sampler, Sampling
-from fp4rl.tasks import Prompt, PromptSettings, load_prompts
+from fp4rl.sampler.stops import stop_texts
+from fp4rl.tasks import Prompt, PromptSettings, RewardSum, load_prompts
+from fp4rl.tasks.reward_settings import RewardSettings
+from fp4rl.tasks.rewards import GRADERS, NO_REWARD, Attempt, Rewards, reward_names
+
+_RESPONSES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(PromptSettings, ModelSettings):
+class EvalConfig(RewardSettings, PromptSettings, ModelSettings):
     """Measure accuracy on sets of problems."""
 
     recipe: str = "auto"
@@ -34,17 +39,23 @@ class EvalConfig(PromptSettings, ModelSettings):
     """Draw at most this many problems from each set, by the seed."""
     grader: Literal["math", "dapo"] = "math"
     """`dapo` is DAPO's strict rule."""
+    reward: str | tuple[str, ...] = "math"
+    """Score with these rewards, as in train. On the command line, a run's own are the default."""
     seed: int = 0
     max_batch: int = 256
     """The most responses that are decoded at once."""
 
     def __post_init__(self) -> None:
-        for part in (ModelSettings, PromptSettings):
+        for part in (ModelSettings, PromptSettings, RewardSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "samples", "max_problems", "max_batch")
         require_at_least(self, 0, "seed")
         require_setting(self, "data", len(set(self.data)) == len(self.data), "name each set once")
         require_setting(self, "samples", self.temperature > 0 or self.samples == 1, "be 1 at temperature 0")
+        require_setting(self, "reward", NO_REWARD not in reward_names(self.reward), "give a score")
+        require_setting(
+            self, "grader", self.grader == "math" or self.reward in GRADERS, "be left out beside --reward"
+        )
         self.sampling()
 
     def check_recipe(self, field: str, name: str) -> None:
@@ -66,11 +77,12 @@ class Suite:
         required("model", config.model or config.adapter)
         if not config.data:
             raise UsageError("data is not set, but this command needs it. Add --data.")
-        sets = {name: config.load(name, notify=notify) for name in config.data}
+        self.reward = reward = RewardSum(config.reward, config.reward_process, config.reward_timeout, notify)
+        sets = {name: reward.load(config, name, notify) for name in config.data}
         source = config.origin()
         self.tokenizer, room = Tokenizer.load(source.files), prompt_room(source.base, config.max_new_tokens)
         self.prompts = {
-            name: self._drawn(load_prompts(data, self.tokenizer, config, room, notify))
+            name: self._drawn(load_prompts(data, self.tokenizer, config, room, notify, reward.is_graded))
             for name, data in sets.items()
         }
         self.model = model or self._load(source)
@@ -93,19 +105,37 @@ class Suite:
         config = self.config
         sampler = Sampler(self.model, min(config.max_batch, self.responses))
         sampling = config.sampling(self.tokenizer.stop_ids)
-        settings = (sampling, config.samples, config.seed, config.grader == "dapo")
+        sampling = replace(sampling, stop_texts=stop_texts(config.stop_texts(), self.tokenizer))
         # All sets at once, so that the batch stays full while one set's last responses end.
         everything = [prompt for prompts in self.prompts.values() for prompt in prompts]
-        whole, start = evaluate(sampler, self.tokenizer, everything, *settings, progress), 0
-        for name, prompts in self.prompts.items():
-            part = slice(start, start := start + len(prompts) * config.samples)
-            yield name, Evaluation(whole.attempts[part], whole.grades[part], config.samples)
+        attempts = sampled_attempts(
+            sampler, self.tokenizer, everything, sampling, config.samples, config.seed, progress
+        )
+        is_strict, start = "dapo" in (config.grader, *self.reward.names), 0
+        try:
+            for name, prompts in self.prompts.items():
+                own = attempts[start : (start := start + len(prompts) * config.samples)]
+                yield (
+                    name,
+                    judged(
+                        own, config.samples, is_strict, self._rewards if self.reward.replaces_grader else None
+                    ),
+                )
+        finally:
+            self.reward.close()
+
+    def _rewards(self, attempts: Sequence[Attempt]) -> Rewards:
+        """In calls about as large as a training step's, for which the time limit is meant."""
+        size = self.config.samples * max(_RESPONSES_AT_ONCE // self.config.samples, 1)
+        return Rewards.joined(
+            [self.reward(attempts[at : at + size], 0, 0) for at in range(0, len(attempts), size)]
+        )
 
 
 def mean_across_sets(summaries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Each set counts the same, whatever its size."""
     means: dict[str, Any] = {}
-    for name in ("accuracy", "pass_at_k"):
+    for name in ("accuracy", "pass_at_k", *(["reward"] if "reward" in summaries[0] else [])):
         columns = ([summary[key] for summary in summaries] for key in (name, f"{name}_interval"))
         means[name], means[f"{name}_interval"] = mean_with_interval(*columns)
     return means

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp4rl.errors import UsageError, require_choice
 from fp4rl.formats.calibrated_scales import choose_calibrated
-from fp4rl.formats.elements import E4M3, pack_e2m1, round_e2m1, rounding_noise, unpack_e2m1
+from fp4rl.formats.elements import E4M3, FP32_MAX, pack_e2m1, round_e2m1, rounding_noise, unpack_e2m1
 from fp4rl.formats.outer_scale import Outer, along_rows, check_input, outer_amax
 from fp4rl.formats.scale_rules import BLOCK, SCALE_RULES, Scales
 
@@ -32,8 +32,12 @@ class NVFP4Tensor:
 
     def dequantize(self) -> Tensor:
         """FP32 [..., K]."""
-        factors = (self.scales.float() * along_rows(self.amax, self.scales)) * (1 / self.peak)
-        return times_block_scales(unpack_e2m1(self.codes), factors)
+        # Near FP32's limit the product would overflow. A power of two changes no other bit.
+        amax = along_rows(self.amax, self.scales)
+        shift = torch.where(amax > 2.0**100, 2.0**16, 1.0)
+        factors = (self.scales.float() * (amax / shift)) * (1 / self.peak)
+        values = times_block_scales(unpack_e2m1(self.codes), factors)
+        return torch.where(values.isfinite(), (values * shift).clamp_(-FP32_MAX, FP32_MAX), values)
 
 
 def times_block_scales(elements: Tensor, scales: Tensor) -> Tensor:

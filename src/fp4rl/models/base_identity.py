@@ -1,10 +1,9 @@
 """Naming the frozen model under an adapter by what its files hold."""
 
-import functools
-import hashlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+from fp4rl.models.checksums import checksums
 
 _DECIDING_FILES = ("model*.safetensors", "config.json", "hf_quant_config.json", "fp4rl_calibration.tensors")
 
@@ -17,21 +16,9 @@ class Base(NamedTuple):
     """The SHA-256 of each file that decides its outputs."""
 
 
-@functools.cache
-def _digest(path: Path, *_state: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def identify(name: str, folder: Path) -> Base:
-    def digest(path: Path) -> str:
-        state = path.stat()
-        return _digest(path.resolve(), state.st_size, state.st_mtime_ns, state.st_ctime_ns)
-
-    paths = [path for pattern in _DECIDING_FILES for path in sorted(folder.glob(pattern))]
-    with ThreadPoolExecutor(8) as pool:
-        digests = list(pool.map(digest, paths))
-    return Base(name, folder, {path.name: found for path, found in zip(paths, digests, strict=True)})
+    paths = (path for pattern in _DECIDING_FILES for path in sorted(folder.glob(pattern)))
+    return Base(name, folder, checksums(folder, paths))
 
 
 def difference(now: dict[str, str], before: dict[str, str]) -> str | None:

@@ -18,7 +18,7 @@ from fp4rl.models.finding import ADAPTER_FILE, read_config
 from fp4rl.models.lora import LoRA
 from fp4rl.models.naming import projection_names
 from fp4rl.models.nvfp4_files import NVFP4Reader, open_weights
-from fp4rl.models.parameters import read_parameter, refuse_unused_tensors, split_parameters
+from fp4rl.models.parameters import config_of_weights, read_parameter, refuse_unused_tensors, split_parameters
 from fp4rl.models.parameters import read_parameters as read_parameters  # Its released place.
 from fp4rl.models.source import Source, locate
 from fp4rl.models.stored_codes import hold_stored_codes, is_stored_in_nvfp4, layers_to_keep
@@ -90,7 +90,7 @@ def load_model(
         not (trainable and static_scales), "static_scales", static_scales, "be false for a trainable model"
     )
     source = model if isinstance(model, Source) else locate(model)
-    decoder = Decoder(read_config(source.base), recipe, device or default_device(), backend)
+    decoder = Decoder(config_of_weights(source.base), recipe, device or default_device(), backend)
     if source.adapter:
         read_adapter(source.adapter, decoder, lora)
     elif lora:
@@ -105,9 +105,8 @@ def load_model(
 
 def write_config(folder: Path, config: ModelConfig, **changes: Any) -> None:
     outdated = ("torch_dtype", "auto_map", "quantization_config")
-    write_json(
-        folder / "config.json", {k: v for k, v in config.source.items() if k not in outdated} | changes
-    )
+    kept = {key: value for key, value in config.source.items() if key not in outdated}
+    write_json(folder / "config.json", kept | config.older_spellings() | changes)
 
 
 def save_model(

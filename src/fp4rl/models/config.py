@@ -90,6 +90,17 @@ class ModelConfig:
     def family(self) -> Family:
         return FAMILIES[self.model_type]
 
+    def older_spellings(self) -> dict[str, Any]:
+        """transformers 4 reads only these, and silently takes its defaults without them."""
+        scaling = {key: value for key, value in self.rope.items() if key != "rope_theta"}
+        stated = self.source.get("rope_scaling") or self.source.get("rope_parameters") or {}
+        spellings: dict[str, Any] = {"rope_theta": self.rope["rope_theta"]}
+        if scaling["rope_type"] != "default":
+            spellings["rope_scaling"] = scaling | {key: stated[key] for key in _LLAMA3_ROPE_KEYS}
+        if self.experts and self.model_type == "qwen3_moe":
+            spellings["num_experts"] = self.experts.count
+        return spellings
+
     @classmethod
     def from_dict(cls, source: Mapping[str, Any]) -> "ModelConfig":
         kind = source.get("model_type")

@@ -92,6 +92,34 @@ def _compressed_tensors_has_inputs(stated: Mapping[str, Any]) -> bool:
     return kinds.pop()
 
 
+def _mappings(named: Any) -> list[Mapping[str, Any]]:
+    return [e if isinstance(e, Mapping) else {} for e in named.values()] if isinstance(named, Mapping) else []
+
+
+def _modelopt_has_inputs(stated: Mapping[str, Any]) -> bool:
+    field, algorithms = "the model's quant_algo", {str(stated.get("quant_algo")).upper()}
+    if algorithms == {"MIXED_PRECISION"}:
+        field = "the quant_algo of the model's quantized_layers"
+        algorithms = {
+            str(layer.get("quant_algo")).upper() for layer in _mappings(stated.get("quantized_layers"))
+        }
+    require_choice(field, " and ".join(sorted(algorithms)), ["NVFP4", "W4A16_NVFP4"])
+    groups = _mappings(stated.get("config_groups"))
+    are_weights_alone = groups and not any(group.get("input_activations") for group in groups)
+    return algorithms == {"NVFP4"} and not are_weights_alone
+
+
+def _has_fp8_cache(stated: Mapping[str, Any]) -> bool:
+    schemes = {key: stated[key] for key in ("kv_cache_scheme", "kv_cache_quant_algo") if stated.get(key)}
+    schemes = {key: scheme for key, scheme in schemes.items() if str(scheme).upper() != "NONE"}
+    for key, scheme in schemes.items():
+        is_fp8 = isinstance(scheme, Mapping) and (scheme.get("num_bits"), scheme.get("type")) == (8, "float")
+        require(
+            is_fp8 or str(scheme).upper() == "FP8", f"the model's {key}", scheme, "be FP8, or be left out"
+        )
+    return bool(schemes)
+
+
 def _stated_quantization(folder: Path) -> tuple[Dialect, bool, bool] | None:
     """The dialect, whether inputs are quantized, and whether the cache is."""
     stated = read_config(folder).source.get("quantization_config")
@@ -101,12 +129,9 @@ def _stated_quantization(folder: Path) -> tuple[Dialect, bool, bool] | None:
         return None
     if isinstance(stated.get("quantization"), Mapping):
         stated = {**stated, **stated["quantization"]}
-    method = stated.get("quant_method")
-    fp8_cache = bool(stated.get("kv_cache_scheme") or stated.get("kv_cache_quant_algo"))
-    if method == "compressed-tensors":
-        return DIALECTS[method], _compressed_tensors_has_inputs(stated), fp8_cache
-    require_choice("the model's quant_algo", stated.get("quant_algo"), ["NVFP4", "W4A16_NVFP4"])
-    return DIALECTS["modelopt"], stated["quant_algo"] == "NVFP4", fp8_cache
+    if stated.get("quant_method") == "compressed-tensors":
+        return DIALECTS["compressed-tensors"], _compressed_tensors_has_inputs(stated), _has_fp8_cache(stated)
+    return DIALECTS["modelopt"], _modelopt_has_inputs(stated), _has_fp8_cache(stated)
 
 
 class NVFP4Reader(TensorReader):

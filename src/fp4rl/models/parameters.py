@@ -1,6 +1,8 @@
 """Between a checkpoint's tensors and the decoder's fused parameters."""
 
+import warnings
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -8,8 +10,26 @@ from torch import Tensor
 from fp4rl.errors import UsageError
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.decoder import Decoder
+from fp4rl.models.finding import read_config
 from fp4rl.models.naming import pieces
+from fp4rl.models.nvfp4_files import open_weights
 from fp4rl.models.tensor_files import TensorReader
+
+
+def config_of_weights(folder: Path) -> ModelConfig:
+    """config.json, but untied if the weights hold a head of their own. transformers keeps both too."""
+    config, reader = read_config(folder), open_weights(folder)
+    if not config.tied or "lm_head.weight" not in reader.files:
+        return config
+    names, shape = ("lm_head.weight", "model.embed_tokens.weight"), (config.vocabulary, config.width)
+    if torch.equal(*(reader.read(name, shape).bfloat16() for name in names)):
+        return config
+    warnings.warn(
+        f"{folder} says tie_word_embeddings, but its lm_head.weight is unlike its embedding. Both are kept, and "
+        "the model is saved as untied",
+        stacklevel=2,
+    )
+    return ModelConfig.from_dict({**config.source, "tie_word_embeddings": False})
 
 
 def read_parameter(

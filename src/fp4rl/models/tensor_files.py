@@ -86,10 +86,14 @@ def write_tensors(
     total = flushed = 0
 
     def flush() -> None:
+        # safetensors ignores the umask, so an empty file shows which mode it would give.
+        (path := folder / f"{stem}-{len(shards)}.partial").touch()
+        mode = path.stat().st_mode
         try:
-            save_file(pending, folder / f"{stem}-{len(shards)}.partial", metadata={"format": "pt"})
+            save_file(pending, path, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write to {folder}: {error}") from error
+        path.chmod(mode)
         shards.append(list(pending))
         pending.clear()
 

@@ -14,11 +14,11 @@ from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
 from fp4rl.learner import Recording
 from fp4rl.learner.memory import FIXED_BYTES
-from fp4rl.models import Decoder, Source, load_model, locate, read_config
+from fp4rl.models import Decoder, Source, load_model, locate
 from fp4rl.models.frozen import streamed_bf16
 from fp4rl.models.lora import empty_adapters
 from fp4rl.models.nvfp4_files import NVFP4Reader, open_weights
-from fp4rl.models.parameters import read_parameter
+from fp4rl.models.parameters import config_of_weights, read_parameter
 from fp4rl.preparation.costs import costliest_projections
 from fp4rl.preparation.recording import open_recording, record
 from fp4rl.runs import Response
@@ -69,7 +69,7 @@ class InTurns:
         self.config, self.start, self._recording = config, start, recording
         self._source = locate(None, checkpoint) if checkpoint else start
         self._teacher: Recording | None = None
-        self._empty = Decoder(read_config(start.base), config.with_cache(), *config.hardware())
+        self._empty = Decoder(config_of_weights(start.base), config.with_cache(), *config.hardware())
         lora, device = config.lora(), self._empty.device
         assert lora is not None
         empty_adapters(self._empty.config, self._empty.projections(), lora, "meta")

@@ -11,7 +11,7 @@ from fp4rl.errors import UsageError
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.runs import RunFolder
 from fp4rl.train.record import FREE_TO_CHANGE
-from fp4rl.train.state.checkpoints import Progress
+from fp4rl.train.state.checkpoints import Progress, last_checkpoint
 
 
 def work_path(out: Path) -> Path:
@@ -36,7 +36,7 @@ class WorkFolder(RunFolder):
             self.require_new()
             return None
         # Without a checkpoint there is nothing to lose, and a mended command may simply start again.
-        if not (checkpoints := self.checkpoints()):
+        if not self.checkpoints():
             self._stored("preparation")
             if self._resume:
                 notify("The preparation has no checkpoint yet, so it starts again.")
@@ -48,7 +48,7 @@ class WorkFolder(RunFolder):
         before = self._stored("preparation")
         if changed := [name for name, value in self._deciding.items() if before.get(name, value) != value]:
             raise UsageError(f"resuming would alter the preparation's {', '.join(changed)}. Undo that.")
-        return checkpoints[-1]
+        return last_checkpoint(self)
 
     def _stored(self, key: str) -> dict[str, Any]:
         if not isinstance(stored := self.read_config().get(key), dict):

@@ -128,12 +128,19 @@ class RunFolder:
                     sizes[log] = file.tell()
         return sizes
 
-    def rewind_logs(self, sizes: Mapping[str, int]) -> None:
-        """Drop the rows of steps that will be run again."""
+    def rewind_logs(self, sizes: Mapping[str, int]) -> list[Path]:
+        """Drop the rows of steps that will be run again, and any half line. Returns the logs that have lost rows."""
+        short = []
         for log in _LOGS:
-            path = self.path / log
-            if path.exists() and path.stat().st_size > sizes.get(log, 0):
-                os.truncate(path, sizes.get(log, 0))
+            path, size = self.path / log, sizes.get(log, 0)
+            if size and (not path.exists() or path.stat().st_size < size):
+                short.append(path)
+                path.touch()
+                with path.open("rb") as file:
+                    size = sum(len(line) for line in file if line.endswith(b"\n"))
+            if path.exists():
+                os.truncate(path, size)
+        return short
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"

@@ -13,7 +13,7 @@ class Response:
     """The sampled ids, with the EOS that ended them. They are never re-tokenized."""
     sampler_logprobs: NDArray[np.float32]
     finished: bool = True
-    """Whether an EOS ended it, rather than the length limit."""
+    """Whether an EOS or a stop text ended it, rather than the length limit."""
     weight_version: int = 0
     routes: NDArray[np.int16] | None = None
     """The sampler's experts for every input position, prompt included: [positions, expert layers, top_k]."""

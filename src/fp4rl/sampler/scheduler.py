@@ -62,9 +62,11 @@ class Draft:
         self._columns: list[int] = []
 
     def extend(self, tokens: list[int], outputs: dict[str, NDArray[Any]], column: int) -> bool:
-        """Keeps a burst's tokens up to the first EOS, and says whether the response has ended."""
+        """Keeps a burst's tokens up to the first EOS or stop text, and says whether the response has ended."""
         if not self._stop_ids.isdisjoint(tokens):
             tokens, self.finished = tokens[: min(map(tokens.index, self._stop_ids & {*tokens})) + 1], True
+        if (stops := self.sampling.stop_texts) and (count := stops.completed_by(self.inputs[1:], tokens)):
+            tokens, self.finished = tokens[:count], True
         self.inputs += tokens
         self.generated += len(tokens)
         # Cut out only at the end, because the GPU waits for the host between bursts.

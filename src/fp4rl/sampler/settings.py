@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp4rl.errors import require_at_least, require_setting
+from fp4rl.sampler.stops import StopTexts
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
@@ -23,6 +24,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     """0 keeps every token. With either filter, log-probs are normalized over the kept set."""
+    stop_texts: StopTexts | None = None
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_new_tokens")

@@ -4,7 +4,7 @@ from fp4rl.tasks.grading import Grade, Verdict, grade, judge
 from fp4rl.tasks.loading import DataSet, load_data, load_problems
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.prompts import Prompt, PromptSettings, load_prompts
-from fp4rl.tasks.rewards import Reward, RewardError, load_reward
+from fp4rl.tasks.rewards import Reward, RewardError, RewardSum, load_reward
 
 __all__ = [
     "DataSet",
@@ -14,6 +14,7 @@ __all__ = [
     "PromptSettings",
     "Reward",
     "RewardError",
+    "RewardSum",
     "Verdict",
     "grade",
     "judge",

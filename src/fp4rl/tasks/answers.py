@@ -124,7 +124,7 @@ def extract_answer(response: str) -> str | None:
     spans = filter(None, (_final_boxes(response), _last_tags(response)))
     held = max(spans, key=lambda span: span.end, default=None)
     marks = list(_MARK.finditer(response, held.end if held else 0))
-    for mark in sorted(marks[::-1], key=lambda mark: bool(mark[1])):
+    for mark in sorted(marks, key=lambda mark: (bool(mark[1]), -mark.start())):
         answer = _after_mark(response[mark.end() : mark.end() + _LONGEST_LINE])
         if answer and (not held or not held.held or _overrides(mark, answer, held.held)):
             return answer

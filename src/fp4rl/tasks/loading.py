@@ -1,5 +1,6 @@
 """Loading a set of problems."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from fp4rl.tasks.grading import same_label
 from fp4rl.tasks.hub import hub_rows, is_hub_name
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.tables import table_rows
+from fp4rl.tasks.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,13 @@ class DataSet:
     """The row, counted from 1, where each problem first comes."""
     conflicts: list[dict[str, int]] = field(default_factory=list)
     """For each prompt that comes with different labels, each label's first row."""
+    skipped: int = 0
+    """Rows without a usable label."""
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def duplicates(self) -> int:
+        return self.rows - self.skipped - len(self.problems)
 
 
 def _rows(source: str | Path, columns: Columns) -> Iterator[Row]:
@@ -46,29 +55,43 @@ def _rows(source: str | Path, columns: Columns) -> Iterator[Row]:
         yield from readers[path.suffix.lower()](path)
 
 
-def _distinct(source: str | Path, columns: Columns, needs_labels: bool) -> DataSet:
+def _distinct(source: str | Path, columns: Columns, needs_labels: bool, has_own_reward: bool) -> DataSet:
     first: dict[object, tuple[int, Problem]] = {}
     conflicts: dict[object, dict[str, int]] = {}
-    rows = 0
+    tally = Tally(str(source), columns, needs_labels)
     for number, row in _rows(source, columns):
         try:
-            problem = columns.problem(row, needs_labels)
+            reading = columns.read(row, needs_labels)
         except UsageError as error:
-            raise UsageError(f"{source}, row {number}: {error}.") from None
-        first_row, kept = first.setdefault(problem.key, (number, problem))
+            raise type(error)(f"{source}, row {number}: {error}.") from None
+        if not tally.keeps(number, row, reading):
+            continue
+        problem = reading.problem
+        # Any column may set the task that a reward function judges.
+        rest = (
+            json.dumps(problem.columns, sort_keys=True, default=repr)
+            if has_own_reward and columns.others
+            else ""
+        )
+        first_row, kept = first.setdefault(key := (problem.key, rest), (number, problem))
         if not same_label(kept.label, problem.label):
-            conflicts.setdefault(problem.key, {kept.label: first_row}).setdefault(problem.label, number)
-        rows += 1
+            conflicts.setdefault(key, {kept.label: first_row}).setdefault(problem.label, number)
     problems, first_rows = [problem for _, problem in first.values()], [row for row, _ in first.values()]
-    return DataSet(problems, rows, first_rows, list(conflicts.values()))
+    return DataSet(problems, tally.rows, first_rows, list(conflicts.values()), tally.skipped, tally.notices())
 
 
-def load_data(source: str | Path, *, needs_labels: bool = True, columns: Columns | None = None) -> DataSet:
+def load_data(
+    source: str | Path,
+    *,
+    needs_labels: bool = True,
+    columns: Columns | None = None,
+    has_own_reward: bool = False,
+) -> DataSet:
     if isinstance(source, str) and is_arithmetic(source):
         problems = arithmetic_problems(source)
         data = DataSet(problems, len(problems), list(range(1, len(problems) + 1)))
     else:
-        data = _distinct(source, columns or Columns(), needs_labels)
+        data = _distinct(source, columns or Columns(), needs_labels, has_own_reward)
     if not data.problems:
         raise UsageError(f"data is {str(source)!r}, but it is empty. Give a file with at least one problem.")
     return data

@@ -18,6 +18,16 @@ class Problem:
     """Whether the data gave a conversation rather than plain text."""
     answer_is_last_number: bool = field(default=False, compare=False, repr=False)
     """Whether a response needs no `Answer:` or similar mark."""
+    structured_label: Any = field(default=None, compare=False, repr=False)
+    """A label that is a mapping, for reward functions. `label` then holds it as JSON."""
+    also_right: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The letter of the option whose text is the label."""
+
+    @property
+    def prefill(self) -> str | None:
+        """The opening of the assistant's turn, which a response continues."""
+        is_open = len(self.messages) > 1 and self.messages[-1]["role"] == "assistant"
+        return self.messages[-1]["content"] if is_open else None
 
     @property
     def key(self) -> tuple[tuple[str, str], ...]:

@@ -1,7 +1,7 @@
 """Problems as the model sees them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,13 +11,26 @@ from fp4rl.errors import UsageError, require, require_at_least
 from fp4rl.tasks.columns import Columns
 from fp4rl.tasks.loading import DataSet, load_data
 from fp4rl.tasks.problem import Problem
+from fp4rl.tasks.turns import with_user_text
 
 if TYPE_CHECKING:
     from fp4rl.models import Tokenizer
 
-_NAMES_A_FORMAT = re.compile(r"Answer:|\\boxed|####")
+USUAL_TURN_TOKENS = (
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|start_header_id|>",
+    "<|eot_id|>",
+    "<|start_of_role|>",
+    "[INST]",
+    "[/INST]",
+)
+"""For when no model is named."""
+
+_NAMES_A_FORMAT = re.compile(r"Answer:|\\boxed|####|<answer>")
 _HASHES_INSTRUCTION = 'Think step by step, then give the final answer after "####".'
 _BOX_INSTRUCTION = r"Think step by step, and put the final answer in \boxed{}."
+_CHARACTERS_AT_ONCE, _TOKENS_FROM_A_CUT = 1 << 18, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +39,8 @@ class PromptSettings:
     """The data's column of prompts, if it has none of the usual names. Dots reach into nested columns."""
     label_column: str | None = None
     """Likewise for labels."""
+    other_columns: bool = True
+    """Add a row's system, body, context, passage, options or choices to its prompt."""
     instruction: str | None = None
     """Text added to each prompt. By default, math prompts that name no answer format are told one."""
     last_number: bool = False
@@ -52,10 +67,17 @@ class PromptSettings:
                 options[name] = value
         return options
 
-    def load(self, source: str, needs_labels: bool = True, notify: Callable[[str], None] = print) -> DataSet:
-        data = load_data(
-            source, needs_labels=needs_labels, columns=Columns(self.prompt_column, self.label_column)
-        )
+    def load(
+        self,
+        source: str,
+        needs_labels: bool = True,
+        notify: Callable[[str], None] = print,
+        has_own_reward: bool = False,
+    ) -> DataSet:
+        columns = Columns(self.prompt_column, self.label_column, self.other_columns)
+        data = load_data(source, needs_labels=needs_labels, columns=columns, has_own_reward=has_own_reward)
+        for notice in data.notices:
+            notify(notice)
         if data.conflicts:
             notify(
                 f"{len(data.conflicts)} prompts in {source} come with different labels. Each keeps its first; "
@@ -66,20 +88,84 @@ class PromptSettings:
         return data
 
     def messages(self, problem: Problem, for_math: bool = True) -> list[dict[str, str]]:
-        """The problem's conversation with the instruction added to its last turn."""
+        """The problem's conversation with the instruction added to the user's last turn."""
         instruction = self.instruction
         if instruction is None and for_math and not problem.answer_is_last_number:
-            named = any(_NAMES_A_FORMAT.search(message["content"]) for message in problem.messages)
+            asked = problem.messages[: -1 if problem.prefill else None]
+            named = any(_NAMES_A_FORMAT.search(message["content"]) for message in asked)
             usual = _HASHES_INSTRUCTION if "####" in (problem.solution or "") else _BOX_INSTRUCTION
             instruction = "" if named else usual
-        *earlier, last = problem.messages
-        told = last | {"content": f"{last['content']}\n\n{instruction}"}
-        return [*earlier, told] if instruction else problem.messages
+        return with_user_text(problem.messages, after=instruction) if instruction else problem.messages
 
 
 class Prompt(NamedTuple):
     problem: Problem
     ids: tuple[int, ...]
+
+
+def is_templated(problem: Problem, turn_tokens: Sequence[str]) -> bool:
+    """A question about one such token is not."""
+    text = problem.messages[-1]["content"]
+    holds_turns = text.lstrip().startswith(tuple(turn_tokens)) or sum(map(text.count, turn_tokens)) > 1
+    if (
+        holds_turns
+        and [turn["role"] for turn in problem.messages] == ["system", "user"]
+        and not problem.is_chat
+    ):
+        raise UsageError(
+            f"the prompt {text!r:.60} is templated already, so its system column cannot be added. Remove one."
+        )
+    return holds_turns and len(problem.messages) == 1
+
+
+def templated_notice(count: int) -> str:
+    return (
+        f"{count:,} prompts hold a chat template's turn tokens already. They are used as they are, without the "
+        "template and without an instruction."
+    )
+
+
+def _pieces(problems: Sequence[Problem]) -> Iterator[list[Problem]]:
+    """A tokenizer's working memory is about a hundred times its text."""
+    piece, size = list[Problem](), 0
+    for problem in problems:
+        piece.append(problem)
+        if (
+            size := size + 100 + sum(len(turn["content"]) for turn in problem.messages)
+        ) > _CHARACTERS_AT_ONCE:
+            yield piece
+            piece, size = [], 0
+    yield piece
+
+
+def _least_tokens(problem: Problem, tokenizer: "Tokenizer", enough: int) -> int:
+    """Of a very long prompt, counted in slices, and no further than needed. A short one gives 0."""
+    count = 0
+    for text in (turn["content"] for turn in problem.messages if len(turn["content"]) > _CHARACTERS_AT_ONCE):
+        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+            if count > enough:
+                return count
+            count += (
+                len(tokenizer.encode([text[start : start + _CHARACTERS_AT_ONCE]])[0]) - _TOKENS_FROM_A_CUT
+            )
+    return count
+
+
+def encoded_prompts(
+    data: DataSet, tokenizer: "Tokenizer", settings: PromptSettings, limit: int, for_math: bool = True
+) -> Iterator[tuple[Prompt, int]]:
+    """Each with its length. One that is far over `limit` has no ids, and a length that it reaches at least."""
+    options, one_object_each = settings.parsed_template_options(), dict[int, int]()
+    for piece in _pieces(data.problems):
+        least = [_least_tokens(problem, tokenizer, limit) for problem in piece]
+        raw = [is_templated(problem, tokenizer.turn_tokens) for problem in piece]
+        kept = [(p, is_raw) for p, is_raw, count in zip(piece, raw, least, strict=True) if count <= limit]
+        as_they_are = iter(tokenizer.encode_prompts([p.messages for p, is_raw in kept if is_raw], False))
+        chats = [settings.messages(p, for_math) for p, is_raw in kept if not is_raw]
+        wrapped = iter(tokenizer.encode_prompts(chats, settings.chat_template, options))
+        for problem, is_raw, count in zip(piece, raw, least, strict=True):
+            ids = next(as_they_are if is_raw else wrapped) if count <= limit else ()
+            yield Prompt(problem, tuple(map(one_object_each.setdefault, ids, ids))), len(ids) or count
 
 
 def load_prompts(
@@ -92,18 +178,36 @@ def load_prompts(
 ) -> list[Prompt]:
     """Tokenize the problems. Those of more than `room` tokens are skipped and counted, never cut."""
     limit = min(room, settings.max_prompt_tokens or room)
-    conversations = [settings.messages(problem, for_math) for problem in data.problems]
-    encoded = tokenizer.encode_prompts(
-        conversations, settings.chat_template, settings.parsed_template_options()
-    )
-    prompts = [prompt for prompt in map(Prompt, data.problems, encoded) if 0 < len(prompt.ids) <= limit]
+    prompts, skipped = [], []
+    for prompt, length in encoded_prompts(data, tokenizer, settings, limit, for_math):
+        if 0 < length <= limit:
+            prompts.append(prompt)
+        else:
+            skipped.append(length)
     if not prompts:
         raise UsageError(
-            f"all {len(encoded)} prompts are too long: the shortest has {min(map(len, encoded))} tokens and the limit "
+            f"all {len(skipped)} prompts are too long: the shortest has {min(skipped)} tokens and the limit "
             f"is {limit}. Lower --max-new-tokens or raise --max-prompt-tokens."
         )
-    if len(prompts) < len(encoded):
+    if skipped:
         notify(
-            f"Skipped {len(encoded) - len(prompts)} of {len(encoded)} prompts that are too long: over {limit} tokens."
+            f"Skipped {len(skipped)} of {len(data.problems)} prompts that are too long: over {limit} tokens."
         )
+    if count := sum(is_templated(prompt.problem, tokenizer.turn_tokens) for prompt in prompts):
+        notify(templated_notice(count))
     return prompts
+
+
+def describe_prompts(
+    prompts: Sequence[Prompt], tokenizer: "Tokenizer", settings: PromptSettings
+) -> list[str]:
+    is_wrapped = settings.chat_template and tokenizer.has_chat_template
+    template = (
+        "The model's chat template is applied. A base model may never stop under one: try --no-chat-template."
+    )
+    stops = tokenizer.decode([[token] for token in tokenizer.stop_ids], special_tokens=True)
+    return [
+        f"First prompt: {tokenizer.decode([prompts[0].ids], special_tokens=True)[0]!r}",
+        *[template] * is_wrapped,
+        f"Stop ids: {list(tokenizer.stop_ids)}: {stops}",
+    ]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fp4rl.errors import UsageError
-from fp4rl.tasks.columns import Columns, lookup
+from fp4rl.tasks.cells import lookup
+from fp4rl.tasks.columns import Columns
 from fp4rl.tasks.files import MOST_ROW_BYTES, Row, checked_lines
 
 _DELIMITERS = ",;\t|"

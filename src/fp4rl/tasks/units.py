@@ -16,7 +16,9 @@ _SPELLINGS = (
     "celsius °c; fahrenheit °f; kelvin K; newton N; joule J; kilojoule kj; watt W; kilowatt kw; kwh; volt V; "
     "ohm; hertz hz; pascal pa; kpa; ev; mol mole; calorie cal; kcal; kb; mb; gb; tb; am; pm"
 )
-_MEASURES = {name: (names.split()[0],) for names in _SPELLINGS.split("; ") for name in names.split()}
+_MEASURES: dict[str, tuple[str, ...]] = {
+    name: (names.split()[0],) for names in _SPELLINGS.split("; ") for name in names.split()
+}
 _MEASURES |= {"mph": ("mile", "per", "hour")} | dict.fromkeys(
     ("kph", "kmph", "kmh"), ("kilometer", "per", "hour")
 )

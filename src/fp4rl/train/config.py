@@ -11,7 +11,8 @@ from fp4rl.objectives import LossSettings
 from fp4rl.recipes import Recipe, get_recipe
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
-from fp4rl.tasks.rewards import NO_REWARD
+from fp4rl.tasks.reward_settings import RewardSettings
+from fp4rl.tasks.rewards import NO_REWARD, reward_names
 from fp4rl.train.state.optimizer import OptimizerSettings
 
 OWN_MASTERS = "self"
@@ -40,10 +41,8 @@ class _RunSettings:
     top_k: int = 0
     """Must be 0 in training."""
     seed: int = 0
-    reward: str = "math"
-    """math, dapo (its strict grader), none, or package.module:function or file.py:function with TRL's signature."""
-    reward_timeout: float = 600.0
-    """Seconds that one step's rewards may take."""
+    reward: str | tuple[str, ...] = "math"
+    """math, dapo (its strict grader), none, package.module:function or file.py:function. Several add up."""
     teacher: str | None = None
     """A model with the same vocabulary to learn from, on the student's own responses."""
     teacher_weight: float = 1.0
@@ -90,16 +89,27 @@ class _RunSettings:
     """Under torchrun, the seconds that a rank waits for the others."""
     resume: bool = False
     """Continue the run in `out` from its last checkpoint."""
+    resume_if_exists: bool = False
+    """Resume if `out` holds a run, and start one if not: one command for a job that is requeued."""
     allow_changes: bool = False
     """With resume, accept settings that alter the run."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings, LoRASettings, ModelSettings):
+class TrainConfig(
+    OptimizerSettings, LossSettings, RewardSettings, PromptSettings, _RunSettings, LoRASettings, ModelSettings
+):
     """Train a language model with GRPO."""
 
     def __post_init__(self) -> None:
-        for part in (ModelSettings, LoRASettings, PromptSettings, LossSettings, OptimizerSettings):
+        for part in (
+            ModelSettings,
+            LoRASettings,
+            PromptSettings,
+            RewardSettings,
+            LossSettings,
+            OptimizerSettings,
+        ):
             part.__post_init__(self)
         if self.sampler_recipe:
             self.check_recipe("sampler_recipe", self.sampler_recipe)
@@ -111,11 +121,10 @@ class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings,
         require_at_least(self, 0, "layer_stats_every")
         require_at_least(self, 1, "rank_timeout")
         require_setting(self, "seed", self.seed < 2**63, "be below 2^63")
-        require_setting(self, "reward_timeout", self.reward_timeout > 0, "be above 0")
         require_at_least(self, 0, "sampler_noise")
         self._check_teacher()
         rule = "be at least 2: advantages compare responses"
-        require_setting(self, "group_size", self.group_size >= 2 - (self.reward == NO_REWARD), rule)
+        require_setting(self, "group_size", self.group_size >= 2 - (NO_REWARD in self.rewards), rule)
         rule = f"be at most prompts_per_step ({self.prompts_per_step})"
         require_setting(self, "updates_per_rollout", self.updates_per_rollout <= self.prompts_per_step, rule)
         require_setting(
@@ -136,11 +145,15 @@ class TrainConfig(OptimizerSettings, LossSettings, PromptSettings, _RunSettings,
         for field in ("teacher_weight", "teacher_kl"):
             is_default = getattr(self, field) == getattr(_RunSettings, field)
             require_setting(self, field, self.teacher or is_default, "come with --teacher")
-        if self.reward == NO_REWARD:
+        if NO_REWARD in self.rewards:
             rule = "come with --teacher and a --teacher-weight above 0, or there is nothing to learn from"
             require_setting(self, "reward", self.teacher and self.teacher_weight, rule)
             for field in ("resample_rounds", "overlong_penalty"):
                 require_setting(self, field, not getattr(self, field), "be left out without a reward")
+
+    @property
+    def rewards(self) -> tuple[str, ...]:
+        return reward_names(self.reward)
 
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The learner's and the sampler's. The cache is the sampler's, so both carry its format."""

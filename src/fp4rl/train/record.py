@@ -5,7 +5,9 @@ import dataclasses
 import hashlib
 import json
 import platform
+from collections import defaultdict
 from collections.abc import Sequence
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,18 +20,31 @@ from fp4rl.models.finding import holds_adapter
 from fp4rl.models.source import names_adapter
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
+from fp4rl.runs.moving import with_moved_paths
 from fp4rl.tasks import Problem
+from fp4rl.tasks.columns import UNMARKED_COLUMN
 from fp4rl.train.config import OWN_MASTERS, TrainConfig
 from fp4rl.train.ranks.world import rank_device
 from fp4rl.train.settings_file import typed_settings
 from fp4rl.train.state.optimizer import chosen_rate
 
-_NOT_SETTINGS = ("format_version", "recipes", "data_fingerprint", "versions", "hardware")
-_PER_INVOCATION = ("resume", "allow_changes")
+_NOT_SETTINGS: tuple[str, ...] = ("format_version", "recipes", "data_fingerprint", "versions", "hardware")
+_NOT_SETTINGS += ("column_fingerprints", "started", "folder")
+_PER_INVOCATION = ("resume", "resume_if_exists", "allow_changes")
 # The data is compared by its contents, so the file may move.
 FREE_TO_CHANGE = {
     *_PER_INVOCATION,
-    *("out", "data", "steps", "reward_timeout", "save_every", "keep_checkpoints", "save_rollouts"),
+    *(
+        "out",
+        "data",
+        "other_columns",
+        "steps",
+        "reward_timeout",
+        "reward_process",
+        "save_every",
+        "keep_checkpoints",
+        "save_rollouts",
+    ),
     *("micro_batch_tokens", "recompute", "max_batch", "cache_tokens", "device", "weights"),
     *("eval_data", "eval_every", "eval_samples", "eval_temperature"),
     *("layer_stats_every", "sinks", "rank_timeout"),
@@ -53,10 +68,15 @@ def _absolute(place: str | None) -> str | None:
     return str(Path(place).expanduser().resolve()) if place and Path(place).expanduser().exists() else place
 
 
+def _absolute_reward(name: str) -> str:
+    file, _, function = name.rpartition(":")
+    return f"{_absolute(file)}:{function}" if file.endswith(".py") else name
+
+
 def resolved(config: TrainConfig) -> TrainConfig:
     """With the automatic choices made, and with paths that hold from any folder."""
     device, backend = dataclasses.replace(config, device=rank_device(config.device)).hardware()
-    reward_file, _, function = config.reward.rpartition(":")
+    rewards = tuple(map(_absolute_reward, config.rewards))
     changes: dict[str, Any] = {
         "model": _absolute(config.model),
         "adapter": _absolute(config.adapter),
@@ -64,7 +84,8 @@ def resolved(config: TrainConfig) -> TrainConfig:
         "teacher": config.teacher if config.teacher == OWN_MASTERS else _absolute(config.teacher),
         "data": _absolute(config.data),
         "eval_data": tuple(map(_absolute, config.eval_data)),
-        "reward": f"{_absolute(reward_file)}:{function}" if reward_file.endswith(".py") else config.reward,
+        "reward": rewards[0] if len(rewards) == 1 else rewards,
+        "resume": config.resume or (config.resume_if_exists and RunFolder(config.out or "").exists()),
         "kv_cache": config.recipes()[1].kv_cache,
         "backend": backend.name,
         "device": str(device),
@@ -73,21 +94,41 @@ def resolved(config: TrainConfig) -> TrainConfig:
 
 
 def data_fingerprint(problems: Sequence[Problem]) -> str:
-    return hashlib.sha256(
-        json.dumps([(problem.key, problem.label) for problem in problems]).encode()
-    ).hexdigest()
+    """That of one JSON list of all prompts and labels, which is never held whole."""
+    digest = hashlib.sha256(b"[")
+    for index, problem in enumerate(problems):
+        digest.update((", " * bool(index) + json.dumps((problem.key, problem.label))).encode())
+    digest.update(b"]")
+    return digest.hexdigest()
+
+
+def column_fingerprints(problems: Sequence[Problem]) -> dict[str, str]:
+    digests = defaultdict[str, Any](hashlib.sha256)
+    for index, problem in enumerate(problems):
+        for name, value in problem.columns.items():
+            if value is not None:
+                digests[name].update(json.dumps([index, value], sort_keys=True, default=repr).encode())
+    return {name: digest.hexdigest()[:16] for name, digest in digests.items()}
 
 
 def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, Any]:
     settings = {
         name: value for name, value in dataclasses.asdict(config).items() if name not in _PER_INVOCATION
     }
+    has_own_reward = any(":" in name for name in config.rewards)
     names = filter(None, (config.recipe, config.sampler_recipe))
     return settings | {
         # Without the card's number, so that each rank of a resumed run takes its own.
         "device": "cuda" if config.device == "cuda:0" else config.device,
         "recipes": {name: dataclasses.asdict(get_recipe(name)) for name in names},
         "data_fingerprint": data_fingerprint(problems),
+        # A user's reward may read any column. The graders read one more.
+        "column_fingerprints": {
+            name: found
+            for name, found in column_fingerprints(problems).items()
+            if has_own_reward or name == UNMARKED_COLUMN
+        },
+        "folder": config.out and str(Path(config.out).expanduser().resolve()),
         "versions": versions(),
         "hardware": hardware_name(torch.device(config.device)),
     }
@@ -95,14 +136,23 @@ def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, An
 
 def stored_settings(run: RunFolder) -> dict[str, Any]:
     """A run's settings as arguments for TrainConfig. Its own recipes become known by their names."""
-    record = run.read_config()
+    record = with_moved_paths(run.read_config(), run.path)
     recipes = record.get("recipes")
     require(isinstance(recipes, dict), f"recipes in {run.path / 'config.json'}", recipes, "be a mapping")
     for name, recipe in record["recipes"].items():
         if name not in recipe_names():
             register_recipe(recipe)
     settings = {name: value for name, value in record.items() if name not in _NOT_SETTINGS}
+    # Runs from before this setting read the prompt and the label alone.
+    settings.setdefault("other_columns", False)
     return typed_settings(TrainConfig, settings, str(run.path / "config.json")) | {"out": str(run.path)}
+
+
+def start_time(run: RunFolder) -> datetime:
+    """An older record does not hold it, but was written at the start."""
+    with contextlib.suppress(TypeError, ValueError):
+        return datetime.fromisoformat(run.read_config().get("started", ""))
+    return datetime.fromtimestamp((run.path / "config.json").stat().st_mtime)
 
 
 def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]) -> None:
@@ -130,6 +180,12 @@ def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]
         )
     if record["data_fingerprint"] != stored.get("data_fingerprint"):
         changes.append(f"data ({config.data}) holds other problems than before")
+    elif isinstance(columns := stored.get("column_fingerprints"), dict) and config.rewards == before.rewards:
+        now = record["column_fingerprints"]
+        if altered := sorted(name for name in {*columns, *now} if columns.get(name) != now.get(name)):
+            changes.append(
+                f"data ({config.data}) differs in the columns {', '.join(altered)}, which the reward gets"
+            )
     for name, recipe in stored.get("recipes", {}).items():
         if name in record["recipes"] and get_recipe(recipe) != get_recipe(name):
             changes.append(f"recipe {name!r} is defined differently")

@@ -92,7 +92,10 @@ def typed_settings(kind: type, values: Mapping[str, Any], source: str) -> dict[s
         try:
             if name in _RECIPE_FIELDS and isinstance(value, Mapping):
                 value = register_recipe(value).name
-            settings[name] = _converted(name, value, hints[name])
+            hint = hints[name]
+            if hint == str | tuple[str, ...]:
+                hint = tuple[str, ...] if isinstance(value, list | tuple) else str
+            settings[name] = _converted(name, value, hint)
         except UsageError as error:
             raise UsageError(f"in {source}, {error}") from None
     return settings

@@ -14,7 +14,7 @@ from fp4rl.train import TrainConfig, WarmStartConfig
 from fp4rl.train.settings_file import read_yaml, typed_settings
 
 _KEYS = ("out", "seeds", "warmstart", "prepare", "base", "arms", "quantize_after")
-_SET_BY_THE_STUDY = ("out", "seed", "resume", "allow_changes", "model", "adapter")
+_SET_BY_THE_STUDY = ("out", "seed", "resume", "resume_if_exists", "allow_changes", "model", "adapter")
 _PREPARED_LIKE_THE_ARM = ("model", "data", "max_new_tokens", "kv_cache", "weights", "backend", "device")
 
 

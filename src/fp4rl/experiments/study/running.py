@@ -51,7 +51,11 @@ def weights_hash(model: str) -> str:
 
 def _settings(config: TrainConfig | PrepareConfig) -> dict[str, Any]:
     """What decides an arm's result, apart from the seed, the start and the data. Defaults are left out."""
-    left_out = (FREE_TO_CHANGE - {"steps", "eval_samples", "eval_temperature"}) | {"model", "seed", "backend"}
+    left_out = (FREE_TO_CHANGE - {"steps", "eval_samples", "eval_temperature", "other_columns"}) | {
+        "model",
+        "seed",
+        "backend",
+    }
     # A preparation's seed is a setting like any other.
     left_out -= {"seed"} if isinstance(config, PrepareConfig) else set()
     settings = dataclasses.asdict(config).items()

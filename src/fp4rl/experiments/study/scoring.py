@@ -79,7 +79,7 @@ def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_afte
     """`right` has, for each accuracy and each set, every problem's share of right answers."""
     shared = [field.name for field in dataclasses.fields(PromptSettings)]
     base = EvalConfig(
-        **{name: getattr(config, name) for name in (*shared, "model", "max_new_tokens", "max_batch")},
+        **{name: getattr(config, name) for name in (*shared, "model", "max_new_tokens", "max_batch", "stop")},
         data=config.eval_data or (required("data", config.data),),
         max_problems=None if config.eval_data else _MOST_RECALLED_PROBLEMS,
         samples=config.eval_samples,

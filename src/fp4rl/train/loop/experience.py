@@ -14,11 +14,12 @@ from fp4rl.models import Tokenizer
 from fp4rl.objectives import group_advantages, overlong_penalty
 from fp4rl.runs import Response
 from fp4rl.tasks import Prompt, Reward, RewardError
-from fp4rl.tasks.rewards import Attempt, Rewards
+from fp4rl.tasks.reward_process import out_of_time
+from fp4rl.tasks.rewards import Attempt, Rewards, mean_of_known
 from fp4rl.train.loop.batch import Sample
 from fp4rl.train.loop.clock import Clock
 from fp4rl.train.loop.engine import Engine
-from fp4rl.train.loop.interrupts import OutOfTime, time_limit
+from fp4rl.train.loop.interrupts import Abandoned, OutOfTime, time_limit
 
 
 class DataOrder:
@@ -45,11 +46,6 @@ def _has_signal(group: Sequence[Sample]) -> bool:
     return any(sample.advantage for sample in group)
 
 
-def _mean(values: Sequence[float]) -> float:
-    known = [value for value in values if not math.isnan(value)]
-    return sum(known) / len(known) if known else math.nan
-
-
 class Collector:
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer, prompts: Sequence[Prompt], reward: Reward
@@ -57,6 +53,8 @@ class Collector:
         self.engine, self.config = engine, engine.config
         self.tokenizer, self.prompts, self.reward = tokenizer, prompts, reward
         self.order = DataOrder(len(prompts), self.config.seed)
+        self.stop_requests: Sequence[int] = ()
+        """Once this holds anything, slow rewards are abandoned."""
 
     def collect(self, step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
         """The samples to learn from, and metrics over everything that was sampled."""
@@ -70,7 +68,7 @@ class Collector:
                 responses = self.engine.rollout([prompt.ids for prompt in prompts], step, seen)
             with clock.phase("reward"):
                 attempts = attempts_of(prompts, responses, self.tokenizer)
-                rewards = self._rewards(attempts, step)
+                rewards = self.rewards(attempts, step)
                 groups += self._groups(responses, attempts, rewards)
                 logged.append(rewards.metrics)
             if sum(map(_has_signal, groups)) >= config.prompts_per_step:
@@ -80,36 +78,40 @@ class Collector:
         kept = (informative if config.resample_rounds and informative else groups)[: config.prompts_per_step]
         everything = list(itertools.chain(*groups))
         metrics = {
-            "reward": _mean([sample.reward for sample in everything]),
-            "response_length": _mean([len(sample.response) for sample in everything]),
-            "truncated_share": _mean([not sample.response.finished for sample in everything]),
+            "reward": mean_of_known([sample.reward for sample in everything]),
+            "response_length": mean_of_known([len(sample.response) for sample in everything]),
+            "truncated_share": mean_of_known([not sample.response.finished for sample in everything]),
             "groups_sampled": len(groups),
             "groups_with_signal": len(informative),
         }
         metrics |= {
-            name: _mean([row.get(name, math.nan) for row in logged]) for row in logged for name in row
+            name: mean_of_known([row.get(name, math.nan) for row in logged]) for row in logged for name in row
         }
         return list(itertools.chain(*kept)), metrics
 
-    def _rewards(self, attempts: Sequence[Attempt], step: int) -> Rewards:
+    def rewards(self, attempts: Sequence[Attempt], step: int) -> Rewards:
         """Each rank rewards the groups that it sampled."""
         world = self.engine.world
-        if not world.is_distributed:
-            return self._timed_rewards(attempts, step)
         share = world.share(len(attempts), self.config.group_size)
         own = attempts[share.start : share.stop]
-        parts = world.each(lambda: vars(self._timed_rewards(own, step)) if own else None, RewardError)
-        return Rewards.joined([Rewards(**part) for part in parts if part])
+        parts = world.each(lambda: self._timed_rewards(own, step) if own else {}, RewardError)
+        if None in parts:
+            raise Abandoned
+        return (
+            Rewards.joined([Rewards(**part) for part in parts if part])
+            if len(parts) > 1
+            else Rewards(**parts[0])
+        )
 
-    def _timed_rewards(self, attempts: Sequence[Attempt], step: int) -> Rewards:
+    def _timed_rewards(self, attempts: Sequence[Attempt], step: int) -> dict[str, Any] | None:
+        """None if they were abandoned."""
         try:
-            with time_limit(self.config.reward_timeout):
-                return self.reward(attempts, step - 1, self.config.steps)
+            with time_limit(self.config.reward_timeout, self.stop_requests):
+                return vars(self.reward(attempts, step - 1, self.config.steps))
         except OutOfTime:
-            raise RewardError(
-                f"the reward function {self.config.reward} did not return within {self.config.reward_timeout:g} "
-                "seconds. Fix what it waits for, or raise --reward-timeout."
-            ) from None
+            raise out_of_time(", ".join(self.config.rewards), self.config.reward_timeout) from None
+        except Abandoned:
+            return None
 
     def _groups(
         self, responses: Sequence[Response], attempts: Sequence[Attempt], rewards: Rewards

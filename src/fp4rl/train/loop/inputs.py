@@ -1,6 +1,8 @@
 """Everything that a run reads before its weights, checked."""
 
+import dataclasses
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 
 from fp4rl.errors import UsageError, require_setting, required
@@ -11,29 +13,42 @@ from fp4rl.models.finding import holds_adapter
 from fp4rl.models.source import names_adapter
 from fp4rl.runs import RunFolder
 from fp4rl.runs.sinks import require_installed
-from fp4rl.tasks import load_prompts, load_reward
-from fp4rl.tasks.rewards import GRADERS
+from fp4rl.tasks import RewardSum, load_prompts
+from fp4rl.tasks.prompts import describe_prompts
+from fp4rl.tasks.set_names import set_names
 from fp4rl.train.config import OWN_MASTERS, TrainConfig
 from fp4rl.train.loop.teacher import find_teacher
-from fp4rl.train.record import require_same_run, run_record
-from fp4rl.train.state.checkpoints import Progress, read_progress
+from fp4rl.train.record import require_same_run, run_record, start_time
+from fp4rl.train.state.checkpoints import Progress, last_checkpoint, read_progress
 
 
 class Inputs:
     def __init__(self, config: TrainConfig, notify: Callable[[str], None], weights: bool = True) -> None:
         """Without `weights`, a hub model's are not downloaded."""
         require_installed(config.sinks)
-        self.reward, is_math = load_reward(config.reward), config.reward in GRADERS
-        data = config.load(required("data", config.data), is_math, notify)
-        eval_data = {name: config.load(name, notify=notify) for name in config.eval_data}
-        self.record, self.duplicates = run_record(config, data.problems), data.rows - len(data.problems)
-        self.checkpoint = self._checkpoint_to_resume(config, notify) if config.resume else None
+        run = RunFolder(required("out", config.out)) if config.resume else None
+        if run and not run.exists():
+            raise UsageError(f"resume is true, but {run.path} holds no run. Remove --resume to start one.")
+        if run and "other_columns" not in run.read_config():
+            config = dataclasses.replace(config, other_columns=False)
+        self.reward = reward = RewardSum(config.reward, config.reward_process, config.reward_timeout, notify)
+        data = reward.load(config, required("data", config.data), notify)
+        # Without a reward, evaluation is the math grader's.
+        judge = reward if reward.replaces_grader else RewardSum("math")
+        eval_data = {
+            short: judge.load(config, name, notify) for name, short in set_names(config.eval_data).items()
+        }
+        self.record, self.duplicates = run_record(config, data.problems), data.duplicates
+        self.checkpoint = self._checkpoint_to_resume(run, config, notify) if run else None
         self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
         rule = f"be at least {self.progress.step}, the step of the run's last checkpoint"
         require_setting(config, "steps", config.steps >= self.progress.step, rule)
 
         self.origin = self._origin(config, weights)
         self.source, self.tokenizer = self.origin.files, Tokenizer.load(self.origin.files)
+        # A template may write the date into each prompt, and prompts seed the random streams.
+        self.tokenizer.now = start_time(run) if run else datetime.now()
+        self.record["started"], self._settings = self.tokenizer.now.isoformat(), config
         self.has_adapters = bool(config.lora_rank or self.origin.adapter)
         if self.has_adapters:
             require_setting(config, "sampler_noise", not config.sampler_noise, "be 0 with adapters")
@@ -46,9 +61,10 @@ class Inputs:
         if config.teacher and config.teacher != OWN_MASTERS:
             self.teacher = find_teacher(config.teacher, self.tokenizer, weights)
             room = min(room, prompt_room(self.teacher.base, config.max_new_tokens))
-        self.prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=is_math)
+        self.prompts = load_prompts(data, self.tokenizer, config, room, notify, reward.is_graded)
         self.eval_prompts = {
-            name: load_prompts(sets, self.tokenizer, config, room, notify) for name, sets in eval_data.items()
+            name: load_prompts(sets, self.tokenizer, config, room, notify, judge.is_graded)
+            for name, sets in eval_data.items()
         }
 
     def _origin(self, config: TrainConfig, weights: bool) -> Source:
@@ -74,20 +90,18 @@ class Inputs:
                 "gains may not carry over to another recipe."
             )
 
-    def _checkpoint_to_resume(self, config: TrainConfig, notify: Callable[[str], None]) -> Path | None:
-        folder = RunFolder(required("out", config.out))
-        if not folder.exists():
-            raise UsageError(f"resume is true, but {folder.path} holds no run. Remove --resume to start one.")
+    def _checkpoint_to_resume(
+        self, folder: RunFolder, config: TrainConfig, notify: Callable[[str], None]
+    ) -> Path | None:
         require_same_run(folder, config, self.record)
-        checkpoints = folder.checkpoints()
-        if not checkpoints:
+        if (checkpoint := last_checkpoint(folder)) is None:
             notify("The run has no checkpoint yet, so it starts again from step 1.")
-        return checkpoints[-1] if checkpoints else None
+        return checkpoint
 
     def describe(self) -> list[str]:
         dropped = f" ({self.duplicates:,} duplicates dropped)" if self.duplicates else ""
         return [
             f"Data: {len(self.prompts):,} prompts{dropped}",
-            f"First prompt: {self.tokenizer.decode([self.prompts[0].ids], special_tokens=True)[0]!r}",
+            *describe_prompts(self.prompts, self.tokenizer, self._settings),
             *([f"Resuming after step {self.progress.step}"] if self.progress.step else []),
         ]

@@ -3,8 +3,11 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
+
+_GRACE_SECONDS = 0.5
 
 
 def _on_main_thread() -> bool:
@@ -23,7 +26,7 @@ def _handling(handler: Callable[[int, FrameType | None], None], *signals: signal
 
 @contextlib.contextmanager
 def deferred_stop() -> Iterator[list[int]]:
-    """Yields a list that Ctrl-C and SIGTERM append to. A second Ctrl-C stops at once."""
+    """Yields a list that Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 append to. A second Ctrl-C stops at once."""
     received: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
@@ -31,7 +34,11 @@ def deferred_stop() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    with _handling(note, signal.SIGINT, signal.SIGTERM):
+    # Under nohup, or in a program with handlers of its own, these two stay as they are.
+    unclaimed = [
+        number for number in (signal.SIGHUP, signal.SIGUSR1) if signal.getsignal(number) == signal.SIG_DFL
+    ]
+    with _handling(note, signal.SIGINT, signal.SIGTERM, *unclaimed):
         yield received
 
 
@@ -39,24 +46,37 @@ class OutOfTime(BaseException):
     """Not an Exception, so that a user's `except Exception` cannot swallow it."""
 
 
+class Abandoned(BaseException):
+    """The run was asked to stop, and does not wait for this call."""
+
+
 @contextlib.contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Raises OutOfTime. Uses SIGUSR2, because reward functions often use SIGALRM themselves."""
+def time_limit(seconds: float, stop_requests: Sequence[int] = ()) -> Iterator[None]:
+    """Raises OutOfTime, or Abandoned soon after a stop is requested.
+
+    Uses SIGUSR2, because reward functions often use SIGALRM themselves.
+    """
     if not _on_main_thread():
         yield
         return
+    done, main, deadline = threading.Event(), threading.get_ident(), time.monotonic() + seconds
+
+    def watch() -> None:
+        while not stop_requests and (left := deadline - time.monotonic()) > 0:
+            if done.wait(min(left, _GRACE_SECONDS)):
+                return
+        if not done.wait(_GRACE_SECONDS if stop_requests else 0):
+            signal.pthread_kill(main, signal.SIGUSR2)
 
     def expire(number: int, frame: FrameType | None) -> None:
-        raise OutOfTime
+        if not done.is_set():
+            raise Abandoned if stop_requests else OutOfTime
 
-    timer = threading.Timer(
-        min(seconds, threading.TIMEOUT_MAX), signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2)
-    )
-    timer.daemon = True
+    watcher = threading.Thread(target=watch, daemon=True)
     with _handling(expire, signal.SIGUSR2):
-        timer.start()
+        watcher.start()
         try:
             yield
         finally:
-            timer.cancel()
-            timer.join()
+            done.set()
+            watcher.join()

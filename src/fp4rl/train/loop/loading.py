@@ -1,8 +1,11 @@
 """From a run's checked inputs to its engine."""
 
+import dataclasses
+
 from fp4rl.models import Decoder, load_model
 from fp4rl.models.adapter_files import read_adapter
 from fp4rl.models.frozen import bare_base
+from fp4rl.sampler.stops import stop_texts
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.loop.engine import Engine
 from fp4rl.train.loop.inputs import Inputs
@@ -46,4 +49,8 @@ def load_engine(config: TrainConfig, inputs: Inputs, world: World) -> Engine:
     if config.kl_weight and inputs.has_adapters:
         reference = _start_over_the_same_base(config, masters.model)
     teacher = teacher_of(config, inputs.teacher, masters)
-    return Engine(masters, config, inputs.tokenizer.stop_ids, world, reference, teacher)
+    engine = Engine(masters, config, inputs.tokenizer.stop_ids, world, reference, teacher)
+    engine.sampling = dataclasses.replace(
+        engine.sampling, stop_texts=stop_texts(config.stop_texts(), inputs.tokenizer)
+    )
+    return engine

@@ -18,6 +18,7 @@ from fp4rl.runs.atomic import remove_folder
 from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS
 from fp4rl.runs.sinks import open_sinks
 from fp4rl.tasks import RewardError
+from fp4rl.tasks.rewards import Attempt, Rewards
 from fp4rl.train.config import OWN_MASTERS, TrainConfig
 from fp4rl.train.loop import banner
 from fp4rl.train.loop.batch import Sample
@@ -26,7 +27,7 @@ from fp4rl.train.loop.damage import describe_damage, kl_from_bf16
 from fp4rl.train.loop.engine import Update, seeded
 from fp4rl.train.loop.experience import Collector
 from fp4rl.train.loop.inputs import Inputs
-from fp4rl.train.loop.interrupts import deferred_stop
+from fp4rl.train.loop.interrupts import Abandoned, deferred_stop
 from fp4rl.train.loop.loading import load_engine
 from fp4rl.train.loop.room import require_room
 from fp4rl.train.ranks.world import World
@@ -99,19 +100,23 @@ class Trainer:
                 f"another process has advanced {self.folder.path} meanwhile. Start this one again."
             )
         self.folder.write_config(self.inputs.record)
-        self.folder.rewind_logs(self.progress.log_bytes)
+        for log in self.folder.rewind_logs(self.progress.log_bytes):
+            self.notify(
+                f"{log} is shorter than when the checkpoint was saved. Its missing rows stay missing."
+            )
         if self.inputs.checkpoint and self.progress.step < self.config.steps:
             # It is about to be outdated, and the last checkpoint holds the same weights.
             remove_folder(self.result)
 
     def run(self, save_result: bool = True) -> Iterator[dict[str, Any]]:
-        """Yields each step's metrics. Ctrl-C or SIGTERM finishes the step, saves, and sets `stop_signal`.
+        """Yields each step's metrics. Ctrl-C, SIGTERM, SIGHUP or SIGUSR1 saves, and sets `stop_signal`.
 
         Without `save_result`, a run that reaches its end leaves its last weights in memory alone.
         """
         with contextlib.ExitStack() as stack:
             stack.callback(self.folder.unlock)
-            received = stack.enter_context(deferred_stop())
+            stack.callback(self.inputs.reward.close)
+            received = self.collector.stop_requests = stack.enter_context(deferred_stop())
             # No rank may still be checking that the folder is new.
             self.world.wait()
             self.world.each(self._claim_folder)
@@ -141,12 +146,16 @@ class Trainer:
         while self.progress.step < config.steps and not self.world.any(bool(stop_requests)):
             try:
                 row = self._step(self.progress.step + 1)
+            except Abandoned:
+                return
             except RewardError as error:
                 self._save()
                 raise RewardError(
                     f"{error} Then add --resume to continue after step {self.progress.step}."
                 ) from error
-            if config.save_every and self.progress.step % config.save_every == 0:
+            # Before the caller prints, because after a SIGHUP that can fail.
+            is_stopping = bool(stop_requests) and not self.world.is_distributed
+            if is_stopping or (config.save_every and self.progress.step % config.save_every == 0):
                 self._save()
             yield row
             if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
@@ -164,7 +173,7 @@ class Trainer:
             self.world.wait()
 
     def _step(self, step: int) -> dict[str, Any]:
-        config, before = self.config, self._evaluate("start_accuracy") if step == 1 else {}
+        config, before = self.config, self._evaluate("start_", 1) if step == 1 else {}
         samples, update, metrics = self.engine.step(step, self._collect)
         self._explain(step, update, metrics)
         skipped = self.progress.skipped_steps + (not update.was_finite)
@@ -172,10 +181,17 @@ class Trainer:
         for kind, message in self._drift.observe(row).items():
             row.setdefault("warnings", []).append(kind)
             self.notify(f"Warning at step {step}: {message}")
+        interruption = None
         if step == config.steps or (config.eval_every and step % config.eval_every == 0):
-            row |= self._evaluate("accuracy")
+            try:
+                row |= self._evaluate("", step + 1)
+            except (RewardError, Abandoned) as error:
+                # The weights have moved, so the step must be counted before they are saved.
+                interruption = error
         self._log(step, row, samples, update)
         self.progress = Progress(step, self.collector.order.position, skipped_steps=skipped)
+        if interruption:
+            raise interruption
         return row
 
     def _collect(self, step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
@@ -227,14 +243,24 @@ class Trainer:
                 "A loss near zero is normal: advantages add up to zero in each group. Watch grad_norm instead."
             )
 
-    def _evaluate(self, label: str) -> dict[str, float]:
+    def _evaluate(self, prefix: str, step: int) -> dict[str, float]:
         config = self.config
         sampling = dataclasses.replace(self.engine.sampling, temperature=config.eval_temperature)
         settings = (sampling, config.eval_samples, config.seed, config.reward == "dapo")
-        return {
-            f"{label}/{name}": evaluate(self.engine.generator, self.tokenizer, prompts, *settings).accuracy
-            for name, prompts in self.inputs.eval_prompts.items()
-        }
+        size = config.eval_samples * max(
+            config.prompts_per_step * config.group_size // config.eval_samples, 1
+        )
+
+        def rewards(attempts: Sequence[Attempt]) -> Rewards:
+            """A step's worth at a time, for which the time limit is meant."""
+            starts = range(0, len(attempts), size)
+            return Rewards.joined([self.collector.rewards(attempts[at : at + size], step) for at in starts])
+
+        own, means = rewards if self.inputs.reward.replaces_grader else None, dict[str, float]()
+        for name, prompts in self.inputs.eval_prompts.items():
+            mean = evaluate(self.engine.generator, self.tokenizer, prompts, *settings, reward=own).accuracy
+            means |= {f"{prefix}{kind}/{name}": mean for kind in ("accuracy", "reward")[: 1 + bool(own)]}
+        return means
 
 
 def _rollout_rows(step: int, samples: Sequence[Sample], update: Update) -> Iterator[dict[str, Any]]:

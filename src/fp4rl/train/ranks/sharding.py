@@ -15,11 +15,11 @@ from fp4rl.formats.elements import E4M3
 from fp4rl.formats.outer_scale import outer_amax
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.learner.memory import missing_gradient_bytes
-from fp4rl.models import Decoder, read_config
+from fp4rl.models import Decoder
 from fp4rl.models.calibration_file import read_calibration
 from fp4rl.models.decoder import WeightStorage
 from fp4rl.models.nvfp4_files import open_weights
-from fp4rl.models.parameters import read_parameters, refuse_unused_tensors
+from fp4rl.models.parameters import config_of_weights, read_parameters, refuse_unused_tensors
 from fp4rl.nn import QuantizedLayer
 from fp4rl.nn.store import WeightStore
 from fp4rl.nn.vocabulary import LOGITS_BYTES
@@ -243,7 +243,7 @@ def load_sharded(
     folder: Path, recipes: Sequence[Recipe], backend: Backend, world: World, storage: WeightStorage
 ) -> ShardedWeights:
     """`recipes` are the learner's and the sampler's. Tensors are read one at a time."""
-    config, reader = read_config(folder), open_weights(folder)
+    config, reader = config_of_weights(folder), open_weights(folder)
     models = [Decoder(config, recipe, world.device, backend) for recipe in dict.fromkeys(recipes)]
     refuse_unused_tensors(reader, models[0])
     for model in models:

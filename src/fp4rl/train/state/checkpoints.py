@@ -1,10 +1,12 @@
 """A checkpoint: a Hugging Face model folder or an adapter's, plus Adam's moments and the run's position."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch import Tensor
 from fp4rl.errors import UsageError
 from fp4rl.models import Tokenizer, save_model
 from fp4rl.models.adapter_files import read_like
+from fp4rl.models.checksums import checksums
 from fp4rl.models.parameters import read_parameters, split_parameters
 from fp4rl.models.tensor_files import TensorReader, read_json, write_json, write_tensors
 from fp4rl.objectives.triage import GateCalibration
@@ -81,10 +84,48 @@ def save_checkpoint(run: RunFolder, progress: Progress, engine: State, tokenizer
         if engine.calibration.updates:
             state = {"depths": engine.calibration.depths, "updates": torch.tensor(engine.calibration.updates)}
             write_tensors(folder, state.items(), stem="gate")
+        record = dataclasses.asdict(progress) | {"sha256": checksums(folder, sorted(folder.rglob("*")))}
         write_json(
-            folder / "progress.json", {"format_version": FORMAT_VERSION, **dataclasses.asdict(progress)}
+            folder / "progress.json",
+            {"format_version": FORMAT_VERSION, **record, "own_sha256": _own_sum(record)},
         )
     run.prune_checkpoints(engine.config.keep_checkpoints)
+
+
+def _own_sum(record: dict[str, Any]) -> str:
+    names = [*(entry.name for entry in dataclasses.fields(Progress)), "sha256"]
+    return hashlib.sha256(
+        json.dumps([record.get(name) for name in names], sort_keys=True).encode()
+    ).hexdigest()
+
+
+def _damaged_file(checkpoint: Path) -> Path | None:
+    """An older checkpoint has no checksums, and passes."""
+    path = checkpoint / "progress.json"
+    try:
+        stored = read_json(path)
+    except UsageError:
+        return path
+    require_known_version(path, stored)
+    if not {"sha256", "own_sha256"} & stored.keys():
+        return None
+    if stored.get("own_sha256") != _own_sum(stored):
+        return path
+    found = checksums(checkpoint, checkpoint.rglob("*"))
+    return next(
+        (checkpoint / name for name, digest in stored["sha256"].items() if found.get(name) != digest), None
+    )
+
+
+def last_checkpoint(run: RunFolder) -> Path | None:
+    """Refuses one that is damaged, and names the last that is whole."""
+    checkpoints = run.checkpoints()
+    if not checkpoints or not (damaged := _damaged_file(checkpoints[-1])):
+        return checkpoints[-1] if checkpoints else None
+    whole = next((path for path in checkpoints[-2::-1] if not _damaged_file(path)), None)
+    later = " and ".join(map(str, checkpoints[checkpoints.index(whole) + 1 if whole else 0 :]))
+    then = f"resume from {whole}, which is whole" if whole else "start again: no earlier checkpoint is whole"
+    raise UsageError(f"{damaged} is missing or damaged. Restore it, or delete {later} to {then}.")
 
 
 def read_progress(checkpoint: Path) -> Progress:

@@ -1,0 +1,196 @@
+"""Calling a user's function, with TRL's signature or verl's, and checking what it returns."""
+
+import asyncio
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import math
+import numbers
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from fp4rl.errors import UsageError, suggestion
+from fp4rl.tasks.attempts import Attempt, RewardError, Rewards
+from fp4rl.tasks.problem import Problem
+
+_GIVEN = ("prompts", "completions", "completion_ids", "label", "trainer_state", "log_metric", "log_extra")
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+def _failure(error: BaseException) -> str:
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")
+    ]
+    is_theirs = frames and frames[-1].filename != __file__
+    where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if is_theirs else ""
+    return f"{type(error).__name__}{where}: {error}"
+
+
+def _as_json(value: Any) -> Any:
+    """What JSON cannot hold becomes text."""
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, int) and value.bit_length() > 4096:
+        return hex(value)
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _label(problem: Problem) -> Any:
+    return problem.label if problem.structured_label is None else problem.structured_label
+
+
+async def _gathered(results: list[Any]) -> list[Any]:
+    return list(await asyncio.gather(*results))
+
+
+class FunctionReward:
+    def __init__(
+        self, function: Callable[..., Any], name: str, run: Callable[[Any], Any] = asyncio.run
+    ) -> None:
+        """`run` runs a coroutine."""
+        self.function, self.name, self._run = function, name, run
+        try:
+            self._parameters = inspect.signature(function).parameters
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"reward is {name!r}, but its signature cannot be read. Wrap it in a function."
+            ) from None
+        self._is_verls = "solution_str" in self._parameters
+        given = _VERL if self._is_verls else _GIVEN
+        needed = [
+            p
+            for p in self._parameters.values()
+            if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        self.columns = [p.name for p in needed if p.name not in given]
+        """Those that the data must have."""
+        unfillable = [p.name for p in needed if p.kind is p.POSITIONAL_ONLY] + self.columns * self._is_verls
+        if unfillable:
+            raise UsageError(
+                f"reward is {name!r}, but its parameter {unfillable[0]} cannot be filled. It is called with the "
+                f"keywords {', '.join(given)}."
+            )
+
+    def __call__(self, attempts: Sequence[Attempt], step: int, steps: int) -> Rewards:
+        logged: dict[str, list[float]] = defaultdict(list)
+        extras: dict[str, list[Any]] = {}
+        hooks = {
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
+            "log_metric": lambda name, value: logged[str(name)].append(float(value)),
+            "log_extra": lambda column, values: extras.update({str(column): _as_json(list(values))}),
+        }
+        try:
+            # It may change folder, and the run's paths may be relative.
+            with contextlib.chdir(Path.cwd()):
+                returned = self._each(attempts, logged) if self._is_verls else self._all(attempts, hooks)
+        except (Exception, SystemExit, GeneratorExit, asyncio.CancelledError) as error:
+            raise RewardError(
+                f"the reward function {self.name} raised {_failure(error)}. Fix the function."
+            ) from error
+        metrics = {f"reward_{name}": sum(values) / len(values) for name, values in logged.items()}
+        return Rewards(self._checked(returned, len(attempts)), metrics, extras)
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        return self.function(
+            **{name: v for name, v in arguments.items() if takes_all or name in self._parameters}
+        )
+
+    def _all(self, attempts: Sequence[Attempt], hooks: dict[str, Any]) -> Any:
+        """As in TRL, a conversation gets its completion as a message, and plain text gets plain text."""
+        problems = [attempt.problem for attempt in attempts]
+        names = dict.fromkeys([*self.columns, *(name for problem in problems for name in problem.columns)])
+        arguments = (
+            {"label": list(map(_label, problems))}
+            | {name: [problem.columns.get(name) for problem in problems] for name in names}
+            | {
+                "prompts": [p.messages if p.is_chat else p.messages[-1]["content"] for p in problems],
+                "completions": [
+                    [{"role": "assistant", "content": a.text}] if a.problem.is_chat else a.text
+                    for a in attempts
+                ],
+                "completion_ids": [attempt.token_ids for attempt in attempts],
+            }
+        )
+        returned = self._call(arguments | hooks)
+        returned = self._run(returned) if inspect.iscoroutine(returned) else returned
+        # A generator's code runs only now.
+        return list(returned) if hasattr(returned, "__next__") else returned
+
+    def _each(self, attempts: Sequence[Attempt], logged: dict[str, list[float]]) -> list[Any]:
+        results = []
+        for problem, text, *_ in attempts:
+            stated = problem.columns.get("reward_model")
+            truth = stated.get("ground_truth") if isinstance(stated, Mapping) else None
+            values = (problem.columns.get("data_source"), text, _label(problem) if truth is None else truth)
+            extra = problem.columns.get("extra_info") or {}
+            results.append(self._call(dict(zip(_VERL, (*values, extra), strict=True))))
+        if any(map(inspect.iscoroutine, results)):
+            results = self._run(_gathered(results))
+        for result in results:
+            for name, value in result.items() if isinstance(result, Mapping) else ():
+                if name != "score" and isinstance(value, numbers.Real):
+                    logged[str(name)].append(float(value))
+        return [result.get("score", result) if isinstance(result, Mapping) else result for result in results]
+
+    def _checked(self, returned: Any, count: int) -> list[float]:
+        rule = f"it must return a list with a finite number, or None, for each of the {count} completions."
+        rule = "it must return a finite number, or a mapping with one as `score`." if self._is_verls else rule
+
+        def fault(what: str) -> RewardError:
+            return RewardError(f"the reward function {self.name} returned {what}, but {rule}")
+
+        if isinstance(returned, Mapping | Set | str | bytes) or not hasattr(returned, "__len__"):
+            raise fault(f"{_as_json(returned)!r:.80}, a {type(returned).__name__}")
+        values = []
+        for index, value in enumerate(returned if getattr(returned, "ndim", 1) else [returned]):
+            try:
+                values.append(math.nan if value is None else float(value))
+            except (TypeError, ValueError, OverflowError, RuntimeError):
+                values.append(math.inf)
+            if value is not None and not math.isfinite(values[-1]):
+                raise fault(f"{_as_json(value)!r:.80} for completion {index}")
+        if len(values) != count:
+            raise fault(f"{len(values)} values")
+        return values
+
+
+def _import(location: str) -> ModuleType:
+    if not location.endswith(".py"):
+        # A console script, unlike `python -m`, does not search the current folder.
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        return importlib.import_module(location)
+    spec = importlib.util.spec_from_file_location(f"fp4rl_reward_{Path(location).stem}", location)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_functions(names: Sequence[str], run: Callable[[Any], Any] = asyncio.run) -> list[FunctionReward]:
+    """Functions of one file share its module."""
+    modules, functions = dict[str, ModuleType](), []
+    for name in names:
+        location, _, attribute = name.rpartition(":")
+        try:
+            with contextlib.chdir(Path.cwd()):
+                module = modules[location] = modules.get(location) or _import(location)
+        except (Exception, SystemExit) as error:
+            raise UsageError(
+                f"reward is {name!r}, but importing {location} raised {type(error).__name__}: {error}"
+            ) from None
+        if not callable(function := getattr(module, attribute, None)):
+            raise UsageError(
+                f"reward is {name!r}, but {location} has no such function.{suggestion(attribute, vars(module))}"
+            )
+        functions.append(FunctionReward(function, name, run))
+    return functions
