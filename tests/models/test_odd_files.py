@@ -53,7 +53,9 @@ def test_what_we_write_has_the_spellings_of_both_versions_of_transformers(tied, 
 
 def test_a_tokenizer_that_would_lose_its_spaces_is_read_as_stored(tied, monkeypatch):
     wrong = type("Mislabelled", (SimpleNamespace,), {"__call__": lambda *_, **__: {"input_ids": []}})
-    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *_, **__: wrong(decode=lambda _: "ab"))
+    monkeypatch.setattr(
+        AutoTokenizer, "from_pretrained", lambda *_, **__: wrong(decode=lambda *_, **__: "ab")
+    )
     with pytest.warns(UserWarning, match="loses this model's spaces"):
         tokenizer = Tokenizer.load(tied)
     assert tokenizer.decode(tokenizer.encode(["a b"])) == ["a b"]

@@ -35,11 +35,17 @@ KINDS = {
         \boxed{6 t} | 6t
         \boxed{12^{\text{th}}} | 12
         Answer: 5 km/h | 5
+        \boxed{9.8\,\mathrm{m\,s^{-2}}} | 9.8
+        \boxed{1.6\times10^{-19} J} | 1.6e-19
+        Answer: 4 DVDs | 4
         Answer: 5个 | 5""",
         r"""\boxed{6t} | 6
         \boxed{6} | 6t
         \boxed{6 t} | 6
         \boxed{3m} | 3
+        \boxed{3mg} | 3
+        \boxed{4 \pi h} | 4\pi
+        \boxed{3 m^2 n} | 3
         \boxed{4h} | 4s
         \boxed{a+2m} | a+2
         \boxed{a + 2 m} | a+2
@@ -83,6 +89,8 @@ KINDS = {
         Answer: €5 | $5
         Answer: 20°C | 20°F
         Answer: 9 apples | 9 oranges
+        Answer: 5 red balls | 5 blue balls
+        Answer: 2 hours and a quarter | 2
         Answer: It takes 3 hours to get there | 3 minutes""",
     ),
     "reasoning": (
@@ -134,11 +142,13 @@ KINDS = {
         r"""\boxed{3} or \boxed{8} | 8
         \(\boxed{3}\) or \(\boxed{8}\) | 3
         \boxed{3} \boxed{8} | 8
+        \boxed{3} or maybe \boxed{8} | 8
         \boxed{1}, \boxed{200} | 1200""",
     ),
     "spaces": (
         r"""Answer: 2 1/4 | 2.25
         Answer: -2 1/4 | -2.25
+        Answer: 2¼ | 2.25
         \boxed{2\frac{1}{4}} | 2 1/4
         Answer: 12 500 | 12500
         \boxed{1\,234\,567.5} | 1234567.5
@@ -176,6 +186,7 @@ KINDS = {
         \boxed{21} Let me check the answer: it fits both equations. | 21
         \boxed{21} Let me verify the answer: 3*7 = 21, and 21 > 4. | 21
         \boxed{21} Answer: see above | 21
+        \boxed{21} #### 2. Verify the result | 21
         \boxed{20} Final answer: She has 21. | 21
         \boxed{yes} Final answer: no | no
         \boxed{\text{Answer: 21}} | 21""",
@@ -202,6 +213,8 @@ KINDS = {
         \boxed{\textbf{(C) }48} | \text{(C)}
         Answer: C. Vitamin D | C
         Answer: Option c | C
+        Answer: B - Paris | B
+        \boxed{A\ 48} | A
         Answer: (D) both (A) and (B) | D
         Answer: (C) A bird | C
         \boxed{48} Answer: C | C""",

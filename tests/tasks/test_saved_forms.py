@@ -135,3 +135,8 @@ def test_a_hub_data_set_is_read_through_datasets(monkeypatch):
     with pytest.raises(UsageError, match="@train, @test"):
         load_data("hub:owner/set")
     assert status("data", "owner/missing.jsonl") == 2 and len(asked) == 2
+
+
+def test_a_space_typed_after_each_comma_is_no_part_of_a_cell(tmp_path):
+    (tmp_path / "d.csv").write_text('id, question, answer\n1, "One, plus one?", 2\n')
+    assert load_data(tmp_path / "d.csv").problems[0].messages[0]["content"] == "One, plus one?"

@@ -19,7 +19,8 @@ def _ids(value: object) -> list[int]:
 
 
 def _keeps_spaces(inner: Any) -> bool:
-    return " " in inner.decode(inner("a b", add_special_tokens=False, verbose=False)["input_ids"]).strip()
+    ids = inner("a b", add_special_tokens=False, verbose=False)["input_ids"]
+    return " " in inner.decode(ids, clean_up_tokenization_spaces=False).strip()
 
 
 def _load_inner(folder: Path) -> Any:

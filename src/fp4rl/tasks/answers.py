@@ -15,7 +15,7 @@ _REASONING = re.compile(r"(?i)<(/?)think(?:ing)?>")
 _NUMBER = re.compile(r"(?<![\d.])-?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 _WRAPPERS = (("**", "**"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), ("`", "`"))
 _AROUND_A_JOINT = re.compile(r"\\q?quad|\\[][()]|[$*]|\b[A-Za-z](?:_\{?\w\}?)? ?=")
-_JOINT = re.compile(r"(?i)[,;/]?(?:and|or|and/or)?,?")
+_JOINT = re.compile(r"(?i)[,;/]?(?:and|or(?:maybe|perhaps|possibly)?|and/or)?,?")
 _LONGEST_JOINT, _LONGEST_LINE = 80, 2000
 
 
@@ -114,7 +114,7 @@ def _holds_a_value(text: str) -> bool:
 
 def _overrides(mark: re.Match[str], answer: str, boxed: str) -> bool:
     # "#### Check" is a Markdown heading, and "check the answer:" leads to working.
-    if mark[1] or (mark[0] == "####" and re.search(r"[A-Za-z]{3}", answer) and not answer[0].isdigit()):
+    if mark[1] or (mark[0] == "####" and re.match(r"(?:\d+[.)] |(?![\d$-])).*?[A-Za-z]{3}", answer)):
         return False
     return _holds_a_value(answer) or (not _holds_a_value(boxed) and len(answer.split()) <= 3)
 

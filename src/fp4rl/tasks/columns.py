@@ -1,5 +1,6 @@
 """From a row's columns to a problem. A UsageError's message here continues "FILE, row N: "."""
 
+import functools
 import json
 import math
 import re
@@ -167,11 +168,17 @@ class Columns:
             cell if _is_structured(cell) else None,
             other_right_answers(label or "", options),
         )
-        used = {*shown, *present(row, (*self.prompt_names, *self.label_names, "solution", UNMARKED_COLUMN))}
-        return Reading(problem, tuple(key for key in row if key not in used), bool(is_solved and last))
+        return Reading(problem, _unseen(self, tuple(row), *shown), bool(is_solved and last))
 
     def problem(self, row: dict[str, Any], needs_label: bool) -> Problem:
         problem = self.read(row, needs_label).problem
         if needs_label and not problem.label:
             raise UsageError(self.no_label(row))
         return problem
+
+
+@functools.lru_cache(maxsize=256)
+def _unseen(columns: Columns, keys: tuple[str, ...], *shown: str) -> tuple[str, ...]:
+    known = (*columns.prompt_names, *columns.label_names, "solution", UNMARKED_COLUMN)
+    used = {*shown, *present(dict.fromkeys(keys), known)}
+    return tuple(key for key in keys if key not in used)

@@ -15,10 +15,12 @@ _CHOICE_OPENING = re.compile(
     r"(?i)(?:(?:the )?(?:correct |right |final )?(?:answer|option|choice)(?: is)?:? )*+"
 )
 _CHOSEN = re.compile(
-    r"[(\[] ?([A-Za-z]) ?[)\]]|([A-Za-z])(?: ?[).:]|$|(?= ?[,;&]| (?:and|or)\b))|([B-HJ]) (?=[\w($])"
+    r"[(\[] ?([A-Za-z]) ?[)\]]|([A-Za-z])(?: ?[).:]|$|(?= ?[,;&]| (?:and|or)\b))"
+    r"|([B-HJ](?= [\w($])|[A-J](?= [\d($]| [-–—] \w{3}))"
 )
 _SECOND_CHOICE = re.compile(
-    r"(?:^ ?(?:[,;&/] ?(?:and )?|and |(?=.$))|\bor (?:\w+ )?)\(?([A-J]|(?<=\()[a-j]|[b-j])\b|(?<!\S)\(?([A-J])\)"
+    r"(?:^ ?(?:[,;&/] ?(?:and )?|and |(?=.$))|\b(?:or|maybe|perhaps) (?:\w+ )?)"
+    r"\(?([A-J]|(?<=\()[a-j]|[b-j])\b|(?<!\S)\(?([A-J])\)"
 )
 _WORDS = re.compile(r"[^\W\d_]++(?:(?:[ '’]|, ?|(?<=\w\w)-(?=\w\w))[^\W\d_]++)*+")
 _CLOCK = re.compile(r"(?i)([01]?\d|2[0-4])(?:: ?([0-5]\d)(?::([0-5]\d))?)? ?(?:([ap])\.? ?m\.?)?")
@@ -103,12 +105,14 @@ def value_in_sentence(answer: str) -> str | None:
         return None
     before, after = text[: found[0].start()], text[found[0].end() :]
     words = re.findall(r"[^\W\d_]+", f"{before} {after}".lower())
-    is_prose = re.fullmatch(r"[^\d\\^_+*/<>≤≥≠√π±{}|]*+", before + after) and any(map(is_word, words))
+    is_prose = re.fullmatch(r"[^\d\\^_+*/<>≤≥≠√π±{}|]*+", before + after) and (
+        any(map(is_word, words)) or "is" in words
+    )
     is_apart = re.search(r"(?:^|[ (:=≈]|[^\x00-\u2fff])$", before) and re.match(
         r"[ .,;)]|$|[^\x00-\u2fff]", after
     )
     others = {*words} & (NUMBER_WORDS - {"one"})
-    is_changed = any(map(ARITHMETIC.fullmatch, words)) or _COMPARING.search(before)
+    is_changed = any(map(ARITHMETIC.fullmatch, words)) or _COMPARING.search(before) or " and a " in after
     if not (is_prose and is_apart) or others or is_changed:
         return None
     following = re.split(r"[.,;:!?()。，]", after)[0].split()

@@ -8,6 +8,7 @@ import inspect
 import math
 import numbers
 import sys
+import sysconfig
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -24,12 +25,11 @@ _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 def _failure(error: BaseException) -> str:
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")
-    ]
-    is_theirs = frames and frames[-1].filename != __file__
-    where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if is_theirs else ""
-    return f"{type(error).__name__}{where}: {error}"
+    """With the last place in the user's own code."""
+    not_theirs = ("<", __file__, sysconfig.get_path("stdlib"))
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(not_theirs)]
+    where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}{where}{f': {error}' * bool(str(error))}"
 
 
 def _as_json(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reading an answer as an exact rational number, if it is one."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 
@@ -24,6 +25,9 @@ _SIDE_BY_SIDE = re.compile(rf"{_FREE}(\d[\d.]*+) (?=\d)")
 
 def without_number_spaces(text: str) -> str:
     """`12 500` is one number, `2 1/4` a mixed one, and `3 4` a list. math-verify would add up their parts."""
+    text = re.sub(
+        "[¼-¾⅐-⅞]", lambda sign: " " + unicodedata.normalize("NFKC", sign[0]).replace("⁄", "/"), text
+    )
     text = spaced(text).replace("−", "-").replace("{,}", ",")
     text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), text)
     return _SIDE_BY_SIDE.sub(r"\1, ", _MIXED.sub(r"\1\\frac{\2}{\3}", text))

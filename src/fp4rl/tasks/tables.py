@@ -48,9 +48,10 @@ def table_rows(path: Path, columns: Columns) -> Iterator[Row]:
         folded = [name.lower() for name in names if name]
         if repeated := sorted({name for name in folded if folded.count(name) > 1}):
             raise UsageError(f"{path}, row {skipped}: the column {repeated[0]!r} comes twice. Rename one.")
-        reader = csv.reader(
-            itertools.islice(checked_lines(path), skipped, None), delimiter=delimiter, strict=True
-        )
+        lines = itertools.islice(checked_lines(path), skipped - 1, None)
+        # A header typed with a space after each comma says that the rows were too.
+        is_spaced = f"{delimiter} " in next(lines)
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
         number = skipped + 1
         for cells in reader:
             if any(map(str.strip, cells)) and [cell.strip("\ufeff ") for cell in cells] != names:

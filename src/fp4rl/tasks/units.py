@@ -27,13 +27,18 @@ _MEASURES |= dict.fromkeys(("square", "sq", "squared", "²", "^2"), ("2",))
 _MEASURES |= dict.fromkeys(("cubic", "cu", "cubed", "³", "^3"), ("3",))
 _MONEY = {"dollar", "cent", "euro", "yen", "rupee", "pound"}
 _FILLERS = frozenset(re.findall(r"\w+", "a an the of in on at to for by is are left total each all more now"))
-_TOKEN = re.compile(r"°[CF]\b|\^[23]|[^\W\d_²³]+(?:['’]s)?|\S")
+_TOKEN = re.compile(r"°[CF]\b|\^-?\d|[^\W\d_²³]+(?:['’]s|-[^\W\d_]{3,})?|\S")
 _CURRENCY = re.compile(r"([+-]?) ?\\?([$€£¥₹]) ?")
 _ORDINAL = re.compile(r"(?<=\d)(?:\^\{?)?(?:\\(?:text|mathrm|mbox)\{)?(?:st|nd|rd|th)\b\}{0,2}")
 _UNIT_START = re.compile(
-    r"(?<=[\d})!a-z]) (?=[^\W\d]|[(\[$€£¥₹¢])|(?<=\d)(?=[^\W\d])|\\(?:text|mbox|mathrm)|\\?%|°"
+    r"(?<=[\d})!a-z]) (?=[^\W\d]|[(\[$€£¥₹¢])|(?<=\d)(?=[^\W\d¼-¾⅐-⅞]|\()|\\(?:text|mbox|mathrm)|\\?%|°"
 )
 _LONGEST_UNIT = 80
+# Against a digit, most symbols are products: 3mg, 2ms.
+_GLUED = {"cm", "km", "mm", "kg", "ml", "ft", "lb", "oz", "hr", "am", "pm"}
+_PLAIN_NUMBER = re.compile(
+    r"[+-]?[\d., /]*+(?:\\[dt]?frac[{}\d]++|(?:[eE]|(?:\\times|\\cdot|×) ?10\^)[{}\d+-]++)?"
+)
 
 
 class Unit(NamedTuple):
@@ -47,7 +52,9 @@ class Unit(NamedTuple):
             return False
         if self.measures and other.measures:
             return self.measures != other.measures
-        return not (self.things & other.things)
+        return not (
+            self.things and other.things and (self.things <= other.things or other.things <= self.things)
+        )
 
 
 class Quantity(NamedTuple):
@@ -57,7 +64,7 @@ class Quantity(NamedTuple):
 
 
 def _singular(word: str) -> str:
-    return re.sub("(?<=..)(?:ies|ie|y|es|e|s)$", "", word.lower())
+    return re.sub("(?<=..)(?:ies|ie|y|es|e|s)$", "", word.lower().replace("people", "person"))
 
 
 def _measure(token: str) -> tuple[str, ...] | None:
@@ -87,8 +94,10 @@ def read_unit(text: str, is_marked: bool = False) -> tuple[Unit, int] | None:
     ):
         scale, tokens = scale * factor, tokens[1:]
     measures, things = list[str](), set[str]()
-    if DENIAL.search(text) or (
-        tokens and tokens[0].lower() in ("squared", "cubed", "^2", "^3", "²", "³", "/")
+    if (
+        DENIAL.search(text)
+        or re.search(r"\band an? ", text)
+        or (tokens and tokens[0].lower() in ("squared", "cubed", "^2", "^3", "²", "³", "/"))
     ):
         return None
     for index, token in enumerate(tokens):
@@ -99,9 +108,13 @@ def read_unit(text: str, is_marked: bool = False) -> tuple[Unit, int] | None:
             ARITHMETIC.fullmatch(word) or word in NUMBER_WORDS - {"one"} or word in SCALE_WORDS.keys() - {"k"}
         ):
             return None
+        elif re.fullmatch(r"\^-?\d", token) and index:
+            measures.append(token)
         elif word in _FILLERS and (index or len(tokens) > 1 or is_word(word)):
             continue
-        elif is_word(word) or (token[0].isalpha() and (index or (is_marked and word not in "eixyz"))):
+        elif is_word(token) or (
+            token[0].isalpha() and (word not in "eixyz" if is_marked else index and token[1:])
+        ):
             things.add(_singular(word))
         else:
             return None
@@ -116,14 +129,19 @@ def _has_variables(value: str) -> bool:
 
 def _unit_after(value: str, tail: str) -> tuple[Unit, int] | None:
     is_marked, is_glued = tail[0] in "\\%°", tail[0].isalpha() and tail[0].isascii()
-    words = re.sub(r"\^ ?\{([23])\}", r"^\1", plain_text(tail)).replace(r"\%", "%").replace("° ", "°")
+    words = plain_text(re.sub(r"\^ ?\{(-?\d)\}", r"^\1", tail)).replace(r"\%", "%").replace("° ", "°")
     if bracketed := re.fullmatch(r"[(\[]([^()]{2,})[)\]]", words):
         words = bracketed[1]
     if not value or value[-1] in ",=+-*/({" or (not is_marked and _has_variables(value)):
         return None
-    if is_glued and not (len(first := _TOKEN.findall(words)[0]) > 1 and _measure(first)):
+    first = _TOKEN.findall(words)[0].lower() if words else ""
+    if not first or (is_glued and not (first in _GLUED or (len(first) > 2 and _measure(first)))):
         return None
-    return read_unit(words, is_marked) if words else None
+    # In 4 \pi h, the letter is a factor.
+    is_letter = len(first) == 1 and first.isascii() and not is_marked
+    if is_letter and not _PLAIN_NUMBER.fullmatch(value.rpartition("=")[2].strip()):
+        return None
+    return read_unit(words, is_marked)
 
 
 def split_unit(answer: str) -> Quantity:

@@ -20,7 +20,9 @@ SCALE_WORDS |= {
     "quadrillion": 10**15,
 }
 SCALE_WORDS |= {"百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
-DENIAL = re.compile(r"(?i)\b(?:not|no|never|cannot|neither|n?or|except|wrong|incorrect)\b|n['’]t\b")
+DENIAL = re.compile(
+    r"(?i)\b(?:not|no|never|cannot|neither|n?or|except|anything but|unlike|instead|wrong|incorrect)\b|n['’]t\b"
+)
 ARITHMETIC = re.compile(
     r"(?i)(?:pi|plus|minus|negative|divided|factorial|squared|cubed|power|root|sqrt|sin|cos|tan|log|exp|mod|alpha"
     r"|beta|gamma|theta|lambda|half|halves|twice|thirds|fourths|(?:fif|six|seven|eigh|nin|ten|hundred|thousand"
@@ -48,7 +50,9 @@ def is_word(letters: str) -> bool:
     """`eggs` is one. `xy`, `abc` and `mnk` are products."""
     if not letters.isascii():
         return letters.isalpha() and not re.search("[Α-ω]", letters)
+    if re.fullmatch("[A-Z]{2,}s|US", letters):
+        return True
     letters = letters.lower()
-    is_run = "".join(sorted(letters)) in string.ascii_lowercase
+    is_run = "".join(sorted(letters)) in string.ascii_lowercase or re.fullmatch("[abcxyz]{3}", letters)
     has_vowel = re.search("[aeiou]|[^x]y[^xz]|^[^x]{2}y$", letters)
     return len(letters) > 2 and bool(has_vowel) and not is_run and not re.search("xy|xz|yz", letters[-2:])
