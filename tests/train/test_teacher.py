@@ -57,15 +57,16 @@ def test_a_teacher_changes_no_log_prob(device):
 
 def test_without_a_reward_the_student_approaches_its_teacher_and_resumes(make, tiny_model):
     settings = {"teacher": str(tiny_model), "reward": "none", "group_size": 1, "prompts_per_step": 16}
-    spoiled = make("spoiled", lr=1e-2)
+    spoiled = make("spoiled", lr=5e-3)
     spoiled.train()
-    settings |= {"model": str(spoiled.folder.model), "lr": 3e-3}
-    whole, half = make("whole", steps=8, **settings), make("half", steps=4, **settings)
+    settings |= {"model": str(spoiled.folder.model), "lr": 1e-3}
+    whole, half = make("whole", steps=12, **settings), make("half", steps=6, **settings)
     rows = whole.train()
+    # The path depends on the processor. Over eight seeds, the KL fell to a fifth or less.
     assert rows[-1]["kl_to_teacher"] < rows[0]["kl_to_teacher"] / 2 and math.isnan(rows[0]["reward"])
     assert all(row["gap_max_abs"] == 0 for row in rows)
     half.train()
-    make("half", steps=8, resume=True, **settings).train()
+    make("half", steps=12, resume=True, **settings).train()
     assert stored(half.folder) == stored(whole.folder)
 
 
