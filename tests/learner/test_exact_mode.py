@@ -44,7 +44,7 @@ def test_a_recipe_with_layers_in_bf16_has_a_zero_gap(device):
     assert_zero_gap(random_decoder(recipe, "qwen3", device))
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+@pytest.mark.parametrize("architecture", [pytest.param("qwen3", marks=pytest.mark.slow), "qwen3-moe"])
 def test_the_kernels_agree_with_each_other_and_with_the_reference(hopper, device, architecture):
     model = random_decoder(
         "fp8",

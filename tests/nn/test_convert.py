@@ -90,11 +90,12 @@ def test_it_works_under_checkpointing_and_autocast(device, architecture):
     assert relative_error(checkpointed[1], expected[1]) < 1e-3
 
 
-def test_it_compiles_to_one_graph_with_the_same_numbers(device):
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_it_compiles_to_one_graph_with_the_same_numbers(device, compiler):
     model = convert(
         torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 16)).to(device)
     )
-    compiled, x = torch.compile(model, fullgraph=True), torch.randn(3, 5, 32, device=device)
+    compiled, x = torch.compile(model, fullgraph=True, backend=compiler), torch.randn(3, 5, 32, device=device)
     for _ in range(2):
         results = [
             (out := call(x), *torch.autograd.grad(out.square().sum(), list(model.parameters())))

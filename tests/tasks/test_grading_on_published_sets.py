@@ -10,12 +10,10 @@ def problems(shared, *names):
     return [problem for name in names for problem in load_problems(shared / "data" / name)]
 
 
-@pytest.mark.parametrize(
-    ("names", "least"), [(("gsm8k/train.jsonl", "gsm8k/test.jsonl"), 1), (("math500/test.jsonl",), 0.99)]
-)
-def test_reference_solutions_are_right(shared, names, least):
+@pytest.mark.parametrize("names", [("gsm8k/train.jsonl", "gsm8k/test.jsonl"), ("math500/test.jsonl",)])
+def test_reference_solutions_are_right(shared, names):
     found = problems(shared, *names)
-    assert sum(grade(problem.solution, problem.label) for problem in found) >= least * len(found)
+    assert sum(grade(problem.solution, problem.label) for problem in found) == len(found)
 
 
 @pytest.mark.parametrize(

@@ -181,6 +181,7 @@ def test_ranks_agree_with_one_process(ranks, tiny_model, tiny_moe, tmp_path):
     check_traffic(jobs["counted"], ranks)
 
 
+@pytest.mark.slow
 def test_a_dead_rank_stops_the_others_and_any_number_resumes(tiny_moe, tmp_path):
     job = BASE | {
         "model": str(tiny_moe),
