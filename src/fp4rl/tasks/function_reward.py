@@ -29,7 +29,8 @@ def _failure(error: BaseException) -> str:
     not_theirs = ("<", __file__, sysconfig.get_path("stdlib"))
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(not_theirs)]
     where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}{where}{f': {error}' * bool(str(error))}"
+    message = f": {error}" if str(error) else ""
+    return f"{type(error).__name__}{where}{message}"
 
 
 def _as_json(value: Any) -> Any:

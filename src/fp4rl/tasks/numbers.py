@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from fp4rl.tasks.units import split_unit
-from fp4rl.tasks.words import spaced
+from fp4rl.tasks.words import FRACTION_SIGNS, spaced
 
 _DECIMAL = r"[+-]?(?:\d++(?:\.\d*+)?|\.\d++)"
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})++(?:\.\d*+)?")
@@ -20,13 +20,14 @@ _SLASHED = re.compile(rf"({_DECIMAL})/({_DECIMAL})")
 _FREE = r"(?<![\w.^_])(?<!frac )(?<!sqrt )"
 _SPACED_THOUSANDS = re.compile(rf"{_FREE}(?<!\d )[1-9]\d{{0,2}}(?: \d{{3}})++(?![\d/]| \d)")
 _MIXED = re.compile(rf"{_FREE}(\d++) (\d++) ?/ ?(\d++)(?!\.\d)")
+_FRACTION_SIGN = re.compile(f"[{FRACTION_SIGNS}]")
 _SIDE_BY_SIDE = re.compile(rf"{_FREE}(\d[\d.]*+) (?=\d)")
 
 
 def without_number_spaces(text: str) -> str:
     """`12 500` is one number, `2 1/4` a mixed one, and `3 4` a list. math-verify would add up their parts."""
-    text = re.sub(
-        "[¼-¾⅐-⅞]", lambda sign: " " + unicodedata.normalize("NFKC", sign[0]).replace("⁄", "/"), text
+    text = _FRACTION_SIGN.sub(
+        lambda sign: " " + unicodedata.normalize("NFKC", sign[0]).replace("⁄", "/"), text
     )
     text = spaced(text).replace("−", "-").replace("{,}", ",")
     text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), text)

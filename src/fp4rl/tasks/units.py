@@ -4,7 +4,16 @@ import itertools
 import re
 from typing import NamedTuple
 
-from fp4rl.tasks.words import ARITHMETIC, DENIAL, NUMBER_WORDS, SCALE_WORDS, is_word, plain_text, spaced
+from fp4rl.tasks.words import (
+    ARITHMETIC,
+    DENIAL,
+    FRACTION_SIGNS,
+    NUMBER_WORDS,
+    SCALE_WORDS,
+    is_word,
+    plain_text,
+    spaced,
+)
 
 _SPELLINGS = (
     "second s sec; millisecond ms; minute min; hour h hr; day; week wk; month mo; year yr; "
@@ -31,7 +40,8 @@ _TOKEN = re.compile(r"°[CF]\b|\^-?\d|[^\W\d_²³]+(?:['’]s|-[^\W\d_]{3,})?|\S
 _CURRENCY = re.compile(r"([+-]?) ?\\?([$€£¥₹]) ?")
 _ORDINAL = re.compile(r"(?<=\d)(?:\^\{?)?(?:\\(?:text|mathrm|mbox)\{)?(?:st|nd|rd|th)\b\}{0,2}")
 _UNIT_START = re.compile(
-    r"(?<=[\d})!a-z]) (?=[^\W\d]|[(\[$€£¥₹¢])|(?<=\d)(?=[^\W\d¼-¾⅐-⅞]|\()|\\(?:text|mbox|mathrm)|\\?%|°"
+    r"(?<=[\d})!a-z]) (?=[^\W\d]|[(\[$€£¥₹¢])"
+    rf"|(?<=\d)(?=[^\W\d{FRACTION_SIGNS}]|\()|\\(?:text|mbox|mathrm)|\\?%|°"
 )
 _LONGEST_UNIT = 80
 # Against a digit, most symbols are products: 3mg, 2ms.

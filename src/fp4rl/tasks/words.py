@@ -3,6 +3,8 @@
 import re
 import string
 
+# The inside of a character class.
+FRACTION_SIGNS = "¼-¾⅐-⅞"
 NUMBER_WORDS = frozenset(
     re.findall(
         r"\w+",
