@@ -17,7 +17,7 @@ from tests.support.runs import REWARDS, stored
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [8, pytest.param(20, marks=pytest.mark.slow)])
 def test_each_kill_resumes_to_the_unbroken_result(kills, tiny_model, tmp_path):
     settings = {
         "model": str(tiny_model),
