@@ -73,6 +73,11 @@ class Sampler:
         ended, self._ended = self._ended, {}
         return ended
 
+    def so_far(self, ticket: int, start: int = 0) -> Response | None:
+        """The tokens from `start` on of a response that is under way, for streaming. None if there are none."""
+        draft = self._scheduler.drafts.get(ticket)
+        return draft.since(start, self.model.version) if draft and draft.generated > start else None
+
     def abort(self, ticket: int) -> None:
         """Drop a request and free its cache. If it has been returned already, nothing happens."""
         self._ended.pop(ticket, None)

@@ -74,6 +74,21 @@ class Draft:
         self._columns.append(column)
         return self.finished or self.generated == self.sampling.max_new_tokens
 
+    def since(self, start: int, weight_version: int) -> Response:
+        """Without routes. Only the last bursts are read, so that streaming a long response stays cheap."""
+        tokens, first, held = np.array(self.inputs[1 + start :], np.int64), len(self._bursts), 0
+        while held < len(tokens):
+            first -= 1
+            held += len(self._bursts[first]["logprobs"])
+        last = list(zip(self._bursts[first:], self._columns[first:], strict=True))
+        parts: dict[str, Any] = {
+            name: np.concatenate([outputs[name][:, at] for outputs, at in last])[-len(tokens) :]
+            for name in last[0][0].keys() - {"routes"}
+        }
+        return Response(
+            self.request.prompt_ids, tokens, parts.pop("logprobs"), False, weight_version, **parts
+        )
+
     def response(self, weight_version: int) -> Response:
         parts: dict[str, Any] = {}
         for name in self._bursts[0]:
