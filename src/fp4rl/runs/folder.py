@@ -15,7 +15,8 @@ from fp4rl.runs.atomic import LOCK, PARTIAL, remove_folder, require_unused, writ
 
 FORMAT_VERSION = 1
 METRICS, ROLLOUTS, LAYERS = "metrics.jsonl", "rollouts.jsonl", "layers.jsonl"
-_LOGS = (METRICS, ROLLOUTS, LAYERS)
+SAMPLES = "samples.jsonl"
+_LOGS = (METRICS, ROLLOUTS, LAYERS, SAMPLES)
 PHASES = ("rollout", "reward", "update", "sync")
 """The parts of a step, each with a `time_` field in its metrics."""
 

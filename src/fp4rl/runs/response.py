@@ -22,6 +22,12 @@ class Response:
     top_logprobs: NDArray[np.float32] | None = None
     is_remote: bool = False
     """Whether another rank sampled it, and so is the one to learn from it."""
+    loss_mask: NDArray[np.bool_] | None = None
+    """In a dialogue, False for the tokens that were inserted between turns. Their log-probs are 0."""
+
+    @property
+    def sampled(self) -> NDArray[np.bool_]:
+        return np.ones(len(self), np.bool_) if self.loss_mask is None else self.loss_mask
 
     def __len__(self) -> int:
         return len(self.token_ids)
