@@ -61,6 +61,34 @@ def test_every_known_mask_applies(tmp_path, masks):
     assert result["masks"] == [name for name, mask in masks.items() if mask.shape == KEPT.shape]
 
 
+def test_a_dialogue_has_the_statistics_of_its_sampled_tokens_alone(tmp_path):
+    sides = {"learner_logprobs": LEARNER, "sampler_logprobs": SAMPLER}
+    advantage = np.sign(LEARNER[:, 0] + 0.5)
+    dialogue, joined = (
+        diagnose(file(tmp_path, advantage=advantage, **columns)).result
+        for columns in (
+            {name: side * KEPT for name, side in sides.items()} | {"loss_mask": KEPT * 1},
+            {name: side[:, KEPT[0]] for name, side in sides.items()},
+        )
+    )
+    # Segments are cut by position, as the loss cuts them.
+    others = [name for name in joined if not name.startswith(("tail_", "gate_", "repair_", "masks", "notes"))]
+    for name in others:
+        is_number = isinstance(joined[name], float)
+        assert dialogue[name] == (pytest.approx(joined[name]) if is_number else joined[name]), name
+
+
+@pytest.mark.parametrize(
+    ("position", "kind"), [(0, "first_token"), (48, "resumed_token"), (71, "last_token")]
+)
+def test_a_fault_at_the_edge_of_a_turn_is_placed(tmp_path, position, kind):
+    learner = LEARNER - (np.arange(96) == position)
+    path = file(
+        tmp_path, learner_logprobs=learner * KEPT, sampler_logprobs=SAMPLER * KEPT, loss_mask=KEPT * 1
+    )
+    assert [finding["kind"] for finding in diagnose(path).result["findings"]] == [kind]
+
+
 def test_nemo_rls_files_need_no_flags(tmp_path):
     wanted = np.arange(16) % 4 > 0
     columns = {"prev_logprobs": LEARNER, "generation_logprobs": SAMPLER, "token_loss_mask": KEPT}

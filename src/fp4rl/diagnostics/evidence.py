@@ -74,8 +74,11 @@ class Evidence:
         bins = len(PROBABILITY_EDGES) - 1
         self.size_by_position, self.gap_by_position = Sums(_POSITION_BINS), Sums(_POSITION_BINS)
         self.size_by_probability, self.gap_by_probability = Sums(bins), Sums(bins)
-        self.size_at = {place: Sums(bins) for place in ("first", "inner", "last")}
-        """By the higher of the two probabilities, which a fault on one side leaves alone."""
+        self.size_at = {place: Sums(bins) for place in ("first", "resumed", "inner", "last")}
+        """By the higher of the two probabilities, which a fault on one side leaves alone.
+
+        A resumed token follows masked ones inside a response, as a dialogue's later turns do.
+        """
         self.size_when_shifted = {shift: Sums() for shift in SHIFTS}
         self.sharpness = Sums()
         """For confident tokens: the log of the probability that the learner leaves to others, over the sampler's."""
@@ -136,7 +139,14 @@ class Evidence:
         self.gap_by_probability.add(gap, by_probability)
         higher = _probability_bins(np.maximum(learner, sampler)[mask])
         is_first = position == 0
-        places = {"first": is_first, "inner": ~is_first & ~is_last, "last": ~is_first & is_last}
+        is_resumed = np.diff(mask, prepend=False)[mask] & ~is_first
+        follows = ~is_first & ~is_resumed
+        places = {
+            "first": is_first,
+            "resumed": is_resumed,
+            "inner": follows & ~is_last,
+            "last": follows & is_last,
+        }
         for place, chosen in places.items():
             self.size_at[place].add(sizes[chosen], higher[chosen])
 

@@ -96,7 +96,7 @@ def _temperature(evidence: Evidence, precision: Precision) -> Finding | None:
     return Finding("temperature", message + doubt, ("precision", "stale"))
 
 
-def _at_edge(evidence: Evidence, place: Literal["first", "last"]) -> Finding | None:
+def _at_edge(evidence: Evidence, place: Literal["first", "resumed", "last"]) -> Finding | None:
     """Compared with inner tokens of like probability, since unlikely tokens have larger gaps anywhere."""
     edge, inner = evidence.size_at[place], evidence.size_at["inner"]
     if edge.count.sum() < _LEAST_RESPONSES or inner.count.sum() < _LEAST_RESPONSES:
@@ -106,6 +106,8 @@ def _at_edge(evidence: Evidence, place: Literal["first", "last"]) -> Finding | N
         return None
     advice = {
         "first": "position 0. Look at the prompt's end (template, BOS, padding) and at the prefill's kernels",
+        "resumed": "the first token after masked ones. Look at where the mask ends, and at whether the learner is "
+        "given the very ids that the sampler saw between turns",
         "last": "the last position. Look at how EOS and truncated responses are scored",
     }
     message = f"The mean |gap| is {edge.mean:.3g} where {expected:.3g} is expected, at {advice[place]}."
@@ -178,7 +180,7 @@ def _findings(evidence: Evidence, precision: Precision) -> Iterator[Finding | No
         _shifted(evidence) or _top_p(evidence) or _growing(evidence) or _temperature(evidence, precision)
     )
     is_shifted = general and general.kind == "shifted"
-    edges = [] if is_shifted else [_at_edge(evidence, "first"), _at_edge(evidence, "last")]
+    edges = [] if is_shifted else [_at_edge(evidence, place) for place in ("first", "resumed", "last")]
     yield from (general, *edges)
     if not general and not any(edges):
         yield _outliers(evidence, precision) or _too_large(evidence, precision)
