@@ -1,22 +1,23 @@
-"""Charts as inline SVG. No text of a user's goes into one."""
+"""Charts as inline SVG. A title stays outside, as escaped text, so it may hold a user's names."""
 
 import io
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final
 
 import matplotlib
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 _COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"),
     *("#882255", "#999933", "#332288", "#44aa99", "#aa4499", "#661100", "#000000"),
 )
-_STYLES = ("-", "--", ":", "-.")
-_MOST_POINTS = 400
+_STYLES: Final = ("-", "--", ":", "-.")
+_MOST_POINTS, _MOST_MARKS = 400, 15
 
 Rows = Sequence[dict[str, Any]]
 
@@ -44,15 +45,16 @@ def tidy_axes(axes: Axes, title: str, x_label: str) -> None:
 
 
 def _svg(title: str, x_label: str, draw: Callable[[Axes], None]) -> Markup:
-    figure = Figure(figsize=(4.4, 2.8), layout="constrained")
+    figure = Figure(figsize=(4.4, 2.6), layout="constrained")
     axes = figure.subplots()
     draw(axes)
-    tidy_axes(axes, title, x_label)
+    tidy_axes(axes, "", x_label)
     buffer = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": title}):
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ascii(title)}):
         figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     text = buffer.getvalue()
-    return Markup(text[text.index("<svg") :].replace("<svg", f'<svg role="img" aria-label="{title}"', 1))
+    opening = Markup('<figure><figcaption>{0}</figcaption><svg role="img" aria-label="{0}"').format(title)
+    return opening + Markup(text.partition("<svg")[2] + "</figure>")
 
 
 def column(rows: Rows, name: str) -> np.ndarray:
@@ -61,33 +63,45 @@ def column(rows: Rows, name: str) -> np.ndarray:
     )
 
 
-def _say_if_empty(axes: Axes, columns: Sequence[np.ndarray]) -> None:
-    known = np.concatenate([values[np.isfinite(values)] for values in columns])
-    if not known.any():
-        note = "exactly 0 at every step" if len(known) else "nothing to show"
-        axes.text(0.5, 0.7, note, transform=axes.transAxes, ha="center", color="#555555")
+def known_values(rows: Rows, name: str) -> np.ndarray:
+    values = column(rows, name)
+    return values[np.isfinite(values)]
 
 
-def line_chart(title: str, runs: Sequence[Rows], fields: dict[str, str], by_time: bool = False) -> Markup:
-    """A colour for each run, and a dash for each of `fields`, which maps a metric to its label."""
+def _plot(axes: Axes, x: np.ndarray, values: np.ndarray, window: int, **look: Any) -> None:
+    is_known = np.isfinite(values)
+    shown = slice(None, None, -max(int(is_known.sum()) // _MOST_POINTS, 1))
+    x, values = x[is_known][shown], moving_average(values, window)[is_known][shown]
+    axes.plot(x, values, marker="o" if len(x) <= _MOST_MARKS else "", markersize=3.5, **look)
+
+
+def line_chart(
+    title: str, runs: Sequence[Rows], fields: dict[str, str], by_time: bool = False, smooth: bool = True
+) -> Markup:
+    """A colour for each run, and a dash for each of `fields`, which maps a metric to its label.
+
+    A single run's fields differ in colour too.
+    """
 
     def draw(axes: Axes) -> None:
-        for index, rows in enumerate(runs):
-            x = np.nancumsum(column(rows, "time_step")) / 60 if by_time else column(rows, "step")
-            window, shown = max(len(rows) // 10, 1), slice(None, None, -max(len(rows) // _MOST_POINTS, 1))
-            for style, name in zip(_STYLES, fields, strict=False):
-                values = column(rows, name)
+        keys = []
+        for place, (style, name) in enumerate(zip(_STYLES, fields, strict=False)):
+            for index, rows in enumerate(runs):
+                if not len(known_values(rows, name)):
+                    continue
+                x = np.nancumsum(column(rows, "time_step")) / 60 if by_time else column(rows, "step")
+                values, window = column(rows, name), max(len(rows) // 10, 1) if smooth else 1
+                shade = colour(index if len(runs) > 1 else place)
                 if len(fields) == 1 and window > 1:
-                    axes.plot(x[shown], values[shown], color=colour(index), alpha=0.2, linewidth=0.8)
-                marker = "o" if len(rows) < 3 else ""
-                axes.plot(
-                    x[shown], moving_average(values, window)[shown], style + marker, color=colour(index)
-                )
-        if len(fields) > 1:
-            keys = [axes.plot([], [], style, color="#555555")[0] for style in _STYLES[: len(fields)]]
-            axes.legend(keys, fields.values(), fontsize=8, ncols=2, framealpha=0.7, edgecolor="none")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=not by_time))
-        _say_if_empty(axes, [column(rows, name) for rows in runs for name in fields])
+                    _plot(axes, x, values, 1, color=shade, alpha=0.2, linewidth=0.8, zorder=1)
+                _plot(axes, x, values, window, color=shade, linestyle=style)
+            keys.append(Line2D([], [], linestyle=style, color="#555555" if len(runs) > 1 else colour(place)))
+        if any(fields.values()):
+            look: dict[str, Any] = {"fontsize": 8, "columnspacing": 0.8, "borderaxespad": 0, "frameon": False}
+            axes.legend(
+                keys, fields.values(), loc="lower left", bbox_to_anchor=(0, 1), ncols=len(keys), **look
+            )
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=not by_time, steps=[1, 2, 5, 10]))
 
     return _svg(title, "Minutes" if by_time else "Step", draw)
 

@@ -49,10 +49,12 @@ def excerpts(worst: Sequence[Rollout], tokenizer: Tokenizer | None) -> list[dict
         at = int(np.abs(gap).argmax())
         shown = slice(max(at - _BEFORE, 0), at + _AFTER + 1)
         texts = _texts(rollout, shown, tokenizer)
-        columns = (texts, gap[shown], rollout.learner[shown], rollout.sampler[shown])
+        columns = (texts, gap[shown], rollout.learner[shown], rollout.sampler[shown], rollout.mask[shown])
         tokens = [
             {"text": text, "gap": d, "learner": p, "sampler": q, "strength": abs(d / gap[at])}
-            for text, d, p, q in zip(*columns, strict=True)
+            if counts
+            else {"text": text, "is_masked": True}
+            for text, d, p, q, counts in zip(*columns, strict=True)
         ]
         about = {"row": rollout.row, "step": rollout.step, "advantage": rollout.advantage}
         found.append(about | {"position": at, "gap": gap[at], "is_cut": shown.start > 0, "tokens": tokens})

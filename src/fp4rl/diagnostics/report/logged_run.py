@@ -1,0 +1,68 @@
+"""A run as a report reads it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fp4rl.diagnostics.report.charts import Rows, colour, known_values
+from fp4rl.errors import UsageError
+from fp4rl.runs import RunFolder
+from fp4rl.runs.folder import METRICS
+
+
+@dataclass(frozen=True)
+class LoggedRun:
+    folder: RunFolder
+    name: str
+    colour: str
+    config: dict[str, Any]
+    rows: Rows
+
+    @property
+    def has_gap(self) -> bool:
+        return bool(known_values(self.rows, "gap_max_abs").any())
+
+    def names_after(self, prefix: str) -> list[str]:
+        """What follows the prefix in the names of its metrics."""
+        names = dict.fromkeys(name for row in self.rows for name in row)
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+    def evaluations(self) -> dict[str, Rows]:
+        """Rows of `step` and `score` under each set's title. Step 0 is the model before training."""
+        found: dict[str, Rows] = {}
+        for name in dict.fromkeys([*self.names_after("start_accuracy/"), *self.names_after("accuracy/")]):
+            scores = [
+                {"step": row["step"] - (prefix == "start_"), "score": row[key]}
+                for row in self.rows
+                for prefix in ("start_", "")
+                if (key := f"{prefix}accuracy/{name}") in row
+            ]
+            is_reward = name in (*self.names_after("start_reward/"), *self.names_after("reward/"))
+            found[f"{'Mean reward' if is_reward else 'Accuracy'} on {name}"] = scores
+        return found
+
+
+def mean(rows: Rows, name: str) -> float:
+    values = known_values(rows, name)
+    return float(values.mean()) if len(values) else np.nan
+
+
+def _short_names(paths: Sequence[Path]) -> list[str]:
+    """Without the folders that all of them lie in."""
+    whole = [path.resolve() for path in paths]
+    shared = os.path.commonpath([path.parent for path in whole])
+    return [str(path.relative_to(shared)) for path in whole]
+
+
+def read_runs(folders: Sequence[str | Path]) -> list[LoggedRun]:
+    runs, sources = [], [RunFolder(folder) for folder in folders]
+    for index, (run, name) in enumerate(zip(sources, _short_names([s.path for s in sources]), strict=True)):
+        rows = list(run.rows(METRICS)) if run.path.is_dir() else []
+        if not rows or any(type(row.get("step")) is not int for row in rows):
+            raise UsageError(f"{run.path} holds no {METRICS} with a step in each row. Name a run's folder.")
+        runs.append(LoggedRun(run, name, colour(index), run.read_config(), rows))
+    return runs
