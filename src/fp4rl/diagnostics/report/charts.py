@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -16,7 +16,7 @@ _COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"),
     *("#882255", "#999933", "#332288", "#44aa99", "#aa4499", "#661100", "#000000"),
 )
-_STYLES: Final = ("-", "--", ":", "-.")
+_STYLES: tuple[Any, ...] = ("-", "--", ":", "-.")
 _MOST_POINTS, _MOST_MARKS = 400, 15
 
 Rows = Sequence[dict[str, Any]]
