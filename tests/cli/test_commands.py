@@ -199,6 +199,9 @@ def test_every_benchmark_runs_at_tiny_shapes(tmp_path, monkeypatch):
     assert sharded["ours"]["gap_max_abs"] == 0 and "bytes_sync" not in sharded["baseline"]
     assert 0 < sharded["ours"]["bytes_sync"] < sharded["bf16_broadcast_bytes"]
     assert 0 < rows["statistics"]["ours"]["seconds"] < rows["step"]["phases"]["ours"]["update"]
+    served = rows["serve"]
+    rates = [served[arm]["tokens_per_second"] for arm in ("ours", "baseline")]
+    assert served["value"] == pytest.approx(rates[0] / rates[1])
     step = rows["step"]
     assert step["value"] == step["baseline"]["seconds"] / step["ours"]["seconds"]
     assert step["ours"]["gap_max_abs"] == 0 and len(step["controls"]) == 2 and "CPU" in step["hardware"]

@@ -18,6 +18,8 @@ COMMANDS = {
     "prepare": "calibrate and distil a pretrained model into a good 4-bit start",
     "train": "train a model with GRPO",
     "eval": "measure a model's accuracy under a recipe",
+    "generate": "stream a reply to a prompt, or chat",
+    "serve": "serve a model over OpenAI's API",
     "export": "write an NVFP4 or BF16 checkpoint for other programs",
     "data": "check a file of problems",
     "mismatch": "measure the gap between learners and samplers",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fp4rl.errors import require_choice
-from fp4rl.experiments.bench import adapters, layers, memory, moe, steps, transformers_baselines
+from fp4rl.experiments.bench import adapters, layers, memory, moe, serving, steps, transformers_baselines
 from fp4rl.experiments.bench.session import BenchConfig, Session
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.train.record import hardware_name, versions
@@ -34,6 +34,7 @@ ROWS = {
     "update-moe": Row(steps.update_moe, "a mixture-of-experts update against BF16"),
     "step": Row(steps.step, "a whole RL step against BF16"),
     "step-trl": Row(transformers_baselines.step_trl, "a whole RL step against TRL's, without vLLM"),
+    "serve": Row(serving.serve, "the server's tokens a second over Sampler.generate's", False),
     "step-lora-moe": Row(
         adapters.step_lora_moe, "a mixture-of-experts step with adapters against a BF16 base"
     ),

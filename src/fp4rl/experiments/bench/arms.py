@@ -80,7 +80,7 @@ def _empty_model(session: Session, shape: ModelConfig, config: TrainConfig) -> D
     return Decoder(shape, config.recipes()[0], session.device, backend)
 
 
-def _random_model(session: Session, shape: ModelConfig, config: TrainConfig, trainable: bool) -> Decoder:
+def random_model(session: Session, shape: ModelConfig, config: TrainConfig, trainable: bool) -> Decoder:
     model = _empty_model(session, shape, config)
     if lora := config.lora():
         model.randomize(0, trainable=False, storage="packed").add_adapters(lora)
@@ -141,7 +141,7 @@ def new_engine(session: Session, shape: ModelConfig, arm: Arm, work: Workload) -
     """Without EOS ids, so that every response has the workload's length."""
     config = train_config(arm, work)
     if not arm.sharded:
-        model = _random_model(session, shape, config, trainable=True)
+        model = random_model(session, shape, config, trainable=True)
         if arm.calibrated:
             inputs = {name: layer.weight.select(-2, 0) for name, layer in model.projections().items()}
             model.set_input_moments({name: torch.rand_like(row) for name, row in inputs.items()})
@@ -255,7 +255,7 @@ def _experts_touched(shape: ModelConfig, responses: Sequence[Response], whole: b
 
 def time_rollouts(session: Session, arm: Arm, shape: ModelConfig, work: Workload) -> Timing:
     """With the sampler loaded alone, without master weights."""
-    model = _random_model(session, shape, train_config(arm, work), trainable=False)
+    model = random_model(session, shape, train_config(arm, work), trainable=False)
     sampler, runs = Sampler(model, work.prompts * work.group_size), []
     for step in range(session.config.repeats + 1):
         requests = group_requests(random_prompts(shape, work, step), work.group_size, 0, step)

@@ -33,6 +33,7 @@ class Sizes(NamedTuple):
     step_lora: Workload
     step_lora_moe: Workload
     lora_memory: Workload
+    serve: Workload
 
 
 _TINY_MOE = (
@@ -42,7 +43,10 @@ _TINY_MOE = (
 
 def _small_sizes(dense: dict[str, Any], work: Workload) -> Sizes:
     tokens = work.prompts * work.group_size * work.new_tokens
-    return Sizes(dense, _TINY_MOE, work, work, work, work, work, tokens, tokens // 4, dense, work, work, work)
+    serve = work._replace(prompts=work.prompts * work.group_size, group_size=1)
+    return Sizes(
+        dense, _TINY_MOE, work, work, work, work, work, tokens, tokens // 4, dense, work, work, work, serve
+    )
 
 
 SIZES = {
@@ -60,6 +64,7 @@ SIZES = {
         step_lora=Workload(4, 8, 128, 1024),
         step_lora_moe=Workload(4, 16, 128, 1024),
         lora_memory=Workload(1, 8, 128, 1024),
+        serve=Workload(64, 1, 128, 1024),
     ),
     "smollm2-135m": _small_sizes(SMOLLM2_135M, Workload(4, 8, 64, 32)),
     "tiny": _small_sizes(QWEN3_4B | TINY_SHAPE, Workload(2, 4, 8, 8)),

@@ -66,7 +66,7 @@ def require_trl() -> None:
         raise UsageError("step-trl needs TRL, which is not installed. Install fp4rl with its `trl` extra.")
 
 
-def _numbered_tokenizer(size: int) -> Any:
+def numbered_tokenizer(size: int) -> Any:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -120,7 +120,7 @@ def _time_trl(session: Session, work: Workload) -> Timing:
             disable_tqdm=True,
         )
         data = Dataset.from_dict({"prompt": prompts})
-        tokenizer = _numbered_tokenizer(session.dense.vocabulary)
+        tokenizer = numbered_tokenizer(session.dense.vocabulary)
         trl.GRPOTrainer(
             model, varied_reward, settings, data, processing_class=tokenizer, callbacks=[Stopwatch()]
         ).train()

@@ -1,0 +1,43 @@
+"""What `generate` and `serve` share: their model's own settings, and what they say of it."""
+
+import sys
+from collections.abc import Sequence
+from typing import TypeVar
+
+from fp4rl.cli.inherited import settings_of_run
+from fp4rl.cli.options import parse, peek
+from fp4rl.cli.terminal import plain
+from fp4rl.models import Decoder, Tokenizer
+from fp4rl.serving.settings import ChatSettings
+from fp4rl.train.loop import banner
+
+Options = TypeVar("Options", bound=ChatSettings)
+
+_INHERITED = ("chat_template", "template_options", "stop")
+
+
+def note(*lines: str) -> None:
+    """On stderr, so that a pipe gets the reply alone."""
+    print(*map(plain, lines), sep="\n", file=sys.stderr, flush=True)
+
+
+def parse_as_in_run(kind: type[Options], command: str, arguments: Sequence[str]) -> Options:
+    runs = (settings_of_run(peek(arguments, flag)[0], _INHERITED) for flag in ("--adapter", "--model"))
+    inherited = next(filter(None, runs), {})
+    options = parse(kind, command, arguments, inherited)
+    for name, value in inherited.items():
+        if getattr(options, name) == value != getattr(kind, name):
+            note(f"As in the run, unless a flag says otherwise: {name} {value!r}")
+    return options
+
+
+def load_and_describe(settings: ChatSettings) -> tuple[Decoder, Tokenizer]:
+    model, tokenizer = settings.load()
+    note(banner.describe_backend(model), *banner.describe_model(model))
+    if not model.backend.exact:
+        note("Exact mode is off, so a reply and its log-probs may depend on what else is being decoded.")
+    if settings.chat_template and not tokenizer.has_chat_template:
+        note("The model has no chat template, so a conversation is its messages joined by blank lines.")
+    if model.device.type == "cuda":
+        note("Streaming and serving have been tested on CPUs, but have never run on a GPU.")
+    return model, tokenizer

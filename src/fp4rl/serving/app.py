@@ -1,0 +1,143 @@
+"""The HTTP routes and their guards."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, Mapping
+
+import pydantic_core
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from fp4rl.serving.answers import Json
+from fp4rl.serving.bodies import Body, ChatBody, CompletionBody
+from fp4rl.serving.refusals import Refusal
+from fp4rl.serving.service import Service
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+_log = logging.getLogger(__name__)
+
+
+def _encoded(value: Json) -> bytes:
+    return pydantic_core.to_json(value, inf_nan_mode="null")
+
+
+def _json(value: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encoded(value), status, headers, "application/json")
+
+
+def _events(chunks: list[Json]) -> bytes:
+    return b"".join(b"data: " + _encoded(chunk) + b"\n\n" for chunk in chunks)
+
+
+class _Exchange(Response):
+    """Sends an answer, and gives it up as soon as the client leaves.
+
+    The status waits for the first tokens, so that a stream too can be refused with one.
+    """
+
+    def __init__(self, answer: AsyncGenerator[list[Json], None], is_stream: bool) -> None:
+        super().__init__()
+        self._answer, self._is_stream = answer, is_stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            sending = tasks.create_task(self._send(scope, receive, send))
+            # A complete answer counts as a disconnection too.
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            sending.cancel()
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_started, ending = False, b"data: [DONE]\n\n"
+        try:
+            async with contextlib.aclosing(self._answer):
+                async for chunks in self._answer:
+                    if not self._is_stream:
+                        return await _json(chunks[0])(scope, receive, send)
+                    if not has_started:
+                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                        has_started = True
+                    await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+        except Exception as error:
+            if not isinstance(error, Refusal):
+                _log.exception("a request failed")
+            refusal = error if isinstance(error, Refusal) else Refusal.failure(error)
+            if not has_started:
+                return await _json(refusal.body(), refusal.status)(scope, receive, send)
+            ending = _events([refusal.body()])
+        return await send({"type": "http.response.body", "body": ending})
+
+
+async def _read(request: Request, limit_mib: int) -> bytes:
+    # A web page can post any other type to this machine without asking first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Refusal(415, "the header Content-Type must be application/json.")
+    raw = bytearray()
+    try:
+        async for part in request.stream():
+            raw += part
+            if len(raw) > limit_mib << 20:
+                raise Refusal(413, f"the body is larger than {limit_mib} MiB, the server's --max-body-mib.")
+    except ClientDisconnect:
+        raise Refusal(400, "the body ends early.") from None
+    return bytes(raw)
+
+
+def build_app(service: Service) -> FastAPI:
+    settings = service.settings
+    card = {"id": settings.served_name, "object": "model", "created": int(time.time()), "owned_by": "fp4rl"}
+    card["max_model_len"] = service.worker.sampler.model.config.max_positions
+
+    async def require_key(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if settings.api_key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(key.encode(), settings.api_key.encode())
+        ):
+            raise Refusal(401, "the API key is missing or wrong.", code="invalid_api_key")
+
+    async def exchange(kind: type[Body], request: Request) -> Response:
+        body = kind.parse(await _read(request, settings.max_body_mib))
+        return _Exchange(service.answer(body), body.stream)
+
+    app, v1 = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
+
+    @v1.post("/completions")
+    async def completions(request: Request) -> Response:
+        return await exchange(CompletionBody, request)
+
+    @v1.post("/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await exchange(ChatBody, request)
+
+    @v1.get("/models")
+    async def models() -> Response:
+        return _json({"object": "list", "data": [card]})
+
+    @v1.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        settings.require_model(name)
+        return _json(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        if not service.worker.is_healthy:
+            raise Refusal(503, "the sampler keeps failing. The server's log has the details.")
+        return _json({"status": "ok", "responses": service.responses})
+
+    @app.exception_handler(Refusal)
+    async def refused(_: Request, refusal: Refusal) -> Response:
+        return _json(refusal.body(), refusal.status)
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        refusal = Refusal(error.status_code, f"{request.method} {request.url.path}: {error.detail}.")
+        return _json(refusal.body(), refusal.status, error.headers)
+
+    app.include_router(v1)
+    return app

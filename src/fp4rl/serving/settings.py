@@ -1,0 +1,102 @@
+"""The model that replies, how its conversations are written, and a server's limits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fp4rl.errors import UsageError, require_at_least, require_setting, required
+from fp4rl.models import Decoder, Tokenizer, load_model
+from fp4rl.models.checkpoint import stored_recipe
+from fp4rl.models.settings import ModelSettings
+from fp4rl.serving.refusals import Refusal
+from fp4rl.tasks import PromptSettings
+from fp4rl.tasks.reward_settings import RewardSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(ModelSettings):
+    recipe: str = "auto"
+    """The precision recipe. `auto` is what an NVFP4 checkpoint or a trained model says of itself, or else bf16."""
+    chat_template: bool = True
+    """Write conversations with the model's chat template, if it has one."""
+    template_options: tuple[str, ...] = ()
+    """NAME=VALUE pairs for the chat template, such as enable_thinking=false."""
+    stop: tuple[str, ...] = ()
+    """Texts that end a chat's reply, and stay in it."""
+    max_new_tokens: int = 1024
+    """The length of a chat's reply, as far as the model's positions allow."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 1, "max_new_tokens")
+        self.stop_texts()
+        self.parsed_template_options()
+
+    def check_recipe(self, field: str, name: str) -> None:
+        if name != "auto":
+            super().check_recipe(field, name)
+
+    def stop_texts(self) -> tuple[str, ...]:
+        return RewardSettings(stop=self.stop).stop_texts()
+
+    def parsed_template_options(self) -> dict[str, Any]:
+        return PromptSettings(template_options=self.template_options).parsed_template_options()
+
+    def encode_chat(
+        self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] = {}
+    ) -> tuple[int, ...]:
+        options = {**self.parsed_template_options(), **options}
+        return tokenizer.encode_prompts([messages], self.chat_template, options)[0]
+
+    def load(self) -> tuple[Decoder, Tokenizer]:
+        required("model", self.model or self.adapter)
+        source, is_own = self.origin(), self.recipe == "auto"
+        tokenizer = Tokenizer.load(source.files)
+        # An option that the template does not know is refused before the weights are read.
+        self.encode_chat(tokenizer, [{"role": "user", "content": "Hello"}])
+        recipe = self.with_cache((stored_recipe(source.files) or "bf16") if is_own else None)
+        can_be_exact = not (is_own and recipe.obstacle_to_exactness)
+        device, backend = replace(self, exact=self.exact and can_be_exact).hardware()
+        model = load_model(source, recipe, device, backend, False, self.weights, static_scales=is_own)
+        return model, tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(ChatSettings):
+    host: str = "127.0.0.1"
+    """The address to listen on. By default only this machine can connect."""
+    port: int = 8000
+    """0 takes any free port."""
+    api_key: str | None = None
+    """The key that clients must send. FP4RL_API_KEY sets it too, and does not show in the list of processes."""
+    name: str | None = None
+    """What clients call the model. By default, --model as it was typed."""
+    max_batch: int = 256
+    """The most responses that are decoded at once."""
+    max_queue: int = 4096
+    """The most responses that may wait beyond those."""
+    max_body_mib: int = 16
+    """The largest request."""
+    cache_tokens: int | None = None
+    """The cache's limit. By default, what fits in the free memory."""
+    top_logprobs: int = 0
+    """How many of the likeliest tokens a request may ask for at each position. Any at all slow every step."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_setting(self, "host", self.host, "be an address")
+        require_setting(self, "port", 0 <= self.port < 2**16, "be from 0 to 65535")
+        require_at_least(self, 1, "max_batch", "max_body_mib", "cache_tokens")
+        require_at_least(self, 0, "max_queue", "top_logprobs")
+        key = self.api_key
+        if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
+            raise UsageError("api_key must be one or more ASCII letters, digits or signs, without spaces.")
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.adapter or self.model or "model"
+
+    def require_model(self, name: str | None) -> None:
+        if name not in (None, self.served_name):
+            message = f"model is {name!r:.200}, but this server has only {self.served_name!r}."
+            raise Refusal(404, message, "model", "model_not_found")

@@ -1,0 +1,108 @@
+"""Tokens to text as they arrive. It goes a token at a time, so the text does not depend on how they were grouped."""
+
+import functools
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal, NamedTuple
+
+from fp4rl.models import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+
+_INCOMPLETE = "\ufffd"
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        self._inner = tokenizer.inner
+        # The wrapper takes six times as long as the decoding that it wraps.
+        self.decode: Callable[..., str] = getattr(self._inner, "backend_tokenizer", self._inner).decode
+        self.lead_in = tokenizer.encode(["a"])[0]
+        """Stands for earlier text, since some decoders drop the space that a text starts with."""
+        self._byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+        self.spelling = functools.cache(self._spelling)
+
+    def _spelling(self, token: int) -> tuple[str, bytes]:
+        """One token's name and bytes. Part of a character is named as OpenAI names it."""
+        before, after = (
+            self.decode([*self.lead_in, *ids], skip_special_tokens=False) for ids in ((), (token,))
+        )
+        text = after[len(before) :]
+        if _INCOMPLETE not in text:
+            return text, text.encode()
+        piece = self._inner.convert_ids_to_tokens(token)
+        if single := _BYTE_TOKEN.fullmatch(piece):
+            raw = bytes.fromhex(single[1])
+        elif all(letter in self._byte_of for letter in piece):
+            raw = bytes(self._byte_of[letter] for letter in piece)
+        else:
+            return text, text.encode()
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw), raw
+
+
+class TextRules(NamedTuple):
+    stop_ids: Collection[int] = ()
+    """They end the text and are not part of it."""
+    stop_texts: Sequence[str] = ()
+    keeps_stop_text: bool = False
+    skips_special_tokens: bool = False
+    continues_text: bool = False
+    """Whether the text goes on from its prompt's, rather than opening a turn."""
+
+
+class TextStream:
+    def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
+        self._decode = functools.partial(vocabulary.decode, skip_special_tokens=rules.skips_special_tokens)
+        self._rules = rules
+        self._window = list(vocabulary.lead_in) if rules.continues_text else []
+        """Some tokens whose text is out, as context, and those that came after them."""
+        self._context, self._read = len(self._window), len(self._decode(self._window))
+        self._reach = max(map(len, rules.stop_texts), default=1) - 1
+        self._unsent, self._length = "", 0
+        self.offsets: list[int] = []
+        """Where the text of each token that counts begins. Those after a stop do not count."""
+        self.finish_reason: FinishReason | None = None
+
+    def add(self, tokens: Sequence[int], is_last: bool = False) -> str:
+        """The text that has become certain: whole characters, and nothing that may yet prove a stop text."""
+        for token in tokens:
+            if self.finish_reason:
+                break
+            self.offsets.append(self._length)
+            if token in self._rules.stop_ids:
+                self._close("stop")
+            else:
+                self._append(self._whole_characters(token))
+        if is_last and not self.finish_reason:
+            self._close("length")
+        certain = max(len(self._unsent) - (0 if self.finish_reason else self._reach), 0)
+        text, self._unsent = self._unsent[:certain], self._unsent[certain:]
+        return text
+
+    def _whole_characters(self, token: int) -> str:
+        self._window.append(token)
+        decoded = self._decode(self._window)
+        text = decoded.rstrip(_INCOMPLETE)[self._read :]
+        self._read += len(text)
+        if text and not decoded.endswith(_INCOMPLETE):
+            del self._window[: self._context]
+            self._context, self._read = len(self._window), len(self._decode(self._window))
+        return text
+
+    def _append(self, text: str) -> None:
+        start = max(len(self._unsent) - self._reach, 0)
+        self._unsent += text
+        self._length += len(text)
+        found = [(at, stop) for stop in self._rules.stop_texts if (at := self._unsent.find(stop, start)) >= 0]
+        if found:
+            at, stop = min(found)
+            self._unsent = self._unsent[: at + len(stop) * self._rules.keeps_stop_text]
+            self.finish_reason = "stop"
+
+    def _close(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        # A character that was never completed.
+        self._append(self._decode(self._window)[self._read :])
