@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fp4rl.experiments.bench.arms import Arm, random_model, random_prompts, train_config
+from fp4rl.experiments.bench.arms import random_model, random_prompts
 from fp4rl.experiments.bench.session import Session
 from fp4rl.experiments.bench.timing import Timing, check, speedup
 from fp4rl.experiments.bench.transformers_baselines import numbered_tokenizer
@@ -20,6 +20,7 @@ from fp4rl.sampler.decoding import graph_batch_size
 from fp4rl.serving.listening import MISSING_EXTRA, has_extra, listen
 from fp4rl.serving.service import Service
 from fp4rl.serving.settings import ServerSettings
+from fp4rl.train import TrainConfig
 from fp4rl.train.loop.clock import peak_memory_gib
 
 _CLIENTS = Path(__file__).with_name("serving_clients.py")
@@ -51,8 +52,8 @@ def serve(session: Session) -> dict[str, Any]:
         return {"value": None, "note": MISSING_EXTRA}
     from fp4rl.serving.server import Server
 
-    shape, work, arm = session.dense, session.workload(session.sizes.serve), Arm(session.recipe())
-    model = random_model(session, shape, train_config(arm, work), trainable=False)
+    shape, work = session.dense, session.workload(session.sizes.serve)
+    model = random_model(session, shape, TrainConfig(recipe=session.recipe()), trainable=False)
     settings = ServerSettings(api_key=secrets.token_hex())
     alone, service = Sampler(model, work.prompts), Service(model, _tokenizer(shape.vocabulary), settings)
     warm_up = group_requests(random_prompts(shape, work, 0), 1, 0, 0)
@@ -73,7 +74,7 @@ def serve(session: Session) -> dict[str, Any]:
             plan = {"address": listener.getsockname(), "key": settings.api_key, "bodies": bodies}
             served.append(_time_clients(plan, responses))
             preemptions = alone.preemptions + service.worker.sampler.preemptions
-            check(not preemptions, f"the sampler ran out of cache under {arm}")
+            check(not preemptions, "the sampler ran out of cache")
     timings = [Timing(name, seconds, peak_memory_gib(session.device)) for name, seconds in runs.items()]
     for timing in timings:
         timing.details["tokens_per_second"] = work.prompts * work.new_tokens / timing.seconds
