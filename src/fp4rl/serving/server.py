@@ -1,6 +1,7 @@
 """Runs the routes and the sampler's thread together, on a socket that is open already."""
 
 import contextlib
+import gc
 import socket
 import threading
 from collections.abc import Iterator
@@ -29,12 +30,15 @@ class Server(uvicorn.Server):
         self._worker, self._listener = service.worker, listener
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # A full collection would walk torch's million objects, and stall the GPU meanwhile.
+        gc.freeze()
         self._worker.start()
         await super().startup([self._listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._worker.stop()
         await super().shutdown([self._listener])
+        gc.unfreeze()
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ class ChatSettings(ModelSettings):
     stop: tuple[str, ...] = ()
     """Texts that end a chat's reply, and stay in it."""
     max_new_tokens: int = 1024
-    """The length of a chat's reply, as far as the model's positions allow."""
+    """The limit of a chat's reply, within the model's positions. A request to a server may state its own."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
