@@ -60,7 +60,7 @@ def mean_kl(
     """KL(reference ‖ model) over the whole vocabulary, as a mean over the responses' tokens."""
     scores = Learner(model, micro_batch_tokens=micro_batch_tokens).run(responses, teacher=Teacher(reference))
     assert scores.divergence is not None
-    return float(scores.divergence.sum()) / sum(map(len, responses))
+    return float(scores.divergence.sum()) / sum(response.sampled_count for response in responses)
 
 
 def sparing_recipe(

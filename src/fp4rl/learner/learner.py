@@ -34,7 +34,10 @@ If the responses hold the sampler's top tokens, the log-probs are [b, t, 1 + cou
 @dataclass
 class Scores:
     logprobs: Tensor
-    """FP32 [responses, longest], zero past a response's end: the very numbers that the loss differentiated."""
+    """FP32 [responses, longest], zero past a response's end: the very numbers that the loss differentiated.
+
+    A dialogue's row holds its sampled tokens alone, one turn's straight after another's.
+    """
     entropy: Tensor
     loss: Tensor
     micro_batches: int = 0
@@ -107,14 +110,16 @@ class Learner:
         learns: Sequence[bool],
         teacher: Teacher | None,
     ) -> Scores:
-        model, shape = self.model, (len(responses), max(map(len, responses), default=0))
+        model, shape = self.model, (len(responses), max((r.sampled_count for r in responses), default=0))
         zeros = torch.zeros(shape, device=model.device)
         scores = Scores(
             zeros, zeros.clone(), zeros.new_zeros(()), divergence=None if teacher is None else zeros.clone()
         )
         for learning in (False, True):
             indices = [
-                index for index, flag in enumerate(learns) if flag == learning and len(responses[index])
+                index
+                for index, flag in enumerate(learns)
+                if flag == learning and responses[index].sampled_count
             ]
             with torch.set_grad_enabled(learning):
                 self._run_some(responses, indices, loss if learning else None, teacher, scores)

@@ -57,7 +57,7 @@ class Chunk(NamedTuple):
 
     indices: Tensor
     rows: Tensor
-    """The rows that predict their tokens, then padding."""
+    """The rows that predict their sampled tokens, then padding."""
     targets: Tensor
     """[rows], or [rows, 1 + count] if the responses hold the sampler's top tokens."""
     places: Tensor
@@ -91,15 +91,19 @@ def _chunk(
     responses: Sequence[Response], members: Sequence[tuple[int, Segment]], multiple: int, device: torch.device
 ) -> Chunk:
     indices, segments = zip(*members, strict=True)
-    longest = max(segment.length for segment in segments)
-    rows = runs([(segment.start, segment.length) for segment in segments])
-    targets = torch.from_numpy(np.concatenate([responses[index].token_ids for index in indices]))
-    places = runs([(place * longest, segment.length) for place, segment in enumerate(segments)])
+    counts = [responses[index].sampled_count for index in indices]
+    longest, sampled = max(counts), np.concatenate([responses[index].sampled for index in indices])
+    # In NumPy, whose indexing starts no threads.
+    rows = torch.from_numpy(runs([(segment.start, segment.length) for segment in segments]).numpy()[sampled])
+    targets = torch.from_numpy(np.concatenate([responses[index].token_ids for index in indices])[sampled])
+    places = runs([(place * longest, count) for place, count in enumerate(counts)])
     padded = torch.nn.functional.pad(torch.stack([rows, targets, places]), (0, -len(rows) % multiple))
     rows, targets, padded_places = to_device(padded, device)
     tops = [top for index in indices if (top := responses[index].top_ids) is not None]
     if tops:
-        others = np.pad(np.concatenate(tops).astype(np.int64), ((0, len(rows) - len(places)), (0, 0)))
+        others = np.pad(
+            np.concatenate(tops)[sampled].astype(np.int64), ((0, len(rows) - len(places)), (0, 0))
+        )
         targets = torch.cat([targets[:, None], to_device(torch.from_numpy(others), device)], dim=1)
     return Chunk(
         to_device(torch.tensor(indices), device), rows, targets, padded_places[: len(places)], longest

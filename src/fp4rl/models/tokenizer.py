@@ -11,7 +11,8 @@ from fp4rl.errors import UsageError
 from fp4rl.models import chat_templates
 from fp4rl.models.tensor_files import read_json, write_json
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
 
 
 def _ids(value: object) -> list[int]:
@@ -99,16 +100,18 @@ class Tokenizer:
         conversations: Sequence[Messages],
         chat_template: bool = True,
         options: Mapping[str, Any] | None = None,
+        tools: Tools = (),
     ) -> list[tuple[int, ...]]:
         """Without a chat template, a prompt is its messages' texts joined by blank lines.
 
-        A last turn of the assistant's is left open, for the response to continue.
+        A last turn of the assistant's is left open, for the response to continue. `tools` are JSON schemas for a
+        template that reads them; `fp4rl.tasks.tool_formats` serves the others too.
         """
         if not conversations:
             return []
         if chat_template and self.has_chat_template:
             # The template writes BOS itself if the model wants one.
-            return self.encode(self._rendered(conversations, options or {}))
+            return self.encode(self.render(conversations, options or {}, tools))
         if options:
             raise UsageError(
                 f"template_options is {dict(options)}, but no chat template is in use. Remove it."
@@ -120,14 +123,18 @@ class Tokenizer:
         wants_bos = bos is not None and self.inner("a")["input_ids"][0] == bos
         return [(bos, *ids) if wants_bos and ids[:1] != (bos,) else ids for ids in texts]
 
-    def _rendered(self, conversations: Sequence[Messages], options: Mapping[str, Any]) -> list[str]:
+    def render(
+        self, conversations: Sequence[Messages], options: Mapping[str, Any], tools: Tools = ()
+    ) -> list[str]:
+        """The prompts as the chat template writes them."""
         for name in options:
             if name not in str(self.inner.chat_template):
                 raise UsageError(
                     f"template_options sets {name!r}, but the model's chat template never reads it."
                 )
         try:
-            template = self.inner.get_chat_template()
+            options = {**options, "tools": list(tools)} if tools else options
+            template = self.inner.get_chat_template(tools=list(tools) or None)
             template = template if self.now is None else chat_templates.at_time(template, self.now)
             return [self._render(messages, template, options) for messages in conversations]
         except Exception as error:  # A template may raise anything.
@@ -141,10 +148,11 @@ class Tokenizer:
             self.inner.apply_chat_template(chat, chat_template=template, tokenize=False, **ending, **options)
         )
 
-    def encode(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
-        """Ids without any added special token."""
+    def encode(self, texts: Sequence[str], special_tokens: bool = True) -> list[tuple[int, ...]]:
+        """Ids without any added special token. Without `special_tokens`, their names in the texts stay text."""
+        as_text = {} if special_tokens else {"split_special_tokens": True}
         encoded = self.inner(
-            list(texts), add_special_tokens=False, verbose=False, return_attention_mask=False
+            list(texts), add_special_tokens=False, verbose=False, return_attention_mask=False, **as_text
         )
         return [tuple(ids) for ids in encoded["input_ids"]]
 

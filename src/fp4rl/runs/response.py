@@ -29,5 +29,9 @@ class Response:
     def sampled(self) -> NDArray[np.bool_]:
         return np.ones(len(self), np.bool_) if self.loss_mask is None else self.loss_mask
 
+    @property
+    def sampled_count(self) -> int:
+        return len(self) if self.loss_mask is None else int(self.loss_mask.sum())
+
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -54,29 +54,51 @@ class Sampler:
 
     @property
     def busy(self) -> bool:
-        """Whether step() has anything left to return. An idle sampler holds no cache."""
-        return bool(self._scheduler.drafts or self._ended)
+        """Whether step() has anything left to return. A sampler with no request holds no cache."""
+        return self._can_decode or bool(self._ended)
 
-    def add(self, request: Request, sampling: Sampling) -> int:
-        """Queue a request, and return its ticket. One that cannot run is refused, and disturbs no other."""
+    @property
+    def _can_decode(self) -> bool:
+        return len(self._scheduler.drafts) > len(self._scheduler.paused)
+
+    def add(self, request: Request, sampling: Sampling, pauses: bool = False) -> int:
+        """Queue a request, and return its ticket. One that cannot run is refused, and disturbs no other.
+
+        With `pauses`, the response keeps its cache when step() returns it, until resume() or abort().
+        """
         if not self._scheduler.drafts:
             self._wake()
         self._check(request, sampling)
         ticket, self._has_newcomers = next(self._tickets), True
-        self._scheduler.add(ticket, request._replace(prompt_ids=tuple(request.prompt_ids)), sampling)
+        self._scheduler.add(ticket, request._replace(prompt_ids=tuple(request.prompt_ids)), sampling, pauses)
         return ticket
+
+    def resume(self, ticket: int, inserted: Sequence[int]) -> None:
+        """Append ids to a paused response, and sample its next turn. step() then returns all of its turns."""
+        is_paused = ticket in self._scheduler.paused and ticket not in self._ended
+        require(is_paused, "ticket", ticket, "be that of a paused response, which step() has returned")
+        draft = self._scheduler.drafts[ticket]
+        self._check(draft.request, draft.sampling, [*draft.inputs[1:], *inserted])
+        self._scheduler.resume(ticket, list(inserted))
+        self._has_newcomers = True
 
     def step(self) -> dict[int, Response]:
         """Decode one more token of each running response, or on a GPU up to 16. Returns those that ended."""
-        if self._scheduler.drafts:
+        if self._can_decode:
             self._decode()
         ended, self._ended = self._ended, {}
         return ended
 
     def so_far(self, ticket: int, start: int = 0) -> Response | None:
-        """The tokens from `start` on of a response that is under way, for streaming. None if there are none."""
+        """The tokens from `start` on of a response that is under way, for streaming. None if there are none.
+
+        Of a response that has resumed, only the present turn's.
+        """
         draft = self._scheduler.drafts.get(ticket)
-        return draft.since(start, self.model.version) if draft and draft.generated > start else None
+        if draft is None or ticket in self._scheduler.paused:
+            return None
+        start = max(start, draft.turn_start)
+        return draft.since(start, self.model.version) if draft.generated > start else None
 
     def abort(self, ticket: int) -> None:
         """Drop a request and free its cache. If it has been returned already, nothing happens."""
@@ -113,8 +135,9 @@ class Sampler:
         else:
             self._affordable_pages = 1 + self.cache_tokens // PAGE_TOKENS
 
-    def _check(self, request: Request, sampling: Sampling) -> None:
-        config, prompt = self.model.config, request.prompt_ids
+    def _check(self, request: Request, sampling: Sampling, earlier: Sequence[int] = ()) -> None:
+        """`earlier` are the tokens of the response's turns so far."""
+        config, prompt = self.model.config, (*request.prompt_ids, *earlier)
         room = config.max_positions - sampling.max_new_tokens
         rule = f"be from 1 to {room}: the model's {config.max_positions} positions less max_new_tokens"
         require(0 < len(prompt) <= room, "a prompt's length", len(prompt), rule)
@@ -122,7 +145,7 @@ class Sampler:
             rule = f"be an id below {config.vocabulary}"
             require(0 <= token < config.vocabulary, "a prompt's token", token, rule)
         require(0 <= request.stream < 2**64, "a request's stream", request.stream, "be from 0 to 2^64 - 1")
-        needed = pages_for(len(prompt) - 1) + pages_for(sampling.max_new_tokens)
+        needed = pages_for(len(request.prompt_ids) - 1) + pages_for(len(earlier) + sampling.max_new_tokens)
         usable = self._affordable_pages - 1
         if needed > usable:
             source, fix = "cache_tokens", "Raise it."
@@ -138,6 +161,10 @@ class Sampler:
         # An outdated store is counted at the version that its refresh will give it.
         versions = [self.model.version, *(store.version + store.is_outdated for store in self._stores)]
         if versions != self._versions:
+            if self._scheduler.paused or any(draft.turn_start for draft in self._scheduler.drafts.values()):
+                raise UsageError(
+                    "the weights have changed during a dialogue, which cannot start over. Abort it."
+                )
             self.runner.follow_weights()
             self._scheduler.start_over()
             self._versions = versions
@@ -160,14 +187,14 @@ class Sampler:
             self._grow_cache()
             admitted = [drafts[ticket] for ticket in scheduler.admit()]
             prefill(self.model, self.cache, admitted, self.record_routes)
-            left = min(drafts[t].sampling.max_new_tokens - drafts[t].generated for t in scheduler.running)
+            left = min(drafts[t].limit - drafts[t].generated for t in scheduler.running)
             steps = min(self.runner.burst_steps, left)
             running = scheduler.reserve(steps)
             burst = Burst.of(running, scheduler.page_table, steps)
             decoded = self.runner.run(burst, [draft.sampling for draft in running])
         except BaseException:
             # The cache may be half written or half moved. Another step() fills a new one from the tokens so far.
-            scheduler.preempt(len(scheduler.running))
+            scheduler.free_all_pages()
             scheduler.free, scheduler.pages, self._has_newcomers = [], 1, True
             self.cache.release()
             raise
@@ -175,7 +202,10 @@ class Sampler:
         ended = [t for at, t in enumerate(scheduler.running) if drafts[t].extend(tokens[at], outputs, at)]
         self._ended |= {ticket: drafts[ticket].response(self.model.version) for ticket in ended}
         self.preemptions = scheduler.preemptions
-        self._retire(ended)
+        for ticket in ended:
+            if drafts[ticket].pauses:
+                scheduler.pause(ticket)
+        self._retire([ticket for ticket in ended if not drafts[ticket].pauses])
         return ended
 
     def _retire(self, tickets: Sequence[int]) -> None:

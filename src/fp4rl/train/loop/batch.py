@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fp4rl.backends.layout import to_device
 from fp4rl.runs import Response
+from fp4rl.tasks.attempts import Attempt
 from fp4rl.train.config import TrainConfig
 
 
@@ -23,6 +24,9 @@ class Sample:
     """Before any length penalty. NaN if the reward function gave None."""
     advantage: float
     extras: dict[str, Any] = field(default_factory=dict)
+    attempt: Attempt | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
+    """Each of several rewards, before its weight."""
 
 
 class Batch:
@@ -30,10 +34,10 @@ class Batch:
         self, responses: Sequence[Response], advantages: Tensor, config: TrainConfig, device: torch.device
     ) -> None:
         self.responses, self.config, self.device = responses, config, device
-        lengths = np.array([len(response) for response in responses])
+        lengths = np.array([response.sampled_count for response in responses])
         sampled = np.arange(lengths.max()) < lengths[:, None]
         logprobs = np.zeros(sampled.shape, dtype=np.float32)
-        logprobs[sampled] = np.concatenate([response.sampler_logprobs for response in responses])
+        logprobs[sampled] = np.concatenate([r.sampler_logprobs[r.sampled] for r in responses])
         counted = np.array([response.finished or not config.mask_truncated for response in responses])
         has_signal = (advantages != 0).numpy() | bool(
             config.kl_weight or (config.teacher and config.teacher_weight)
@@ -51,7 +55,8 @@ class Batch:
         return [index for index in indices if not self.responses[index].is_remote]
 
     def sampler_top_logprobs(self, rows: Tensor) -> Tensor:
-        tops = [torch.from_numpy(self.responses[row].top_logprobs) for row in rows.tolist()]
+        chosen = (self.responses[row] for row in rows.tolist())
+        tops = [torch.from_numpy(np.asarray(response.top_logprobs)[response.sampled]) for response in chosen]
         return to_device(pad_sequence(tops, batch_first=True), self.device)
 
     def shares(self) -> list[range]:

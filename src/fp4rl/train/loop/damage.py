@@ -17,7 +17,10 @@ def kl_from_bf16(masters: MasterWeights, responses: Sequence[Response]) -> float
     ends = itertools.accumulate(len(response.prompt_ids) + len(response) for response in responses)
     count = max(sum(end <= _TOKENS for end in ends), 1)
     # Without routes and top tokens, which only the rank that sampled a response has.
-    bare = [Response(r.prompt_ids, r.token_ids, r.sampler_logprobs) for r in responses[:count]]
+    bare = [
+        Response(r.prompt_ids, r.token_ids, r.sampler_logprobs, loss_mask=r.loss_mask)
+        for r in responses[:count]
+    ]
     return mean_kl(masters.in_bf16(), masters.sampler_model, bare, _TOKENS)
 
 

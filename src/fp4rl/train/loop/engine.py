@@ -147,7 +147,7 @@ class Engine:
                 outcomes.append(self._apply(later.loss, step))
         tokens = Tokens.of(first.logprobs, batch.sampler_logprobs, batch.advantages, batch.sampled)
         losses, norms = zip(*outcomes, strict=True)
-        count, clock = sum(map(len, responses)), Clock(self.model.device)
+        count, clock = sum(response.sampled_count for response in responses), Clock(self.model.device)
         metrics: dict[str, Any] = loss_metrics(tokens, config, ramp) | first.flip_rates(count)
         metrics |= {
             "time_statistics": clock.times()["time_step"],
