@@ -11,7 +11,7 @@ from fp4rl.train import WarmStart, WarmStartConfig
 
 @dataclass(frozen=True, kw_only=True)
 class Options(ConfigFlag, WarmStartConfig):
-    """Train on worked solutions, and write a Hugging Face folder. Without --model, start a small Qwen3."""
+    """Train on solutions or conversations, and write a Hugging Face folder. Without --model, start a small Qwen3."""
 
 
 def run_warm_start(config: WarmStartConfig) -> None:

@@ -1,8 +1,9 @@
-"""Supervised training on worked solutions, of a given model or of a fresh small one."""
+"""Supervised training on worked solutions or whole conversations, of a given model or of a fresh small one."""
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,18 @@ from fp4rl.runs.folder import json_line
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.tasks import DataSet, Problem, Prompt, PromptSettings, load_prompts
 from fp4rl.tasks.columns import UNMARKED_COLUMN
+from fp4rl.tasks.transcripts import Transcript, load_supervised
 from fp4rl.train.loop import banner
 from fp4rl.train.loop.engine import seeded
 from fp4rl.train.loop.experience import DataOrder
 from fp4rl.train.state.masters import MasterWeights
 from fp4rl.train.state.optimizer import Optimizer, OptimizerSettings
+from fp4rl.train.transcript_tokens import (
+    TranscriptEncoder,
+    before_last_turn,
+    describe_dialogues,
+    texts_for_a_tokenizer,
+)
 
 _CHECKED_SAMPLES = 256
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
@@ -33,10 +41,11 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 @dataclass(frozen=True, kw_only=True)
 class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, ModelSettings):
-    """Train on worked solutions, and write a Hugging Face folder. Without --model, start a small Qwen3."""
+    """Train on solutions or conversations, and write a Hugging Face folder. Without --model, start a small Qwen3."""
 
     data: str | None = None
-    """A file of problems, or `arithmetic`. A problem without a solution is answered with its label."""
+    """A file of problems or conversations, or `arithmetic`. A problem without a solution is answered with its label.
+    Of a conversation, every turn of the assistant's is learned."""
     out: str | None = None
     """The new model's folder. It also gets problems.jsonl, the problems that were used."""
     steps: int = 1000
@@ -53,7 +62,7 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, ModelSett
     """Use only the first so many problems that meet the length limits."""
     min_solution_tokens: int = 1
     max_solution_tokens: int = 1024
-    """Problems whose solution, EOS included, is outside these limits are skipped."""
+    """Rows whose solution, EOS included, is outside these limits are skipped. All of the assistant's turns count."""
     micro_batch_tokens: int | None = None
     layers: int = 4
     """A fresh model's depth."""
@@ -91,12 +100,21 @@ class WarmStart:
         self.config, self.notify = config, notify
         self.out = Path(required("out", config.out)).expanduser().resolve()
         require_unused(self.out)
-        data = config.load(required("data", config.data), notify=notify)
+        data = load_supervised(required("data", config.data), config, notify)
+        if config.target_accuracy is not None and isinstance(data, list):
+            rule = "come with problems, or with conversations that have labels and no tools"
+            require_setting(config, "target_accuracy", any(transcript.problem for transcript in data), rule)
         with seeded(config.seed, "start"):
             self.tokenizer, self.model = (
                 self._given_model() if config.model or config.adapter else self._fresh_model(data)
             )
-        self.prompts, self.examples = self._examples(data)
+        if not self.tokenizer.stop_ids:
+            raise UsageError(
+                "the model has no EOS token, so it cannot be taught to stop. Set eos_token_id in its config."
+            )
+        self.prompts, self.examples = (
+            self._dialogues(data) if isinstance(data, list) else self._examples(data)
+        )
         lr = config.lr or (2e-4 if self.model.lora else 2e-5 if config.model else 1.5e-3)
         self.masters = MasterWeights(self.model)
         self.optimizer = Optimizer(self.model, replace(config, lr=lr), steps=config.steps)
@@ -115,10 +133,17 @@ class WarmStart:
             seed=config.seed,
         )
 
-    def _fresh_model(self, data: DataSet) -> tuple[Tokenizer, Decoder]:
+    def _texts(self, data: DataSet | list[Transcript]) -> Iterable[str]:
+        if isinstance(data, list):
+            return list(texts_for_a_tokenizer(data, self.config.vocab_size))
+        prompts = (
+            message["content"] for problem in data.problems for message in self.config.messages(problem)
+        )
+        return [*prompts, *map(_target, data.problems)]
+
+    def _fresh_model(self, data: DataSet | list[Transcript]) -> tuple[Tokenizer, Decoder]:
         config = self.config
-        prompts = (message["content"] for problem in data.problems for message in config.messages(problem))
-        tokenizer = train_tokenizer([*prompts, *map(_target, data.problems)], config.vocab_size)
+        tokenizer = train_tokenizer(self._texts(data), config.vocab_size)
         shape = small_qwen3(tokenizer, config.layers, config.width, config.experts, config.experts_per_token)
         return tokenizer, Decoder(shape, config.with_cache(), *config.hardware()).randomize(
             config.seed, deviation=0.03, storage=config.weights
@@ -126,10 +151,6 @@ class WarmStart:
 
     def _examples(self, data: DataSet) -> tuple[list[Prompt], list[Response]]:
         config, positions = self.config, self.model.config.max_positions
-        if not self.tokenizer.stop_ids:
-            raise UsageError(
-                "the model has no EOS token, so it cannot be taught to stop. Set eos_token_id in its config."
-            )
         prompts = load_prompts(data, self.tokenizer, config, positions - 1, self.notify)
         solutions = self.tokenizer.encode([_target(prompt.problem) for prompt in prompts])
         targets = [(*ids, self.tokenizer.stop_ids[0]) for ids in solutions]
@@ -154,9 +175,28 @@ class WarmStart:
         ]
         return [prompt for prompt, _ in pairs], examples
 
+    def _dialogues(self, transcripts: list[Transcript]) -> tuple[list[Prompt], list[Response]]:
+        """The prompts are those of the labelled ones, and lead up to their last turns."""
+        config = self.config
+        lengths = range(config.min_solution_tokens, config.max_solution_tokens + 1)
+        encoder = TranscriptEncoder(self.tokenizer, config, self.model.config.max_positions, lengths)
+        pairs = list(itertools.islice(encoder.usable(transcripts, str(config.data)), config.max_problems))
+        prompts = [Prompt(t.problem, before_last_turn(example)) for t, example in pairs if t.problem]
+        notices = [
+            f"Skipped {len(rows):,} of {len(transcripts):,} conversations that {fault}, the first being row {rows[0]}."
+            for fault, rows in encoder.skipped.items()
+        ]
+        if not pairs or (config.target_accuracy is not None and not prompts):
+            raise UsageError(f"no {'labelled ' * bool(pairs)}conversation is left. {' '.join(notices)}")
+        for notice in notices:
+            self.notify(notice)
+        return prompts, [example for _, example in pairs]
+
     def describe(self) -> list[str]:
-        data = f"Data: {len(self.examples):,} problems"
-        return [banner.describe_backend(self.model), *banner.describe_model(self.model), data]
+        data = [f"Data: {len(self.examples):,} problems"]
+        if self.examples[0].loss_mask is not None:
+            data = describe_dialogues(self.examples, self.tokenizer)
+        return [banner.describe_backend(self.model), *banner.describe_model(self.model), *data]
 
     def run(self) -> Iterator[dict[str, Any]]:
         """Yields each step's metrics, then writes the folder."""
@@ -180,7 +220,7 @@ class WarmStart:
         self._write(rows)
 
     def _step(self, step: int, batch: list[Response]) -> dict[str, Any]:
-        tokens = sum(map(len, batch))
+        tokens = sum(example.sampled_count for example in batch)
         loss = self.learner.run(batch, lambda _, logprobs: -logprobs.sum() / tokens).loss
         norm = self.masters.gradient_norm()
         assert norm is not None
@@ -212,4 +252,5 @@ class WarmStart:
         with building_folder(self.out) as folder:
             save_model(self.model, self.tokenizer, folder)
             for name, lines in (("problems.jsonl", problems), ("warmstart.jsonl", rows)):
-                (folder / name).write_text("".join(map(json_line, lines)), encoding="utf-8")
+                if lines:
+                    (folder / name).write_text("".join(map(json_line, lines)), encoding="utf-8")
