@@ -126,9 +126,11 @@ def test_damaged_samples_are_named_beside_the_curves(logged, report):
     assert page.charts == ["Reward by step"] and "is damaged" in page.text
 
 
-def test_a_released_run_shows_its_rollouts(report):
-    page = report(Path(__file__).parents[1] / "fixtures" / "run-v1")
+def test_a_released_run_shows_its_rollouts(report, tmp_path):
+    page = report(run := Path(__file__).parents[1] / "fixtures" / "run-v1")
     assert " ".join(page.text.split()).count("What is 0 + 3? Reward 1 assistant 3 Reward 0 assistant 2") == 1
+    assert status("diagnose", run, "--report", tmp_path / "gap.html") == 0
+    assert not Page(tmp_path / "gap.html").charts
 
 
 def test_model_text_stays_text(tmp_path, capsys):

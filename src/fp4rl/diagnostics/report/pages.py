@@ -80,7 +80,7 @@ def diagnosis_page(diagnosis: Diagnosis, tokenizer: Tokenizer | None = None) -> 
         title="fp4rl diagnosis",
         rows=statistics_table(result),
         notes=[result["verdict"], *findings, *result["notes"]],
-        charts=charts,
+        charts=charts if result["gap_max_abs"] else [],
         worst=[
             {"name": diagnosis.path, "excerpts": found, "note": "" if found else "None: no token differs."}
         ],
