@@ -71,11 +71,9 @@ def test_a_dialogue_has_the_statistics_of_its_sampled_tokens_alone(tmp_path):
             {name: side[:, KEPT[0]] for name, side in sides.items()},
         )
     )
-    # Segments are cut by position, as the loss cuts them.
-    others = [name for name in joined if not name.startswith(("tail_", "gate_", "repair_", "masks", "notes"))]
-    for name in others:
-        is_number = isinstance(joined[name], float)
-        assert dialogue[name] == (pytest.approx(joined[name]) if is_number else joined[name]), name
+    assert dialogue["masks"] == ["loss_mask"]
+    for name in joined.keys() - {"masks", "notes"}:
+        assert dialogue[name] == joined[name], name
 
 
 @pytest.mark.parametrize(

@@ -96,8 +96,14 @@ class Evidence:
     def _add(self, batch: list[Rollout]) -> None:
         _, learners, samplers, masks, advantages, *_ = zip(*batch, strict=True)
         self.has_advantages |= any(advantage is not None for advantage in advantages)
-        tokens = padded_tokens(learners, samplers, [advantage or 0.0 for advantage in advantages], masks)
-        self.statistics.add(tokens)
+        signed = [advantage or 0.0 for advantage in advantages]
+        tokens = padded_tokens(learners, samplers, signed, masks)
+        if all(map(np.all, masks)):
+            self.statistics.add(tokens)
+        else:
+            # As in the loss, a segment holds unmasked tokens alone.
+            kept = [r.learner[r.mask] for r in batch], [r.sampler[r.mask] for r in batch]
+            self.statistics.add(padded_tokens(*kept, signed))
         learner, sampler, mask = (
             side.numpy() for side in (tokens.logprobs, tokens.sampler_logprobs, tokens.mask)
         )
