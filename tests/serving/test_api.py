@@ -15,6 +15,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 1 + 2?"}]
 IDS = {"return_token_ids": True}
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def calling(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
 
 
 def complete(served, extra=None, **fields):
@@ -208,6 +213,13 @@ def test_neutral_values_change_nothing(served):
         (chat, {"top_logprobs": 1, "logprobs": False}, "top_logprobs"),
         (chat, {"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
         (chat, {"tool_choice": "required"}, "tool_choice"),
+        (chat, {"parallel_tool_calls": False}, "parallel_tool_calls"),
+        (chat, {"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        (chat, {"tools": [TOOL | {"function": {"name": "f", "strict": True}}]}, "tools.0.function.strict"),
+        (chat, {"tools": [TOOL], "skip_special_tokens": True}, "skip_special_tokens"),
+        (chat, {"messages": [{"role": "user"}]}, "messages.0"),
+        (chat, {"messages": [*QUESTION, calling("{}")]}, "messages"),
+        (chat, {"messages": [calling("{"), *QUESTION]}, "messages.0.tool_calls.0.function.arguments"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,17 +1,22 @@
 """Sampled tokens in OpenAI's forms. A whole answer is its stream's pieces joined, so the two cannot differ."""
 
+import json
 import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from fp4rl.serving.bodies import Body
+from fp4rl.serving.bodies import Body, ChatBody
 from fp4rl.serving.orders import Order
 from fp4rl.serving.text import TextStream, Vocabulary
 from fp4rl.serving.worker import Tokens
+from fp4rl.tasks.answers import is_reasoning
+from fp4rl.tasks.tool_calls import parse_reply
 
 Json = dict[str, Any]
 Ranking = list[tuple[int, float]]
+
+_OPENING_TOKENS = 16
 
 
 @dataclass
@@ -24,13 +29,14 @@ class Piece:
     token_ids: list[int] = field(default_factory=list)
     logprobs: dict[str, list[Any]] = field(default_factory=dict)
     finish_reason: str | None = None
+    tool_calls: list[Json] = field(default_factory=list)
 
     def extend(self, later: "Piece") -> None:
         self.text += later.text
         self.token_ids += later.token_ids
         for name, column in later.logprobs.items():
             self.logprobs.setdefault(name, []).extend(column)
-        self.finish_reason = later.finish_reason
+        self.finish_reason, self.tool_calls = later.finish_reason, later.tool_calls
 
 
 class Answer:
@@ -157,7 +163,10 @@ class ChatAnswer(Answer):
         return super().whole(pieces) | self._prompt_ids(0)
 
     def _choice(self, piece: Piece) -> Json:
-        said = {"content": piece.text}
+        said: Json = {"content": piece.text}
+        if calls := piece.tool_calls:
+            numbered = [{"index": index} | call for index, call in enumerate(calls)]
+            said = {"content": piece.text or None, "tool_calls": numbered if self._body.stream else calls}
         message = {"delta": said} if self._body.stream else {"message": {"role": "assistant"} | said}
         return super()._choice(piece) | message
 
@@ -176,3 +185,45 @@ class ChatAnswer(Answer):
             for own, ranking in zip(sampled, rankings, strict=True)
         ]
         return {"content": entries}
+
+
+class ToolAnswer(ChatAnswer):
+    """Holds the text back to its end, since only then is it known which parts of it are calls."""
+
+    def __init__(self, body: Body, order: Order, vocabulary: Vocabulary, model: str) -> None:
+        super().__init__(body, order, vocabulary, model)
+        self._texts = [""] * len(order.requests)
+        opening = vocabulary.decode(
+            order.requests[0].prompt_ids[-_OPENING_TOKENS:], skip_special_tokens=False
+        )
+        self._is_reasoning = is_reasoning(opening)
+
+    def read(self, tokens: Tokens) -> Piece | None:
+        if (piece := super().read(tokens)) is None:
+            return None
+        self._texts[piece.choice] += piece.text
+        piece.text = ""
+        if piece.finish_reason:
+            piece.text, calls, _ = parse_reply(self._texts[piece.choice], self._is_reasoning)
+            # From the response's random stream, so that a seed decides the ids too.
+            stream = self._order.requests[piece.choice].stream
+            piece.tool_calls = [
+                {
+                    "id": f"call_{stream:016x}{index}",
+                    "type": "function",
+                    "function": {
+                        "name": call.name,
+                        "arguments": json.dumps(call.arguments, ensure_ascii=False),
+                    },
+                }
+                for index, call in enumerate(calls)
+            ]
+            if calls and piece.finish_reason == "stop":
+                piece.finish_reason = "tool_calls"
+        return piece
+
+
+def form_for(body: Body) -> type[Answer]:
+    if not isinstance(body, ChatBody):
+        return CompletionAnswer
+    return ToolAnswer if body.reads_calls else ChatAnswer

@@ -4,9 +4,10 @@ import json
 from typing import Annotated, Any, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator
 
 from fp4rl.errors import suggestion
+from fp4rl.serving.messages import Message, Strict, checked_tool
 from fp4rl.serving.refusals import Refusal, require_field
 
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -25,8 +26,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "store": (False,),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True,),
     "functions": ([],),
     "function_call": ("none",),
@@ -40,21 +39,12 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 Length = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class Body(_Strict):
+class Body(Strict):
     model: str | None = None
     n: Length = 1
     seed: int | None = None
@@ -65,7 +55,7 @@ class Body(_Strict):
     stop: (
         Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=64)] | None
     ) = None
-    stop_token_ids: Annotated[list[Count], Field(max_length=1024)] = []
+    stop_token_ids: list[Count] = Field([], max_length=1024)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = False
@@ -149,41 +139,29 @@ class CompletionBody(Body):
         return "logprobs", self.logprobs
 
 
-class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
-    name: str | None = None
-    annotations: Annotated[list[Any], Field(max_length=0)] = []
-    """Clients send this back with a reply of OpenAI's."""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _joined_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(
-            isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str)
-            for p in content
-        ):
-            raise ValueError("only parts of the type text are supported")
-        return "\n".join(part["text"] for part in content)
-
-    def for_template(self) -> dict[str, Any]:
-        turn = self.model_dump(exclude={"annotations"}, exclude_none=True)
-        return turn | {"role": "system" if self.role == "developer" else self.role}
-
-
 class ChatBody(Body):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Annotated[dict[str, Any], AfterValidator(checked_tool)]] = Field([])
+    tool_choice: Literal["auto", "none"] = "auto"
+    """With `none`, the tools are in the prompt and any call stays in the text, as TRL expects."""
+    chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
+    @property
+    def reads_calls(self) -> bool:
+        return bool(self.tools) and self.tool_choice == "auto"
+
     def check(self) -> None:
         super().check()
+        require_field(
+            not self.messages[-1].tool_calls, "messages", "must hold the results of the last tool_calls"
+        )
+        rule = "must be false beside tools, whose calls may be marked by special tokens"
+        require_field(not (self.reads_calls and self.skip_special_tokens), "skip_special_tokens", rule)
         require_field(self.logprobs or not self.top_logprobs, "top_logprobs", "needs logprobs to be true")
         lengths = {self.max_tokens, self.max_completion_tokens} - {None}
         require_field(len(lengths) < 2, "max_tokens", "must not differ from max_completion_tokens")

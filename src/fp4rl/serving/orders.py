@@ -7,6 +7,7 @@ from fp4rl.errors import UsageError
 from fp4rl.models import ModelConfig, Tokenizer
 from fp4rl.sampler import Request, Sampling, group_requests
 from fp4rl.serving.bodies import Body, ChatBody, CompletionBody
+from fp4rl.serving.messages import template_turns
 from fp4rl.serving.refusals import Refusal, require_field
 from fp4rl.serving.settings import ServerSettings
 from fp4rl.serving.text import TextRules
@@ -25,9 +26,9 @@ def choice_count(body: Body) -> int:
 
 def _prompts(body: Body, tokenizer: Tokenizer, settings: ServerSettings) -> list[tuple[int, ...]]:
     if isinstance(body, ChatBody):
-        messages = [message.for_template() for message in body.messages]
+        messages = template_turns(body.messages)
         try:
-            return [settings.encode_chat(tokenizer, messages, body.chat_template_kwargs)]
+            return [settings.encode_chat(tokenizer, messages, body.chat_template_kwargs, body.tools)]
         except UsageError as error:
             message = str(error).replace("template_options", "chat_template_kwargs", 1)
             raise Refusal(

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 
 from fp4rl.models import Decoder, Tokenizer
 from fp4rl.sampler import Sampler
-from fp4rl.serving.answers import ChatAnswer, CompletionAnswer, Json, Piece
-from fp4rl.serving.bodies import Body, ChatBody
+from fp4rl.serving.answers import Json, Piece, form_for
+from fp4rl.serving.bodies import Body
 from fp4rl.serving.orders import choice_count, order_for
 from fp4rl.serving.refusals import Refusal, require_field
 from fp4rl.serving.settings import ServerSettings
@@ -39,8 +39,7 @@ class Service:
             # A long prompt takes seconds to tokenize, during which the other streams must flow.
             order = await asyncio.to_thread(order_for, body, self._shape, self._tokenizer, self.settings)
             self.worker.submit(job := Job(order.requests, order.sampling))
-            form = ChatAnswer if isinstance(body, ChatBody) else CompletionAnswer
-            answer = form(body, order, self._vocabulary, self.settings.served_name)
+            answer = form_for(body)(body, order, self._vocabulary, self.settings.served_name)
             wholes = [Piece(choice) for choice in range(count)]
             # An unstreamed answer is built step by step too, while the GPU is busy, rather than after it.
             while answer.unfinished:

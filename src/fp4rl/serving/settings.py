@@ -11,6 +11,8 @@ from fp4rl.models.settings import ModelSettings
 from fp4rl.serving.refusals import Refusal
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.reward_settings import RewardSettings
+from fp4rl.tasks.tool_calls import Message
+from fp4rl.tasks.tool_formats import ChatFormat, Schema
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +45,14 @@ class ChatSettings(ModelSettings):
         return PromptSettings(template_options=self.template_options).parsed_template_options()
 
     def encode_chat(
-        self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] = {}
+        self,
+        tokenizer: Tokenizer,
+        messages: Sequence[Message],
+        options: Mapping[str, Any] = {},
+        tools: Sequence[Schema] = (),
     ) -> tuple[int, ...]:
         options = {**self.parsed_template_options(), **options}
-        return tokenizer.encode_prompts([messages], self.chat_template, options)[0]
+        return ChatFormat(tokenizer, tools, self.chat_template, options).prompts([messages])[0]
 
     def load(self) -> tuple[Decoder, Tokenizer]:
         required("model", self.model or self.adapter)

@@ -1,0 +1,94 @@
+"""Tool calls, from a model whose tokens are dictated."""
+
+import json
+
+import numpy as np
+import pytest
+from transformers.utils import get_json_schema
+
+from fp4rl.sampler.decoding import Decoded
+from fp4rl.tasks.tool_calls import Call, Reply
+from fp4rl.tasks.tool_formats import ChatFormat
+
+
+def add(a: int, b: int) -> int:
+    """Adds.
+
+    Args:
+        a: One number.
+        b: Another.
+    """
+
+
+TOOLS, QUESTION = [get_json_schema(add)], {"role": "user", "content": "1 + 2?"}
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1, "b": "é"}}</tool_call>'
+ASK = {"model": "tiny", "messages": [QUESTION], "tools": TOOLS, "seed": 0, "max_tokens": 300}
+
+
+@pytest.fixture
+def dictate(served, monkeypatch):
+    def dictate(text):
+        script = np.array([*served.tokenizer.encode([text])[0], served.tokenizer.stop_ids[0]])
+
+        def run(burst, _):
+            tokens = script[burst.positions - burst.prefix_lengths]
+            return Decoded(tokens, np.zeros(tokens.shape, np.float32), {})
+
+        monkeypatch.setattr(served.sampler.runner, "run", run)
+        monkeypatch.setattr("fp4rl.sampler.sampler.prefill", lambda *_: None)
+
+    return dictate
+
+
+def test_calls_are_read_streamed_alike_and_can_be_sent_back_with_their_results(served, dictate):
+    dictate(f"I will add.\n{CALL}\n{CALL}")
+    (choice,) = served.client.chat.completions.create(**ASK).choices
+    calls = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", "I will add.")
+    assert [(c.function.name, json.loads(c.function.arguments)) for c in calls] == [
+        ("add", {"a": 1, "b": "é"})
+    ] * 2
+    with served.client.chat.completions.stream(**ASK) as stream:
+        (streamed,) = stream.get_final_completion().choices
+    assert (streamed.finish_reason, streamed.message.content) == ("tool_calls", "I will add.")
+    assert [(c.id, c.function.arguments) for c in streamed.message.tool_calls] == [
+        (c.id, c.function.arguments) for c in calls
+    ]
+    assert calls[0].id != calls[1].id
+    dictate("3")
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "three"} for call in calls]
+    turn = Reply("I will add.", [Call("add", {"a": 1, "b": "é"})] * 2, []).message()
+    (expected,) = ChatFormat(served.tokenizer, TOOLS).prompts([[QUESTION, turn, *results]])
+    for message in (choice.message, streamed.message):
+        answer = served.client.chat.completions.create(
+            **ASK | {"messages": [QUESTION, message, *results]}, extra_body={"return_token_ids": True}
+        )
+        assert tuple(answer.prompt_token_ids) == expected and answer.choices[0].message.content == "3"
+    assert all(part in served.tokenizer.decode([expected])[0] for part in ("One number.", CALL, "three"))
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        (CALL, {"tool_choice": "none"}),
+        (CALL, {"tools": []}),
+        (CALL, {"extra_body": {"chat_template_kwargs": {"thinking": True}}}),
+        ("<tool_call>{oops}</tool_call>", {}),
+    ],
+    ids=["not asked for", "no tools", "within reasoning", "unreadable"],
+)
+def test_what_is_no_call_stays_text(served, dictate, text, fields):
+    dictate(text)
+    (choice,) = served.client.chat.completions.create(**ASK | fields).choices
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
+
+
+def test_a_call_alone_has_no_content_and_one_at_the_limit_says_so(served, dictate):
+    dictate(CALL)
+    length = len(served.tokenizer.encode([CALL])[0])
+    (choice,) = served.client.chat.completions.create(**ASK | {"max_tokens": length}).choices
+    assert (choice.message.content, len(choice.message.tool_calls), choice.finish_reason) == (
+        None,
+        1,
+        "length",
+    )
