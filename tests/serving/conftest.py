@@ -12,6 +12,7 @@ from fp4rl.serving.service import Service
 from fp4rl.serving.settings import ServerSettings
 from tests.support.chat import chatml_tokenizer
 from tests.support.models import random_decoder
+from tests.support.waiting import eventually
 
 KEY = "open-sesame"
 
@@ -61,9 +62,15 @@ def start(folder):
 
 
 @pytest.fixture(scope="session")
-def served(start):
+def shared_server(start):
     with start(max_batch=6, max_queue=10, max_body_mib=1, top_logprobs=3, max_new_tokens=12) as served:
         yield served
+
+
+@pytest.fixture
+def served(shared_server):
+    eventually(lambda: not shared_server.sampler.busy and not shared_server.service.responses)
+    return shared_server
 
 
 @pytest.fixture

@@ -148,6 +148,8 @@ def test_stop_tokens_and_the_end_of_turn(served):
     (cut,) = complete(served, {"stop_token_ids": [ids[5]]}).choices
     assert (cut.token_ids, cut.finish_reason) == (ids[: ids.index(ids[5]) + 1], "stop")
     assert cut.text == served.tokenizer.decode([cut.token_ids[:-1]], True)[0]
+    (shown,) = complete(served, {"stop_token_ids": [ids[5]], "include_stop_str_in_output": True}).choices
+    assert shown.text == served.tokenizer.decode([cut.token_ids], True)[0] != cut.text
     many = {"n": 16, "max_tokens": 24, "temperature": 50, "logprobs": None}
     ended = [c for c in complete(served, **many).choices if c.finish_reason == "stop"]
     assert ended and all(c.token_ids[-1] in served.tokenizer.stop_ids and c.logprobs is None for c in ended)

@@ -2,23 +2,17 @@
 
 import json
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
+from tests.support.waiting import eventually
 
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 ENDLESS = {"prompt": [5, 6], "max_tokens": 4000, "ignore_eos": True}
 JSON = {"Content-Type": "application/json"}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "the server hangs"
-        time.sleep(0.005)
 
 
 def complete(served, **fields):
@@ -29,11 +23,6 @@ def complete(served, **fields):
 
 def post(served, body):
     return served.http.post("/v1/completions", json=body)
-
-
-@pytest.fixture(autouse=True)
-def _idle(served):
-    eventually(lambda: not served.sampler.busy and not served.service.responses)
 
 
 @pytest.mark.parametrize("header", ["", "Bearer wrong", "Basic open-sesame", b"Bearer \xe9"])
@@ -102,11 +91,9 @@ def test_a_client_that_leaves_frees_its_cache_and_its_place_in_the_queue(served,
 
 def test_a_stop_text_frees_its_choice_while_the_others_go_on(served):
     fields = ENDLESS | {"n": 2, "seed": 3}
-    first, second = (choice["text"] for choice in post(served, fields | {"max_tokens": 8}).json()["choices"])
-    assert first[:4] not in second
-    with served.http.stream(
-        "POST", "/v1/completions", json=fields | {"stop": first[:4], "stream": True}
-    ) as answer:
+    # Too long for the second choice to meet by chance.
+    fields["stop"] = post(served, fields | {"max_tokens": 16}).json()["choices"][0]["text"][:12]
+    with served.http.stream("POST", "/v1/completions", json=fields | {"stream": True}) as answer:
         lines = answer.iter_lines()
         next(line for line in lines if '"finish_reason":"stop"' in line)
         eventually(lambda: len(served.sampler._scheduler.drafts) == 1)
@@ -147,9 +134,18 @@ def test_a_sampler_that_keeps_failing_ends_streams_and_shows_in_health_until_it_
     assert complete(served).choices and served.http.get("/health").status_code == 200
 
 
-def test_a_small_cache_preempts_without_changing_a_reply_and_shutdown_ends_streams(served, start):
+def test_a_servers_own_stop_text_a_small_cache_and_shutting_down(served, start):
     fields = {"prompt": [5, 6], "max_tokens": 36, "ignore_eos": True, "n": 3, "seed": 0, "logprobs": 0}
-    with start(cache_tokens=96) as small:
+    chat = {"messages": [{"role": "user", "content": "a"}], "seed": 0, "max_tokens": 8}
+
+    def said(server, **more):
+        return server.http.post("/v1/chat/completions", json=chat | more).json()["choices"][0]["message"][
+            "content"
+        ]
+
+    text = said(served)
+    with start(cache_tokens=96, stop=(text[1:4],)) as small:
+        assert said(small) == text[:4] != said(small, stop=[]) == text
         assert post(small, fields).json()["choices"] == post(served, fields).json()["choices"]
         assert small.sampler.preemptions
         refused = post(small, ENDLESS | {"stream": True})

@@ -72,6 +72,7 @@ def order_for(body: Body, shape: ModelConfig, tokenizer: Tokenizer, settings: Se
         body.include_stop_str_in_output,
         body.skip_special_tokens,
         continues_text=not isinstance(body, ChatBody) or body.messages[-1].role == "assistant",
+        shown_stop_ids=body.stop_token_ids if body.include_stop_str_in_output else (),
     )
     if isinstance(body, ChatBody) and body.stop is None:
         rules = rules._replace(stop_texts=settings.stop_texts(), keeps_stop_text=True)

@@ -45,12 +45,14 @@ class Vocabulary:
 
 class TextRules(NamedTuple):
     stop_ids: Collection[int] = ()
-    """They end the text and are not part of it."""
+    """They end the text."""
     stop_texts: Sequence[str] = ()
     keeps_stop_text: bool = False
     skips_special_tokens: bool = False
     continues_text: bool = False
     """Whether the text goes on from its prompt's, rather than opening a turn."""
+    shown_stop_ids: Collection[int] = ()
+    """Those of the stop ids that are part of the text."""
 
 
 class TextStream:
@@ -72,10 +74,11 @@ class TextStream:
             if self.finish_reason:
                 break
             self.offsets.append(self._length)
-            if token in self._rules.stop_ids:
-                self._close("stop")
-            else:
+            is_stop = token in self._rules.stop_ids
+            if not is_stop or token in self._rules.shown_stop_ids:
                 self._append(self._whole_characters(token))
+            if is_stop and not self.finish_reason:
+                self._close("stop")
         if is_last and not self.finish_reason:
             self._close("length")
         certain = max(len(self._unsent) - (0 if self.finish_reason else self._reach), 0)
