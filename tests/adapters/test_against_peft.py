@@ -16,7 +16,9 @@ from tests.support.models import CPU, save_with_tokenizer, transformers_model
 from tests.support.responses import random_responses
 
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.filterwarnings("ignore:.*(were set but|is enabled|Unsupported layer)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(were set but|is enabled|Unsupported layer|positions are used)"
+)
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 # PEFT computes in FP32 and we in BF16. Leaving out an adapter misses by several times as much.
@@ -52,6 +54,7 @@ def peft_adapter(folder, architecture, **options):
     ("architecture", "options"),
     [
         ("llama", {"target_modules": "all-linear"}),
+        ("phi4-mini", {"target_modules": "all-linear"}),
         ("qwen3", {"target_modules": ["q_proj", "v_proj", "up_proj"], "layers_to_transform": [1]}),
         ("granite-moe", {"target_modules": ATTENTION, "target_parameters": STACKS}),
         ("granite-moe", {"target_modules": [], "target_parameters": STACKS[:1], "lora_alpha": 24}),
@@ -101,6 +104,7 @@ def test_other_layouts_and_scales_are_honoured(tmp_path, architecture, options):
         ("qwen3-moe", LoRA(4, targets=("layers.0",), experts="separate")),
         ("qwen3-moe-mixed", LoRA(4)),
         ("granite-moe", LoRA(4)),
+        ("phi3", LoRA(4, targets=("qkv_proj", "mlp"))),
     ],
 )
 def test_peft_loads_our_adapter_and_so_do_we(tmp_path, architecture, lora):

@@ -18,6 +18,7 @@ from tests.support.compare import relative_error
 from tests.support.models import CPU, random_decoder, save_with_tokenizer, transformers_model
 from tests.support.responses import sample
 
+pytestmark = pytest.mark.filterwarnings("ignore:Only .* positions")
 BLOCK = torch.tensor([[0.5, 1, 0, 1.5, 2, 3, 4, 6, -0.5, -1, 0, -1.5, -2, -3, -4, -6]])
 
 
@@ -59,7 +60,7 @@ def test_one_block_by_hand_in_both_dialects():
 
 
 @pytest.mark.parametrize("form", DIALECTS)
-@pytest.mark.parametrize("architecture", ["llama3-tied", "qwen2", "qwen3-moe-mixed", "granite-moe"])
+@pytest.mark.parametrize("architecture", ["llama3-tied", "qwen2", "qwen3-moe-mixed", "granite-moe", "phi3"])
 def test_weights_alone_convert_without_error(exported, architecture, form, device):
     model, out, record = exported(architecture, "nvfp4-w4a16", form, device)
     torch.testing.assert_close(
@@ -139,6 +140,21 @@ def test_transformers_loads_the_samplers_weights(exported, tmp_path, architectur
         sampler_weights(model)["model.layers.1.self_attn.k_proj.weight"],
     )
     assert AutoTokenizer.from_pretrained(out).chat_template
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["compressed-tensors", "bf16"])
+@pytest.mark.parametrize("architecture", ["mistral", "granite", "smollm3", "phi3", "phi4-mini"])
+def test_transformers_loads_every_weight_of_other_dense_families(exported, architecture, form):
+    pytest.importorskip("compressed_tensors")
+    from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+    model, out, _ = exported(architecture, form=form)
+    options = {} if form == "bf16" else {"quantization_config": CompressedTensorsConfig(dequantize=True)}
+    theirs = AutoModelForCausalLM.from_pretrained(out, **options).state_dict()
+    assert [
+        name for name, ours in sampler_weights(model).items() if not torch.equal(ours, theirs[name])
+    ] == []
 
 
 def test_transformers_quantizes_inputs_as_we_do_with_static_scales(tiny_model, tmp_path):

@@ -11,6 +11,8 @@ from tests.support.compare import assert_same, relative_error
 from tests.support.models import ARCHITECTURES, save_with_tokenizer, transformers_model
 from tests.support.responses import gradients, random_responses
 
+pytestmark = pytest.mark.filterwarnings("ignore:Only .* positions")
+
 
 def their_logprobs(model, response):
     ids = torch.tensor([[*response.prompt_ids, *response.token_ids]])

@@ -83,7 +83,7 @@ def test_the_sampler_loads_alone_without_master_weights(folder):
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"use_sliding_window": True, "sliding_window": 64}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention"]}, "sliding_attention"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type is 'yarn'"),
+        ({"rope_scaling": {"type": "mrope"}}, "rope_type is 'mrope'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_size": "wide"}, "hidden_size"),

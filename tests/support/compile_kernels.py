@@ -1,4 +1,4 @@
-"""Compiles every kernel for a card that need not be present: python -m tests.support.compile_kernels [90]"""
+"""Compiles every kernel for a card that need not be present: python -m tests.support.compile_kernels [90] [MODEL]"""
 
 import re
 import subprocess
@@ -23,9 +23,12 @@ from fp4rl.backends import (
 )
 from fp4rl.backends.blackwell import BlackwellBackend
 from fp4rl.backends.hopper import HopperBackend
+from fp4rl.models import ModelConfig
 from fp4rl.recipes import get_recipe
+from tests.support.published import PUBLISHED
 
 CPU = torch.device("cpu")
+QWEN3_HEADS = Heads(32, 8, 128, 0.088)
 
 
 def compile_only(capability):
@@ -56,7 +59,7 @@ def bf16(*shape):
     return torch.zeros(shape, dtype=torch.bfloat16)
 
 
-def launch_linear_kernels(backend, recipe, width=2560):
+def launch_linear_kernels(backend, recipe, width=2560, mlp_width=9728):
     x = backend.norm(
         bf16(512, width),
         bf16(512, width),
@@ -65,7 +68,7 @@ def launch_linear_kernels(backend, recipe, width=2560):
         False,
         False,
     )[0]
-    backend.swiglu(bf16(2, 2 * 9728), recipe.activation, True, False)
+    backend.swiglu(bf16(2, 2 * mlp_width), recipe.activation, True, False)
     weight = backend.quantize(torch.zeros(256, width), recipe.weight, pack=True)
     changed = torch.zeros((), dtype=torch.int64)
     backend.quantize(
@@ -87,10 +90,10 @@ def launch_linear_kernels(backend, recipe, width=2560):
     backend.weight_gradient(gradient, saved, torch.zeros(2).int(), torch.zeros(2, 512, width))
 
 
-def launch_attention_kernels(backend, cache_format):
-    heads, layout = Heads(32, 8, 128, 0.088), PackedLayout([(3, [5])], CPU)
+def launch_attention_kernels(backend, cache_format, heads=QWEN3_HEADS, head_norms=True):
+    layout, gain = PackedLayout([(3, [5])], CPU), torch.ones(heads.dim) if head_norms else None
     cache = PagedCache(1, heads, cache_format, CPU)
-    qkv, table, gain = bf16(8, heads.total * heads.dim), torch.zeros(8, 64), torch.ones(128)
+    qkv, table = bf16(8, heads.total * heads.dim), torch.zeros(8, heads.dim // 2)
     rotation = RotaryInputs(layout.positions, table, table, gain, gain, 1e-6, cache.is_fp8)
     rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
     backend.attend_cached(
@@ -113,21 +116,31 @@ def launch_adapter_kernels(backend):
         )
 
 
-def launch_other_kernels(backend):
-    logits = bf16(2, 151936)
+def launch_other_kernels(backend, vocabulary=151936, width=2560):
+    logits = bf16(2, vocabulary)
     tokens, _ = backend.sample(logits, torch.zeros(2).double(), 1.0)
     backend.logits_gradient(
         logits, tokens, backend.score(logits, tokens, 1.0).log_normalizer, torch.zeros(2), 1.0
     )
-    backend.norm_backward(bf16(2, 2560), bf16(2, 2560), bf16(2, 2560), Norm(torch.ones(2560), None, 1e-6))
+    backend.norm_backward(bf16(2, width), bf16(2, width), bf16(2, width), Norm(torch.ones(width), None, 1e-6))
     backend.swiglu_backward(bf16(2, 768), bf16(2, 1536))
     choices, gates = backend.route(torch.zeros(2, 128), 8, True, None)
     places = backend.dispatch(choices, 128).places
     backend.combine_backward(backend.combine(bf16(16, 2048), places, gates), bf16(16, 2048), places, gates)
 
 
-def main(capability):
+def launch_for_model(backend, config):
+    for recipe in map(get_recipe, ("nvfp4", "nvfp4-hopper-fast")):
+        launch_linear_kernels(backend, recipe, config.width, config.mlp_width)
+        launch_attention_kernels(backend, recipe.kv_cache, config.heads, config.head_norms)
+    launch_other_kernels(backend, config.vocabulary, config.width)
+
+
+def main(capability, model=None):
     compiled, backend = compile_only(capability), HopperBackend() if capability == 90 else BlackwellBackend()
+    if model:
+        launch_for_model(backend, ModelConfig.from_dict(PUBLISHED[model]))
+        return list(compiled.values())
     # The dense native product is PyTorch's own kernel.
     torch._scaled_mm = lambda a, b, *scales, out_dtype: torch.zeros(len(a), b.shape[1])
     for name in ("nvfp4", "nvfp4-hopper-fast"):
@@ -154,7 +167,7 @@ def reads_a_lost_value(cubin):
 
 
 if __name__ == "__main__":
-    for kernel in main(int(sys.argv[1]) if sys.argv[1:] else 90):
+    for kernel in main(int(sys.argv[1]) if sys.argv[1:] else 90, *sys.argv[2:]):
         ptx = kernel.asm["ptx"]
         instructions = {
             "fp4": "mxf4nvf4",

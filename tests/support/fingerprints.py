@@ -22,7 +22,7 @@ from fp4rl.recipes import get_recipe
 from fp4rl.recipes.builtin import BUILTIN_RECIPES
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.train import Engine, TrainConfig
-from tests.support.models import ARCHITECTURES, CPU, transformers_model
+from tests.support.models import ARCHITECTURES, CPU, RELEASED_ARCHITECTURES, transformers_model
 from tests.support.responses import PROMPTS, STOP_IDS
 
 RECIPES = [recipe.name for recipe in BUILTIN_RECIPES]
@@ -82,7 +82,7 @@ def recorded():
 
 def passes():
     for recipe in RECIPES:
-        for index, architecture in enumerate(ARCHITECTURES):
+        for index, architecture in enumerate(RELEASED_ARCHITECTURES):
             for exact in (False,) if get_recipe(recipe).obstacle_to_exactness else (False, True):
                 recompute = ("mlp", "none", "layers")[(index + exact) % 3]
                 found, gradients = one_pass(recipe, architecture, exact, recompute)

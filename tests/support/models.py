@@ -1,5 +1,7 @@
 """Small models, saved by transformers itself."""
 
+import copy
+
 import torch
 
 from fp4rl.models import Decoder, ModelConfig
@@ -31,7 +33,7 @@ _QWEN3_MOE = _QWEN3 | {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
 }
-ARCHITECTURES = {
+RELEASED_ARCHITECTURES = {
     "llama": _SMALL | {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     "llama3-tied": _SMALL
     | {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE},
@@ -48,6 +50,27 @@ ARCHITECTURES = {
         "logits_scaling": 2.0,
     },
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_UNPADDED = _SMALL | {"pad_token_id": None}
+_PHI3 = _UNPADDED | {"model_type": "phi3"}
+_LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1 + pair / 4 for pair in range(12)],
+    "long_factor": [2.0 + pair for pair in range(12)],
+}
+ARCHITECTURES = RELEASED_ARCHITECTURES | {
+    "qwen3-yarn": _QWEN3 | {"rope_scaling": YARN},
+    "mistral": _SMALL | {"model_type": "mistral", "head_dim": 64, "sliding_window": None},
+    "granite": RELEASED_ARCHITECTURES["granite-moe"]
+    | {"model_type": "granite", "intermediate_size": 160, "mlp_bias": True},
+    # With YaRN, which must leave the layer without rotation unscaled too.
+    "smollm3": _UNPADDED | {"model_type": "smollm3", "no_rope_layer_interval": 2, "rope_parameters": YARN},
+    # Heads of 48 channels, which like Phi-3-mini's 96 fill three quarters of a kernel's.
+    "phi3": _PHI3 | {"num_attention_heads": 2, "num_key_value_heads": 2, "sliding_window": 255},
+    "phi4-mini": _PHI3
+    | {"partial_rotary_factor": 0.75, "rope_scaling": _LONGROPE, "original_max_position_embeddings": 256}
+    | {"max_position_embeddings": 8192, "sliding_window": 16384, "tie_word_embeddings": True},
+}
 CPU = torch.device("cpu")
 
 
@@ -62,7 +85,9 @@ def transformers_model(architecture, **changes):
     """With every parameter random and exact in BF16, gains and biases included."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**ARCHITECTURES[architecture] | changes))
+    # transformers writes into the rotary settings that it is given.
+    stated = copy.deepcopy(ARCHITECTURES[architecture] | changes)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stated))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.copy_((0.1 * torch.randn_like(parameter) + ("norm" in name)).bfloat16())

@@ -61,6 +61,9 @@ class Norm(NamedTuple):
     centered: bool = False
 
 
+HOPPER_HEAD_SIZES = (32, 64, 128)
+
+
 class Heads(NamedTuple):
     """A token's heads lie in one row: queries, then keys, then values."""
 

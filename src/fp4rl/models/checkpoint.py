@@ -14,7 +14,7 @@ from fp4rl.models.adapter_files import read_adapter, write_adapter
 from fp4rl.models.calibration_file import CALIBRATION_FILE, read_calibration, write_calibration
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.decoder import Decoder, WeightStorage
-from fp4rl.models.finding import ADAPTER_FILE, read_config
+from fp4rl.models.finding import ADAPTER_FILE, read_config, warn_of_bound
 from fp4rl.models.lora import LoRA
 from fp4rl.models.naming import projection_names
 from fp4rl.models.nvfp4_files import NVFP4Reader, open_weights
@@ -91,6 +91,7 @@ def load_model(
     )
     source = model if isinstance(model, Source) else locate(model)
     decoder = Decoder(config_of_weights(source.base), recipe, device or default_device(), backend)
+    warn_of_bound(decoder.config)
     if source.adapter:
         read_adapter(source.adapter, decoder, lora)
     elif lora:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fp4rl.backends import Backend, PagedCache, RotaryInputs, get_backend
+from fp4rl.backends import Backend, PackedLayout, PagedCache, RotaryInputs, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
 from fp4rl.formats.nvfp4 import checked_moments
@@ -277,9 +277,17 @@ class Decoder(torch.nn.Module):
     def new_cache(self) -> PagedCache:
         return PagedCache(self.config.layers, self.config.heads, self.recipe.kv_cache, self.device)
 
+    def _check_length(self, layout: PackedLayout) -> None:
+        real = (segment for segment in layout.segments if segment.start < layout.rows - layout.padding)
+        longest = max((segment.prefix_length + segment.length for segment in real), default=0)
+        if longest > self.config.max_positions:
+            raise UsageError(f"a sequence takes {longest} positions. {self.config.position_bound}")
+
     def enter(self, tokens: Tensor, step: Pass) -> tuple[Tensor, RotaryInputs]:
         """The first layer's input, and what every layer's rotation needs."""
         config = self.config
+        if config.position_bound and isinstance(step.batch, PackedLayout):
+            self._check_length(step.batch)
         rounds = self.backend.exact and self.recipe.kv_cache == "fp8"
         rotation = RotaryInputs(step.batch.positions, self.cos, self.sin, None, None, config.norm_eps, rounds)
         update = self.embed_tokens(tokens)

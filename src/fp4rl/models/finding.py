@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
@@ -108,9 +109,15 @@ def read_config(folder: Path) -> ModelConfig:
     return ModelConfig.from_dict(read_json(folder / "config.json"))
 
 
+def warn_of_bound(config: ModelConfig) -> None:
+    if config.position_bound:
+        warnings.warn(config.position_bound, stacklevel=1)
+
+
 def prompt_room(folder: Path, max_new_tokens: int) -> int:
     """The most tokens that a prompt may have."""
-    positions = read_config(folder).max_positions
+    warn_of_bound(config := read_config(folder))
+    positions = config.max_positions
     rule = f"be below the model's {positions} positions"
     require(max_new_tokens < positions, "max_new_tokens", max_new_tokens, rule)
     return positions - max_new_tokens

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from fp4rl.backends import Backend, CacheWrite, DecodeBatch, Norm, PackedLayout, PagedCache, RotaryInputs
 from fp4rl.models.config import Experts, ModelConfig
+from fp4rl.models.head_spacing import HeadSpacing
+from fp4rl.models.naming import UnsplitLinear
+from fp4rl.models.rotary import unrotated
 from fp4rl.nn import Activation, GroupedLinear, Linear
 from fp4rl.nn.activation import InputForm, normalize, swiglu
 from fp4rl.nn.attention import attention
@@ -63,19 +66,26 @@ class HookPoint(torch.nn.Module):
         pass
 
 
+def _fused_projection(config: ModelConfig, outputs: int, bias: bool) -> Linear:
+    return (UnsplitLinear if config.family.fused_files else Linear)(config.width, outputs, bias, "bf16")
+
+
 class Attention(torch.nn.Module):
     def __init__(self, config: ModelConfig, index: int, backend: Backend) -> None:
         super().__init__()
         heads = self.heads = config.heads
         self.index, self.backend, self.rotary = index, backend, HookPoint()
-        self.qkv_proj = Linear(config.width, heads.total * heads.dim, config.qkv_bias, "bf16")
-        self.o_proj = Linear(heads.query * heads.dim, config.width, config.output_bias, "bf16")
+        self.spacing, self.rotates = HeadSpacing(config), index not in config.unrotated_layers
+        self.qkv_proj = _fused_projection(config, heads.total * config.head_dim, config.qkv_bias)
+        self.o_proj = Linear(heads.query * config.head_dim, config.width, config.output_bias, "bf16")
         # The rotary kernel applies these.
         self.q_norm = RMSNorm(heads.dim) if config.head_norms else None
         self.k_norm = RMSNorm(heads.dim) if config.head_norms else None
 
     def forward(self, x: Activation, rotation: RotaryInputs, step: Pass) -> Tensor:
-        qkv, cache = self.qkv_proj(x.handle, quantized=x.quantized), step.cache
+        qkv, cache = self.spacing.spread(self.qkv_proj(x.handle, quantized=x.quantized)), step.cache
+        if not self.rotates:
+            rotation = unrotated(rotation)
         if self.q_norm is not None and self.k_norm is not None:
             rotation = rotation._replace(query_gain=self.q_norm.weight, key_gain=self.k_norm.weight)
         write = None if cache is None or step.slots is None else CacheWrite(cache, self.index, step.slots)
@@ -85,13 +95,14 @@ class Attention(torch.nn.Module):
             assert cache is not None
             self.rotary(rotated := self.backend.rotate(qkv, self.heads, rotation, write))
             attended = self.backend.attend_cached(rotated, cache, self.index, step.batch).flatten(1)
+        attended = self.spacing.gather(attended)
         return self.o_proj(attended, quantized=self.o_proj.quantize_input(attended).quantized)
 
 
 class DenseMLP(torch.nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate_up_proj = Linear(config.width, 2 * config.mlp_width, config.mlp_bias, "bf16")
+        self.gate_up_proj = _fused_projection(config, 2 * config.mlp_width, config.mlp_bias)
         self.down_proj = Linear(config.mlp_width, config.width, config.mlp_bias, "bf16")
 
     def input_form(self, device: torch.device) -> InputForm:

@@ -4,9 +4,13 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from fp4rl.models.config import ModelConfig
-from fp4rl.nn import GroupedLinear, QuantizedLayer
+from fp4rl.nn import GroupedLinear, Linear, QuantizedLayer
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+class UnsplitLinear(Linear):
+    """A fused projection that checkpoints hold whole. Recipes and adapters know it by its fused name."""
 
 
 class Piece(NamedTuple):
@@ -21,14 +25,18 @@ def projection_names(module: str, layer: QuantizedLayer) -> list[str]:
     parent, _, leaf = module.rpartition(".")
     if not leaf.endswith("_proj"):
         return []
+    if isinstance(layer, UnsplitLinear):
+        return [f"model.{module}"]
     if isinstance(layer, GroupedLinear):
         parent += ".experts"
     return [f"model.{parent}.{part}" for part in _FUSED.get(leaf, [leaf])]
 
 
 def row_pieces(config: ModelConfig, leaf: str, rows: int) -> list[tuple[str, slice]]:
+    if config.family.fused_files:
+        return [(leaf, slice(None))]
     if leaf == "qkv_proj":
-        query_end, key_end = config.heads.query * config.heads.dim, rows - config.heads.kv * config.heads.dim
+        query_end, key_end = config.heads.query * config.head_dim, rows - config.heads.kv * config.head_dim
         spans = [slice(0, query_end), slice(query_end, key_end), slice(key_end, rows)]
     else:
         spans = [slice(0, rows // 2), slice(rows // 2, rows)] if leaf in _FUSED else [slice(None)]

@@ -19,7 +19,7 @@ from fp4rl.backends.hopper import (
 )
 from fp4rl.backends.hopper.encoding import has_kernel
 from fp4rl.backends.layout import PackedLayout
-from fp4rl.backends.records import Dispatch, Heads, Quantized
+from fp4rl.backends.records import HOPPER_HEAD_SIZES, Dispatch, Heads, Quantized
 from fp4rl.backends.self_check import decoding_differences
 from fp4rl.errors import UsageError
 from fp4rl.recipes import Recipe
@@ -73,7 +73,7 @@ class HopperBackend:
         return line
 
     def check_attention(self, heads: Heads, fp8_cache: bool, device: torch.device) -> None:
-        sizes = (32, 64, 128)
+        sizes = HOPPER_HEAD_SIZES
         if heads.dim not in sizes:
             raise UsageError(
                 f"head_dim is {heads.dim}, but backend {self.name!r} needs one of {sizes}. Use --backend reference."
