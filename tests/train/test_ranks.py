@@ -46,6 +46,7 @@ JOBS = {
     "several-updates": {"updates_per_rollout": 2, "kl_weight": 0.1, "resample_rounds": 1},
     "no-signal": {"reward": f"{REWARDS}:constant"},
     "moe-lora": {"lora_rank": 2, "reward": f"{REWARDS}:only_for_small_sums", "kl_weight": 0.1},
+    "dialogues": {"environment": "tests.support.tools:Game", "reward": "auto", "max_turns": 2},
     "tiles": {"recipe": "nvfp4-block", "exact": False},
     "counted": {"save_every": 100},
 }

@@ -13,16 +13,12 @@ from fp4rl.errors import UsageError
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import RewardError
 from tests.support.commands import results, status, write_rows
+from tests.support.processes import is_running
 from tests.support.runs import REWARDS, stored
 
 UNRULY = "tests.support.unruly_rewards"
 SMALL = ("--max-new-tokens", 4, "--device", "cpu")
 TINY_RUN = (*SMALL, "--steps", 1, "--prompts-per-step", 2, "--group-size", 2)
-
-
-def is_running(process):
-    state = Path(f"/proc/{process}/stat")
-    return state.exists() and state.read_text().split()[2] != "Z"
 
 
 @pytest.mark.parametrize(

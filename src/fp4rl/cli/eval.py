@@ -1,5 +1,6 @@
 """fp4rl eval"""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,21 +22,14 @@ from fp4rl.errors import require_setting
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
 from fp4rl.runs.folder import json_line
 from fp4rl.tasks.prompts import describe_prompts
+from fp4rl.tasks.reward_settings import RewardSettings
 from fp4rl.tasks.rewards import NO_REWARD
 from fp4rl.tasks.set_names import set_names
 from fp4rl.train.loop import banner
 
 _COUNTS = ("correct", "wrong", "missing", "truncated", "timeout")
-_INHERITED: tuple[str, ...] = (
-    "instruction",
-    "last_number",
-    "chat_template",
-    "template_options",
-    "stop",
-    "reward",
-    "reward_timeout",
-)
-_INHERITED += ("reward_process",)
+_PROMPTING = ("system_prompt", "instruction", "last_number", "chat_template", "template_options")
+_INHERITED = (*_PROMPTING, *(field.name for field in dataclasses.fields(RewardSettings)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +56,16 @@ def _options(arguments: Sequence[str]) -> Options:
         peek(arguments, f"--{name}")[0] or stated.get(name) for name in ("model", "adapter", "grader")
     )
     inherited = settings_of_run(adapter, _INHERITED) or settings_of_run(model, _INHERITED)
-    if grader or inherited.get("reward") == NO_REWARD:
-        inherited.pop("reward", None)
+    # The built-in rewards follow the data, and weights belong to their rewards.
+    has_own = grader or "reward" in stated or any(word.partition("=")[0] == "--reward" for word in arguments)
+    if has_own or inherited.get("reward") in (
+        NO_REWARD,
+        "gym",
+        None if inherited.get("environment") else "math",
+    ):
+        inherited = {
+            name: value for name, value in inherited.items() if name not in ("reward", "reward_weights")
+        }
     options = parse(Options, "eval", arguments, inherited | stated)
     taken = {
         name: value
@@ -85,7 +87,7 @@ def main(arguments: Sequence[str]) -> None:
     require_setting(options, "responses", is_new, "be a new file")
     suite = Suite(fields_for(EvalConfig, options), say)
     say(banner.describe_backend(suite.model), *banner.describe_model(suite.model))
-    say(*describe_prompts(suite.prompts[options.data[0]], suite.tokenizer, options))
+    say(*suite.task.describe(), *describe_prompts(suite.prompts[options.data[0]], suite.tokenizer, options))
     sets, names = {}, set_names(options.data)
     with progress_bar() as bar:
         task = bar.add_task("Sampling", total=suite.responses)

@@ -53,7 +53,7 @@ def _repeated_flags(kind: type, arguments: Sequence[str]) -> tuple[dict[str, Any
     for name in (name for name, count in names.items() if count > 1 and name in hints):
         flag, options = f"--{name.replace('_', '-')}", (hints[name], *typing.get_args(hints[name]))
         if listed := next((hint for hint in options if typing.get_origin(hint) is tuple), None):
-            entry = int if typing.get_args(listed)[0] is int else str
+            entry = kind_of_entry if (kind_of_entry := typing.get_args(listed)[0]) in (int, float) else str
             parser.add_argument(*{flag, f"--{name}"}, dest=name, action="extend", nargs="*", type=entry)
         else:
             warnings.warn(f"{flag} takes one value, so only the last counts", stacklevel=1)

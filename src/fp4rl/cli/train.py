@@ -22,7 +22,7 @@ from fp4rl.models.settings import LoRASettings
 from fp4rl.objectives import LossSettings
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import PromptSettings
-from fp4rl.tasks.reward_settings import RewardSettings
+from fp4rl.tasks.reward_settings import DialogueSettings, RewardSettings
 from fp4rl.train import TrainConfig, Trainer
 from fp4rl.train.loop.room import NoRoomError, advice
 from fp4rl.train.record import stored_settings
@@ -32,6 +32,7 @@ _GROUPS = {
     "start_here": ["model", "data", "out", "recipe", "steps", "lr", "reward", "config", "resume", "dry_run"],
     "sampling": ["prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "seed"],
     "prompt": list(PromptSettings.__annotations__),
+    "dialogue": list(DialogueSettings.__annotations__),
     "reward": [
         *RewardSettings.__annotations__,
         "scale_advantages",
@@ -80,12 +81,13 @@ def step_line(row: dict[str, Any]) -> str:
         f"  {name} {row[name]:.3f}" for name in [*(n for n in row if n.startswith("rewards/")), *means]
     )
     reward = "" if "kl_to_teacher" in row and math.isnan(row["reward"]) else f"reward {row['reward']:.3f}  "
+    turns = f"turns {row['turns']:.1f}  " if "turns" in row else ""
     teacher = f"KL to teacher {row['kl_to_teacher']:.3g}  " if "kl_to_teacher" in row else ""
     return (
         f"step {row['step']:>4}  {reward}{teacher}"
         f"gap {row['gap_mean_abs']:.3g} (max {row['gap_max_abs']:.3g})  "
         f"entropy {row['entropy']:.3f}  grad {row['grad_norm']:.3g}  length {row['response_length']:.1f}  "
-        f"{row['time_step']:.2f} s{accuracies}"
+        f"{turns}{row['time_step']:.2f} s{accuracies}"
     )
 
 

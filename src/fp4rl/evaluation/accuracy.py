@@ -9,7 +9,7 @@ from typing import Any
 
 from fp4rl.models import Tokenizer
 from fp4rl.runs import Response
-from fp4rl.sampler import Generator, Sampling, group_requests
+from fp4rl.sampler import Generator, Request, Sampling, group_requests
 from fp4rl.tasks import Grade, Prompt
 from fp4rl.tasks.answers import is_reasoning
 from fp4rl.tasks.rewards import Attempt, Rewards, grade_attempts, mean_of_known
@@ -112,7 +112,7 @@ class Evaluation:
                 "answer": grade.answer,
                 "verdict": grade.verdict if attempt.finished else "truncated",
                 "tokens": len(attempt.token_ids),
-            }
+            } | ({"messages": attempt.messages} if attempt.turns else {})
 
 
 def _mean_and_interval(values: Sequence[float]) -> tuple[float, list[float]]:
@@ -159,6 +159,10 @@ def judged(
     return RewardedEvaluation.of(attempts, reward(attempts).values, samples)
 
 
+def evaluation_requests(prompts: Sequence[Prompt], samples: int, seed: int) -> list[Request]:
+    return group_requests([prompt.ids for prompt in prompts], samples, seed, _EVALUATION_STEP)
+
+
 def sampled_attempts(
     sampler: Generator,
     tokenizer: Tokenizer,
@@ -168,7 +172,7 @@ def sampled_attempts(
     seed: int,
     progress: Callable[[int], None] | None = None,
 ) -> list[Attempt]:
-    requests = group_requests([prompt.ids for prompt in prompts], samples, seed, _EVALUATION_STEP)
+    requests = evaluation_requests(prompts, samples, seed)
     return attempts_of(prompts, sampler.generate(requests, sampling, progress), tokenizer)
 
 

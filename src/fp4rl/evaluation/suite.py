@@ -7,15 +7,24 @@ from typing import Any, Literal
 import numpy as np
 
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
-from fp4rl.evaluation.accuracy import Evaluation, judged, mean_with_interval, sampled_attempts
+from fp4rl.evaluation.accuracy import (
+    Evaluation,
+    evaluation_requests,
+    judged,
+    mean_with_interval,
+    sampled_attempts,
+)
+from fp4rl.given import TextOrObject, TextsOrObjects, named_sets
 from fp4rl.models import Decoder, Source, Tokenizer, load_model, prompt_room
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.settings import ModelSettings
 from fp4rl.sampler import Sampler, Sampling
+from fp4rl.sampler.dialogues import Dialogues
 from fp4rl.sampler.stops import stop_texts
-from fp4rl.tasks import Prompt, PromptSettings, RewardSum, load_prompts
-from fp4rl.tasks.reward_settings import RewardSettings
-from fp4rl.tasks.rewards import GRADERS, NO_REWARD, Attempt, Rewards, reward_names
+from fp4rl.tasks import Prompt, PromptSettings, load_prompts
+from fp4rl.tasks.reward_settings import AUTO, RewardSettings
+from fp4rl.tasks.rewards import GRADERS, NO_REWARD, Attempt, Rewards
+from fp4rl.tasks.task import Task
 
 _RESPONSES_AT_ONCE = 256
 
@@ -24,10 +33,10 @@ _RESPONSES_AT_ONCE = 256
 class EvalConfig(RewardSettings, PromptSettings, ModelSettings):
     """Measure accuracy on sets of problems."""
 
-    recipe: str = "auto"
+    recipe: TextOrObject = "auto"
     """The precision recipe. `auto` is what an NVFP4 checkpoint or a trained model says of itself, or else bf16."""
-    data: tuple[str, ...] = ()
-    """Files of problems, `arithmetic`, or hub:OWNER/NAME[:CONFIG][@SPLIT]."""
+    data: TextsOrObjects = ()
+    """Files of problems, `arithmetic`, gym:NAME[@test], or hub:OWNER/NAME[:CONFIG][@SPLIT]."""
     samples: int = 1
     """Responses for each problem: the k of pass@k."""
     temperature: float = 0.7
@@ -39,7 +48,7 @@ class EvalConfig(RewardSettings, PromptSettings, ModelSettings):
     """Draw at most this many problems from each set, by the seed."""
     grader: Literal["math", "dapo"] = "math"
     """`dapo` is DAPO's strict rule."""
-    reward: str | tuple[str, ...] = "math"
+    reward: TextOrObject | TextsOrObjects = AUTO
     """Score with these rewards, as in train. On the command line, a run's own are the default."""
     seed: int = 0
     max_batch: int = 256
@@ -48,11 +57,13 @@ class EvalConfig(RewardSettings, PromptSettings, ModelSettings):
     def __post_init__(self) -> None:
         for part in (ModelSettings, PromptSettings, RewardSettings):
             part.__post_init__(self)
+        object.__setattr__(self, "data", named_sets("data", self.data))
+        self.choose_reward(*self.data)
         require_at_least(self, 1, "samples", "max_problems", "max_batch")
         require_at_least(self, 0, "seed")
         require_setting(self, "data", len(set(self.data)) == len(self.data), "name each set once")
         require_setting(self, "samples", self.temperature > 0 or self.samples == 1, "be 1 at temperature 0")
-        require_setting(self, "reward", NO_REWARD not in reward_names(self.reward), "give a score")
+        require_setting(self, "reward", NO_REWARD not in self.rewards, "give a score")
         require_setting(
             self, "grader", self.grader == "math" or self.reward in GRADERS, "be left out beside --reward"
         )
@@ -77,14 +88,18 @@ class Suite:
         required("model", config.model or config.adapter)
         if not config.data:
             raise UsageError("data is not set, but this command needs it. Add --data.")
-        self.reward = reward = RewardSum(config.reward, config.reward_process, config.reward_timeout, notify)
-        sets = {name: reward.load(config, name, notify) for name in config.data}
+        self.task = task = Task(config, notify)
+        self.reward = reward = task.reward
+        sets = {name: task.load(config, name) for name in config.data}
         source = config.origin()
         self.tokenizer, room = Tokenizer.load(source.files), prompt_room(source.base, config.max_new_tokens)
         self.prompts = {
-            name: self._drawn(load_prompts(data, self.tokenizer, config, room, notify, reward.is_graded))
+            name: self._drawn(
+                load_prompts(data, self.tokenizer, config, room, notify, reward.is_graded, task.schemas)
+            )
             for name, data in sets.items()
         }
+        self._dialogues = Dialogues(task, self.tokenizer, config, room) if task.host else None
         self.model = model or self._load(source)
         self.responses = config.samples * sum(map(len, self.prompts.values()))
 
@@ -101,18 +116,28 @@ class Suite:
         order = np.random.default_rng(self.config.seed).permutation(len(prompts))
         return [prompts[index] for index in sorted(order[: self.config.max_problems])]
 
-    def run(self, progress: Callable[[int], None] | None = None) -> Iterator[tuple[str, Evaluation]]:
+    def _attempts(self, progress: Callable[[int], None] | None) -> list[Attempt]:
         config = self.config
         sampler = Sampler(self.model, min(config.max_batch, self.responses))
         sampling = config.sampling(self.tokenizer.stop_ids)
         sampling = replace(sampling, stop_texts=stop_texts(config.stop_texts(), self.tokenizer))
         # All sets at once, so that the batch stays full while one set's last responses end.
         everything = [prompt for prompts in self.prompts.values() for prompt in prompts]
-        attempts = sampled_attempts(
-            sampler, self.tokenizer, everything, sampling, config.samples, config.seed, progress
-        )
+        if self._dialogues is None:
+            return sampled_attempts(
+                sampler, self.tokenizer, everything, sampling, config.samples, config.seed, progress
+            )
+        requests = evaluation_requests(everything, config.samples, config.seed)
+        return [
+            each.attempt
+            for each in self._dialogues.play(sampler, everything, requests, sampling, progress=progress)
+        ]
+
+    def run(self, progress: Callable[[int], None] | None = None) -> Iterator[tuple[str, Evaluation]]:
+        config = self.config
         is_strict, start = "dapo" in (config.grader, *self.reward.names), 0
         try:
+            attempts = self._attempts(progress)
             for name, prompts in self.prompts.items():
                 own = attempts[start : (start := start + len(prompts) * config.samples)]
                 yield (
@@ -122,7 +147,7 @@ class Suite:
                     ),
                 )
         finally:
-            self.reward.close()
+            self.task.close()
 
     def _rewards(self, attempts: Sequence[Attempt]) -> Rewards:
         """In calls about as large as a training step's, for which the time limit is meant."""

@@ -81,7 +81,7 @@ def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict
     release_memory()
     masters = load_masters(config, inputs, World(device))
     engine = Engine(masters, config, stop_ids=(), teacher=teacher_of(config, inputs.teacher, masters))
-    collector = Collector(engine, inputs.tokenizer, inputs.prompts, inputs.reward)
+    collector = Collector(engine, inputs.tokenizer, inputs.prompts, inputs.reward, inputs.dialogues)
     timed = [_step(collector, step) for step in range(1, config.steps + 2)][1:]
     arm = {
         "recipe": config.recipe,

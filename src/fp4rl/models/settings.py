@@ -1,5 +1,6 @@
 """The settings that choose a model and its arithmetic, shared by every command that runs one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import get_args
 
@@ -7,19 +8,20 @@ import torch
 
 from fp4rl.backends import Backend, BackendName, default_device, get_backend
 from fp4rl.errors import UsageError, require_choice, require_setting
+from fp4rl.given import TextOrObject, plain_values
 from fp4rl.models.decoder import WeightStorage
 from fp4rl.models.lora import ExpertAdapters, LoRA
 from fp4rl.models.source import Source, locate
-from fp4rl.recipes import CacheFormat, Recipe, get_recipe
+from fp4rl.recipes import CacheFormat, Recipe, get_recipe, register_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    model: str | None = None
+    model: TextOrObject | None = None
     """A Hugging Face folder or hub id."""
-    adapter: str | None = None
+    adapter: TextOrObject | None = None
     """A PEFT adapter's folder, or a LoRA run. Without --model, it lies over the base that it names."""
-    recipe: str = "nvfp4"
+    recipe: TextOrObject = "nvfp4"
     """The precision recipe; `fp4rl recipes` lists them."""
     kv_cache: CacheFormat | None = None
     """The cache's format, if not the recipe's."""
@@ -33,6 +35,15 @@ class ModelSettings:
     """auto, cpu, cuda or cuda:N."""
 
     def __post_init__(self) -> None:
+        plain_values(self)
+        for field in ("model", "adapter"):
+            if not isinstance(value := getattr(self, field), str | None):
+                raise UsageError(
+                    f"{field} is a {type(value).__name__}, but must be a folder or a hub id. Save it first."
+                )
+        for field in ("recipe", "sampler_recipe"):
+            if isinstance(value := getattr(self, field, None), Mapping | Recipe):
+                object.__setattr__(self, field, register_recipe(value).name)
         require_choice("backend", self.backend, get_args(BackendName))
         require_choice("weights", self.weights, get_args(WeightStorage))
         self.check_recipe("recipe", self.recipe)

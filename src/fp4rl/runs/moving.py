@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 _PATHS = ("data", "eval_data", "model", "adapter", "teacher")
+_CODE = ("reward", "tools", "environment")
 
 
 def _followed(place: Any, before: Path | None, now: Path, is_data: bool) -> Any:
@@ -26,11 +27,11 @@ def with_moved_paths(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     stated = Path(str(record.get("folder") or record.get("out")))
     before, now = stated if stated.is_absolute() else None, folder.resolve()
 
-    def reward(name: Any) -> Any:
+    def code(name: Any) -> Any:
         if not isinstance(name, str):
-            return list(map(reward, name)) if isinstance(name, list) else name
-        file, colon, function = name.rpartition(":")
+            return list(map(code, name)) if isinstance(name, list) else name
+        file, colon, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
         return f"{_followed(file, before, now, False)}{colon}{function}"
 
     moved = {key: _followed(record[key], before, now, key == "data") for key in _PATHS if key in record}
-    return record | moved | ({"reward": reward(record["reward"])} if "reward" in record else {})
+    return record | moved | {key: code(record[key]) for key in _CODE if key in record}

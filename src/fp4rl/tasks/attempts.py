@@ -1,7 +1,7 @@
 """What a reward is given, and what it gives back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fp4rl.errors import UsageError
@@ -19,6 +19,14 @@ class Attempt(NamedTuple):
     finished: bool
     is_reasoning: bool = False
     """Whether the prompt opened the reasoning, which the response must then close."""
+    turns: Sequence[dict[str, Any]] = ()
+    """A dialogue's messages after its prompt. `text` is then the content of the last."""
+    scores: Sequence["Rewards"] = ()
+    """Its rewards that were computed beside its environment."""
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return list(self.turns) or [{"role": "assistant", "content": self.text}]
 
 
 @dataclass
@@ -28,6 +36,8 @@ class Rewards:
     metrics: dict[str, float]
     extras: dict[str, list[Any]]
     """Columns that the function logged, one entry a response."""
+    parts: dict[str, list[float]] = field(default_factory=dict)
+    """Each of several rewards, before its weight."""
 
     @classmethod
     def joined(cls, parts: Sequence["Rewards"]) -> "Rewards":
@@ -41,7 +51,11 @@ class Rewards:
             name: [entry for part in parts for entry in part.extras.get(name, [None] * len(part.values))]
             for name in dict.fromkeys(name for part in parts for name in part.extras)
         }
-        return cls([value for part in parts for value in part.values], metrics, extras)
+        each = {
+            name: [v for part in parts for v in part.parts[name]]
+            for name in (parts[0].parts if parts else ())
+        }
+        return cls([value for part in parts for value in part.values], metrics, extras, each)
 
 
 Reward = Callable[[Sequence[Attempt], int, int], Rewards]

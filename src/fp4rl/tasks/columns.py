@@ -88,6 +88,8 @@ class Columns:
     label: str | None = None
     others: bool = True
     """Whether columns such as `system` and `options` are part of the problem."""
+    has_environment: bool = False
+    """Its reset may write the prompt, so that a row needs none."""
 
     @property
     def prompt_names(self) -> tuple[str, ...]:
@@ -102,6 +104,8 @@ class Columns:
 
     def _prompt(self, row: dict[str, Any]) -> tuple[str, Turns, bool]:
         found = lookup(row, self.prompt_names)
+        if not found and self.has_environment and not (self.prompt and not present(row, self.prompt_names)):
+            return "prompt", [{"role": "user", "content": ""}], True
         if not found and (
             blank := [name for name in present(row, self.prompt_names) if not isinstance(row[name], dict)]
         ):

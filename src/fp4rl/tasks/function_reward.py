@@ -2,46 +2,24 @@
 
 import asyncio
 import contextlib
-import importlib
-import importlib.util
 import inspect
 import math
 import numbers
-import sys
-import sysconfig
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
-from fp4rl.errors import UsageError, suggestion
+from fp4rl.errors import UsageError
 from fp4rl.tasks.attempts import Attempt, RewardError, Rewards
 from fp4rl.tasks.problem import Problem
+from fp4rl.tasks.user_code import Importer, as_json, failure
 
+ENVIRONMENTS = "environments"
+SHIPPED = {"gym": "fp4rl.tasks.gym:gym"}
 _GIVEN = ("prompts", "completions", "completion_ids", "label", "trainer_state", "log_metric", "log_extra")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-
-
-def _failure(error: BaseException) -> str:
-    """With the last place in the user's own code."""
-    not_theirs = ("<", __file__, sysconfig.get_path("stdlib"))
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(not_theirs)]
-    where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-    message = f": {error}" if str(error) else ""
-    return f"{type(error).__name__}{where}{message}"
-
-
-def _as_json(value: Any) -> Any:
-    """What JSON cannot hold becomes text."""
-    if isinstance(value, Mapping):
-        return {str(key): _as_json(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    if isinstance(value, int) and value.bit_length() > 4096:
-        return hex(value)
-    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def _label(problem: Problem) -> Any:
@@ -74,19 +52,22 @@ class FunctionReward:
         self.columns = [p.name for p in needed if p.name not in given]
         """Those that the data must have."""
         unfillable = [p.name for p in needed if p.kind is p.POSITIONAL_ONLY] + self.columns * self._is_verls
+        # TRL's rewards often take them out of **kwargs.
+        constants = getattr(getattr(function, "__code__", None), "co_consts", ())
+        self.reads_environments = ENVIRONMENTS in self._parameters or ENVIRONMENTS in constants
         if unfillable:
             raise UsageError(
                 f"reward is {name!r}, but its parameter {unfillable[0]} cannot be filled. It is called with the "
                 f"keywords {', '.join(given)}."
             )
 
-    def __call__(self, attempts: Sequence[Attempt], step: int, steps: int) -> Rewards:
+    def __call__(self, attempts: Sequence[Attempt], step: int, steps: int, **others: Any) -> Rewards:
         logged: dict[str, list[float]] = defaultdict(list)
         extras: dict[str, list[Any]] = {}
-        hooks = {
+        hooks = others | {
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
             "log_metric": lambda name, value: logged[str(name)].append(float(value)),
-            "log_extra": lambda column, values: extras.update({str(column): _as_json(list(values))}),
+            "log_extra": lambda column, values: extras.update({str(column): as_json(list(values))}),
         }
         try:
             # It may change folder, and the run's paths may be relative.
@@ -94,7 +75,7 @@ class FunctionReward:
                 returned = self._each(attempts, logged) if self._is_verls else self._all(attempts, hooks)
         except (Exception, SystemExit, GeneratorExit, asyncio.CancelledError) as error:
             raise RewardError(
-                f"the reward function {self.name} raised {_failure(error)}. Fix the function."
+                f"the reward function {self.name} raised {failure(error)}. Fix the function."
             ) from error
         metrics = {f"reward_{name}": sum(values) / len(values) for name, values in logged.items()}
         return Rewards(self._checked(returned, len(attempts)), metrics, extras)
@@ -106,18 +87,18 @@ class FunctionReward:
         )
 
     def _all(self, attempts: Sequence[Attempt], hooks: dict[str, Any]) -> Any:
-        """As in TRL, a conversation gets its completion as a message, and plain text gets plain text."""
+        """As in TRL, a conversation gets its completion as a message, and plain text gets plain text.
+
+        A dialogue gets all of its messages.
+        """
         problems = [attempt.problem for attempt in attempts]
         names = dict.fromkeys([*self.columns, *(name for problem in problems for name in problem.columns)])
         arguments = (
             {"label": list(map(_label, problems))}
             | {name: [problem.columns.get(name) for problem in problems] for name in names}
             | {
-                "prompts": [p.messages if p.is_chat else p.messages[-1]["content"] for p in problems],
-                "completions": [
-                    [{"role": "assistant", "content": a.text}] if a.problem.is_chat else a.text
-                    for a in attempts
-                ],
+                "prompts": [problem.prompt for problem in problems],
+                "completions": [a.messages if a.turns or a.problem.is_chat else a.text for a in attempts],
                 "completion_ids": [attempt.token_ids for attempt in attempts],
             }
         )
@@ -150,7 +131,7 @@ class FunctionReward:
             return RewardError(f"the reward function {self.name} returned {what}, but {rule}")
 
         if isinstance(returned, Mapping | Set | str | bytes) or not hasattr(returned, "__len__"):
-            raise fault(f"{_as_json(returned)!r:.80}, a {type(returned).__name__}")
+            raise fault(f"{as_json(returned)!r:.80}, a {type(returned).__name__}")
         values = []
         for index, value in enumerate(returned if getattr(returned, "ndim", 1) else [returned]):
             try:
@@ -158,40 +139,14 @@ class FunctionReward:
             except (TypeError, ValueError, OverflowError, RuntimeError):
                 values.append(math.inf)
             if value is not None and not math.isfinite(values[-1]):
-                raise fault(f"{_as_json(value)!r:.80} for completion {index}")
+                raise fault(f"{as_json(value)!r:.80} for completion {index}")
         if len(values) != count:
             raise fault(f"{len(values)} values")
         return values
 
 
-def _import(location: str) -> ModuleType:
-    if not location.endswith(".py"):
-        # A console script, unlike `python -m`, does not search the current folder.
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
-        return importlib.import_module(location)
-    spec = importlib.util.spec_from_file_location(f"fp4rl_reward_{Path(location).stem}", location)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def load_functions(names: Sequence[str], run: Callable[[Any], Any] = asyncio.run) -> list[FunctionReward]:
-    """Functions of one file share its module."""
-    modules, functions = dict[str, ModuleType](), []
-    for name in names:
-        location, _, attribute = name.rpartition(":")
-        try:
-            with contextlib.chdir(Path.cwd()):
-                module = modules[location] = modules.get(location) or _import(location)
-        except (Exception, SystemExit) as error:
-            raise UsageError(
-                f"reward is {name!r}, but importing {location} raised {type(error).__name__}: {error}"
-            ) from None
-        if not callable(function := getattr(module, attribute, None)):
-            raise UsageError(
-                f"reward is {name!r}, but {location} has no such function.{suggestion(attribute, vars(module))}"
-            )
-        functions.append(FunctionReward(function, name, run))
-    return functions
+def load_functions(
+    names: Sequence[str], run: Callable[[Any], Any] = asyncio.run, importer: Importer | None = None
+) -> list[FunctionReward]:
+    importer = importer or Importer()
+    return [FunctionReward(importer.callable("reward", SHIPPED.get(name, name)), name, run) for name in names]

@@ -1,15 +1,17 @@
 """Loading a set of problems."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fp4rl.errors import UsageError
+from fp4rl.given import Given, require_present
 from fp4rl.tasks.arithmetic import arithmetic_problems, is_arithmetic
 from fp4rl.tasks.columns import Columns
 from fp4rl.tasks.files import Row, explained_read_errors, json_rows, jsonl_rows, parquet_rows
 from fp4rl.tasks.grading import same_label
+from fp4rl.tasks.gym import gym_problems, is_gym
 from fp4rl.tasks.hub import hub_rows, is_hub_name
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.tables import table_rows
@@ -34,7 +36,20 @@ class DataSet:
         return self.rows - self.skipped - len(self.problems)
 
 
+def _given_rows(source: Given) -> Iterator[Row]:
+    for number, row in enumerate(source.value, 1):
+        if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
+            raise UsageError(
+                f"{source}, row {number}: it is {row!r:.60}, but must map the names of columns to values."
+            )
+        yield number, dict(row)
+
+
 def _rows(source: str | Path, columns: Columns) -> Iterator[Row]:
+    if isinstance(source, Given):
+        yield from _given_rows(source)
+        return
+    require_present("data", str(source))
     if isinstance(source, str) and is_hub_name(source):
         yield from hub_rows(source)
         return
@@ -48,7 +63,8 @@ def _rows(source: str | Path, columns: Columns) -> Iterator[Row]:
     with explained_read_errors(path):
         if not path.is_file():
             raise UsageError(
-                f"data is {str(path)!r}, but there is no such file. Give a data file, 'arithmetic' or hub:OWNER/NAME."
+                f"data is {str(path)!r}, but there is no such file. "
+                "Give a data file, 'arithmetic', gym:NAME or hub:OWNER/NAME."
             )
         if path.suffix.lower() not in readers:
             raise UsageError(f"data is {str(path)!r}, but its name must end in one of: {', '.join(readers)}.")
@@ -70,7 +86,7 @@ def _distinct(source: str | Path, columns: Columns, needs_labels: bool, has_own_
         # Any column may set the task that a reward function judges.
         rest = (
             json.dumps(problem.columns, sort_keys=True, default=repr)
-            if has_own_reward and columns.others
+            if has_own_reward and (columns.others or columns.has_environment)
             else ""
         )
         first_row, kept = first.setdefault(key := (problem.key, rest), (number, problem))
@@ -87,8 +103,8 @@ def load_data(
     columns: Columns | None = None,
     has_own_reward: bool = False,
 ) -> DataSet:
-    if isinstance(source, str) and is_arithmetic(source):
-        problems = arithmetic_problems(source)
+    if isinstance(source, str) and (is_arithmetic(source) or is_gym(source)):
+        problems = gym_problems(source) if is_gym(source) else arithmetic_problems(source)
         data = DataSet(problems, len(problems), list(range(1, len(problems) + 1)))
     else:
         data = _distinct(source, columns or Columns(), needs_labels, has_own_reward)

@@ -30,6 +30,11 @@ class Problem:
         return self.messages[-1]["content"] if is_open else None
 
     @property
+    def prompt(self) -> str | list[dict[str, str]]:
+        """In the form that the data gave."""
+        return self.messages if self.is_chat else self.messages[-1]["content"]
+
+    @property
     def key(self) -> tuple[tuple[str, str], ...]:
         """Equal for problems with the same prompt."""
         return tuple((message["role"], message["content"]) for message in self.messages)

@@ -11,6 +11,7 @@ from fp4rl.errors import UsageError, require, require_at_least
 from fp4rl.tasks.columns import Columns
 from fp4rl.tasks.loading import DataSet, load_data
 from fp4rl.tasks.problem import Problem
+from fp4rl.tasks.tool_formats import ChatFormat, Schema
 from fp4rl.tasks.turns import with_user_text
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class PromptSettings:
     """Likewise for labels."""
     other_columns: bool = True
     """Add a row's system, body, context, passage, options or choices to its prompt."""
+    system_prompt: str | None = None
+    """The system turn of each prompt that has none of its own."""
     instruction: str | None = None
     """Text added to each prompt. By default, math prompts that name no answer format are told one."""
     last_number: bool = False
@@ -73,8 +76,9 @@ class PromptSettings:
         needs_labels: bool = True,
         notify: Callable[[str], None] = print,
         has_own_reward: bool = False,
+        has_environment: bool = False,
     ) -> DataSet:
-        columns = Columns(self.prompt_column, self.label_column, self.other_columns)
+        columns = Columns(self.prompt_column, self.label_column, self.other_columns, has_environment)
         data = load_data(source, needs_labels=needs_labels, columns=columns, has_own_reward=has_own_reward)
         for notice in data.notices:
             notify(notice)
@@ -83,19 +87,26 @@ class PromptSettings:
                 f"{len(data.conflicts)} prompts in {source} come with different labels. Each keeps its first; "
                 "`fp4rl data` lists them."
             )
+        if self.system_prompt and (count := sum(p.messages[0]["role"] == "system" for p in data.problems)):
+            notify(f"{count:,} prompts in {source} keep their own system turn in place of --system-prompt.")
         if self.last_number:
             return replace(data, problems=[replace(p, answer_is_last_number=True) for p in data.problems])
         return data
 
     def messages(self, problem: Problem, for_math: bool = True) -> list[dict[str, str]]:
-        """The problem's conversation with the instruction added to the user's last turn."""
-        instruction = self.instruction
+        """The problem's conversation with the system prompt, and the instruction added to the user's last turn."""
+        instruction, messages = self.instruction, problem.messages
+        if self.system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system_prompt}, *messages]
         if instruction is None and for_math and not problem.answer_is_last_number:
-            asked = problem.messages[: -1 if problem.prefill else None]
+            asked = messages[: -1 if problem.prefill else None]
             named = any(_NAMES_A_FORMAT.search(message["content"]) for message in asked)
             usual = _HASHES_INSTRUCTION if "####" in (problem.solution or "") else _BOX_INSTRUCTION
             instruction = "" if named else usual
-        return with_user_text(problem.messages, after=instruction) if instruction else problem.messages
+        return with_user_text(messages, after=instruction) if instruction else messages
+
+    def chat_format(self, tokenizer: "Tokenizer", tools: Sequence[Schema] = ()) -> ChatFormat:
+        return ChatFormat(tokenizer, tools, self.chat_template, self.parsed_template_options())
 
 
 class Prompt(NamedTuple):
@@ -152,17 +163,29 @@ def _least_tokens(problem: Problem, tokenizer: "Tokenizer", enough: int) -> int:
 
 
 def encoded_prompts(
-    data: DataSet, tokenizer: "Tokenizer", settings: PromptSettings, limit: int, for_math: bool = True
+    data: DataSet,
+    tokenizer: "Tokenizer",
+    settings: PromptSettings,
+    limit: int,
+    for_math: bool = True,
+    tools: Sequence[Schema] = (),
 ) -> Iterator[tuple[Prompt, int]]:
     """Each with its length. One that is far over `limit` has no ids, and a length that it reaches at least."""
-    options, one_object_each = settings.parsed_template_options(), dict[int, int]()
+    chat, one_object_each = settings.chat_format(tokenizer, tools), dict[int, int]()
     for piece in _pieces(data.problems):
         least = [_least_tokens(problem, tokenizer, limit) for problem in piece]
         raw = [is_templated(problem, tokenizer.turn_tokens) for problem in piece]
+        if any(raw) and (tools or settings.system_prompt):
+            raise UsageError(
+                f"the prompt {piece[raw.index(True)].messages[-1]['content']!r:.60} is templated already, so "
+                f"{'tools' if tools else 'a system prompt'} cannot be added. Give the prompts as text or as messages."
+            )
         kept = [(p, is_raw) for p, is_raw, count in zip(piece, raw, least, strict=True) if count <= limit]
         as_they_are = iter(tokenizer.encode_prompts([p.messages for p, is_raw in kept if is_raw], False))
         chats = [settings.messages(p, for_math) for p, is_raw in kept if not is_raw]
-        wrapped = iter(tokenizer.encode_prompts(chats, settings.chat_template, options))
+        wrapped = iter(
+            chat.prompts(chats) if tools else tokenizer.encode_prompts(chats, chat.is_templated, chat.options)
+        )
         for problem, is_raw, count in zip(piece, raw, least, strict=True):
             ids = next(as_they_are if is_raw else wrapped) if count <= limit else ()
             yield Prompt(problem, tuple(map(one_object_each.setdefault, ids, ids))), len(ids) or count
@@ -175,12 +198,14 @@ def load_prompts(
     room: int,
     notify: Callable[[str], None],
     for_math: bool = True,
+    tools: Sequence[Schema] = (),
 ) -> list[Prompt]:
     """Tokenize the problems. Those of more than `room` tokens are skipped and counted, never cut."""
     limit = min(room, settings.max_prompt_tokens or room)
     prompts, skipped = [], []
-    for prompt, length in encoded_prompts(data, tokenizer, settings, limit, for_math):
-        if 0 < length <= limit:
+    for prompt, length in encoded_prompts(data, tokenizer, settings, limit, for_math, tools):
+        # An environment may write the whole prompt.
+        if length <= limit and (length or not prompt.problem.messages[-1]["content"]):
             prompts.append(prompt)
         else:
             skipped.append(length)

@@ -1,22 +1,14 @@
-"""Reward functions in a process of their own, which can be stopped whatever they do."""
+"""Reward functions in a process of their own, for as long as a run lasts."""
 
-import contextlib
-import json
-import os
-import signal
-import subprocess
+import asyncio
 import sys
-import weakref
 from collections.abc import Sequence
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any
 
 from fp4rl.errors import UsageError
 from fp4rl.tasks.attempts import Attempt, RewardError, Rewards
-
-_START = "import sys; sys.path[:0] = sys.argv[2:]; from fp4rl.tasks.reward_worker import main; main(int(sys.argv[1]))"
-_SECONDS_TO_LEAVE = 2
+from fp4rl.tasks.function_reward import load_functions
+from fp4rl.tasks.workers import Worker, ending_if_orphaned, reply
 
 
 def out_of_time(name: str, seconds: float) -> RewardError:
@@ -26,64 +18,48 @@ def out_of_time(name: str, seconds: float) -> RewardError:
     )
 
 
-def _end(process: subprocess.Popen[bytes], connection: Connection, owner: int, patience: float) -> None:
-    """With everything that it started. With patience, its files are flushed first."""
-    if os.getpid() != owner:
-        return
-    connection.close()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(patience)
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-
-
 class RewardProcess:
     def __init__(self, names: Sequence[str], seconds: float) -> None:
         self.names, self.seconds = list(names), seconds
         self._start()
 
     def _start(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self.close = weakref.finalize(
-            self, _end, self._process, self._connection, os.getpid(), _SECONDS_TO_LEAVE
-        )
-        reply = self._ask((sys.path, self.names), ", ".join(self.names), None, UsageError)
-        self.columns: list[list[str]] = reply["columns"]
+        self._worker = Worker(__name__)
+        self.close = self._worker.close
+        title = f"the reward function {', '.join(self.names)}"
+        found = self._worker.ask((sys.path, self.names), title, UsageError)
+        self.columns: list[list[str]] = found["columns"]
         """For each function, those that the data must have."""
-
-    def _ask(self, question: object, name: str, seconds: float | None, failure: type[UsageError]) -> Any:
-        try:
-            self._connection.send(question)
-            if not self._connection.poll(seconds and min(seconds, 1e6)):
-                raise out_of_time(name, self.seconds)
-            reply = json.loads(self._connection.recv_bytes())
-        except (EOFError, ConnectionError):
-            self.close()
-            status = self._process.returncode
-            how = (
-                f"was ended by {signal.strsignal(-status)!r}"
-                if status < 0
-                else f"exited with status {status}"
-            )
-            raise failure(f"the process of the reward function {name} {how}. Fix the function.") from None
-        except BaseException:
-            self.close.detach()
-            _end(self._process, self._connection, os.getpid(), 0)
-            raise
-        if "error" in reply:
-            raise failure(reply["error"])
-        return reply
+        self.read_environments: list[bool] = found["read_environments"]
 
     def call(self, index: int, attempts: Sequence[Attempt], step: int, steps: int) -> Rewards:
         if not self.close.alive:
             self._start()
-        question = (index, (list(attempts), step, steps), self.seconds)
-        return Rewards(**self._ask(question, self.names[index], self.seconds, RewardError))
+        question, name = (index, (list(attempts), step, steps), self.seconds), self.names[index]
+        try:
+            return Rewards(
+                **self._worker.ask(question, f"the reward function {name}", RewardError, self.seconds)
+            )
+        except TimeoutError:
+            raise out_of_time(name, self.seconds) from None
+
+
+def serve(trainer: Connection) -> None:
+    sys.path[:], names = trainer.recv()
+    try:
+        # One loop for all steps, so that a function's clients and locks stay usable.
+        functions = load_functions(names, asyncio.Runner().run)
+    except UsageError as error:
+        return reply(trainer, error=str(error))
+    reply(
+        trainer,
+        columns=[f.columns for f in functions],
+        read_environments=[f.reads_environments for f in functions],
+    )
+    while True:
+        index, arguments, seconds = trainer.recv()
+        with ending_if_orphaned(seconds):
+            try:
+                reply(trainer, **vars(functions[index](*arguments)))
+            except UsageError as error:
+                reply(trainer, error=str(error))

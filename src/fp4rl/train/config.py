@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
+from fp4rl.given import TextOrObject, TextsOrObjects, named_rows, named_sets
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, ModelSettings
 from fp4rl.nn.divergence import Direction
@@ -12,7 +13,7 @@ from fp4rl.recipes import Recipe, get_recipe
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.reward_settings import RewardSettings
-from fp4rl.tasks.rewards import NO_REWARD, reward_names
+from fp4rl.tasks.rewards import NO_REWARD
 from fp4rl.train.state.optimizer import OptimizerSettings
 
 OWN_MASTERS = "self"
@@ -20,11 +21,11 @@ OWN_MASTERS = "self"
 
 @dataclass(frozen=True, kw_only=True)
 class _RunSettings:
-    data: str | None = None
-    """A file of problems, or `arithmetic`."""
-    out: str | None = None
+    data: TextOrObject | None = None
+    """A file of problems, `arithmetic`, gym:NAME or hub:OWNER/NAME."""
+    out: TextOrObject | None = None
     """The run's folder."""
-    sampler_recipe: str | None = None
+    sampler_recipe: TextOrObject | None = None
     """The sampler's recipe, if not the learner's. The gap is then not zero."""
     sampler_noise: float = 0.0
     """For experiments: give each of the sampler's weights a fixed Gaussian error, of this size relative to it."""
@@ -34,6 +35,7 @@ class _RunSettings:
     group_size: int = 16
     """Responses for each prompt."""
     max_new_tokens: int = 512
+    """In a dialogue, for each turn."""
     temperature: float = 1.0
     """Applies to sampler and learner alike."""
     top_p: float = 1.0
@@ -41,9 +43,7 @@ class _RunSettings:
     top_k: int = 0
     """Must be 0 in training."""
     seed: int = 0
-    reward: str | tuple[str, ...] = "math"
-    """math, dapo (its strict grader), none, package.module:function or file.py:function. Several add up."""
-    teacher: str | None = None
+    teacher: TextOrObject | None = None
     """A model with the same vocabulary to learn from, on the student's own responses."""
     teacher_weight: float = 1.0
     """The weight of the KL to the teacher, beside the reward's loss."""
@@ -69,7 +69,7 @@ class _RunSettings:
     """The most responses that are decoded at once."""
     cache_tokens: int | None = None
     """The KV cache's size. By default what a step needs, within free memory."""
-    eval_data: tuple[str, ...] = ()
+    eval_data: TextsOrObjects = ()
     """Sets of problems to evaluate on at the start, at the end and every eval_every steps."""
     eval_every: int = 0
     eval_samples: int = 1
@@ -111,6 +111,10 @@ class TrainConfig(
             OptimizerSettings,
         ):
             part.__post_init__(self)
+        if self.data is not None:
+            object.__setattr__(self, "data", named_rows("data", self.data, "train"))
+        object.__setattr__(self, "eval_data", named_sets("eval_data", self.eval_data))
+        self.choose_reward(*filter(None, [self.data, *self.eval_data]))
         if self.sampler_recipe:
             self.check_recipe("sampler_recipe", self.sampler_recipe)
         require_at_least(
@@ -145,15 +149,20 @@ class TrainConfig(
         for field in ("teacher_weight", "teacher_kl"):
             is_default = getattr(self, field) == getattr(_RunSettings, field)
             require_setting(self, field, self.teacher or is_default, "come with --teacher")
-        if NO_REWARD in self.rewards:
-            rule = "come with --teacher and a --teacher-weight above 0, or there is nothing to learn from"
-            require_setting(self, "reward", self.teacher and self.teacher_weight, rule)
-            for field in ("resample_rounds", "overlong_penalty"):
-                require_setting(self, field, not getattr(self, field), "be left out without a reward")
+        # Whether an environment has a reward of its own shows only when it is loaded.
+        if NO_REWARD in self.rewards and not self.environment:
+            self.check_without_reward()
+
+    def check_without_reward(self) -> None:
+        rule = "come with --teacher and a --teacher-weight above 0, or there is nothing to learn from"
+        require_setting(self, "reward", self.teacher and self.teacher_weight, rule)
+        for field in ("resample_rounds", "overlong_penalty"):
+            require_setting(self, field, not getattr(self, field), "be left out without a reward")
 
     @property
-    def rewards(self) -> tuple[str, ...]:
-        return reward_names(self.reward)
+    def longest_response(self) -> int:
+        """In a dialogue, without the tokens that are inserted."""
+        return self.max_new_tokens * (self.max_turns if self.has_dialogues else 1)
 
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The learner's and the sampler's. The cache is the sampler's, so both carry its format."""

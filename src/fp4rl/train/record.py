@@ -40,6 +40,7 @@ FREE_TO_CHANGE = {
         "other_columns",
         "steps",
         "reward_timeout",
+        "tool_timeout",
         "reward_process",
         "save_every",
         "keep_checkpoints",
@@ -68,15 +69,17 @@ def _absolute(place: str | None) -> str | None:
     return str(Path(place).expanduser().resolve()) if place and Path(place).expanduser().exists() else place
 
 
-def _absolute_reward(name: str) -> str:
+def _absolute_code(name: str) -> str:
     file, _, function = name.rpartition(":")
+    if name.endswith(".py"):
+        return str(_absolute(name))
     return f"{_absolute(file)}:{function}" if file.endswith(".py") else name
 
 
 def resolved(config: TrainConfig) -> TrainConfig:
     """With the automatic choices made, and with paths that hold from any folder."""
     device, backend = dataclasses.replace(config, device=rank_device(config.device)).hardware()
-    rewards = tuple(map(_absolute_reward, config.rewards))
+    rewards = tuple(map(_absolute_code, config.rewards))
     changes: dict[str, Any] = {
         "model": _absolute(config.model),
         "adapter": _absolute(config.adapter),
@@ -85,6 +88,8 @@ def resolved(config: TrainConfig) -> TrainConfig:
         "data": _absolute(config.data),
         "eval_data": tuple(map(_absolute, config.eval_data)),
         "reward": rewards[0] if len(rewards) == 1 else rewards,
+        "tools": tuple(map(_absolute_code, config.tools)),
+        "environment": config.environment and _absolute_code(config.environment),
         "resume": config.resume or (config.resume_if_exists and RunFolder(config.out or "").exists()),
         "kv_cache": config.recipes()[1].kv_cache,
         "backend": backend.name,
@@ -115,7 +120,7 @@ def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, An
     settings = {
         name: value for name, value in dataclasses.asdict(config).items() if name not in _PER_INVOCATION
     }
-    has_own_reward = any(":" in name for name in config.rewards)
+    has_own_reward = bool(config.environment) or any(":" in name for name in config.rewards)
     names = filter(None, (config.recipe, config.sampler_recipe))
     return settings | {
         # Without the card's number, so that each rank of a resumed run takes its own.

@@ -56,7 +56,7 @@ def _preparation(arm: TrainConfig, common: Any, own: Any, where: str) -> Prepare
     shared = [*_PREPARED_LIKE_THE_ARM, *(entry.name for entry in fields(PromptSettings))]
     recipe = arm.sampler_recipe or arm.recipe
     inherited: dict[str, Any] = {name: getattr(arm, name) for name in shared} | {"recipe": recipe}
-    inherited["exact"] = not get_recipe(settings.get("recipe", recipe)).obstacle_to_exactness
+    inherited["exact"] = not get_recipe(settings.get("recipe") or recipe).obstacle_to_exactness
     try:
         return PrepareConfig(**inherited | settings)
     except UsageError as error:

@@ -14,7 +14,8 @@ from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, measure_moments
 from fp4rl.recipes import Recipe, get_recipe
 from fp4rl.runs import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
-from fp4rl.tasks import PromptSettings, load_prompts
+from fp4rl.tasks import DataSet, PromptSettings, load_prompts
+from fp4rl.tasks.reward_settings import RewardSettings
 from fp4rl.train import TrainConfig
 from fp4rl.train.loop.experience import DataOrder
 from fp4rl.train.record import data_fingerprint
@@ -28,16 +29,24 @@ def _quiet(_: str) -> None:
     pass
 
 
+def _data(config: TrainConfig, source: str, needs_labels: bool) -> DataSet:
+    return config.load(source, needs_labels, _quiet, *[bool(config.environment)] * 2)
+
+
 def fingerprint_of_sets(config: TrainConfig) -> str | None:
     """It also shows, before an arm trains, that its final evaluation can read them."""
-    problems = [problem for name in config.eval_data for problem in config.load(name, notify=_quiet).problems]
+    problems = [
+        problem
+        for name in config.eval_data
+        for problem in _data(config, name, not config.has_dialogues).problems
+    ]
     return data_fingerprint(problems) if problems else None
 
 
 def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Response]:
     """To training problems, as `prepare` samples them."""
     folder = find_model(required("model", config.model))
-    data, tokenizer = config.load(required("data", config.data), False, _quiet), Tokenizer.load(folder)
+    data, tokenizer = _data(config, required("data", config.data), False), Tokenizer.load(folder)
     prompts = load_prompts(data, tokenizer, config, prompt_room(folder, config.max_new_tokens), _quiet)
     drawn = DataOrder(len(prompts), seed).take(min(len(prompts), COMPENSATION_PROBLEMS))
     requests = group_requests([prompts[index].ids for index in drawn], 1, seed, 0)
@@ -77,7 +86,13 @@ def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Ite
 
 def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_after: str) -> dict[str, Any]:
     """`right` has, for each accuracy and each set, every problem's share of right answers."""
-    shared = [field.name for field in dataclasses.fields(PromptSettings)]
+    # Only its own rewards can judge a dialogue or a task of gym's.
+    is_own_task = config.has_dialogues or "gym" in config.rewards
+    shared = [
+        f.name
+        for kind in (PromptSettings, RewardSettings)[: 1 + is_own_task]
+        for f in dataclasses.fields(kind)
+    ]
     base = EvalConfig(
         **{name: getattr(config, name) for name in (*shared, "model", "max_new_tokens", "max_batch", "stop")},
         data=config.eval_data or (required("data", config.data),),

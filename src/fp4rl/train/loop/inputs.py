@@ -13,9 +13,12 @@ from fp4rl.models.finding import holds_adapter
 from fp4rl.models.source import names_adapter
 from fp4rl.runs import RunFolder
 from fp4rl.runs.sinks import require_installed
+from fp4rl.sampler.dialogues import Dialogues
 from fp4rl.tasks import RewardSum, load_prompts
 from fp4rl.tasks.prompts import describe_prompts
+from fp4rl.tasks.rewards import NO_REWARD
 from fp4rl.tasks.set_names import set_names
+from fp4rl.tasks.task import Task
 from fp4rl.train.config import OWN_MASTERS, TrainConfig
 from fp4rl.train.loop.teacher import find_teacher
 from fp4rl.train.record import require_same_run, run_record, start_time
@@ -31,12 +34,15 @@ class Inputs:
             raise UsageError(f"resume is true, but {run.path} holds no run. Remove --resume to start one.")
         if run and "other_columns" not in run.read_config():
             config = dataclasses.replace(config, other_columns=False)
-        self.reward = reward = RewardSum(config.reward, config.reward_process, config.reward_timeout, notify)
-        data = reward.load(config, required("data", config.data), notify)
+        self.task = task = Task(config, notify)
+        self.reward = reward = task.reward
+        if NO_REWARD in reward.names:
+            config.check_without_reward()
+        data = task.load(config, config.data)
         # Without a reward, evaluation is the math grader's.
         judge = reward if reward.replaces_grader else RewardSum("math")
         eval_data = {
-            short: judge.load(config, name, notify) for name, short in set_names(config.eval_data).items()
+            short: task.load(config, name, judge) for name, short in set_names(config.eval_data).items()
         }
         self.record, self.duplicates = run_record(config, data.problems), data.duplicates
         self.checkpoint = self._checkpoint_to_resume(run, config, notify) if run else None
@@ -61,11 +67,14 @@ class Inputs:
         if config.teacher and config.teacher != OWN_MASTERS:
             self.teacher = find_teacher(config.teacher, self.tokenizer, weights)
             room = min(room, prompt_room(self.teacher.base, config.max_new_tokens))
-        self.prompts = load_prompts(data, self.tokenizer, config, room, notify, reward.is_graded)
+        self.prompts = load_prompts(
+            data, self.tokenizer, config, room, notify, reward.is_graded, task.schemas
+        )
         self.eval_prompts = {
-            name: load_prompts(sets, self.tokenizer, config, room, notify, judge.is_graded)
+            name: load_prompts(sets, self.tokenizer, config, room, notify, judge.is_graded, task.schemas)
             for name, sets in eval_data.items()
         }
+        self.dialogues = Dialogues(task, self.tokenizer, config, room) if task.host else None
 
     def _origin(self, config: TrainConfig, weights: bool) -> Source:
         if self.checkpoint is None:
@@ -102,6 +111,7 @@ class Inputs:
         dropped = f" ({self.duplicates:,} duplicates dropped)" if self.duplicates else ""
         return [
             f"Data: {len(self.prompts):,} prompts{dropped}",
+            *self.task.describe(),
             *describe_prompts(self.prompts, self.tokenizer, self._settings),
             *([f"Resuming after step {self.progress.step}"] if self.progress.step else []),
         ]

@@ -1,7 +1,6 @@
 """The GRPO loop."""
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,15 +9,14 @@ import torch
 
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
-from fp4rl.evaluation import evaluate
 from fp4rl.objectives.drift import DriftWatch
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import remove_folder
-from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS
+from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS, SAMPLES
 from fp4rl.runs.sinks import open_sinks
 from fp4rl.tasks import RewardError
-from fp4rl.tasks.rewards import Attempt, Rewards
+from fp4rl.train.callbacks import CallbackLike, as_callbacks
 from fp4rl.train.config import OWN_MASTERS, TrainConfig
 from fp4rl.train.loop import banner
 from fp4rl.train.loop.batch import Sample
@@ -29,6 +27,7 @@ from fp4rl.train.loop.experience import Collector
 from fp4rl.train.loop.inputs import Inputs
 from fp4rl.train.loop.interrupts import Abandoned, deferred_stop
 from fp4rl.train.loop.loading import load_engine
+from fp4rl.train.loop.logs import rollout_rows, sample_rows
 from fp4rl.train.loop.room import require_room
 from fp4rl.train.ranks.world import World
 from fp4rl.train.record import resolved
@@ -44,7 +43,13 @@ class Trainer:
     Under torchrun every rank makes one. Only the first writes files and gets the messages.
     """
 
-    def __init__(self, config: TrainConfig, notify: Callable[[str], None] = print) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        notify: Callable[[str], None] = print,
+        callbacks: Iterable[CallbackLike] = (),
+    ) -> None:
+        self.callbacks, self._is_told_to_stop = as_callbacks(callbacks), False
         required("model", config.model or config.adapter)
         self.config = config = resolved(config)
         self.folder = RunFolder(required("out", config.out))
@@ -64,7 +69,9 @@ class Trainer:
         """Where the trained model, or its adapter, goes."""
         require_room(config, inputs, self.world)
         self.engine = load_engine(config, inputs, self.world)
-        self.collector = Collector(self.engine, self.tokenizer, inputs.prompts, inputs.reward)
+        self.collector = Collector(
+            self.engine, self.tokenizer, inputs.prompts, inputs.reward, inputs.dialogues
+        )
         self._drift = DriftWatch()
         if inputs.checkpoint:
             restore_engine(inputs.checkpoint, self.progress, self.engine)
@@ -115,7 +122,7 @@ class Trainer:
         """
         with contextlib.ExitStack() as stack:
             stack.callback(self.folder.unlock)
-            stack.callback(self.inputs.reward.close)
+            stack.callback(self.inputs.task.close)
             received = self.collector.stop_requests = stack.enter_context(deferred_stop())
             # No rank may still be checking that the folder is new.
             self.world.wait()
@@ -124,10 +131,12 @@ class Trainer:
             send = stack.enter_context(
                 open_sinks(sinks, self.folder.path, self.inputs.record, self.progress.step)
             )
+            self._call_back("on_start")
             for row in self._steps(received):
                 send(row)
+                self._call_back("on_step", row)
                 yield row
-            if self.progress.step < self.config.steps:
+            if self.progress.step < self.config.steps and not self.world.any(self._is_told_to_stop):
                 self._save()
                 self.stop_signal = max(self.world.each(lambda: max(received, default=0)))
                 self.notify(f"Stopped and saved after step {self.progress.step}. Add --resume to continue.")
@@ -136,6 +145,21 @@ class Trainer:
                 save_final_model(self.folder, self.engine, self.tokenizer)
             # The launcher stops every rank as soon as one fails, so none leaves before the files are whole.
             self.world.wait()
+            self._call_back("on_end")
+
+    def stop(self) -> None:
+        """Ends the run after the present step, with a checkpoint and its result, as if that were the last."""
+        self._is_told_to_stop = True
+
+    def _call_back(self, event: str, *arguments: Any) -> None:
+        try:
+            for callback in self.callbacks:
+                getattr(callback, event)(self, *arguments)
+        except Exception:
+            # Other ranks would not join in.
+            if not self.world.is_distributed:
+                self._save()
+            raise
 
     def train(self) -> list[dict[str, Any]]:
         """Run to the end, and return the metrics."""
@@ -143,7 +167,9 @@ class Trainer:
 
     def _steps(self, stop_requests: Sequence[int]) -> Iterator[dict[str, Any]]:
         config = self.config
-        while self.progress.step < config.steps and not self.world.any(bool(stop_requests)):
+        while self.progress.step < config.steps and not self.world.any(
+            bool(stop_requests) or self._is_told_to_stop
+        ):
             try:
                 row = self._step(self.progress.step + 1)
             except Abandoned:
@@ -171,6 +197,7 @@ class Trainer:
             save_checkpoint(self.folder, self.progress, self.engine, self.tokenizer)
             self._saved_step = self.progress.step
             self.world.wait()
+            self._call_back("on_save", self.folder.checkpoint(self.progress.step))
 
     def _step(self, step: int) -> dict[str, Any]:
         config, before = self.config, self._evaluate("start_", 1) if step == 1 else {}
@@ -205,7 +232,9 @@ class Trainer:
 
     def _log(self, step: int, row: dict[str, Any], samples: Sequence[Sample], update: Update) -> None:
         config, masters = self.config, self.engine.masters
-        logs: dict[str, Iterable[dict[str, Any]]] = {}
+        logs: dict[str, Iterable[dict[str, Any]]] = {
+            SAMPLES: sample_rows(step, samples, config, self.inputs.reward.is_graded)
+        }
         if config.layer_stats_every and step % config.layer_stats_every == 0:
             few = [sample.response for sample in samples[:: config.group_size][:_LAYER_STATISTICS_RESPONSES]]
             layers = layer_statistics(
@@ -213,7 +242,7 @@ class Trainer:
             )
             logs[LAYERS] = ({"step": step} | layer for layer in layers)
         if config.save_rollouts:
-            logs[ROLLOUTS] = _rollout_rows(step, samples, update)
+            logs[ROLLOUTS] = rollout_rows(step, samples, update)
         if self.world.is_writer:
             for log, rows in (logs | {METRICS: [row]}).items():
                 self.folder.append(log, rows)
@@ -244,37 +273,8 @@ class Trainer:
             )
 
     def _evaluate(self, prefix: str, step: int) -> dict[str, float]:
-        config = self.config
-        sampling = dataclasses.replace(self.engine.sampling, temperature=config.eval_temperature)
-        settings = (sampling, config.eval_samples, config.seed, config.reward == "dapo")
-        size = config.eval_samples * max(
-            config.prompts_per_step * config.group_size // config.eval_samples, 1
-        )
-
-        def rewards(attempts: Sequence[Attempt]) -> Rewards:
-            """A step's worth at a time, for which the time limit is meant."""
-            starts = range(0, len(attempts), size)
-            return Rewards.joined([self.collector.rewards(attempts[at : at + size], step) for at in starts])
-
-        own, means = rewards if self.inputs.reward.replaces_grader else None, dict[str, float]()
+        by_reward, means = self.inputs.reward.replaces_grader, dict[str, float]()
         for name, prompts in self.inputs.eval_prompts.items():
-            mean = evaluate(self.engine.generator, self.tokenizer, prompts, *settings, reward=own).accuracy
-            means |= {f"{prefix}{kind}/{name}": mean for kind in ("accuracy", "reward")[: 1 + bool(own)]}
+            mean = self.collector.held_out_score(prompts, step, by_reward)
+            means |= {f"{prefix}{kind}/{name}": mean for kind in ("accuracy", "reward")[: 1 + by_reward]}
         return means
-
-
-def _rollout_rows(step: int, samples: Sequence[Sample], update: Update) -> Iterator[dict[str, Any]]:
-    for sample, learner_logprobs in zip(samples, update.tokens.logprobs.cpu().numpy(), strict=True):
-        response = sample.response
-        yield {
-            "step": step,
-            "prompt_ids": response.prompt_ids,
-            "token_ids": response.token_ids.tolist(),
-            "sampler_logprobs": response.sampler_logprobs.tolist(),
-            "learner_logprobs": learner_logprobs[: len(response)].tolist(),
-            "advantage": sample.advantage,
-            "reward": sample.reward,
-            "text": sample.text,
-            "finished": response.finished,
-            "weight_version": response.weight_version,
-        } | ({"extras": sample.extras} if sample.extras else {})

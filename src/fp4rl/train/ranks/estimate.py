@@ -80,8 +80,8 @@ def estimate_memory(
         layers = [layer for _, layer in model.quantized_layers()]
         copies += sum(2 * q.weight.numel() for q in layers if q.recipe.dgrad_weight.source == "original")
         in_flight = whole_gradient_bytes(model)
-    groups, length = -(-config.prompts_per_step // ranks), prompt_tokens + config.max_new_tokens
-    step_tokens = groups * (prompt_tokens + config.group_size * config.max_new_tokens)
+    groups, length = -(-config.prompts_per_step // ranks), prompt_tokens + config.longest_response
+    step_tokens = groups * (prompt_tokens + config.group_size * config.longest_response)
     cache_token = models[-1].new_cache().page_bytes / PAGE_TOKENS
     parts = {
         "adapters" if model.lora else "master weights": shard,

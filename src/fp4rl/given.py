@@ -1,0 +1,93 @@
+"""Settings are text, so that a run can store them. From Python they may also be the objects themselves."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping, Sized
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fp4rl.errors import UsageError
+
+if TYPE_CHECKING:
+    TextOrObject: TypeAlias = str | Any
+    TextsOrObjects: TypeAlias = tuple[str, ...] | Any
+else:
+    # What flags and files can say.
+    TextOrObject, TextsOrObjects = str, tuple[str, ...]
+
+PYTHON, ROWS = "python:", "rows:"
+
+
+class Given(str):
+    """The name that is stored for an object, with the object."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, name: str, value: Any) -> "Given":
+        given = cls(name)
+        given.value = value
+        return given
+
+    def __deepcopy__(self, memo: object) -> "Given":
+        return self
+
+
+def require_present(field: str, name: str) -> None:
+    """For a name that was read back from a run's settings."""
+    if name.startswith((PYTHON, ROWS)) and not isinstance(name, Given):
+        raise UsageError(
+            f"{field} is {name!r}, which stands for an object that a Python program gave. Run that program, or give "
+            f"--{field}."
+        )
+
+
+def plain_values(settings: Any) -> None:
+    """Turns the paths in a frozen dataclass into text, and its lists of them into tuples."""
+
+    def text(value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    for field in dataclasses.fields(settings):
+        value = text(getattr(settings, field.name))
+        if isinstance(value, list | tuple) and not any(isinstance(entry, Mapping) for entry in value[:1]):
+            value = tuple(map(text, value))
+        object.__setattr__(settings, field.name, value)
+
+
+def named_code(field: str, code: Any) -> str:
+    """A function or class keeps the name that imports it, if it has one."""
+    if isinstance(code, str):
+        return code
+    if not callable(code):
+        raise UsageError(f"{field} is {code!r:.60}, but must be a name or a callable.")
+    inner = getattr(code, "func", code)
+    name, module = getattr(inner, "__name__", type(inner).__name__), getattr(code, "__module__", "")
+    is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is code
+    return Given.of(f"{module}:{name}" if is_importable else PYTHON + name, code)
+
+
+def named_codes(field: str, codes: Any) -> tuple[str, ...]:
+    return tuple(named_code(field, code) for code in (codes if isinstance(codes, tuple) else [codes]))
+
+
+def named_rows(field: str, rows: Any, name: str) -> str:
+    if isinstance(rows, str | os.PathLike):
+        return rows if isinstance(rows, str) else os.fspath(rows)
+    if isinstance(rows, Mapping) or not isinstance(rows, Sized):
+        fix = (
+            f" Choose one of its parts: {', '.join(map(str, rows)):.80}." if isinstance(rows, Mapping) else ""
+        )
+        raise UsageError(
+            f"{field} is a {type(rows).__name__}, but must be a file, a list of rows or a datasets.Dataset.{fix}"
+        )
+    return Given.of(ROWS + name, rows)
+
+
+def named_sets(field: str, sets: Any) -> tuple[str, ...]:
+    """One set of problems, a list of them, or a mapping from names to them."""
+    if isinstance(sets, Mapping):
+        return tuple(named_rows(field, rows, str(name)) for name, rows in sets.items())
+    is_several = isinstance(sets, tuple) and not any(isinstance(entry, Mapping) for entry in sets[:1])
+    listed = sets if is_several else [sets]
+    return tuple(named_rows(field, rows, "eval" + f"_{at + 1}" * bool(at)) for at, rows in enumerate(listed))

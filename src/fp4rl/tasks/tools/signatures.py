@@ -1,0 +1,98 @@
+"""A typed function as the model is told of it, and the model's arguments as the function takes them."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import docstring_parser
+import pydantic
+
+from fp4rl.errors import UsageError
+
+_LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True)
+
+
+def _plain(schema: Any, definitions: Mapping[str, Any], depth: int = 0) -> Any:
+    """Pydantic's schema in the words of transformers, which are what models were trained on."""
+    if "$ref" in schema:
+        named = definitions[schema["$ref"].rpartition("/")[2]]
+        return _plain(named, definitions, depth + 1) if depth < len(definitions) else {"type": "object"}
+    if "anyOf" in schema:
+        kinds = [_plain(kind, definitions, depth) for kind in schema["anyOf"] if kind != {"type": "null"}]
+        nullable = {"nullable": True} if len(kinds) < len(schema["anyOf"]) else {}
+        if len(kinds) > 1 and all(list(kind) == ["type"] for kind in kinds):
+            return {"type": sorted(kind["type"] for kind in kinds)} | nullable
+        return (kinds[0] if len(kinds) == 1 else {"anyOf": kinds}) | nullable
+    plain = {key: schema[key] for key in sorted(schema, key="type".__ne__) if key not in ("title", "$defs")}
+    for key in plain.keys() & {"items", "additionalProperties"}:
+        if isinstance(inner := plain.pop(key), dict) and inner:
+            plain[key] = _plain(inner, definitions, depth)
+    if "properties" in plain:
+        plain["properties"] = {name: _plain(p, definitions, depth) for name, p in plain["properties"].items()}
+    return plain
+
+
+def _schema(adapter: pydantic.TypeAdapter[Any]) -> dict[str, Any]:
+    schema = adapter.json_schema()
+    return dict(_plain(schema, schema.get("$defs", {})))
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str, is_method: bool = False) -> None:
+        parameters = list(inspect.signature(function).parameters.values())[is_method:]
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.name, self._required = name, [p.name for p in named if p.default is p.empty]
+        inner = getattr(function, "func", function)
+        for parameter in named:
+            if parameter.annotation is parameter.empty or parameter.kind is parameter.POSITIONAL_ONLY:
+                raise UsageError(
+                    f"the tool {name} cannot be offered: its parameter {parameter.name} needs a type and must take "
+                    "a keyword. Give it one, or start the name with an underscore if it is no tool."
+                )
+        try:
+            hints = typing.get_type_hints(inner, include_extras=True)
+            self._types = {p.name: self._adapter(hints[p.name]) for p in named}
+            properties = {parameter: _schema(adapter) for parameter, adapter in self._types.items()}
+        except (NameError, KeyError, TypeError, pydantic.PydanticUserError) as error:
+            reason = str(error).partition("\n")[0].partition(". ")[0]
+            raise UsageError(
+                f"the tool {name} cannot be offered: JSON cannot give its types. {reason}."
+            ) from None
+        text = docstring_parser.parse(inspect.getdoc(inner) or "")
+        for described in text.params:
+            if described.arg_name in properties and described.description:
+                properties[described.arg_name]["description"] = " ".join(described.description.split())
+        arguments = {"type": "object", "properties": properties} | (
+            {"required": self._required} if self._required else {}
+        )
+        self.schema = {"name": name, "description": (text.description or "").strip(), "parameters": arguments}
+        if hints.get("return") in (str, int, float, bool):
+            said = {"description": text.returns.description} if text.returns else {}
+            self.schema["return"] = _schema(self._adapter(hints["return"])) | said
+
+    @staticmethod
+    def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+        try:
+            return pydantic.TypeAdapter(hint, config=_LENIENT)
+        except pydantic.PydanticUserError:
+            # A model or a dataclass has a configuration of its own.
+            return pydantic.TypeAdapter(hint)
+
+    def converted(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Raises a ValueError with what the model should be told."""
+        if unknown := [name for name in arguments if name not in self._types]:
+            raise ValueError(
+                f"{self.name} has no argument {unknown[0]}. It takes: {', '.join(self._types) or 'none'}."
+            )
+        if missing := [name for name in self._required if name not in arguments]:
+            raise ValueError(f"{self.name} needs the argument {missing[0]}.")
+        values = {}
+        for name, value in arguments.items():
+            try:
+                values[name] = self._types[name].validate_python(value)
+            except pydantic.ValidationError as error:
+                raise ValueError(
+                    f"The argument {name} of {self.name} is wrong: {error.errors()[0]['msg']}."
+                ) from None
+        return values
