@@ -60,10 +60,10 @@ class RewardSettings(DialogueSettings):
         super().__post_init__()
         names = named_codes("reward", self.reward)
         object.__setattr__(self, "reward", names if isinstance(self.reward, tuple) else names[0])
-        are_finite = all(
+        are_finite = isinstance(self.reward_weights, tuple) and all(
             isinstance(weight, int | float) and math.isfinite(weight) for weight in self.reward_weights
         )
-        require_setting(self, "reward_weights", are_finite, "be finite numbers")
+        require_setting(self, "reward_weights", are_finite, "be a list of finite numbers")
         require_setting(self, "reward_timeout", self.reward_timeout > 0, "be above 0")
         require_setting(
             self, "stop", all(self.stop) and not isinstance(self.stop, str), "be a list of non-empty texts"
