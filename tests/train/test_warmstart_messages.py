@@ -5,16 +5,18 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
+from transformers.utils import get_json_schema
 
 from fp4rl.errors import UsageError
 from fp4rl.models import Tokenizer, find_model
 from fp4rl.sampler import Sampling, group_requests
 from fp4rl.tasks import DataSet, PromptSettings
 from fp4rl.tasks.transcripts import load_supervised
-from fp4rl.train import WarmStart, WarmStartConfig
+from fp4rl.train import TrainConfig, Trainer, WarmStart, WarmStartConfig
 from fp4rl.train.transcript_tokens import TranscriptEncoder, before_last_turn
 from tests.support.chat import chatml_tokenizer
 from tests.support.commands import status, write_rows
+from tests.support.tools import add
 
 TAGGED = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -172,6 +174,25 @@ def test_a_model_learns_to_say_every_turn(tmp_path):
     said = start.sampler.generate(group_requests(prompts, 1, 0, 0), Sampling(8, start.tokenizer.stop_ids, 0))
     assert start.tokenizer.decode([response.token_ids for response in said]) == ["Hello", "1", "2"]
     assert len((tmp_path / "out" / "problems.jsonl").read_text().splitlines()) == 2
+
+
+def test_a_training_dialogue_has_the_very_tokens_that_were_taught(tmp_path):
+    row = with_tool("add", a=1, b=2)
+    row = {"messages": row["messages"][:4], "tools": [get_json_schema(add)]}
+    start = warm_start(tmp_path, [row], steps=60, batch_size=1, lr=1e-2, system_prompt="Be brief.")
+    list(start.run())
+    data = write_rows(tmp_path / "asked.jsonl", [{"question": "Use add.", "answer": 3}])
+    settings = {"steps": 1, "prompts_per_step": 1, "group_size": 2, "temperature": 0.05, "max_new_tokens": 40}
+    settings |= {"tools": add, "reward_process": False, "last_number": True, "system_prompt": "Be brief."}
+    settings |= {"recipe": "bf16", "device": "cpu", "save_rollouts": True}
+    trainer = Trainer(TrainConfig(model=start.out, data=data, out=tmp_path / "run", **settings))
+    trainer.train()
+    played, (taught,) = next(trainer.folder.rows("rollouts.jsonl")), start.examples
+    assert tuple(played["prompt_ids"]) == taught.prompt_ids and played["reward"] == 1
+    assert (played["token_ids"], played["loss_mask"]) == (
+        taught.token_ids.tolist(),
+        taught.loss_mask.tolist(),
+    )
 
 
 @pytest.mark.parametrize(

@@ -29,16 +29,15 @@ class TranscriptEncoder:
         self, tokenizer: Tokenizer, settings: PromptSettings, positions: int, lengths: range
     ) -> None:
         """`lengths` bounds the tokens of all of the assistant's turns together."""
-        self.tokenizer, self.options = tokenizer, settings.parsed_template_options()
-        self.positions, self.lengths, self.most_prompt_tokens = positions, lengths, settings.max_prompt_tokens
+        self.tokenizer, self.settings, self._format = tokenizer, settings, settings.chat_format(tokenizer)
+        self.positions, self.lengths = positions, lengths
         self.skipped: dict[str, list[int]] = {}
         """The rows that were left out, by reason."""
-        self._format = ChatFormat(tokenizer, (), settings.chat_template, self.options)
         self._stops = tokenizer.decode([[token] for token in tokenizer.stop_ids], special_tokens=True)
 
     @functools.cached_property
     def _opening(self) -> tuple[str, tuple[int, ...]]:
-        text = self.tokenizer.render([[_QUESTION]], self.options)[0]
+        text = self.tokenizer.render([[_QUESTION]], self._format.options)[0]
         return text, self.tokenizer.encode([text])[0]
 
     @functools.cached_property
@@ -49,7 +48,9 @@ class TranscriptEncoder:
     def _as_templated(self, turn: Message) -> Sequence[int]:
         """What the template writes after its opening of the turn, if it writes that opening."""
         try:
-            text = self.tokenizer.inner.apply_chat_template([_QUESTION, turn], tokenize=False, **self.options)
+            text = self.tokenizer.inner.apply_chat_template(
+                [_QUESTION, turn], tokenize=False, **self._format.options
+            )
         except Exception as error:  # A template may raise anything.
             raise UsageError(f"the model's chat template refuses an assistant's turn: {error}") from None
         opening, opening_ids = self._opening
@@ -87,7 +88,7 @@ class TranscriptEncoder:
             raise _Unusable("have no turn of the assistant's")
         if any(len(run) > 1 for run in replies):
             raise _Unusable("have two turns of the assistant's in a row")
-        chat = ChatFormat(self.tokenizer, transcript.tools, self._format.is_templated, self.options)
+        chat = self.settings.chat_format(self.tokenizer, transcript.tools)
         ids, mask = list[int](), list[bool]()
         for index, (shown, (message,)) in enumerate(zip(prompts, replies, strict=False)):
             inserted, reply = (
@@ -102,7 +103,7 @@ class TranscriptEncoder:
     def _require_fit(self, example: Response) -> None:
         if len(example.prompt_ids) + len(example) > self.positions:
             raise _Unusable(f"are longer than the model's {self.positions:,} positions")
-        if not 0 < len(example.prompt_ids) <= (self.most_prompt_tokens or self.positions):
+        if not 0 < len(example.prompt_ids) <= (self.settings.max_prompt_tokens or self.positions):
             raise _Unusable("have a prompt that is empty or over --max-prompt-tokens")
         if example.sampled_count not in self.lengths:
             raise _Unusable(
