@@ -16,6 +16,7 @@ from fp4rl.tasks.reward_settings import RewardSettings
 from fp4rl.tasks.task import Task
 from fp4rl.tasks.tools import host
 from tests.support.chat import chatml_tokenizer
+from tests.support.models import CPU
 from tests.support.processes import is_running
 
 TOOLS = "tests.support.tools"
@@ -32,8 +33,8 @@ class Actor:
 
     max_batch = 8
 
-    def __init__(self, scripts, exact=True):
-        self.model = SimpleNamespace(backend=SimpleNamespace(exact=exact))
+    def __init__(self, scripts):
+        self.model = SimpleNamespace(backend=SimpleNamespace(exact=True), device=CPU)
         self.scripts, self.said, self.busy = list(map(iter, scripts)), {}, {}
 
     def add(self, request, sampling, pauses):

@@ -42,7 +42,7 @@ def pipe(monkeypatch, raw, is_terminal=False):
 
 
 def test_generate_prints_the_servers_reply_alone_and_as_plain_text(generate, served, monkeypatch):
-    flags = ["--system", "Be brief.", "--temperature", 2, "--top-k", 200, "--max-new-tokens", 40]
+    flags = ["--system-prompt", "Be brief.", "--temperature", 2, "--top-k", 200, "--max-new-tokens", 40]
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où?\nIci"}]
     fields = {"messages": messages, "temperature": 2, "top_k": 200, "max_tokens": 40, "seed": 5}
     text = served.http.post("/v1/chat/completions", json=fields).json()["choices"][0]["message"]["content"]

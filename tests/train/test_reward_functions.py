@@ -65,7 +65,7 @@ def test_a_function_that_exists_only_in_this_process_runs_here(make, monkeypatch
     module.reward = lambda completions: [os.getpid()] * len(completions)
     monkeypatch.setitem(sys.modules, module.__name__, module)
     trainer = make(reward="made_in_memory:reward", reward_process=True, steps=1)
-    assert trainer.train()[0]["reward"] == os.getpid() and "runs in this one" in trainer.messages[0]
+    assert trainer.train()[0]["reward"] == os.getpid() and "runs in this process" in trainer.messages[0]
 
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1, signal.SIGTERM])

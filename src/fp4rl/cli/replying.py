@@ -13,7 +13,7 @@ from fp4rl.train.loop import banner
 
 Options = TypeVar("Options", bound=ChatSettings)
 
-_INHERITED = ("chat_template", "template_options", "stop")
+_INHERITED = ("system_prompt", "chat_template", "template_options", "stop")
 
 
 def note(*lines: str) -> None:
@@ -22,7 +22,8 @@ def note(*lines: str) -> None:
 
 
 def parse_as_in_run(kind: type[Options], command: str, arguments: Sequence[str]) -> Options:
-    runs = (settings_of_run(peek(arguments, flag)[0], _INHERITED) for flag in ("--adapter", "--model"))
+    names = [name for name in _INHERITED if hasattr(kind, name)]
+    runs = (settings_of_run(peek(arguments, flag)[0], names) for flag in ("--adapter", "--model"))
     inherited = next(filter(None, runs), {})
     options = parse(kind, command, arguments, inherited)
     for name, value in inherited.items():

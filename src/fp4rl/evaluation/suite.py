@@ -15,9 +15,8 @@ from fp4rl.evaluation.accuracy import (
     sampled_attempts,
 )
 from fp4rl.given import TextOrObject, TextsOrObjects, named_sets
-from fp4rl.models import Decoder, Source, Tokenizer, load_model, prompt_room
-from fp4rl.models.checkpoint import stored_recipe
-from fp4rl.models.settings import ModelSettings
+from fp4rl.models import Decoder, Tokenizer, prompt_room
+from fp4rl.models.settings import TrainedModelSettings
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.sampler.dialogues import Dialogues
 from fp4rl.sampler.stops import stop_texts
@@ -30,11 +29,9 @@ _RESPONSES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(RewardSettings, PromptSettings, ModelSettings):
+class EvalConfig(RewardSettings, PromptSettings, TrainedModelSettings):
     """Measure accuracy on sets of problems."""
 
-    recipe: TextOrObject = "auto"
-    """The precision recipe. `auto` is what an NVFP4 checkpoint or a trained model says of itself, or else bf16."""
     data: TextsOrObjects = ()
     """Files of problems, `arithmetic`, gym:NAME[@test], or hub:OWNER/NAME[:CONFIG][@SPLIT]."""
     samples: int = 1
@@ -55,7 +52,7 @@ class EvalConfig(RewardSettings, PromptSettings, ModelSettings):
     """The most responses that are decoded at once."""
 
     def __post_init__(self) -> None:
-        for part in (ModelSettings, PromptSettings, RewardSettings):
+        for part in (TrainedModelSettings, PromptSettings, RewardSettings):
             part.__post_init__(self)
         object.__setattr__(self, "data", named_sets("data", self.data))
         self.choose_reward(*self.data)
@@ -68,10 +65,6 @@ class EvalConfig(RewardSettings, PromptSettings, ModelSettings):
             self, "grader", self.grader == "math" or self.reward in GRADERS, "be left out beside --reward"
         )
         self.sampling()
-
-    def check_recipe(self, field: str, name: str) -> None:
-        if name != "auto":
-            super().check_recipe(field, name)
 
     def sampling(self, stop_ids: tuple[int, ...] = ()) -> Sampling:
         return Sampling(self.max_new_tokens, stop_ids, self.temperature, self.top_p, self.top_k)
@@ -100,17 +93,8 @@ class Suite:
             for name, data in sets.items()
         }
         self._dialogues = Dialogues(task, self.tokenizer, config, room) if task.host else None
-        self.model = model or self._load(source)
+        self.model = model or config.load_frozen(source)
         self.responses = config.samples * sum(map(len, self.prompts.values()))
-
-    def _load(self, source: Source) -> Decoder:
-        config = self.config
-        is_own = config.recipe == "auto"
-        recipe = config.with_cache((stored_recipe(source.files) or "bf16") if is_own else None)
-        hardware = (
-            replace(config, exact=False) if is_own and recipe.obstacle_to_exactness else config
-        ).hardware()
-        return load_model(source, recipe, *hardware, False, config.weights, static_scales=is_own)
 
     def _drawn(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         order = np.random.default_rng(self.config.seed).permutation(len(prompts))

@@ -28,6 +28,8 @@ def bytes_per_token(model: Decoder, recompute: Recompute) -> int:
     mixed = recipe.overrides or recipe.bf16_first or recipe.bf16_last or recipe.bf16_attention
     keeps_bf16 = mixed or recipe.activation.format == "bf16" or recipe.wgrad_activation.source == "original"
     inputs = 2 * (2 * config.width + hidden) if keeps_bf16 else 2 * config.width + attended + hidden
+    # Padded heads are copied without their padding.
+    inputs += 2 * config.heads.query * config.head_dim if keeps_bf16 and config.family.respaced_heads else 0
     layer = 2 * in_bf16 + inputs + 4 * config.heads.query
     if recompute == "layers":
         return config.layers * 4 * config.width + 3 * layer

@@ -1,7 +1,7 @@
 """The settings that choose a model and its arithmetic, shared by every command that runs one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import torch
@@ -9,7 +9,8 @@ import torch
 from fp4rl.backends import Backend, BackendName, default_device, get_backend
 from fp4rl.errors import UsageError, require_choice, require_setting
 from fp4rl.given import TextOrObject, plain_values
-from fp4rl.models.decoder import WeightStorage
+from fp4rl.models.checkpoint import load_model, stored_recipe
+from fp4rl.models.decoder import Decoder, WeightStorage
 from fp4rl.models.lora import ExpertAdapters, LoRA
 from fp4rl.models.source import Source, locate
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe, register_recipe
@@ -72,6 +73,26 @@ class ModelSettings:
             # Triton launches on the current device.
             torch.cuda.set_device(device)
         return device, get_backend(self.backend, device, self.exact)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedModelSettings(ModelSettings):
+    """For commands that only sample."""
+
+    recipe: TextOrObject = "auto"
+    """The precision recipe. `auto` is what an NVFP4 checkpoint or a trained model says of itself, or else bf16."""
+
+    def check_recipe(self, field: str, name: str) -> None:
+        if name != "auto":
+            super().check_recipe(field, name)
+
+    def load_frozen(self, source: Source) -> Decoder:
+        is_own = self.recipe == "auto"
+        recipe = self.with_cache((stored_recipe(source.files) or "bf16") if is_own else None)
+        hardware = (
+            replace(self, exact=False) if is_own and recipe.obstacle_to_exactness else self
+        ).hardware()
+        return load_model(source, recipe, *hardware, False, self.weights, static_scales=is_own)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,8 +20,8 @@ def _require_unicode(field: str, text: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ConversationSettings(ChatSettings):
-    system: str | None = None
-    """The system prompt."""
+    system_prompt: str | None = None
+    """The conversation's first turn."""
     temperature: float = 0.7
     """0 is greedy."""
     top_p: float = 1.0
@@ -31,7 +31,7 @@ class ConversationSettings(ChatSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_unicode("system", self.system or "")
+        _require_unicode("system_prompt", self.system_prompt or "")
         self.sampling()
 
     def sampling(self) -> Sampling:
@@ -52,7 +52,7 @@ class Conversation:
         self.clear()
 
     def clear(self) -> None:
-        system = self._settings.system
+        system = self._settings.system_prompt
         self.messages = [] if system is None else [{"role": "system", "content": system}]
 
     def reply(self, text: str) -> Iterator[str]:

@@ -1,13 +1,12 @@
 """The model that replies, how its conversations are written, and a server's limits."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
-from fp4rl.models import Decoder, Tokenizer, load_model
-from fp4rl.models.checkpoint import stored_recipe
-from fp4rl.models.settings import ModelSettings
+from fp4rl.models import Decoder, Tokenizer
+from fp4rl.models.settings import TrainedModelSettings
 from fp4rl.serving.refusals import Refusal
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.reward_settings import RewardSettings
@@ -18,9 +17,7 @@ UNTESTED_ON_GPUS = "Streaming and serving have been tested on CPUs, but have nev
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSettings(ModelSettings):
-    recipe: str = "auto"
-    """The precision recipe. `auto` is what an NVFP4 checkpoint or a trained model says of itself, or else bf16."""
+class ChatSettings(TrainedModelSettings):
     chat_template: bool = True
     """Write conversations with the model's chat template, if it has one."""
     template_options: tuple[str, ...] = ()
@@ -35,10 +32,6 @@ class ChatSettings(ModelSettings):
         require_at_least(self, 1, "max_new_tokens")
         self.stop_texts()
         self.parsed_template_options()
-
-    def check_recipe(self, field: str, name: str) -> None:
-        if name != "auto":
-            super().check_recipe(field, name)
 
     def stop_texts(self) -> tuple[str, ...]:
         return RewardSettings(stop=self.stop).stop_texts()
@@ -58,15 +51,11 @@ class ChatSettings(ModelSettings):
 
     def load(self) -> tuple[Decoder, Tokenizer]:
         required("model", self.model or self.adapter)
-        source, is_own = self.origin(), self.recipe == "auto"
+        source = self.origin()
         tokenizer = Tokenizer.load(source.files)
         # An option that the template does not know is refused before the weights are read.
         self.encode_chat(tokenizer, [{"role": "user", "content": "Hello"}])
-        recipe = self.with_cache((stored_recipe(source.files) or "bf16") if is_own else None)
-        can_be_exact = not (is_own and recipe.obstacle_to_exactness)
-        device, backend = replace(self, exact=self.exact and can_be_exact).hardware()
-        model = load_model(source, recipe, device, backend, False, self.weights, static_scales=is_own)
-        return model, tokenizer
+        return self.load_frozen(source), tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)

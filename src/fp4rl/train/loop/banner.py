@@ -5,6 +5,8 @@ from fp4rl.nn import coverage
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.record import hardware_name
 
+_NEVER_ON_A_GPU = {"granite", "mistral", "smollm3", "phi3", "yarn", "longrope"}
+
 
 def describe_recipe(model: Decoder, role: str) -> list[str]:
     calibrated = "; calibrated block scales" if model.has_nvfp4_weights and model.input_moments() else ""
@@ -38,8 +40,16 @@ def _describe_adapters(model: Decoder) -> list[str]:
     ]
 
 
+def _untested_family(model: Decoder) -> list[str]:
+    kinds = _NEVER_ON_A_GPU & {model.config.model_type, model.config.rope["rope_type"]}
+    notice = (
+        f"Models with {' and '.join(sorted(kinds))} have been tested on CPUs, but have never run on a GPU."
+    )
+    return [notice] if kinds and model.device.type == "cuda" else []
+
+
 def describe_model(model: Decoder, role: str = "Recipe") -> list[str]:
-    return describe_recipe(model, role) + _describe_adapters(model)
+    return describe_recipe(model, role) + _describe_adapters(model) + _untested_family(model)
 
 
 def describe_backend(model: Decoder) -> str:
