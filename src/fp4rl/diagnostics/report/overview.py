@@ -9,7 +9,17 @@ from fp4rl.diagnostics.report.logged_run import LoggedRun, mean
 from fp4rl.models.finding import holds_adapter
 from fp4rl.tasks.set_names import set_names
 
-_MAIN_SETTINGS = ("model", "data", "reward", "teacher", "lr", "correction", "hardware")
+_MAIN_SETTINGS = (
+    "model",
+    "data",
+    "reward",
+    "tools",
+    "environment",
+    "teacher",
+    "lr",
+    "correction",
+    "hardware",
+)
 # These have a column of their own, or do not change what a run learns.
 _NOT_COMPARED = (
     *("recipe", "recipes", "sampler_recipe", "exact", "steps", "out", "folder", "started", "versions"),

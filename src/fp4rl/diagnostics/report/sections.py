@@ -18,8 +18,7 @@ Curves = dict[str, str | dict[str, str]]
 """Under each title a metric, or several with their labels."""
 
 _DIALOGUE: Curves = {
-    "Turns a response": "turns",
-    "Tool calls a response": "tool_calls",
+    "Turns and calls a response": {"turns": "turns", "tool_calls": "tool calls"},
     "Faults a response": {
         "tool_errors": "errors",
         "tool_timeouts": "timeouts",
