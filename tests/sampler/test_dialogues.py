@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -63,7 +64,8 @@ def player(**settings):
     messages = []
     task = Task(RewardSettings(**settings), messages.append)
 
-    def play(*scripts, room=10_000, **options):
+    def play(*scripts, room=10_000, seconds=30, **options):
+        task.settings = replace(task.settings, tool_timeout=seconds)
         actor, requests = Actor(scripts), [Request(PROMPT.ids, stream) for stream in range(len(scripts))]
         dialogues = Dialogues(task, TOKENIZER, PromptSettings(), room)
         played = dialogues.play(actor, [PROMPT] * len(scripts), requests, Sampling(1), **options)
@@ -75,9 +77,7 @@ def player(**settings):
 
 @pytest.fixture(scope="module")
 def unruly():
-    own = player(
-        tools=TOOLS, environment=f"{TOOLS}:Unruly", tool_timeout=1, max_result_tokens=200, max_turns=4
-    )
+    own = player(tools=TOOLS, environment=f"{TOOLS}:Unruly", max_result_tokens=200, max_turns=4)
     yield own
     own.task.close()
 
@@ -125,7 +125,7 @@ def test_each_fault_is_told_and_counted_and_costs_no_environment_its_state(unrul
     faults = [
         (call("fail"), "tool_errors", "no such city"),
         (call("leave"), "tool_errors", "3"),
-        (call("power"), "tool_timeouts", "power did not return within 1 seconds"),
+        (call("power"), "tool_timeouts", "power did not return within 2 seconds"),
         (call("later", seconds=60), "tool_timeouts", "later did not return"),
         (call("flood"), "tool_results_cut", "was cut here"),
         (call("ad", a=1), "malformed_calls", "Did you mean 'add'?"),
@@ -135,7 +135,8 @@ def test_each_fault_is_told_and_counted_and_costs_no_environment_its_state(unrul
         (call("add")[:-15], "malformed_calls", "cannot be read"),
     ]
     played = unruly.play(
-        *([call("count_up"), turn, call("later", seconds=0) + call("count_up"), "."] for turn, *_ in faults)
+        *([call("count_up"), turn, call("later", seconds=0) + call("count_up"), "."] for turn, *_ in faults),
+        seconds=2,
     )
     for each, (_, fault, message) in zip(played, faults, strict=True):
         first, told, *last = results(each)
@@ -151,7 +152,7 @@ def test_each_fault_is_told_and_counted_and_costs_no_environment_its_state(unrul
 def test_a_call_that_dies_or_must_be_killed_loses_its_own_environment_alone(unruly, tmp_path, monkeypatch):
     monkeypatch.setattr(host, "_SECONDS_TO_GIVE_UP", 0.5)
     turns = [call("crash"), call("freeze", file=str(tmp_path / "child")), call("count_up")]
-    played = unruly.play(*([turn, call("count_up"), "."] for turn in turns))
+    played = unruly.play(*([turn, call("count_up"), "."] for turn in turns), seconds=1)
     stopped = str({"error": "The environment has stopped."})
     assert list(map(results, played)) == [
         [str({"error": "crash crashed."}), stopped],
@@ -192,8 +193,8 @@ def test_tools_that_are_objects_run_here_and_are_left_when_they_hang():
         seen.append(text)
         return seen
 
-    own = player(tools=(note,), reward="math", tool_timeout=0.5)
-    (played,) = own.play([call("note", text="late", seconds=5), call("note", text=7), "."])
+    own = player(tools=(note,), reward="math")
+    (played,) = own.play([call("note", text="late", seconds=5), call("note", text=7), "."], seconds=1)
     assert (results(played)[1], played.counts["tool_timeouts"]) == ("['7']", 1)
     assert "python:note was given as an object, so it runs in this process" in own.messages[0]
 

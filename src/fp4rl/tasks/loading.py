@@ -45,7 +45,7 @@ def _given_rows(source: Given) -> Iterator[Row]:
         yield number, dict(row)
 
 
-def _rows(source: str | Path, columns: Columns) -> Iterator[Row]:
+def read_rows(source: str | Path, columns: Columns) -> Iterator[Row]:
     if isinstance(source, Given):
         yield from _given_rows(source)
         return
@@ -75,7 +75,7 @@ def _distinct(source: str | Path, columns: Columns, needs_labels: bool, has_own_
     first: dict[object, tuple[int, Problem]] = {}
     conflicts: dict[object, dict[str, int]] = {}
     tally = Tally(str(source), columns, needs_labels)
-    for number, row in _rows(source, columns):
+    for number, row in read_rows(source, columns):
         try:
             reading = columns.read(row, needs_labels)
         except UsageError as error:

@@ -77,7 +77,11 @@ def parse_reply(text: str, is_reasoning: bool = False) -> Reply:
             calls += _calls(body)
             kept += after
         except (ValueError, RecursionError) as error:
-            reason = error.msg if isinstance(error, json.JSONDecodeError) else "it is not valid"
+            reason = (
+                re.sub("( starting)? at$", "", error.msg)
+                if isinstance(error, json.JSONDecodeError)
+                else "it is not valid"
+            )
             faults.append(
                 f"The call cannot be read: {error if type(error) is ValueError else reason}. Write {_FORM}."
             )

@@ -13,7 +13,7 @@ from fp4rl.tasks.cells import lookup
 from fp4rl.tasks.columns import Columns, LabelError
 from fp4rl.tasks.files import Row
 from fp4rl.tasks.gym import is_gym
-from fp4rl.tasks.loading import DataSet, _rows
+from fp4rl.tasks.loading import DataSet, read_rows
 from fp4rl.tasks.other_columns import joined
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.prompts import PromptSettings
@@ -106,7 +106,7 @@ def load_supervised(
     columns = Columns(settings.prompt_column, settings.label_column, settings.other_columns)
 
     def rows() -> Iterator[Row]:
-        return iter(()) if is_arithmetic(source) or is_gym(source) else _rows(source, columns)
+        return iter(()) if is_arithmetic(source) or is_gym(source) else read_rows(source, columns)
 
     if not any(_cells(row, columns) for _, row in itertools.islice(rows(), 1)):
         return settings.load(source, notify=notify)

@@ -99,6 +99,7 @@ def _learning(runs: Sequence[LoggedRun]) -> Section:
     section.add(
         {f"Reward from {name}": f"rewards/{name}" for r in runs for name in r.names_after("rewards/")}
     )
+    section.add({f"Logged: {name}": f"reward_{name}" for r in runs for name in r.names_after("reward_")})
     section.add({"KL to the teacher": "kl_to_teacher"})
     # Alone, a run's curve by time only repeats that by step.
     if len(runs) > 1 and _moves(logs, "reward"):
