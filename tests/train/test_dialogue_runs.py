@@ -62,23 +62,8 @@ def test_rewards_read_their_environments_and_eval_plays_as_the_run_did(tiny_mode
     small = ("--max-new-tokens", 4, "--device", "cpu")
     task = ("--environment", f"{TOOLS}:Game", "--max-turns", 2, "--reward", f"{TOOLS}:turns_heard")
     sizes = ("--steps", 1, "--prompts-per-step", 2, "--group-size", 4, "--reward-weights", -0.5, 2)
-    assert (
-        status(
-            "train",
-            "--model",
-            tiny_model,
-            "--data",
-            data,
-            "--eval-data",
-            data,
-            "--out",
-            run,
-            *small,
-            *task,
-            *sizes,
-        )
-        == 0
-    )
+    files = ("--model", tiny_model, "--data", data, "--eval-data", data, "--out", run)
+    assert status("train", *files, *small, *task, *sizes) == 0
     (row,), (best, worst) = (RunFolder(run).rows(log) for log in ("metrics.jsonl", "samples.jsonl"))
     assert row["rewards/turns_heard"] == row["turns"]
     assert row["reward"] == 2 * row["rewards/Game"] - 0.5 * row["turns"]

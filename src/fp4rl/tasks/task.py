@@ -71,7 +71,8 @@ class Task:
         turns = f"Dialogues of up to {self.settings.max_turns} turns" + f", with the tools {names}" * bool(
             names
         )
-        return [turns] if self.host else []
+        reset = "; the environment's reset may add to each prompt" * bool(self.settings.environment)
+        return [turns + reset] if self.host else []
 
     def close(self) -> None:
         self.reward.close()
