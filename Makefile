@@ -32,7 +32,9 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.get_device_capability()[0] == 9, 'needs a Hopper GPU'"
 	$(BIN)/pytest -n 8 -m gpu
 
+# reasoning-gym builds its dependencies from source, which takes longer than its tests.
 test-slow: $(VENV)/.installed-dev
+	$(INSTALL) -e ".[gym]"
 	$(BIN)/pytest -m slow
 
 $(VENV)/.installed: pyproject.toml

@@ -6,6 +6,8 @@ from fp4rl.tasks.rewards import Attempt
 from fp4rl.train import TrainConfig
 from fp4rl.train.record import column_fingerprints
 
+pytestmark = pytest.mark.slow
+
 SUMS = "gym:chain_sum:size=40,min_terms=2,max_terms=2,max_digits=1"
 
 
@@ -74,7 +76,6 @@ def test_a_run_takes_the_tasks_scorer(make):
         TrainConfig(data="arithmetic", eval_data=SUMS)
 
 
-@pytest.mark.slow
 def test_every_task_loads_and_accepts_its_own_answers():
     import reasoning_gym
 
