@@ -4,12 +4,13 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 # Only for a torch that brings no Triton of its own.
 TRITON ?= triton==3.6.0; sys_platform == 'linux'
+ENVS ?= .venvs
 BIN := $(VENV)/bin
 # Most installed modules are never imported, so each is compiled on first use, and kept.
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cpu lint test-gpu test-slow
+.PHONY: demo test test-cpu lint test-gpu test-slow test-integrations
 
 demo: $(VENV)/.installed
 	$(BIN)/fp4rl demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -36,6 +37,12 @@ test-gpu: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(INSTALL) -e ".[gym]"
 	$(BIN)/pytest -m slow
+
+# Each folder's script builds its own environment under $(ENVS), and tests against the real outside program.
+test-integrations: $(addprefix test-with-,$(notdir $(patsubst %/run,%,$(wildcard tests/outside/*/run))))
+
+test-with-%:
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" sh tests/outside/$*/run "$(abspath $(ENVS))/$*"
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
