@@ -69,8 +69,7 @@ def test_weights_alone_convert_without_error(exported, architecture, form, devic
         rtol=0,
         atol=0,
     )
-    # A reciprocal outer scale can move the last bit of an FP32 product, and so flip a rare BF16 rounding.
-    assert record["gap_max_abs"] <= (0 if form == "modelopt" else 0.05)
+    assert record["gap_max_abs"] == 0
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-w4a16", "nvfp4-hopper", "nvfp4-4over6"])
@@ -264,7 +263,7 @@ def test_a_run_exports_its_samplers_weights_and_commands_take_the_result(make, t
     assert results(tmp_path, "mismatch", "--model", out, *sizes, "--prompts", 2)["rows"]
 
 
-@pytest.mark.parametrize(("flags", "words"), [(("--recipe", "nvfp4-w4a8"), "W4A4 or W4A16"), ((), "--data")])
+@pytest.mark.parametrize(("flags", "words"), [(("--recipe", "fp8"), "W4A4 or W4A16"), ((), "--data")])
 def test_what_cannot_be_exported_is_refused(tiny_model, tmp_path, capsys, flags, words):
     assert status("export", tiny_model, "--out", tmp_path / "out", *flags) == 2
     assert words in capsys.readouterr().err and not list(tmp_path.iterdir())

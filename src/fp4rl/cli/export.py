@@ -7,7 +7,7 @@ import tyro
 
 from fp4rl.cli.inherited import settings_of_run
 from fp4rl.cli.options import JsonFlag, check_writable, fields_for, parse, write_json
-from fp4rl.cli.terminal import say
+from fp4rl.cli.terminal import say, show_table
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.tasks import PromptSettings
 
@@ -28,11 +28,23 @@ def main(arguments: Sequence[str]) -> None:
     check_writable("json", options.json, [options.data or ""])
     record = export_model(fields_for(ExportConfig, options), say)
     write_json(options.json, record)
-    say(
-        f"Wrote {options.out}: {options.format}, from the recipe {record['recipe']['name']}.",
-        f"Conversion error, the gap of the export as loaded back from the model as trained: mean "
-        f"{record['gap_mean_abs']:.4g}, max {record['gap_max_abs']:.3g}, over {record['checked_tokens']} tokens.",
+    say(f"Wrote {options.out}: {options.format}, from the recipe {record['recipe']['name']}.")
+    cells = ("{cards}", "{computes}", "{gap_mean_abs:.4g}", "{gap_max_abs:.3g}")
+    show_table(
+        ["Card", "Computes", "Mean |gap|", "Largest"],
+        [[cell.format_map(row) for cell in cells] for row in record["served"]],
+        "Conversion error, the gap of the export as loaded back from the model as trained, over "
+        f"{record['checked_tokens']} tokens",
     )
+    say(
+        "That is measured with our kernels. An engine's own add their rounding, which `fp4rl diagnose` measures."
+    )
+    if record["recipe"]["activation"]["format"] in ("fp8", "mxfp8"):
+        say(
+            "No engine reads 8-bit activations beside these weights, so the export leaves activations in BF16."
+        )
+    if len(record["served"]) > 1:
+        say("Cards before Blackwell have no FP4 cores, so vLLM and SGLang leave activations in BF16 there.")
     if record["calibration_tokens"]:
         same = "" if options.merge else "The weights are the same. "
         say(f"{same}Activations have static scales, from {record['calibration_tokens']} tokens.")

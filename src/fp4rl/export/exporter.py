@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
+import torch
 
+from fp4rl.backends import Backend
 from fp4rl.errors import UsageError, require, require_at_least, require_choice, require_setting, required
 from fp4rl.export.calibration import Calibration, calibrate
 from fp4rl.export.layouts import EXPORT_VERSION, as_held, quantizes_inputs, write_layout
 from fp4rl.export.merging import Merger
+from fp4rl.export.readers import reader_warnings, served_as
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, Source, Tokenizer, load_model, locate, prompt_room, read_config, save_model
 from fp4rl.models.base_identity import identify
@@ -20,7 +23,7 @@ from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.decoder import WeightStorage
 from fp4rl.models.settings import ModelSettings
 from fp4rl.models.tensor_files import write_json
-from fp4rl.recipes import Recipe, get_recipe
+from fp4rl.recipes import BF16, Recipe, get_recipe
 from fp4rl.runs import Response
 from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.sampler import Sampler, Sampling, group_requests
@@ -113,6 +116,16 @@ def _write(
     return {"adapter": "merged", **merger.survival()} if merger else {"adapter": "apart"} if is_apart else {}
 
 
+def _load_back(
+    folder: Path, computes: str, hardware: tuple[torch.device, Backend], storage: WeightStorage
+) -> Decoder:
+    written = locate(folder)
+    recipe = stored_recipe(written.files) or get_recipe("bf16")
+    if computes == "W4A16":
+        recipe = recipe.replace(activation=BF16)
+    return load_model(written, recipe, *hardware, False, storage, static_scales=computes == "W4A4")
+
+
 def export_model(config: ExportConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
     """Returns what fp4rl_export.json holds. Master weights are read a tensor at a time, and never all held."""
     out = Path(required("out", config.out)).expanduser().resolve()
@@ -143,26 +156,27 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
         notify(
             f"{layer}: no calibration token chose experts {experts}. They take the scale of the layer's others."
         )
-    if model.config.family.export_caveat and config.format != "bf16":
-        notify(model.config.family.export_caveat)
+    warnings, ways = reader_warnings(config.format, model), served_as(config.format, model, calibrates)
+    for warning in warnings:
+        notify(f"Warning: {warning}")
     with building_folder(out) as folder:
         before = _logprobs(model, checked)
         of_adapter = _write(folder, out, model, tokenizer, config, calibration)
         del model
-        written = locate(folder)
-        loaded = load_model(
-            written, stored_recipe(written.files) or "bf16", *hardware, False, storage, static_scales=True
-        )
-        gap = np.abs(_logprobs(loaded, checked) - before)
+        errors = []
+        for way in ways:
+            gap = np.abs(_logprobs(_load_back(folder, way.computes, hardware, storage), checked) - before)
+            errors.append({"gap_mean_abs": float(gap.mean()), "gap_max_abs": float(gap.max())})
         record = {
             "format_version": EXPORT_VERSION,
             "format": config.format,
             "recipe": dataclasses.asdict(recipe),
             "calibration_tokens": sum(len(r.prompt_ids) + len(r) - 1 for r in seen) * calibrates,
             "idle_experts": calibration.idle_experts,
-            "checked_tokens": len(gap),
-            "gap_mean_abs": float(gap.mean()),
-            "gap_max_abs": float(gap.max()),
+            "checked_tokens": len(before),
+            **errors[0],
+            "served": [way._asdict() | error for way, error in zip(ways, errors, strict=True)],
+            "warnings": warnings,
         } | of_adapter
         write_json(folder / "fp4rl_export.json", record)
         require_unused(out)

@@ -15,6 +15,8 @@ from fp4rl.formats.nvfp4 import NVFP4Tensor
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.models import Decoder
 from fp4rl.models.checkpoint import write_config
+from fp4rl.models.exact_scales import write_exact_scales
+from fp4rl.models.layers import ExpertMLP
 from fp4rl.models.naming import pieces
 from fp4rl.models.nvfp4_files import DIALECTS, FP8_EXACT_LIFT, MODELOPT_FILE
 from fp4rl.models.tensor_files import write_json, write_tensors
@@ -28,29 +30,31 @@ WeightOf = Callable[[str, QuantizedLayer], Quantized]
 
 
 def quantizes_inputs(model: Decoder) -> bool:
-    """Whether the model is W4A4 rather than W4A16. Refuses one that the NVFP4 layouts cannot hold."""
+    """Whether the export is W4A4 rather than W4A16, which W4A8 becomes. Refuses what the layouts cannot hold."""
     recipes = {layer.recipe for _, layer in model.quantized_layers()}
-    kinds = {(recipe.weight.format, recipe.activation.format) for recipe in recipes} - {("bf16", "bf16")}
+    kinds = {(r.weight.format, r.activation.format == "nvfp4") for r in recipes} - {("bf16", False)}
     by_row = any(recipe.weight.format == "nvfp4" and recipe.weight.outer == "row" for recipe in recipes)
-    if kinds not in ({("nvfp4", "nvfp4")}, {("nvfp4", "bf16")}) or by_row:
+    if kinds not in ({("nvfp4", True)}, {("nvfp4", False)}) or by_row:
         raise UsageError(
             f"recipe is {model.recipe.name!r}, but an NVFP4 checkpoint holds W4A4 or W4A16, with one outer scale a "
             "matrix. Add --recipe nvfp4 or --recipe nvfp4-w4a16, or use --format bf16."
         )
-    return kinds == {("nvfp4", "nvfp4")}
+    return kinds == {("nvfp4", True)}
 
 
-def _stored(layer: QuantizedLayer, held: Quantized, place: tuple[int | slice, ...]) -> NVFP4Tensor:
-    operand = layer.recipe.weight
-    if held.codes is None or held.block_scales is None or held.amax is None:
+def _stored(
+    layer: QuantizedLayer, held: Quantized, place: tuple[int | slice, ...]
+) -> tuple[NVFP4Tensor, Tensor]:
+    """A piece of the weight, and the very outer scale that the model multiplies it by."""
+    operand, matrix = layer.recipe.weight, place[: layer.weight.dim() - 2]
+    if held.codes is None or held.block_scales is None or held.amax is None or held.scale is None:
         raise UsageError(
             "the model's fused projections have unequal outer scales, which engines would misread."
         )
     lift = FP8_EXACT_LIFT if operand.scales == "fp8_exact" else 1.0
     block_scales = (held.block_scales[place].float() * lift).to(E4M3)
-    return NVFP4Tensor(
-        held.codes[place], block_scales, held.amax[place[: layer.weight.dim() - 2]], operand.peak * lift
-    )
+    piece = NVFP4Tensor(held.codes[place], block_scales, held.amax[matrix], operand.peak * lift)
+    return piece, held.scale[matrix] / lift
 
 
 def as_held(name: str, layer: QuantizedLayer) -> Quantized:
@@ -58,18 +62,21 @@ def as_held(name: str, layer: QuantizedLayer) -> Quantized:
 
 
 def _tensors(
-    model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf
+    model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf, exact: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
+    """Fills `exact` with the outer scales as the model has them."""
     layers = {f"{name}.weight": layer for name, layer in model.quantized_layers()}
     for name, parameter in model.base_parameters().items():
         layer, parts = layers.get(name), pieces(model.config, name, parameter.shape)
         held = None if layer is None else weight_of(name, layer)
         if layer and held and layer.recipe.weight.format == "nvfp4" and form in DIALECTS:
-            amax = input_amax.get(name.removesuffix(".weight"))
+            dialect, amax = DIALECTS[form], input_amax.get(name.removesuffix(".weight"))
             for part in parts:
-                yield from DIALECTS[form].tensors(
-                    part.name.removesuffix(".weight"), _stored(layer, held, part.place), amax
-                )
+                module = part.name.removesuffix(".weight")
+                piece, exact[f"{module}.{dialect.weight_outer}"] = _stored(layer, held, part.place)
+                if amax is not None:
+                    exact[f"{module}.{dialect.input_outer}"] = amax
+                yield from dialect.tensors(module, piece, amax)
         else:
             dense = parameter if held is None else model.backend.dequantize(held)
             yield from ((part.name, dense[part.place].to(torch.bfloat16)) for part in parts)
@@ -81,6 +88,17 @@ def _unquantized_linears(model: Decoder) -> list[str]:
         for name, layer in model.quantized_layers()
         if name.startswith("layers.") and layer.recipe.weight.format == "bf16"
         for part in pieces(model.config, f"{name}.weight", layer.weight.shape)
+    ]
+
+
+def _unquantized_experts(model: Decoder) -> list[str]:
+    """SGLang asks about a layer's experts as one module, and does not look at its parts."""
+    block = "block_sparse_moe" if model.config.family.stacked_experts else "mlp"
+    return [
+        f"model.layers.{mlp.index}.{block}.experts"
+        for mlp in model.modules()
+        if isinstance(mlp, ExpertMLP)
+        and mlp.gate_up_proj.recipe.weight.format == mlp.down_proj.recipe.weight.format == "bf16"
     ]
 
 
@@ -102,11 +120,14 @@ def write_layout(
     folder: Path, model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf = as_held
 ) -> None:
     """By default the weights are the model's own quantized buffers, so nothing is quantized a second time."""
-    write_tensors(folder, _tensors(model, form, input_amax, weight_of), shard_bytes=_SHARD_BYTES)
+    exact: dict[str, Tensor] = {}
+    write_tensors(folder, _tensors(model, form, input_amax, weight_of, exact), shard_bytes=_SHARD_BYTES)
     if form not in DIALECTS:
         write_config(folder, model.config, dtype="bfloat16")
         return
-    stated = _quantization_config(form, bool(input_amax), _unquantized_linears(model))
+    write_exact_scales(folder, exact)
+    ignored = _unquantized_linears(model) + _unquantized_experts(model)
+    stated = _quantization_config(form, bool(input_amax), ignored)
     write_config(folder, model.config, dtype="bfloat16", quantization_config=stated)
     if form == "modelopt":
         inner = {key: stated[key] for key in ("quant_algo", "group_size")}

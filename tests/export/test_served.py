@@ -1,0 +1,131 @@
+"""What each kind of card computes with an export, and what its readers are warned of."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fp4rl.errors import UsageError
+from fp4rl.export.layouts import write_layout
+from fp4rl.export.readers import reader_warnings
+from fp4rl.learner import Learner
+from fp4rl.models import load_model
+from fp4rl.models.checkpoint import stored_recipe
+from fp4rl.models.exact_scales import SCALES_FILE
+from fp4rl.models.nvfp4_files import DIALECTS
+from tests.support.commands import results
+from tests.support.models import CPU, random_decoder
+
+FEW = ("--data", "arithmetic:0-9", "--prompts", 4, "--max-new-tokens", 3, "--device", "cpu")
+
+
+@pytest.mark.parametrize(("recipe", "computes"), [("nvfp4", ["W4A4", "W4A16"]), ("nvfp4-w4a8", ["W4A16"])])
+def test_each_kind_of_card_has_its_measured_error(
+    tiny_model, tmp_path, capsys, monkeypatch, recipe, computes
+):
+    scored, run = [], Learner.run
+    monkeypatch.setattr(
+        Learner, "run", lambda self, responses: run(self, scored.append(responses) or responses)
+    )
+    record = results(tmp_path, "export", tiny_model, "--recipe", recipe, "--out", tmp_path / "out", *FEW)
+    printed, checked = capsys.readouterr().out, scored[-1]
+    assert [way["computes"] for way in record["served"]] == computes
+    assert record == json.loads((tmp_path / "out/fp4rl_export.json").read_text())
+    assert (record["format_version"], record["gap_mean_abs"]) == (1, record["served"][0]["gap_mean_abs"])
+    assert stored_recipe(tmp_path / "out").activation.format == ("nvfp4" if recipe == "nvfp4" else "bf16")
+    trained, weights_alone = (
+        Learner(load_model(tiny_model, name, CPU)).run(checked).logprobs for name in (recipe, "nvfp4-w4a16")
+    )
+    assert record["served"][-1]["gap_max_abs"] == (trained - weights_alone).abs().max() > 0
+    for way in record["served"]:
+        assert any(
+            way["cards"] in line and f"{way['gap_mean_abs']:.4g}" in line for line in printed.splitlines()
+        )
+
+
+def test_eight_bit_activations_on_hopper_keep_their_weights(tmp_path):
+    model = random_decoder("nvfp4-hopper-w4a8")
+    write_layout(tmp_path, model, "compressed-tensors", {})
+    loaded = load_model(tmp_path, stored_recipe(tmp_path), CPU, trainable=False)
+    for name, layer in loaded.projections().items():
+        ours, theirs = layer.synced, model.get_submodule(name).synced
+        assert torch.equal(ours.values.float() * ours.scale, theirs.values.float() * theirs.scale)
+
+
+def outer_scales(model):
+    stores = (layer.store for layer in model.projections().values())
+    return torch.cat([torch.cat([store.buffers.scale.flatten(), store.input_amax]) for store in stores])
+
+
+@pytest.fixture(params=DIALECTS)
+def written(request, tmp_path):
+    """The outer scales of a model with random input maxima, which is written to tmp_path."""
+    model, generator = random_decoder("nvfp4", "qwen3-moe", num_hidden_layers=4), np.random.default_rng(0)
+    for layer in model.projections().values():
+        layer.store.input_amax = torch.tensor([generator.lognormal(2, 2)], dtype=torch.float32)
+    maxima = {name: layer.store.input_amax for name, layer in model.projections().items()}
+    write_layout(tmp_path, model, request.param, maxima)
+    return outer_scales(model)
+
+
+def loaded_scales(folder):
+    return outer_scales(load_model(folder, "nvfp4", CPU, trainable=False, static_scales=True))
+
+
+def test_outer_scales_come_back_to_the_last_bit(written, tmp_path):
+    assert torch.equal(loaded_scales(tmp_path), written)
+    (tmp_path / SCALES_FILE).unlink()
+    rounded = loaded_scales(tmp_path)
+    assert not torch.equal(rounded, written)
+    torch.testing.assert_close(rounded, written, rtol=3e-7, atol=0)
+
+
+def test_a_scale_that_was_changed_since_stays_changed(written, tmp_path):
+    tensors = load_file(tmp_path / "model.safetensors")
+    (name,) = (name for name in tensors if name.startswith("model.layers.0.self_attn.o_proj.input"))
+    save_file(tensors | {name: tensors[name] * 1.001}, tmp_path / "model.safetensors")
+    assert (loaded_scales(tmp_path) != written).sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda stored: stored | {"format_version": 2}, "Upgrade"),
+        (lambda stored: stored | {"scales": None}, "damaged"),
+        (lambda stored: stored | {"scales": dict.fromkeys(stored["scales"], "1")}, "damaged"),
+        (lambda stored: stored | {"scales": dict.fromkeys(stored["scales"], (1, 2))}, "damaged"),
+    ],
+)
+def test_a_damaged_file_of_scales_is_named(tmp_path, change, words):
+    write_layout(tmp_path, random_decoder("nvfp4-w4a16"), "modelopt", {})
+    (tmp_path / SCALES_FILE).write_text(json.dumps(change(json.loads((tmp_path / SCALES_FILE).read_text()))))
+    with pytest.raises(UsageError, match=f"{SCALES_FILE}.*{words}"):
+        load_model(tmp_path, "nvfp4-w4a16", CPU)
+
+
+@pytest.mark.parametrize(
+    ("kept", "parents"), [("layers.1", ["model.layers.1.mlp.experts"]), ("down_proj", [])]
+)
+def test_experts_in_bf16_are_ignored_as_a_whole(tmp_path, kept, parents):
+    model = random_decoder({"base": "nvfp4-w4a16", "overrides": {kept: "bf16"}}, "qwen3-moe")
+    write_layout(tmp_path, model, "modelopt", {})
+    ignored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
+    assert [name for name in ignored if name.endswith("experts")] == parents
+
+
+@pytest.mark.parametrize(
+    ("architecture", "form", "kept", "readers"),
+    [
+        ("granite-moe", "modelopt", "o_proj", ["vLLM"]),
+        ("granite-moe", "bf16", "o_proj", []),
+        ("qwen3", "compressed-tensors", "o_proj", []),
+        ("qwen3-moe", "compressed-tensors", "o_proj", ["transformers"]),
+        ("qwen3-moe", "compressed-tensors", "experts", []),
+        ("qwen3-moe", "modelopt", "down_proj", ["vLLM"]),
+    ],
+)
+def test_a_reader_that_would_fail_is_named(architecture, form, kept, readers):
+    model = random_decoder({"base": "nvfp4", "overrides": {kept: "bf16"}}, architecture)
+    assert [warning.split()[0] for warning in reader_warnings(form, model)] == readers
