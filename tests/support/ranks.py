@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
+from fp4rl.models.static_scales import static_amax
 from fp4rl.train import TrainConfig, Trainer
 
 COLLECTIVES = (
@@ -37,6 +38,8 @@ def replica(trainer):
         for name, layer in model.quantized_layers()
         for field, part in layer.synced._asdict().items()
         if part is not None and not part.is_meta
+    } | {
+        f"input.{name}": amax.to("cpu", copy=True) for name, amax in static_amax(trainer.engine.model).items()
     }
 
 

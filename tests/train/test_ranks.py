@@ -47,6 +47,7 @@ JOBS = {
     "no-signal": {"reward": f"{REWARDS}:constant"},
     "moe-lora": {"lora_rank": 2, "reward": f"{REWARDS}:only_for_small_sums", "kl_weight": 0.1},
     "dialogues": {"environment": "tests.support.tools:Game", "reward": "auto", "max_turns": 2},
+    "moe-static": {"static_scales": True, "prompts_per_step": 2},
     "tiles": {"recipe": "nvfp4-block", "exact": False},
     "counted": {"save_every": 100},
 }

@@ -44,7 +44,7 @@ _GROUPS = {
     "teacher": ["teacher", "teacher_weight", "teacher_kl"],
     "loss": list(LossSettings.__annotations__),
     "optimizer": [*OptimizerSettings.__annotations__, "updates_per_rollout"],
-    "precision": ["sampler_recipe", "sampler_noise", "kv_cache", "exact", "routing_replay"],
+    "precision": ["static_scales", "sampler_recipe", "sampler_noise", "kv_cache", "exact", "routing_replay"],
     "memory": ["weights", "micro_batch_tokens", "recompute", "max_batch", "cache_tokens"],
     "hardware": ["backend", "device", "rank_timeout"],
     "evaluation": ["eval_data", "eval_every", "eval_samples", "eval_temperature"],

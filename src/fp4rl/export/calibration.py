@@ -11,6 +11,7 @@ from fp4rl.errors import Fp4rlError
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder
 from fp4rl.models.hooks import observing_projections
+from fp4rl.models.static_scales import static_amax
 from fp4rl.nn import QuantizedLayer
 from fp4rl.runs import Response
 
@@ -23,6 +24,9 @@ class Calibration(NamedTuple):
 
 
 def calibrate(model: Decoder, responses: Sequence[Response]) -> Calibration:
+    """A model that has static scales keeps them, and `responses` are not read."""
+    if trained := static_amax(model):
+        return Calibration(trained, {})
     amax: dict[str, Tensor] = {}
     counts: dict[str, Tensor] = {}
 

@@ -21,6 +21,7 @@ from fp4rl.models.nvfp4_files import NVFP4Reader, open_weights
 from fp4rl.models.parameters import config_of_weights, read_parameter, refuse_unused_tensors, split_parameters
 from fp4rl.models.parameters import read_parameters as read_parameters  # Its released place.
 from fp4rl.models.source import Source, locate
+from fp4rl.models.static_scales import read_static_scales, write_static_scales
 from fp4rl.models.stored_codes import hold_stored_codes, is_stored_in_nvfp4, layers_to_keep
 from fp4rl.models.tensor_files import read_json, write_json, write_tensors
 from fp4rl.models.tokenizer import Tokenizer
@@ -80,10 +81,12 @@ def load_model(
     static_scales: bool = False,
     lora: LoRA | None = None,
     seed: int = 0,
+    trained_scales: bool = True,
 ) -> Decoder:
     """Unless `trainable`, each tensor is quantized as it is read and no master weights are kept.
 
     An NVFP4 checkpoint's decoded weights become the masters. Its activation scales apply with `static_scales`.
+    Those that a model was trained with apply unless it is `trainable`, or `trained_scales` is false.
     A model that has an adapter, or gets a new one from `lora` and `seed`, trains nothing else.
     """
     require(
@@ -101,6 +104,8 @@ def load_model(
         decoder.requires_grad_(trainable)
     read_calibration(source.files if (source.files / CALIBRATION_FILE).exists() else source.base, decoder)
     read_weights(source.base, decoder, trainable, storage, static_scales)
+    if trained_scales and not trainable:
+        read_static_scales(source.files, decoder)
     return decoder
 
 
@@ -136,4 +141,5 @@ def save_model(
     stored = {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe or model.recipe)}
     write_json(folder / _RECIPE_FILE, stored)
     write_calibration(folder, model)
+    write_static_scales(folder, model)
     tokenizer.save(folder)

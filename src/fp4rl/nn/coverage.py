@@ -17,6 +17,8 @@ class Coverage:
     """The recipe's name for each layer that has one."""
     unquantized: list[str]
     """The matrices that keep their own precision."""
+    static_scales: bool = False
+    """Whether activations have one fixed scale for each layer."""
 
     @property
     def quantized_parameters(self) -> int:
@@ -28,9 +30,8 @@ class Coverage:
 
     def __str__(self) -> str:
         formats = ", ".join(f"{count:,} in {name.upper()}" for name, count in self.by_format.items())
-        return f"{self.share:.1%} of {self.total_parameters:,} weights quantized" + (
-            f" ({formats})" if formats else ""
-        )
+        share = f"{self.share:.1%} of {self.total_parameters:,} weights quantized"
+        return share + f" ({formats})" * bool(formats) + "; static activation scales" * self.static_scales
 
 
 def coverage(model: torch.nn.Module) -> Coverage:
@@ -46,6 +47,6 @@ def coverage(model: torch.nn.Module) -> Coverage:
         elif parameter.dim() > 1:
             unquantized.append(name)
     total = sum(parameter.numel() for parameter in parameters.values())
-    return Coverage(
-        total, dict(by_format), {name: layer.recipe.name for name, layer in layers.items()}, unquantized
-    )
+    recipes = {name: layer.recipe.name for name, layer in layers.items()}
+    is_static = any(layer.store.input_amax is not None for layer in layers.values())
+    return Coverage(total, dict(by_format), recipes, unquantized, is_static)

@@ -12,6 +12,7 @@ from fp4rl.backends import Backend, BackendName, Quantized, layer_backend
 from fp4rl.backends.reference.quantizers import overwrite
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.outer_scale import outer_amax
+from fp4rl.nn.static_scales import make_invertible
 from fp4rl.recipes import Operand, Recipe
 
 
@@ -38,7 +39,7 @@ class WeightStore:
     """For a master that is spread over ranks: quantizes the parts where they lie, and joins them."""
     siblings: "Siblings | None" = None
     input_amax: Tensor | None = None
-    """A calibrated maximum that replaces each token's own, as in serving engines. For inference only."""
+    """A calibrated maximum that replaces each token's own, as in serving engines."""
     accumulates_in_place: bool = False
     """Add the weight gradient straight into .grad, unseen by autograd's hooks."""
     replacements: Replacements = field(default_factory=Replacements)
@@ -100,7 +101,21 @@ class WeightStore:
             pack = operand.format == "nvfp4" and self.forms != "expanded"
             counted = None if held is None else changed
             self.hold(self.quantize(master, pack=pack, amax=self.shared_amax(), out=held, changed=counted))
+        if self.input_amax is not None and self.buffers is not None and self.has_master(master):
+            make_invertible(self.buffers, operand.peak)
         self.version, self.replacements_seen = self.version + 1, self.replacements.count
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def fix_input_amax(self, amax: Tensor) -> None:
+        """Writes in place, so that CUDA graphs stay valid. From then on an export repeats the layer exactly."""
+        if self.input_amax is not None:
+            self.input_amax.copy_(amax)
+        else:
+            self.input_amax = amax.clone()
+            if self.buffers is not None:
+                make_invertible(self.buffers, self.recipe.weight.peak)
+        self.version += 1
 
     def hold(self, quantized: Quantized | None) -> None:
         """Takes buffers that were made elsewhere, such as a checkpoint's own codes."""

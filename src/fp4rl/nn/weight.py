@@ -162,18 +162,26 @@ class QuantizedLayer(torch.nn.Module):
         recipe, backend = store.recipe, store.backend_on(x.handle.device)
         plan = Plan(recipe, backend, dispatch, weight if store.accumulates_in_place else None)
         if store.input_amax is not None:
-            operand = replace(recipe.activation, outer="tensor")
-            x = Activation(x.handle, backend.quantize(x.handle.detach(), operand, amax=store.input_amax))
+            x = self._with_static_scale(x.handle, store.input_amax, backend)
         if weight.is_meta and recipe.dgrad_weight.source == "original" and x.handle.requires_grad:
             weight = backend.dequantize(quantized)
         return product(x, weight, quantized, getattr(self, "bias", None), plan, dtype or x.handle.dtype)
+
+    def _with_static_scale(self, x: Tensor, amax: Tensor, backend: Backend) -> Activation:
+        form = input_form(self.recipe, backend, torch.is_grad_enabled() and self.weight.requires_grad)
+        operand = replace(form.operand, outer="tensor")
+        quantized = backend.quantize(x.detach(), operand, pack=form.pack, amax=amax)
+        if form.operand.outer == "row" and quantized.scale is not None:
+            # The kernels for packed weights take a scale for each row.
+            quantized = quantized._replace(scale=quantized.scale.repeat(len(x)), amax=None)
+        return Activation(x, quantized)
 
     def multiply(self, rows: Tensor, counts: Tensor | None = None, source: Tensor | None = None) -> Tensor:
         """Quantize and project. Siblings that are given the same `source` tensor share one quantization."""
         store = self.store
         if self.low_rank is not None:
             return QuantizedLayer.forward(self, rows, None if counts is None else Dispatch(counts))
-        is_stateless = store.buffers is None and store.input_moments is None
+        is_stateless = store.buffers is None and store.input_moments is None and store.input_amax is None
         if torch.compiler.is_compiling() and is_stateless and isinstance(store.backend_choice, str):
             setting = (store.shared_amax(), counts, self._recipe_key, store.backend_choice)
             return compiled_product(rows, self.weight, getattr(self, "bias", None), *setting)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PagedCache
 from fp4rl.models import Decoder, Pass
+from fp4rl.models.static_scales import static_amax
 from fp4rl.nn.vocabulary import logprobs_at
 from fp4rl.sampler.choosing import RowSettings, choose_tokens
 from fp4rl.sampler.scheduler import Draft, Indices, pages_for, slots_at
@@ -93,7 +94,7 @@ class DecodingRunner:
     def follow_weights(self) -> None:
         """A graph's replay calls no layer, so outdated weights are refreshed here, and moved ones noticed."""
         held = [part for _, layer in self.model.quantized_layers() for part in layer.quantized_weight()]
-        read = (*held, *self.model.parameters(), *self.model.buffers())
+        read = (*held, *static_amax(self.model).values(), *self.model.parameters(), *self.model.buffers())
         addresses = [tensor.data_ptr() for tensor in read if tensor is not None]
         if addresses != self._addresses:
             self._graphs, self._addresses = {}, addresses

@@ -8,8 +8,9 @@ from fp4rl.given import TextOrObject, TextsOrObjects, named_rows, named_sets
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, ModelSettings
 from fp4rl.nn.divergence import Direction
+from fp4rl.nn.static_scales import obstacle_to_static_scales
 from fp4rl.objectives import LossSettings
-from fp4rl.recipes import Recipe, get_recipe
+from fp4rl.recipes import BF16, Recipe, get_recipe
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.reward_settings import RewardSettings
@@ -29,6 +30,8 @@ class _RunSettings:
     """The sampler's recipe, if not the learner's. The gap is then not zero."""
     sampler_noise: float = 0.0
     """For experiments: give each of the sampler's weights a fixed Gaussian error, of this size relative to it."""
+    static_scales: bool = False
+    """Train W4A4 with one activation scale for each layer, as serving engines compute, so that an export is exact."""
     steps: int = 100
     """Each is one rollout, its update and a sync."""
     prompts_per_step: int = 16
@@ -127,6 +130,8 @@ class TrainConfig(
         require_setting(self, "seed", self.seed < 2**63, "be below 2^63")
         require_at_least(self, 0, "sampler_noise")
         self._check_teacher()
+        if self.static_scales:
+            self._check_static_scales()
         rule = "be at least 2: advantages compare responses"
         require_setting(self, "group_size", self.group_size >= 2 - (NO_REWARD in self.rewards), rule)
         rule = f"be at most prompts_per_step ({self.prompts_per_step})"
@@ -142,6 +147,23 @@ class TrainConfig(
                     f"{field} is {getattr(self, field)}, but training needs {neutral}: a cut distribution would look "
                     f"like a gap. Remove --{field.replace('_', '-')}."
                 )
+
+    def _check_static_scales(self) -> None:
+        learner, recipe = self.recipes()
+        rule = "be left out with --static-scales, where learner and sampler are the one model that is served"
+        require_setting(self, "sampler_recipe", learner == recipe, rule)
+        require_setting(self, "sampler_noise", not self.sampler_noise, rule)
+        parts = [recipe, *(part for _, part in recipe.overrides)]
+        quantized = [part for part in parts if (part.activation, part.weight) != (BF16, BF16)] or [recipe]
+        if obstacle := next(filter(None, map(obstacle_to_static_scales, quantized)), None):
+            raise UsageError(
+                f"recipe {recipe.name!r} cannot train with --static-scales: {obstacle}. Use --recipe nvfp4."
+            )
+        if recipe.kv_cache != "bf16":
+            raise UsageError(
+                f"kv_cache is {recipe.kv_cache!r}, but --static-scales needs bf16: our FP8 cache scales each token, "
+                "and an engine's does not. Add --kv-cache bf16."
+            )
 
     def _check_teacher(self) -> None:
         require_choice("teacher_kl", self.teacher_kl, get_args(Direction))

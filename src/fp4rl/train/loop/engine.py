@@ -24,6 +24,7 @@ from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.loop.batch import Batch, Sample
 from fp4rl.train.loop.clock import Clock, peak_memory_gib
+from fp4rl.train.loop.static_scales import StaticScales
 from fp4rl.train.ranks.shared_sampler import SharedSampler
 from fp4rl.train.ranks.world import World
 from fp4rl.train.state.masters import MasterWeights
@@ -103,6 +104,8 @@ class Engine:
         )
         self.optimizer = Optimizer(self.model, config, self.masters.parameters, config.steps)
         self.calibration = GateCalibration()
+        followers = [] if reference is None else [reference]
+        self.scales = StaticScales(self.model, self.world, followers) if config.static_scales else None
 
     def step(self, step: int, generate: Generate, loss: Loss | None = None) -> Step:
         """Without `loss`, it is the settings' own. Another one is also given the responses with no advantage."""
@@ -115,12 +118,15 @@ class Engine:
         with clock.phase("sync"):
             changed = self.sync(step)
         metrics = metrics | update.metrics | {"codes_changed_share": changed} | clock.times()
+        metrics |= self.scales.metrics if self.scales else {}
         metrics |= {f"bytes_{purpose}": count for purpose, count in self.world.sent.items()}
         return Step(samples, update, metrics | {"peak_memory_gib": peak_memory_gib(self.model.device)})
 
     def rollout(
         self, prompts: Sequence[tuple[int, ...]], step: int, seen: Counter[tuple[int, ...]] | None = None
     ) -> list[Response]:
+        if self.scales:
+            self.scales.start(prompts)
         requests = group_requests(prompts, self.config.group_size, self.config.seed, step, seen)
         with seeded(self.config.seed, step, "rollout"):
             return self.generator.generate(requests, self.sampling)
@@ -220,7 +226,10 @@ class Engine:
         teacher = None if self.teacher is None else Teacher(self.teacher, self.config.teacher_kl, taught)
         # A response with a zero gradient is scored, for its gap, but not differentiated.
         learns = [index in learned and batch.has_gradient[index] for index in own]
-        with self.masters.accumulating():
+        with (
+            self.masters.accumulating(),
+            self.scales.observing() if self.scales else contextlib.nullcontext(),
+        ):
             return self.learner.run([batch.responses[index] for index in own], part, learns, teacher)
 
     def _apply(self, loss: Tensor, step: int) -> tuple[float, float]:
@@ -238,5 +247,7 @@ class Engine:
         """Returns the share of the sampler's FP4 codes that changed."""
         with seeded(self.config.seed, step, "sync"):
             changed = self.masters.sync()
+        if self.scales:
+            self.scales.advance()
         self.sampler_model.version = self.model.version = step
         return float(changed)

@@ -26,6 +26,8 @@ from fp4rl.train.loop.dialogues import play_shared
 from fp4rl.train.loop.engine import Engine, seeded
 from fp4rl.train.loop.interrupts import Abandoned, OutOfTime, time_limit
 
+_SCALING_PROMPTS = 32
+
 
 class DataOrder:
     """A fresh shuffle for each epoch. The seed and `position` are its whole state."""
@@ -65,6 +67,9 @@ class Collector:
         self.order = DataOrder(len(prompts), self.config.seed)
         self.stop_requests: Sequence[int] = ()
         """Once this holds anything, slow rewards and tools are abandoned."""
+        if engine.scales:
+            first = DataOrder(len(prompts), self.config.seed).take(min(len(prompts), _SCALING_PROMPTS))
+            engine.scales.start([prompts[index].ids for index in first])
 
     def collect(self, step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
         """The samples to learn from, and metrics over everything that was sampled."""

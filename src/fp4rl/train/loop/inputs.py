@@ -11,6 +11,7 @@ from fp4rl.models.calibration_file import CALIBRATION_FILE
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.finding import holds_adapter
 from fp4rl.models.source import names_adapter
+from fp4rl.models.static_scales import SCALES_FILE
 from fp4rl.runs import RunFolder
 from fp4rl.runs.sinks import require_installed
 from fp4rl.sampler.dialogues import Dialogues
@@ -63,6 +64,8 @@ class Inputs:
             )
         room = prompt_room(self.origin.base, config.max_new_tokens)
         self._compare_recipes(config, notify)
+        if (self.source / SCALES_FILE).exists() and not config.static_scales:
+            notify("The model was trained with static scales. Without --static-scales, this run drops them.")
         self.teacher = None
         if config.teacher and config.teacher != OWN_MASTERS:
             self.teacher = find_teacher(config.teacher, self.tokenizer, weights)

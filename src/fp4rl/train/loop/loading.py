@@ -5,6 +5,7 @@ import dataclasses
 from fp4rl.models import Decoder, load_model
 from fp4rl.models.adapter_files import read_adapter
 from fp4rl.models.frozen import bare_base
+from fp4rl.models.static_scales import read_static_scales
 from fp4rl.sampler.stops import stop_texts
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.loop.engine import Engine
@@ -43,7 +44,12 @@ def load_engine(config: TrainConfig, inputs: Inputs, world: World) -> Engine:
     # Before the masters, which choose their storage by the memory that is left.
     if config.kl_weight and not inputs.has_adapters:
         reference = load_model(
-            config.origin(), config.recipes()[0], *config.hardware(), False, config.weights
+            config.origin(),
+            config.recipes()[0],
+            *config.hardware(),
+            False,
+            config.weights,
+            trained_scales=False,
         )
     masters = load_masters(config, inputs, world)
     if config.kl_weight and inputs.has_adapters:
@@ -53,4 +59,6 @@ def load_engine(config: TrainConfig, inputs: Inputs, world: World) -> Engine:
     engine.sampling = dataclasses.replace(
         engine.sampling, stop_texts=stop_texts(config.stop_texts(), inputs.tokenizer)
     )
+    if engine.scales:
+        read_static_scales(inputs.source, engine.model)
     return engine
