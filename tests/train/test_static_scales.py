@@ -47,6 +47,9 @@ def check_served_as_trained(trainer, tmp_path, device):
     for form in DIALECTS:
         assert export(folders[0], tmp_path / form, form, device)["gap_max_abs"] == 0
         folders.append(tmp_path / form)
+        # An engine reads the checkpoint's own tensors, and none of our files.
+        for ours in folders[-1].rglob("fp4rl_*scales.json"):
+            ours.unlink()
     for folder in folders:
         # As eval, generate and serve load it.
         settings = TrainedModelSettings(model=str(folder), device=str(device))
