@@ -14,7 +14,7 @@ from fp4rl.tasks import PromptSettings
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(JsonFlag, ExportConfig):
-    """Write a run or a model as an NVFP4 or BF16 checkpoint, load it back, and print what the conversion changed."""
+    """Write a run or a model in NVFP4, GGUF or BF16, load it back, and print what the conversion changed."""
 
     source: tyro.conf.Positional[str | None] = None
     """A run's folder, a model's folder or a hub id."""
@@ -39,7 +39,11 @@ def main(arguments: Sequence[str]) -> None:
     say(
         "That is measured with our kernels. An engine's own add their rounding, which `fp4rl diagnose` measures."
     )
-    if record["recipe"]["activation"]["format"] in ("fp8", "mxfp8"):
+    if options.format == "gguf" and record["served"][0]["computes"] != "BF16":
+        say(
+            "llama.cpp also rounds activations: to 8 bits on a CPU. Its GPU builds have never run our exports."
+        )
+    elif record["recipe"]["activation"]["format"] in ("fp8", "mxfp8"):
         say(
             "No engine reads 8-bit activations beside these weights, so the export leaves activations in BF16."
         )

@@ -49,6 +49,7 @@ FIELDS = {
     "weight_version": (),
     "token_ids": ("completion_ids", "response_ids"),
     "tokens": (),
+    "prompt_ids": ("prompt_token_ids",),
 }
 """Our name for each field, and the others that are found without being mapped."""
 
@@ -159,7 +160,7 @@ def _masks(row: dict[str, Any], names: tuple[str, ...], length: int) -> dict[str
     return fitting
 
 
-def _rollout(number: int, row: dict[str, Any], names: Mapping[str, tuple[str, ...]]) -> Rollout:
+def read_rollout(number: int, row: dict[str, Any], names: Mapping[str, tuple[str, ...]]) -> Rollout:
     found = {
         ours: next((_unwrapped(v) for _, v in lookup(row, theirs)), None) for ours, theirs in names.items()
     }
@@ -168,7 +169,7 @@ def _rollout(number: int, row: dict[str, Any], names: Mapping[str, tuple[str, ..
         if found[name] is None and not any(row.get(theirs) == [] for theirs in names[name]):
             raise UsageError(
                 f"it has no {names[name][0]}.{suggestion(names[name][0], row)} Its fields are: {', '.join(row)}. "
-                f"Add --fields {name}=YOURS"
+                f"Add --fields {name}=YOURS{', or --model to score the tokens' * (name == 'learner_logprobs')}"
             )
         lists[name] = _numbers(name, [] if found[name] is None else found[name])
     if len({len(values) for values in lists.values()}) > 1:
@@ -211,28 +212,32 @@ def _refuse_pickles(path: Path) -> None:
         )
 
 
+def file_rows(path: Path, may_be_growing: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
+    is_parquet = path.suffix.lower() == ".parquet"
+    with explained_read_errors(path):
+        _refuse_pickles(path)
+        yield from (
+            parquet_rows(path, _PARQUET_ROWS) if is_parquet else jsonl_rows(path, False, may_be_growing)
+        )
+
+
 def read_rollouts(
     path: Path, fields: Sequence[str] = (), may_be_growing: bool = False, left_out: LeftOut | None = None
 ) -> Iterator[Rollout]:
     """Rows count from 1. If `may_be_growing`, a last line without its end is not read."""
     names, left_out = field_names(fields), left_out or LeftOut()
     unfound, seen = [pair.partition("=")[2] for pair in fields], dict[str, None]()
-    is_parquet = path.suffix.lower() == ".parquet"
-    with explained_read_errors(path):
-        _refuse_pickles(path)
-        for number, row in (
-            parquet_rows(path, _PARQUET_ROWS) if is_parquet else jsonl_rows(path, False, may_be_growing)
-        ):
-            try:
-                rollout = _rollout(number, row, names)
-            except UsageError as error:
-                raise UsageError(f"{path}, row {number}: {error}.") from None
-            if unfound := [name for name in unfound if name not in row and not lookup(row, (name,))]:
-                seen |= dict.fromkeys(_dotted_names(row))
-            left_out.masks |= dict.fromkeys(rollout.masks)
-            left_out.placeholders += rollout.placeholders
-            if rollout.mask.any():
-                yield rollout
+    for number, row in file_rows(path, may_be_growing):
+        try:
+            rollout = read_rollout(number, row, names)
+        except UsageError as error:
+            raise UsageError(f"{path}, row {number}: {error}.") from None
+        if unfound := [name for name in unfound if name not in row and not lookup(row, (name,))]:
+            seen |= dict.fromkeys(_dotted_names(row))
+        left_out.masks |= dict.fromkeys(rollout.masks)
+        left_out.placeholders += rollout.placeholders
+        if rollout.mask.any():
+            yield rollout
     if unfound and seen:
         raise UsageError(
             f"fields names {unfound[0]!r}, but no row of {path} has it.{suggestion(unfound[0], seen)} "

@@ -12,6 +12,7 @@ import torch
 from fp4rl.backends import Backend
 from fp4rl.errors import UsageError, require, require_at_least, require_choice, require_setting, required
 from fp4rl.export.calibration import Calibration, calibrate
+from fp4rl.export.gguf_file import check_gguf, read_gguf, write_gguf
 from fp4rl.export.layouts import EXPORT_VERSION, as_held, quantizes_inputs, write_layout
 from fp4rl.export.merging import Merger
 from fp4rl.export.readers import reader_warnings, served_as
@@ -21,6 +22,7 @@ from fp4rl.models.base_identity import identify
 from fp4rl.models.calibration_file import write_calibration
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.decoder import WeightStorage
+from fp4rl.models.nvfp4_files import DIALECTS
 from fp4rl.models.settings import ModelSettings
 from fp4rl.models.tensor_files import write_json
 from fp4rl.recipes import BF16, Recipe, get_recipe
@@ -29,7 +31,7 @@ from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import PromptSettings, load_prompts
 
-ExportFormat = Literal["compressed-tensors", "modelopt", "bf16"]
+ExportFormat = Literal["compressed-tensors", "modelopt", "bf16", "gguf"]
 # One prompt in this many is kept out of calibration, so that the check can see clipping.
 _CHECKED_ONE_IN = 4
 
@@ -41,7 +43,8 @@ class ExportConfig(PromptSettings, ModelSettings):
     out: str | None = None
     """The new folder."""
     format: ExportFormat = "compressed-tensors"
-    """`bf16` holds the sampler's weights decoded. With --recipe bf16, it holds the master weights."""
+    """`bf16` holds the sampler's weights decoded. With --recipe bf16, it holds the master weights.
+    `gguf` is for llama.cpp."""
     merge: bool = False
     """Add an adapter to its base's weights. Without this, the two go to OUT/base and OUT/adapter."""
     recipe: str = "auto"
@@ -107,9 +110,13 @@ def _write(
         Merger(model, config.format == "bf16") if config.merge else None,
     )
     base.mkdir(exist_ok=True)
-    write_layout(base, model, config.format, calibration.amax, merger.weight_of if merger else as_held)
-    write_calibration(base, model)
-    tokenizer.save(base)
+    weight_of = merger.weight_of if merger else as_held
+    if config.format == "gguf":
+        write_gguf(base, model, tokenizer, weight_of)
+    else:
+        write_layout(base, model, config.format, calibration.amax, weight_of)
+        write_calibration(base, model)
+        tokenizer.save(base)
     if is_apart:
         model.base = identify("../base", base)._replace(folder=out / "base")
         save_model(model, tokenizer, folder / "adapter", recipe=stored_recipe(base) or get_recipe("bf16"))
@@ -134,11 +141,18 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
     require_setting(
         config, "merge", source.adapter or not config.merge, "be left out for a model without an adapter"
     )
+    if config.format == "gguf" and source.adapter and not config.merge:
+        raise UsageError("the model has an adapter, but --format gguf writes one model. Add --merge.")
     recipe, tokenizer = _recipe(config, source), Tokenizer.load(source.files)
     hardware = dataclasses.replace(config, exact=config.exact and not recipe.obstacle_to_exactness).hardware()
-    calibrates = config.format != "bf16" and quantizes_inputs(
-        Decoder(read_config(source.base), recipe, *hardware)
+    empty = Decoder(read_config(source.base), recipe, *hardware)
+    calibrates = config.format in DIALECTS and quantizes_inputs(empty)
+    ways = served_as(config.format, empty, calibrates)
+    warnings = (
+        check_gguf(empty, tokenizer) if config.format == "gguf" else reader_warnings(config.format, empty)
     )
+    for warning in warnings:
+        notify(f"Warning: {warning}")
     if calibrates and config.data is None:
         raise UsageError(
             "data is not set, but W4A4 needs prompts to calibrate its activation scales. Add --data."
@@ -156,16 +170,19 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
         notify(
             f"{layer}: no calibration token chose experts {experts}. They take the scale of the layer's others."
         )
-    warnings, ways = reader_warnings(config.format, model), served_as(config.format, model, calibrates)
-    for warning in warnings:
-        notify(f"Warning: {warning}")
     with building_folder(out) as folder:
         before = _logprobs(model, checked)
         of_adapter = _write(folder, out, model, tokenizer, config, calibration)
+        shape, errors = model.config, []
         del model
-        errors = []
         for way in ways:
-            gap = np.abs(_logprobs(_load_back(folder, way.computes, hardware, storage), checked) - before)
+            loaded = (
+                read_gguf(folder, shape, *hardware)
+                if config.format == "gguf"
+                else _load_back(folder, way.computes, hardware, storage)
+            )
+            gap = np.abs(_logprobs(loaded, checked) - before)
+            del loaded
             errors.append({"gap_mean_abs": float(gap.mean()), "gap_max_abs": float(gap.max())})
         record = {
             "format_version": EXPORT_VERSION,

@@ -42,19 +42,29 @@ def quantizes_inputs(model: Decoder) -> bool:
     return kinds == {("nvfp4", True)}
 
 
+def _lift(layer: QuantizedLayer) -> float:
+    return FP8_EXACT_LIFT if layer.recipe.weight.scales == "fp8_exact" else 1.0
+
+
+def lifted(layer: QuantizedLayer, held: Quantized) -> Quantized:
+    """The same numbers, with the scales that a file gets."""
+    if held.block_scales is None or held.scale is None:
+        return held
+    block_scales = (held.block_scales.float() * _lift(layer)).to(E4M3)
+    return held._replace(block_scales=block_scales, scale=held.scale / _lift(layer))
+
+
 def _stored(
     layer: QuantizedLayer, held: Quantized, place: tuple[int | slice, ...]
 ) -> tuple[NVFP4Tensor, Tensor]:
-    """A piece of the weight, and the very outer scale that the model multiplies it by."""
-    operand, matrix = layer.recipe.weight, place[: layer.weight.dim() - 2]
+    """A piece of a lifted weight, and the very outer scale that the model multiplies it by."""
+    peak, matrix = layer.recipe.weight.peak * _lift(layer), place[: layer.weight.dim() - 2]
     if held.codes is None or held.block_scales is None or held.amax is None or held.scale is None:
         raise UsageError(
             "the model's fused projections have unequal outer scales, which engines would misread."
         )
-    lift = FP8_EXACT_LIFT if operand.scales == "fp8_exact" else 1.0
-    block_scales = (held.block_scales[place].float() * lift).to(E4M3)
-    piece = NVFP4Tensor(held.codes[place], block_scales, held.amax[matrix], operand.peak * lift)
-    return piece, held.scale[matrix] / lift
+    piece = NVFP4Tensor(held.codes[place], held.block_scales[place], held.amax[matrix], peak)
+    return piece, held.scale[matrix]
 
 
 def as_held(name: str, layer: QuantizedLayer) -> Quantized:
@@ -71,6 +81,7 @@ def _tensors(
         held = None if layer is None else weight_of(name, layer)
         if layer and held and layer.recipe.weight.format == "nvfp4" and form in DIALECTS:
             dialect, amax = DIALECTS[form], input_amax.get(name.removesuffix(".weight"))
+            held = lifted(layer, held)
             for part in parts:
                 module = part.name.removesuffix(".weight")
                 piece, exact[f"{module}.{dialect.weight_outer}"] = _stored(layer, held, part.place)

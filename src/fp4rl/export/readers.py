@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fp4rl.models import Decoder
 from fp4rl.models.layers import ExpertMLP
+from fp4rl.models.nvfp4_files import DIALECTS
 
 
 class Served(NamedTuple):
@@ -15,6 +16,8 @@ def served_as(form: str, model: Decoder, is_w4a4: bool) -> list[Served]:
     """The first is the file as it describes itself."""
     if form == "bf16" or not model.has_nvfp4_weights:
         return [Served("any", "BF16")]
+    if form == "gguf":
+        return [Served("any, in llama.cpp", "W4A16")]
     if is_w4a4:
         return [Served("Blackwell", "W4A4"), Served("Hopper, Ada, Ampere", "W4A16")]
     return [Served("any", "W4A16")]
@@ -26,12 +29,12 @@ def reader_warnings(form: str, model: Decoder) -> list[str]:
         for mlp in model.modules()
         if isinstance(mlp, ExpertMLP)
     } - {("bf16", "bf16")}
-    if form == "bf16" or not experts:
+    if form not in DIALECTS or not experts:
         return []
     if model.config.family.stacked_experts:
         return [
             "vLLM 0.35 refuses Granite's experts in NVFP4, and no other reader of this format is known to load them. "
-            "Use --format bf16 for those."
+            "Use --format bf16 for them, or gguf for llama.cpp."
         ]
     found = []
     if form == "compressed-tensors":

@@ -198,11 +198,16 @@ class NVFP4Reader(TensorReader):
         block_scales, scale = torch.empty(*leading, width // BLOCK, dtype=E4M3), torch.empty(leading)
         for name, place in places.items():
             codes[place], block_scales[place], scale[place] = self.stored(name, (*scale[place].shape, width))
-        values = torch.empty(shape, dtype=torch.bfloat16, device="meta")
-        if (scale != scale[..., :1]).any():
-            return Quantized(values, scale, codes, block_scales)
-        outer = scale[..., :1].contiguous()
-        return Quantized(values, outer, codes, block_scales, outer * INPUT_PEAK)
+        return packed_weight(codes, block_scales, scale)
+
+
+def packed_weight(codes: Tensor, block_scales: Tensor, scale: Tensor) -> Quantized:
+    """`scale` has a value for each row. It is kept so only if a matrix's rows differ."""
+    values = torch.empty(*codes.shape[:-1], 2 * codes.shape[-1], dtype=torch.bfloat16, device="meta")
+    if (scale != scale[..., :1]).any():
+        return Quantized(values, scale, codes, block_scales)
+    outer = scale[..., :1].contiguous()
+    return Quantized(values, outer, codes, block_scales, outer * INPUT_PEAK)
 
 
 def open_weights(folder: Path) -> TensorReader:

@@ -1,0 +1,102 @@
+"""The learner's side of a gap, for a file that only an outside sampler has written."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fp4rl.diagnostics.logprob_files import field_names, file_rows, read_rollout
+from fp4rl.errors import UsageError
+from fp4rl.learner import Learner
+from fp4rl.models import Decoder, ModelConfig, Tokenizer
+from fp4rl.runs import Response
+from fp4rl.tasks.cells import lookup
+
+Row = dict[str, Any]
+_ROWS_AT_ONCE = 64
+
+
+def _places(listed: Sequence[Any], ids: Sequence[Any]) -> list[int]:
+    """The earliest places at which `listed` occurs within `ids`, in order."""
+    rest = iter(enumerate(ids))
+    return [next((place for place, token in rest if token == wanted), -1) for wanted in listed]
+
+
+def _from_llama_cpp(reply: Row, tokenizer: Tokenizer) -> Row:
+    """It lists no log-prob for a token that ends inside a character, so those are masked."""
+    entries, ids, prompt = (reply.get(key) for key in ("completion_probabilities", "tokens", "prompt"))
+    is_whole = isinstance(entries, list) and all(isinstance(e, dict) and "logprob" in e for e in entries)
+    if not (is_whole and entries and isinstance(ids, list) and isinstance(prompt, str)):
+        raise UsageError(
+            'it has no log-probs. Ask llama-server for "n_probs": 1, without post_sampling_probs'
+        )
+    listed = [entry.get("id") for entry in entries]
+    earliest, latest = _places(listed, ids), _places(listed[::-1], ids[::-1])[::-1]
+    if -1 in earliest:
+        raise UsageError(
+            'its tokens are not those of its log-probs. Ask llama-server for "return_tokens": true'
+        )
+    (prompt_ids,) = tokenizer.encode([prompt])
+    if len(prompt_ids) != reply["tokens_evaluated"]:
+        raise UsageError(
+            f"its prompt has {len(prompt_ids)} tokens for this model, but had {reply['tokens_evaluated']} for "
+            "llama-server. Name the model that was exported"
+        )
+    known = {
+        first: entry["logprob"]
+        for entry, first, from_end in zip(entries, earliest, latest, strict=True)
+        if first == len(ids) - 1 - from_end
+    }
+    return {
+        "prompt_ids": list(prompt_ids),
+        "token_ids": ids,
+        "sampler_logprobs": [known.get(place, 0) for place in range(len(ids))],
+        "mask": [place in known for place in range(len(ids))],
+    }
+
+
+def _ids(row: Row, names: tuple[str, ...], config: ModelConfig) -> list[int]:
+    ids = next((value for _, value in lookup(row, names)), None)
+    if not (
+        isinstance(ids, list) and ids and all(type(i) is int and 0 <= i < config.vocabulary for i in ids)
+    ):
+        raise UsageError(
+            f"{names[0]} is {ids!r:.60}, but --model needs a list of ids below {config.vocabulary}"
+        )
+    return ids
+
+
+def _response(row: Row, names: Mapping[str, tuple[str, ...]], config: ModelConfig) -> Response:
+    prompt, ids = (_ids(row, names[field], config) for field in ("prompt_ids", "token_ids"))
+    if (length := len(prompt) + len(ids)) > config.max_positions:
+        raise UsageError(f"it has {length} tokens, but the model has {config.max_positions} positions")
+    return Response(tuple(prompt), np.array(ids), np.zeros(len(ids), np.float32))
+
+
+def unscored_rows(
+    path: Path, fields: Sequence[str], tokenizer: Tokenizer, config: ModelConfig
+) -> Iterator[tuple[Row, Response]]:
+    """A row is a reply of llama-server's /completion, or has the fields of any other file, and prompt_ids."""
+    names = field_names(fields)
+    for number, row in file_rows(path):
+        try:
+            row = _from_llama_cpp(row, tokenizer) if "tokens_evaluated" in row else row
+            response = _response(row, names, config)
+            # Any other fault of the row shows now, before the model is loaded.
+            read_rollout(number, row | {"learner_logprobs": [-1] * len(response)}, names)
+        except UsageError as error:
+            raise UsageError(f"{path}, row {number}: {error}.") from None
+        yield row, response
+
+
+def write_scored(out: Path, rows: Sequence[tuple[Row, Response]], model: Decoder, temperature: float) -> None:
+    """As JSONL, with the model's log-probs as learner_logprobs."""
+    learner = Learner(model, temperature)
+    with out.open("w", encoding="utf-8") as file:
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            batch = rows[start : start + _ROWS_AT_ONCE]
+            scores = learner.run([response for _, response in batch]).logprobs.tolist()
+            for (row, response), scored in zip(batch, scores, strict=True):
+                print(json.dumps(row | {"learner_logprobs": scored[: len(response)]}, default=str), file=file)
