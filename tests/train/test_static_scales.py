@@ -13,7 +13,7 @@ from fp4rl.models import load_model
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.nvfp4_files import DIALECTS
 from fp4rl.models.settings import TrainedModelSettings
-from fp4rl.models.static_scales import SCALES_FILE, set_static_amax, static_amax
+from fp4rl.models.static_scales import SCALES_FILE, scaled_layers, set_static_amax, static_amax
 from fp4rl.nn.static_scales import covering_amax
 from fp4rl.train import TrainConfig
 from tests.support.calibration import calibrated_copy
@@ -28,6 +28,12 @@ PROMPTS = [tuple(range(5, 20)), (7,)]
 
 def maxima(model):
     return {name: float(amax) for name, amax in static_amax(model).items()}
+
+
+def weight_scales(model):
+    """Each outer scale times its block scales, since an export may move a power of two between them."""
+    held = (layer.quantized_weight() for layer in scaled_layers(model).values())
+    return [(weight.scale.double() * weight.block_scales.float()[..., 0]).tolist() for weight in held]
 
 
 def rescale(model, factor):
@@ -55,6 +61,8 @@ def check_served_as_trained(trainer, tmp_path, device):
         settings = TrainedModelSettings(model=str(folder), device=str(device))
         served = settings.load_frozen(settings.origin())
         assert maxima(served) == maxima(trainer.engine.model)
+        # A scale's last bit seldom shows in so few tokens.
+        assert weight_scales(served) == weight_scales(trainer.engine.model)
         assert transcripts(sample(served, PROMPTS, 2, 6)) == trained
 
 
