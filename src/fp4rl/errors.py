@@ -1,6 +1,7 @@
 """The package's errors, and the checks that word them."""
 
 import difflib
+import platform
 from collections.abc import Iterable
 
 
@@ -10,6 +11,18 @@ class Fp4rlError(Exception):
 
 class UsageError(Fp4rlError, ValueError):
     """A caller's mistake. The message names the field, the value, the rule and the fix."""
+
+
+class UnsupportedSystemError(Fp4rlError, ImportError):
+    """Raised on import of the parts that need POSIX processes, signals and files."""
+
+
+def require_supported_system() -> None:
+    if (system := platform.system()) not in ("Linux", "Darwin"):
+        raise UnsupportedSystemError(
+            f"this system is {system or 'unknown'}, but fp4rl needs Linux (on Windows, use WSL 2). Only its layers, "
+            "recipes and objectives import here."
+        )
 
 
 def suggestion(value: object, choices: Iterable[object]) -> str:

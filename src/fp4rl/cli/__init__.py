@@ -4,13 +4,14 @@ import errno
 import importlib
 import io
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Sequence
 
 import fp4rl
 from fp4rl.cli.terminal import plain
-from fp4rl.errors import Fp4rlError, UsageError, require_choice
+from fp4rl.errors import Fp4rlError, UsageError, require_choice, require_supported_system
 
 COMMANDS = {
     "demo": "warm-start a tiny model and train it in W4A4, offline",
@@ -44,6 +45,9 @@ def _run(arguments: Sequence[str]) -> int:
         print(f"fp4rl {fp4rl.__version__}" if arguments[0] == "--version" else _usage())
         return 0
     require_choice("the command", arguments[0], COMMANDS)
+    require_supported_system()
+    if platform.system() == "Darwin":
+        warnings.warn("fp4rl is tested on Linux, and has never run on macOS", stacklevel=1)
     # The cache and the gradients take turns in the same memory, which would fragment fixed segments.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

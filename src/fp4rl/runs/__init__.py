@@ -1,6 +1,8 @@
 """A run's records and files."""
 
+from fp4rl.errors import require_supported_system
 from fp4rl.runs.folder import FORMAT_VERSION, RunFolder
 from fp4rl.runs.response import Response
 
 __all__ = ["FORMAT_VERSION", "Response", "RunFolder"]
+require_supported_system()

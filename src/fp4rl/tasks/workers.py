@@ -14,7 +14,9 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-from fp4rl.errors import UsageError
+from fp4rl.errors import UsageError, require_supported_system
+
+require_supported_system()
 
 _START = "import sys; sys.path[:0] = sys.argv[3:]; from fp4rl.tasks.workers import main; main(*sys.argv[1:3])"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
