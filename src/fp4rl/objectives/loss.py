@@ -23,7 +23,7 @@ from fp4rl.objectives.triage import Ramp, gate_weights, repair_penalties
 _LOG_RATIO_LIMIT = 60.0
 
 
-def _clipped_losses(tokens: Tokens, settings: LossSettings) -> Tensor:
+def clipped_losses(tokens: Tokens, settings: LossSettings) -> Tensor:
     ratio = (tokens.logprobs - tokens.old_logprobs).clamp(max=_LOG_RATIO_LIMIT).exp()
     clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     return torch.maximum(-tokens.advantages * ratio, -tokens.advantages * clipped)
@@ -86,7 +86,7 @@ def policy_loss(
             tokens, *top_logprobs, lambda x: _by_ratio(x, settings.centering_weight, settings)
         )
     else:
-        losses = _clipped_losses(tokens, settings) * correction_weights(tokens, settings)
+        losses = clipped_losses(tokens, settings) * correction_weights(tokens, settings)
     is_triage = settings.correction == "triage"
     weights = evenly * gate_weights(tokens, ramp) if is_triage and settings.gate else evenly
     loss = reduced(losses, weights, tokens, settings, totals)

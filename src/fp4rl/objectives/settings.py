@@ -10,6 +10,8 @@ Correction = Literal[
 ]
 TokenWeight = Literal["none", "tis", "icepop"]
 Reduction = Literal["response", "token"]
+CORRECTION_OPTIONS = ("tis_cap", "gate", "repair_weight", "icepop_low", "icepop_high", "mask_threshold")
+"""The settings that need no state and no further tensors, so that other trainers can offer them."""
 
 
 @dataclass(frozen=True, kw_only=True)

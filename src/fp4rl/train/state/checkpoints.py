@@ -63,16 +63,22 @@ def save_final_model(run: RunFolder, engine: State, tokenizer: Tokenizer) -> Non
 
 
 def save_checkpoint(run: RunFolder, progress: Progress, engine: State, tokenizer: Tokenizer) -> None:
+    if engine.masters.is_writer:
+        progress = dataclasses.replace(progress, log_bytes=run.flushed_log_sizes())
+    write_checkpoint(run.checkpoint(progress.step), progress, engine, tokenizer)
+    if engine.masters.is_writer:
+        run.prune_checkpoints(engine.config.keep_checkpoints)
+
+
+def write_checkpoint(place: Path, progress: Progress, engine: State, tokenizer: Tokenizer) -> None:
     """Every rank calls this. The files hold whole tensors, so any number of ranks can resume from them."""
     optimizer, model = engine.optimizer, engine.masters.model
     if not engine.masters.is_writer:
         for tensors in (engine.masters.parameters.items(), *map(optimizer.moments, optimizer.kinds)):
             _send_to_writer(engine, tensors)
         return
-    progress = dataclasses.replace(
-        progress, optimizer_updates=optimizer.updates, log_bytes=run.flushed_log_sizes()
-    )
-    with building_folder(run.checkpoint(progress.step)) as folder:
+    progress = dataclasses.replace(progress, optimizer_updates=optimizer.updates)
+    with building_folder(place) as folder:
         _write_model(engine, tokenizer, folder, compact=True)
         for kind in optimizer.kinds:
             moments = engine.masters.whole(optimizer.moments(kind))
@@ -89,7 +95,6 @@ def save_checkpoint(run: RunFolder, progress: Progress, engine: State, tokenizer
             folder / "progress.json",
             {"format_version": FORMAT_VERSION, **record, "own_sha256": _own_sum(record)},
         )
-    run.prune_checkpoints(engine.config.keep_checkpoints)
 
 
 def _own_sum(record: dict[str, Any]) -> str:
@@ -99,7 +104,7 @@ def _own_sum(record: dict[str, Any]) -> str:
     ).hexdigest()
 
 
-def _damaged_file(checkpoint: Path) -> Path | None:
+def damaged_file(checkpoint: Path) -> Path | None:
     """An older checkpoint has no checksums, and passes."""
     path = checkpoint / "progress.json"
     try:
@@ -120,9 +125,9 @@ def _damaged_file(checkpoint: Path) -> Path | None:
 def last_checkpoint(run: RunFolder) -> Path | None:
     """Refuses one that is damaged, and names the last that is whole."""
     checkpoints = run.checkpoints()
-    if not checkpoints or not (damaged := _damaged_file(checkpoints[-1])):
+    if not checkpoints or not (damaged := damaged_file(checkpoints[-1])):
         return checkpoints[-1] if checkpoints else None
-    whole = next((path for path in checkpoints[-2::-1] if not _damaged_file(path)), None)
+    whole = next((path for path in checkpoints[-2::-1] if not damaged_file(path)), None)
     later = " and ".join(map(str, checkpoints[checkpoints.index(whole) + 1 if whole else 0 :]))
     then = f"resume from {whole}, which is whole" if whole else "start again: no earlier checkpoint is whole"
     raise UsageError(f"{damaged} is missing or damaged. Restore it, or delete {later} to {then}.")

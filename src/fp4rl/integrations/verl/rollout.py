@@ -1,0 +1,102 @@
+"""Our sampler as verl's rollout. It decodes in each learner's own process, so no weights are sent or copied."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from verl.workers.rollout import base
+from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
+
+from fp4rl.errors import UsageError
+from fp4rl.integrations.verl.dispatcher import Dispatcher, Order
+from fp4rl.integrations.verl.job import NAME
+from fp4rl.sampler import Sampling, group_requests
+from fp4rl.train.loop.engine import Engine
+
+# A call through Ray takes about a millisecond, in which the GPU waits. New requests wait for the slice's end.
+_SLICE_SECONDS = 0.1
+
+
+class Rollout(base.BaseRollout):
+    async def resume(self, tags: list[str]) -> None:
+        """The sampler takes its cache when requests come."""
+
+    async def release(self) -> None:
+        """The sampler frees its cache when the last request ends."""
+
+    async def update_weights(self, weights: Engine, global_steps: int = 0, **_: Any) -> None:
+        self._engine, self._step = weights, global_steps
+        self._numbers: dict[int, int] = {}
+
+    def advance(self, orders: Sequence[Order]) -> dict[int, TokenOutput | str]:
+        """Adds the orders, and decodes for a while. Returns, by number, the responses and refusals that are ready."""
+        sampler, ready = self._engine.sampler, dict[int, TokenOutput | str]()
+        for order in orders:
+            stops = (*(() if self.config.ignore_eos else self._engine.sampling.stop_ids), *order.stop_ids)
+            seen = Counter({order.prompt_ids: order.place})
+            # The streams of `fp4rl train`, whose steps count from 1.
+            (request,) = group_requests([order.prompt_ids], 1, self.config.seed, self._step + 1, seen)
+            try:
+                sampling = Sampling(order.max_tokens, stops, order.temperature, order.top_p, order.top_k)
+                self._numbers[sampler.add(request, sampling)] = order.number
+            except UsageError as error:
+                ready[order.number] = str(error)
+        end = time.monotonic() + _SLICE_SECONDS
+        while sampler.busy and time.monotonic() < end:
+            for ticket, response in sampler.step().items():
+                ready[self._numbers.pop(ticket)] = TokenOutput(
+                    token_ids=response.token_ids.tolist(),
+                    log_probs=response.sampler_logprobs.tolist(),
+                    stop_reason="completed",
+                    extra_fields={"global_steps": self._step},
+                )
+        return ready
+
+
+class _RemoteRollout:
+    """The Rollout inside one of verl's workers."""
+
+    def __init__(self, worker: Any) -> None:
+        self.worker = worker
+
+    async def __call__(self, orders: Sequence[Order]) -> Any:
+        return await self.worker.__ray_call__.remote(_advance, orders)
+
+
+def _advance(worker: Any, orders: Sequence[Order]) -> Any:
+    (rollout,) = (role.rollout for role in worker.worker_dict.values() if getattr(role, "rollout", None))
+    return rollout.advance(orders)
+
+
+class Replica(RolloutReplica):
+    """All replicas share one dispatcher."""
+
+    async def init_hybrid(self, worker_group: Any) -> None:
+        self._group = worker_group
+        await super().init_hybrid(worker_group)
+
+    async def launch_servers(self) -> None:
+        if not hasattr(self, "_group"):
+            raise UsageError(
+                f"the rollout {NAME!r} reads the actor's weights, so it can serve no other model."
+            )
+        name, config = f"{NAME}_{self._group.name_prefix}", self.config
+        # Every open request is a call under way.
+        options = {"name": name, "get_if_exists": True, "num_cpus": 0, "max_concurrency": 1 << 20}
+        self._server_handle = (
+            ray.remote(Dispatcher)
+            .options(**options)
+            .remote(
+                list(map(_RemoteRollout, self._group.workers)), config.prompt_length, config.response_length
+            )
+        )
+        self.servers, self._server_address = [self._server_handle], f"{name}_{self.replica_rank}"
+
+    async def sleep(self) -> None:
+        await self._server_handle.finish.remote()
+
+
+base._ROLLOUT_REGISTRY[NAME, "async"] = f"{__name__}.Rollout"
+RolloutReplicaRegistry.register(NAME, lambda: Replica)

@@ -1,0 +1,1 @@
+# A package, so that no dependency's stray `tests` shadows it.
