@@ -103,13 +103,16 @@ def _unquantized_linears(model: Decoder) -> list[str]:
 
 
 def _unquantized_experts(model: Decoder) -> list[str]:
-    """SGLang asks about a layer's experts as one module, and does not look at its parts."""
-    block = "block_sparse_moe" if model.config.family.stacked_experts else "mlp"
+    """Engines ask about a layer's experts as one module, or about its first expert, even if they are stored stacked."""
+    names = ["mlp.experts"]
+    if model.config.family.stacked_experts:
+        names = [f"block_sparse_moe.experts{part}" for part in ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")]
     return [
-        f"model.layers.{mlp.index}.{block}.experts"
+        f"model.layers.{mlp.index}.{name}"
         for mlp in model.modules()
         if isinstance(mlp, ExpertMLP)
         and mlp.gate_up_proj.recipe.weight.format == mlp.down_proj.recipe.weight.format == "bf16"
+        for name in names
     ]
 
 
