@@ -11,11 +11,13 @@ from fp4rl.errors import UsageError
 from fp4rl.export.layouts import write_layout
 from fp4rl.export.readers import reader_warnings
 from fp4rl.learner import Learner
-from fp4rl.models import load_model
+from fp4rl.models import Tokenizer, load_model, save_model
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.exact_scales import SCALES_FILE
 from fp4rl.models.nvfp4_files import DIALECTS
+from fp4rl.models.static_scales import set_static_amax
 from tests.support.commands import results
+from tests.support.compare import relative_error
 from tests.support.models import CPU, random_decoder
 
 FEW = ("--data", "arithmetic:0-9", "--prompts", 4, "--max-new-tokens", 3, "--device", "cpu")
@@ -43,6 +45,15 @@ def test_each_kind_of_card_has_its_measured_error(
         assert any(
             way["cards"] in line and f"{way['gap_mean_abs']:.4g}" in line for line in printed.splitlines()
         )
+
+
+def test_trained_scales_need_no_data_and_no_calibration(tiny_model, tmp_path, capsys):
+    model = load_model(tiny_model, "nvfp4", CPU)
+    set_static_amax(model, dict.fromkeys(model.projections(), torch.tensor([21.0])))
+    save_model(model, Tokenizer.load(tiny_model), tmp_path / "static")
+    record = results(tmp_path, "export", tmp_path / "static", "--out", tmp_path / "out", *FEW[2:])
+    assert [way["gap_max_abs"] > 0 for way in record["served"]] == [False, True]
+    assert not record["calibration_tokens"] and "were trained with" in capsys.readouterr().out
 
 
 def test_eight_bit_activations_on_hopper_keep_their_weights(tmp_path):
@@ -118,14 +129,27 @@ def test_experts_in_bf16_are_ignored_as_a_whole(tmp_path, kept, parents):
 @pytest.mark.parametrize(
     ("architecture", "form", "kept", "readers"),
     [
-        ("granite-moe", "modelopt", "o_proj", ["vLLM"]),
+        ("granite-moe", "compressed-tensors", "o_proj", ["transformers", "vLLM"]),
         ("granite-moe", "bf16", "o_proj", []),
         ("qwen3", "compressed-tensors", "o_proj", []),
         ("qwen3-moe", "compressed-tensors", "o_proj", ["transformers"]),
         ("qwen3-moe", "compressed-tensors", "experts", []),
-        ("qwen3-moe", "modelopt", "down_proj", ["vLLM"]),
+        ("qwen3-moe", "modelopt", "down_proj", ["transformers", "vLLM"]),
     ],
 )
 def test_a_reader_that_would_fail_is_named(architecture, form, kept, readers):
     model = random_decoder({"base": "nvfp4", "overrides": {kept: "bf16"}}, architecture)
     assert [warning.split()[0] for warning in reader_warnings(form, model)] == readers
+
+
+@pytest.mark.parametrize("architecture", ["qwen3-moe", "granite-moe"])
+def test_transformers_does_misread_packed_experts(tmp_path, architecture):
+    pytest.importorskip("compressed_tensors")
+    from transformers import AutoModelForCausalLM
+
+    model = random_decoder("nvfp4-w4a16", architecture)
+    write_layout(tmp_path, model, "compressed-tensors", {})
+    held = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    (theirs,) = (held[key] for key in held if "layers.0" in key and key.endswith("experts.down_proj"))
+    # Once this fails, the warning can go.
+    assert relative_error(theirs, model.backend.dequantize(model.layers[0].mlp.down_proj.synced)) > 0.5

@@ -1,7 +1,8 @@
 """fp4rl export"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import tyro
 
@@ -20,6 +21,24 @@ class Options(JsonFlag, ExportConfig):
     """A run's folder, a model's folder or a hub id."""
 
 
+def _explanations(record: Mapping[str, Any]) -> Iterator[str]:
+    computes = record["served"][0]["computes"]
+    yield "Those are our kernels' figures. An engine's add their own rounding, which `fp4rl diagnose` measures."
+    if computes == "W4A4":
+        yield "Cards before Blackwell have no FP4 cores, so vLLM and SGLang leave activations in BF16 there."
+        if tokens := record["calibration_tokens"]:
+            yield (
+                f"W4A4's activations have static scales, from {tokens} tokens. A model that is trained with "
+                "--static-scales brings its own, and converts without error."
+            )
+        else:
+            yield "W4A4's activations have the static scales that they were trained with."
+    elif computes == "W4A16" and record["format"] == "gguf":
+        yield "On a CPU, llama.cpp rounds activations to 8 bits. Its GPU builds have never run our exports."
+    elif computes == "W4A16" and record["recipe"]["activation"]["format"] != "bf16":
+        yield "Neither vLLM nor SGLang reads NVFP4 weights with 8-bit activations, so this export is W4A16."
+
+
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "export", arguments)
     source = options.source or options.model
@@ -36,22 +55,7 @@ def main(arguments: Sequence[str]) -> None:
         "Conversion error, the gap of the export as loaded back from the model as trained, over "
         f"{record['checked_tokens']} tokens",
     )
-    say(
-        "That is measured with our kernels. An engine's own add their rounding, which `fp4rl diagnose` measures."
-    )
-    if options.format == "gguf" and record["served"][0]["computes"] != "BF16":
-        say(
-            "llama.cpp also rounds activations: to 8 bits on a CPU. Its GPU builds have never run our exports."
-        )
-    elif record["recipe"]["activation"]["format"] in ("fp8", "mxfp8"):
-        say(
-            "No engine reads 8-bit activations beside these weights, so the export leaves activations in BF16."
-        )
-    if len(record["served"]) > 1:
-        say("Cards before Blackwell have no FP4 cores, so vLLM and SGLang leave activations in BF16 there.")
-    if record["calibration_tokens"]:
-        same = "" if options.merge else "The weights are the same. "
-        say(f"{same}Activations have static scales, from {record['calibration_tokens']} tokens.")
+    say(*_explanations(record))
     if record.get("adapter") == "apart":
         say(f"Serve {options.out}/base with the adapter in {options.out}/adapter.")
     elif record.get("update_kept") is not None:

@@ -24,6 +24,7 @@ from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.decoder import WeightStorage
 from fp4rl.models.nvfp4_files import DIALECTS
 from fp4rl.models.settings import ModelSettings
+from fp4rl.models.static_scales import read_static_scales, static_amax
 from fp4rl.models.tensor_files import write_json
 from fp4rl.recipes import BF16, Recipe, get_recipe
 from fp4rl.runs import Response
@@ -50,7 +51,8 @@ class ExportConfig(PromptSettings, ModelSettings):
     recipe: str = "auto"
     """`auto` is the recipe that the model was trained to sample in, or else nvfp4 (bf16 for --format bf16)."""
     data: str | None = None
-    """Prompts for calibrating and checking. A run's own are the default. W4A4 needs some."""
+    """Prompts for calibrating and checking. A run's own are the default.
+    W4A4 needs some, unless it was trained with --static-scales."""
     prompts: int = 32
     max_new_tokens: int = 64
     seed: int = 0
@@ -146,8 +148,9 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
     recipe, tokenizer = _recipe(config, source), Tokenizer.load(source.files)
     hardware = dataclasses.replace(config, exact=config.exact and not recipe.obstacle_to_exactness).hardware()
     empty = Decoder(read_config(source.base), recipe, *hardware)
-    calibrates = config.format in DIALECTS and quantizes_inputs(empty)
-    ways = served_as(config.format, empty, calibrates)
+    read_static_scales(source.files, empty)
+    is_w4a4, is_static = config.format in DIALECTS and quantizes_inputs(empty), bool(static_amax(empty))
+    calibrates, ways = is_w4a4 and not is_static, served_as(config.format, empty, is_w4a4)
     warnings = (
         check_gguf(empty, tokenizer) if config.format == "gguf" else reader_warnings(config.format, empty)
     )
@@ -160,12 +163,12 @@ def export_model(config: ExportConfig, notify: Callable[[str], None] = print) ->
     requests = group_requests(_prompts(config, source.base, tokenizer, notify), 1, config.seed, 0)
     storage: WeightStorage = "packed" if config.weights != "auto" or hardware[0].type == "cuda" else "auto"
 
-    model = load_model(source, recipe, *hardware, False, storage)
+    model = load_model(source, recipe, *hardware, False, storage, trained_scales=is_static)
     sampling = Sampling(config.max_new_tokens, tokenizer.stop_ids if config.data else ())
     responses = Sampler(model, min(len(requests), 256)).generate(requests, sampling)
     checked = responses[::_CHECKED_ONE_IN]
     seen = [response for index, response in enumerate(responses) if index % _CHECKED_ONE_IN]
-    calibration = calibrate(model, seen) if calibrates else Calibration({}, {})
+    calibration = calibrate(model, seen) if is_w4a4 else Calibration({}, {})
     for layer, experts in calibration.idle_experts.items():
         notify(
             f"{layer}: no calibration token chose experts {experts}. They take the scale of the layer's others."

@@ -106,7 +106,9 @@ def _unquantized_experts(model: Decoder) -> list[str]:
     """Engines ask about a layer's experts as one module, or about its first expert, even if they are stored stacked."""
     names = ["mlp.experts"]
     if model.config.family.stacked_experts:
-        names = [f"block_sparse_moe.experts{part}" for part in ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")]
+        names = [
+            f"block_sparse_moe.experts{part}" for part in ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
+        ]
     return [
         f"model.layers.{mlp.index}.{name}"
         for mlp in model.modules()

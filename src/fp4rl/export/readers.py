@@ -24,24 +24,23 @@ def served_as(form: str, model: Decoder, is_w4a4: bool) -> list[Served]:
 
 
 def reader_warnings(form: str, model: Decoder) -> list[str]:
+    if form not in DIALECTS:
+        return []
     experts = {
         (mlp.gate_up_proj.recipe.weight.format, mlp.down_proj.recipe.weight.format)
         for mlp in model.modules()
         if isinstance(mlp, ExpertMLP)
     } - {("bf16", "bf16")}
-    if form not in DIALECTS or not experts:
-        return []
-    if model.config.family.stacked_experts:
-        return [
-            "vLLM 0.35 refuses Granite's experts in NVFP4, and no other reader of this format is known to load them. "
-            "Use --format bf16 for them, or gguf for llama.cpp."
-        ]
-    found = []
-    if form == "compressed-tensors":
+    are_stacked, found = model.config.family.stacked_experts, []
+    if form == "modelopt":
+        found.append("transformers 5.27 refuses ModelOpt's format.")
+    elif experts:
+        fault = "takes random weights for" if are_stacked else "ignores the outer scales of"
         found.append(
-            "transformers 5.27 ignores the outer scales of NVFP4 experts, and so computes with wrong weights "
-            "without an error. Use --format bf16 for it."
+            f"transformers 5.27 {fault} these NVFP4 experts, without an error. For it, use --format bf16."
         )
-    if experts != {("nvfp4", "nvfp4")}:
+    if experts and are_stacked:
+        found.append("vLLM 0.35 refuses Granite's experts in NVFP4. For it, use --format bf16.")
+    elif experts - {("nvfp4", "nvfp4")}:
         found.append("vLLM 0.35 refuses experts whose projections are partly NVFP4 and partly BF16.")
     return found

@@ -16,7 +16,11 @@ from tests.support.models import random_decoder
 MATCHERS = {
     "utils.py": ("_module_path_match", "_FALLBACK_FUSED_SHARDS", "is_layer_skipped"),
     "modelopt_quant.py": ("_compile_exclusion_pattern", "is_layer_excluded"),
-    "compressed_tensors/utils.py": ("should_ignore_layer", "check_equal_or_regex_match", "_is_equal_or_regex_match"),
+    "compressed_tensors/utils.py": (
+        "should_ignore_layer",
+        "check_equal_or_regex_match",
+        "_is_equal_or_regex_match",
+    ),
 }
 
 

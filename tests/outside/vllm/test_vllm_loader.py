@@ -1,6 +1,5 @@
 """vLLM's own model classes and loader read the exports. No attention or expert kernel runs."""
 
-
 import pytest
 import torch
 from vllm import distributed
@@ -29,7 +28,10 @@ from tests.support.compare import relative_error
 from tests.support.gguf_models import WIDTHS
 from tests.support.models import CPU, save_with_tokenizer, transformers_model
 
-pytestmark = [pytest.mark.parametrize("form", DIALECTS), pytest.mark.filterwarnings("ignore:Only .* positions")]
+pytestmark = [
+    pytest.mark.parametrize("form", DIALECTS),
+    pytest.mark.filterwarnings("ignore:Only .* positions"),
+]
 
 
 @pytest.fixture
@@ -42,10 +44,14 @@ def load(monkeypatch, tmp_path):
         emulation = lambda *_, **__: EmulationNvFp4LinearKernel(NvFp4LinearLayerConfig())  # noqa: E731
         monkeypatch.setattr(module, "init_nvfp4_linear_kernel", emulation)
     for module in (modelopt, compressed_tensors_moe_w4a4_nvfp4):
-        monkeypatch.setattr(module, "select_nvfp4_moe_backend", lambda *_, **__: (NvFp4MoeBackend.EMULATION, None))
+        monkeypatch.setattr(
+            module, "select_nvfp4_moe_backend", lambda *_, **__: (NvFp4MoeBackend.EMULATION, None)
+        )
 
     def load(folder):
-        arguments = EngineArgs(str(folder), enforce_eager=True, max_model_len=64, distributed_executor_backend="uni")
+        arguments = EngineArgs(
+            str(folder), enforce_eager=True, max_model_len=64, distributed_executor_backend="uni"
+        )
         config = arguments.create_engine_config()
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
             distributed.init_distributed_environment(1, 0, (tmp_path / "store").as_uri(), 0, "gloo")
@@ -65,7 +71,9 @@ def export(tmp_path, form):
         """The model as the sampler holds it, the export's folder, and its record."""
         source = save_with_tokenizer(transformers_model(architecture, **WIDTHS), tmp_path / "source")
         sizes = {"prompts": 4, "max_new_tokens": 4, "data": "arithmetic", "device": "cpu"}
-        config = ExportConfig(model=str(source), out=str(tmp_path / "out"), format=form, recipe=recipe, **sizes)
+        config = ExportConfig(
+            model=str(source), out=str(tmp_path / "out"), format=form, recipe=recipe, **sizes
+        )
         return load_model(source, config.recipe, CPU), tmp_path / "out", export_model(config)
 
     return export
@@ -116,7 +124,9 @@ def test_vllms_emulated_w4a4_product_is_ours_with_static_scales(export, load):
     _, out, _ = export("qwen3", "nvfp4")
     theirs, x = load(out).model.layers[0].mlp.gate_up_proj, torch.randn(64, 128).bfloat16()
     theirs.quant_method.process_weights_after_loading(theirs)
-    models = [load_model(out, stored_recipe(out), CPU, trainable=False, static_scales=on) for on in (True, False)]
+    models = [
+        load_model(out, stored_recipe(out), CPU, trainable=False, static_scales=on) for on in (True, False)
+    ]
     with torch.no_grad():
         static, by_token = (relative_error(m.layers[0].mlp.gate_up_proj(x), theirs(x)[0]) for m in models)
     # They round both decoded operands to BF16.
@@ -133,5 +143,7 @@ def test_vllms_emulated_w4a4_product_is_ours_with_static_scales(export, load):
 def test_export_warns_of_what_vllm_refuses(export, load, architecture, recipe):
     _, out, record = export(architecture, recipe)
     assert any("vLLM 0.35 refuses" in warning for warning in record["warnings"])
-    with pytest.raises((ValueError, AttributeError), match=r"no (module or )?parameter|same quantization scheme"):
+    with pytest.raises(
+        (ValueError, AttributeError), match=r"no (module or )?parameter|same quantization scheme"
+    ):
         load(out)
