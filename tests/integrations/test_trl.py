@@ -1,11 +1,13 @@
 import json
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from fp4rl import Linear, convert
 from fp4rl.errors import UsageError
+from fp4rl.models.checkpoint import stored_recipe
 from tests.support.commands import results
 from tests.support.rewards import varied
 
@@ -153,3 +155,43 @@ def test_a_plain_run_trains_the_converted_model_and_logs_for_diagnose(
 def test_what_the_loss_cannot_honour_is_refused(new_trainer, settings):
     with pytest.raises(UsageError, match=next(iter(settings))):
         new_trainer(settings=settings)
+
+
+def test_checkpoints_and_the_saved_model_name_their_recipe(new_trainer, tmp_path):
+    trainer = new_trainer(settings={"save_strategy": "steps", "save_steps": 1}, recipe="nvfp4-hopper")
+    trainer.train()
+    trainer.save_model()
+    assert stored_recipe(tmp_path) == stored_recipe(tmp_path / "checkpoint-1") == trainer.recipe
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_vllm_is_sent_the_weights_that_the_learner_computes_with(
+    new_trainer, tiny_model, tiny_moe, monkeypatch, has_experts
+):
+    """TRL's own sync runs. Only the client of the server, which needs a GPU, is played."""
+    from transformers import AutoModelForCausalLM
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    client = Mock()
+    sent = {}
+    client.update_named_params = lambda _, tensors: sent.update(tensors)
+    monkeypatch.setattr(VLLMGeneration, "_init_vllm", lambda self: setattr(self, "vllm_client", client))
+    folder, settings = tiny_moe if has_experts else tiny_model, {"use_vllm": True, "vllm_mode": "server"}
+    with pytest.warns(UserWarning, match="never run with vLLM"):
+        trainer = new_trainer(
+            folder, settings | {"vllm_importance_sampling_correction": False}, recipe="nvfp4-w4a16"
+        )
+    optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.01)
+    ids = torch.arange(5, 25)[None]
+    trainer.model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    trainer.vllm_generation.sync_weights()
+
+    def error(weights):
+        sampler = AutoModelForCausalLM.from_pretrained(folder)
+        sampler.load_state_dict(weights, strict=False)
+        with torch.no_grad():
+            return (convert(sampler, "bf16", quiet=True)(ids).logits - trainer.model(ids).logits).abs().mean()
+
+    # Decoding rounds each weight to BF16, where the learner applies the outer scale to the product.
+    assert error(sent) < 0.15 * error(dict(trainer.model.named_parameters()))

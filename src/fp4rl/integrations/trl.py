@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from fp4rl.errors import Fp4rlError, UsageError, require, require_choice
+from fp4rl.integrations.decoded_weights import decoded_weights
 from fp4rl.integrations.decoding_logprobs import DecodingLogprobs
+from fp4rl.integrations.rollout_file import append_rollouts, logprob_row
+from fp4rl.models.checkpoint import write_recipe
 from fp4rl.nn import convert
 from fp4rl.objectives import Correction, GapStatistics, LossSettings, Reduction, Tokens, Totals, policy_loss
 from fp4rl.objectives.corrections import reference_kl
 from fp4rl.objectives.loss import reduced
 from fp4rl.recipes import RecipeLike, get_recipe
-from fp4rl.runs.folder import ROLLOUTS, json_line
 
 try:
     import trl
@@ -99,6 +101,27 @@ class GRPOTrainer(trl.GRPOTrainer):
         if self.ref_model is not None:
             convert(self.accelerator.unwrap_model(self.ref_model), self.recipe, quiet=True)
         self._gaps = {"train": GapStatistics(), "eval": GapStatistics()}
+        if self.use_vllm and self.recipe.weight.format != "bf16":
+            self._send_decoded_weights(self.vllm_generation)
+
+    def _send_decoded_weights(self, generation: Any) -> None:
+        """TRL would send the masters, and vLLM would sample from a model that is not quantized at all."""
+        if generation._dist.is_fsdp or generation._dist.is_zero3:
+            raise UsageError(
+                "use_vllm is true, but sharded weights cannot be decoded for vLLM, which would sample from the "
+                "master weights. Use plain data parallelism, or fp4rl's engine in verl."
+            )
+        masters = generation._iter_named_params
+        generation._iter_named_params = lambda: decoded_weights(self.model, masters())
+
+    def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
+        """With the recipe, which `fp4rl export` and `fp4rl eval` then use. Checkpoints come this way too."""
+        folder = Path(output_dir or self.args.output_dir)
+        if self.args.should_save:
+            # First, since saving may push the folder to the hub.
+            folder.mkdir(parents=True, exist_ok=True)
+            write_recipe(folder, self.recipe)
+        super().save_model(output_dir, *arguments, **options)
 
     def _generate_single_turn(self, *arguments: Any, **options: Any) -> tuple[Any, ...]:
         if self.use_vllm:
@@ -164,21 +187,14 @@ class GRPOTrainer(trl.GRPOTrainer):
         is_first_use = self._step % (held * self.num_iterations) < held
         if not (self.save_rollouts and mode == "train" and is_first_use):
             return
-        rank = self.accelerator.process_index
-        path = Path(self.args.output_dir) / (f"rank{rank}-{ROLLOUTS}" if rank else ROLLOUTS)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
-            for row, kept in enumerate(tokens.mask):
-                fields = {
-                    "prompt_ids": inputs["prompt_ids"][row][inputs["prompt_mask"][row].bool()],
-                    "token_ids": inputs["completion_ids"][row][kept],
-                    "sampler_logprobs": tokens.sampler_logprobs[row][kept],
-                    "learner_logprobs": tokens.old_logprobs[row][kept],
-                    "advantage": tokens.advantages[row, 0],
-                }
-                listed = {name: value.tolist() for name, value in fields.items()}
-                text = self.processing_class.decode(listed["token_ids"], skip_special_tokens=True)
-                file.write(json_line({"step": self.state.global_step + 1, **listed, "text": text}))
+        rows = []
+        for row, kept in enumerate(tokens.mask):
+            prompt = inputs["prompt_ids"][row][inputs["prompt_mask"][row].bool()].tolist()
+            ids = inputs["completion_ids"][row][kept].tolist()
+            text = self.processing_class.decode(ids, skip_special_tokens=True)
+            named = {"step": self.state.global_step + 1, "prompt_ids": prompt, "token_ids": ids}
+            rows.append(named | logprob_row(tokens, row) | {"text": text})
+        append_rollouts(Path(self.args.output_dir), self.accelerator.process_index, rows)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         mode = "train" if self.model.training else "eval"

@@ -53,6 +53,12 @@ def stored_recipe(folder: Path) -> Recipe | None:
     return get_recipe(stored.get("recipe", ""))
 
 
+def write_recipe(folder: Path, recipe: Recipe) -> None:
+    write_json(
+        folder / _RECIPE_FILE, {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe)}
+    )
+
+
 def read_weights(
     folder: Path, model: Decoder, trainable: bool, storage: WeightStorage, static_scales: bool = False
 ) -> None:
@@ -138,8 +144,7 @@ def save_model(
         write_config(folder, model.config, dtype="float32")
     else:
         write_adapter(folder, model, compact)
-    stored = {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe or model.recipe)}
-    write_json(folder / _RECIPE_FILE, stored)
+    write_recipe(folder, recipe or model.recipe)
     write_calibration(folder, model)
     write_static_scales(folder, model)
     tokenizer.save(folder)
