@@ -57,6 +57,7 @@ def test_installing_changes_nothing_and_importing_only_adds_our_own_names():
         ("engine", f"{ROLLOUT}.tensor_model_parallel_size", 2),
         ("engine", f"{ACTOR}.entropy_coeff", 0.01),
         ("engine", f"{ACTOR}.fsdp_config.optimizer_offload", True),
+        ("engine", "actor_rollout_ref.ref.fsdp_config.param_offload", True),
         ("engine", f"{ACTOR}.fsdp_config.qat.enable", True),
         ("engine", f"{ACTOR}.optim.optimizer", "Adafactor"),
         ("engine", f"{ACTOR}.checkpoint.save_contents", "[model]"),

@@ -47,8 +47,11 @@ def test_on_two_ranks_the_gap_is_zero_and_the_reward_rises(two_ranks, tmp_path):
 
 def test_the_first_update_is_one_ranks(two_ranks, model, data, tmp_path):
     two, theirs = two_ranks
-    (ours,) = train(tmp_path, model, data, "engine", 1, 1, LEARNING | {"trainer.save_freq": 1})
+    # The reference model runs in the recipe, so its penalty starts at 0 and has no gradient.
+    settings = LEARNING | {"trainer.save_freq": 1, f"{ACTOR}.use_kl_loss": True}
+    (ours,) = train(tmp_path, model, data, "engine", 1, 1, settings)
     require_no_gap([ours])
+    assert ours["actor/kl_loss"] == 0
     assert rollouts(tmp_path, 1) == rollouts(two, 1)
     # Adam's first moment is the gradient times a constant. Each micro-batch's gradient is rounded to BF16.
     one, both = (

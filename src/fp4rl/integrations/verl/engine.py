@@ -23,6 +23,7 @@ from fp4rl.learner import Learner
 from fp4rl.models import Tokenizer, load_model
 from fp4rl.models.frozen import bare_base
 from fp4rl.models.source import Source
+from fp4rl.models.static_scales import SCALES_FILE
 from fp4rl.runs.atomic import remove_folder
 from fp4rl.train.loop import banner
 from fp4rl.train.loop.engine import seeded
@@ -48,11 +49,15 @@ class _Engine(BaseEngine):
         config, source = self.config, self.config.origin()
         if self.engine_config.forward_only:
             device, backend = config.hardware()
-            frozen = load_model(source, config.recipes()[0], device, backend, False, config.weights)
+            frozen = load_model(
+                source, config.recipes()[0], device, backend, False, config.weights, trained_scales=False
+            )
             self.learner = Learner(frozen, config.temperature, config.micro_batch_tokens)
             return
         self._schedule = rate_schedule(self.optimizer_config)
         self._load(source, 0)
+        if (source.files / SCALES_FILE).exists():
+            warnings.warn("the model was trained with static scales, which this run drops", stacklevel=2)
         if self.world.is_writer:
             model = self.inner.model
             lines = [*banner.describe_model(model), banner.describe_backend(model)]

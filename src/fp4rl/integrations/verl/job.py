@@ -68,6 +68,7 @@ _FIXED_FOR_OUR_ENGINE: _Fixed = {
         f"{ACTOR}.fsdp_config.{key}": (False, _NO_OFFLOAD)
         for key in ("param_offload", "optimizer_offload", "offload_policy")
     },
+    "actor_rollout_ref.ref.fsdp_config.param_offload": (False, _NO_OFFLOAD),
     f"{ACTOR}.entropy_coeff": (0, "our learner's entropy has no gradient"),
     f"{ACTOR}.calculate_sum_pi_squared": (False, "our learner does not compute it"),
     f"{ACTOR}.optim.optimizer_impl": ("torch.optim", "our engine has its own optimizer"),

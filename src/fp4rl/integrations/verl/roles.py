@@ -25,14 +25,18 @@ def _config(settings: dict[str, Any], job: Job) -> Any:
     return config
 
 
+def _job(job: dict[str, Any], **actor: Any) -> Job:
+    return Job(job | {"actor_rollout_ref": job["actor_rollout_ref"] | {"actor": actor}})
+
+
 def actor_config(job: dict[str, Any], **settings: Any) -> Any:
     require_choice(f"{ACTOR}.strategy", settings["strategy"], _STOCK_CONFIGS)
-    whole = Job(job | {"actor_rollout_ref": job["actor_rollout_ref"] | {"actor": settings}})
+    whole = _job(job, **settings)
     whole.check()
     if settings["strategy"] == "megatron":
         warnings.warn("fp4rl's losses have never run in verl's Megatron engine", stacklevel=2)
     return _config(settings, whole)
 
 
-def reference_config(job: dict[str, Any], **settings: Any) -> Any:
-    return _config(settings, Job(job))
+def reference_config(actor: dict[str, Any], **settings: Any) -> Any:
+    return _config(settings, _job(**actor))

@@ -20,14 +20,16 @@ _SLICE_SECONDS = 0.1
 
 
 class Rollout(base.BaseRollout):
+    _step = 0
+
     async def resume(self, tags: list[str]) -> None:
         """The sampler takes its cache when requests come."""
 
     async def release(self) -> None:
         """The sampler frees its cache when the last request ends."""
 
-    async def update_weights(self, weights: Engine, global_steps: int = 0, **_: Any) -> None:
-        self._engine, self._step = weights, global_steps
+    async def update_weights(self, weights: Engine, global_steps: int | None = None, **_: Any) -> None:
+        self._engine, self._step = weights, self._step if global_steps is None else global_steps
         self._numbers: dict[int, int] = {}
 
     def advance(self, orders: Sequence[Order]) -> dict[int, TokenOutput | str]:
@@ -96,6 +98,11 @@ class Replica(RolloutReplica):
 
     async def sleep(self) -> None:
         await self._server_handle.finish.remote()
+
+    async def _nothing(self, **_: Any) -> None:
+        """The sampler is always awake, and the actor's profiler sees it."""
+
+    wake_up = start_profile = stop_profile = _nothing
 
 
 base._ROLLOUT_REGISTRY[NAME, "async"] = f"{__name__}.Rollout"

@@ -108,11 +108,12 @@ class WholeUpdates:
     def _new_rows(self, data: Any, tokens: Tokens) -> Iterator[dict[str, Any]]:
         """Each response once, however many epochs learn from it."""
         columns = [data[field].unbind() for field in ("prompts", "responses", "response_mask")]
-        steps = [int(step) for step in data["global_steps"]]
+        steps, sessions = ([int(value) for value in data[field]] for field in ("global_steps", "session_id"))
+        groups = list(data["uid"])
         step, keys = max(steps), set()
         earlier = self._written[1] if step == self._written[0] else frozenset()
         for row, (prompt, response, mask) in enumerate(zip(*columns, strict=True)):
-            key = (data["uid"][row], int(data["session_id"][row]), len(prompt))
+            key = (groups[row], sessions[row], len(prompt))
             if mask.any() and key not in earlier:
                 keys.add(key)
                 ids = {"prompt_ids": prompt.tolist(), "token_ids": response[mask.bool()].tolist()}

@@ -20,10 +20,15 @@ actor_rollout_ref:
   actor:
     # verl wants this or a micro-batch size. Our learner plans its own micro-batches.
     use_dynamic_bsz: true
+    job:
+      actor_rollout_ref:
+        ref:
+          fsdp_config:
+            param_offload: ${actor_rollout_ref.ref.fsdp_config.param_offload}
   ref:
     _target_: fp4rl.integrations.verl.roles.reference_config
     _recursive_: false
-    job: ${actor_rollout_ref.actor.job}
+    actor: ${actor_rollout_ref.actor}
   rollout:
     name: fp4rl
     tensor_model_parallel_size: 1
