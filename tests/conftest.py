@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-if not HAS_HOPPER:
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+HAS_GPU = CAPABILITY >= (8, 0)
+if not HAS_GPU:
     # Must be set before Triton is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -15,8 +16,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_HOPPER:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -46,18 +47,42 @@ def device(request):
 
 
 @pytest.fixture
-def hopper(device):
-    """The Hopper backend: on the GPU, or in Triton's interpreter on a CPU."""
+def make_kernels(device):
+    """Makes a backend of Triton kernels: on the GPU, or in Triton's interpreter on a CPU.
+
+    `ada` and `ampere` are the portable backend with FP8 and without. An H100 runs all three.
+    """
     pytest.importorskip("triton")
     if device.type == "cpu":
-        if HAS_HOPPER:
+        if HAS_GPU:
             pytest.skip("the kernels run on the GPU here, not in the interpreter")
         from tests.support.interpreter import repair_interpreter
 
         repair_interpreter()
     from fp4rl.backends.hopper import HopperBackend
+    from fp4rl.backends.portable import PortableBackend
 
-    return HopperBackend()
+    def make(name, exact=True):
+        capability = {"hopper": (9, 0), "ada": (8, 9), "ampere": (8, 0)}[name]
+        if device.type == "cuda" and (
+            capability != CAPABILITY if name == "hopper" else capability > CAPABILITY
+        ):
+            pytest.skip(f"this GPU cannot run the kernels for {name}")
+        return HopperBackend(exact) if name == "hopper" else PortableBackend(capability, exact)
+
+    return make
+
+
+@pytest.fixture
+def hopper(make_kernels):
+    return make_kernels("hopper")
+
+
+@pytest.fixture(
+    params=["hopper", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ada", "ampere"))]
+)
+def kernels(request, make_kernels):
+    return make_kernels(request.param)
 
 
 @pytest.fixture(scope="session")

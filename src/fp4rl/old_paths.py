@@ -3,8 +3,32 @@
 import importlib
 import sys
 
+_SHARED_KERNELS = (
+    *(
+        "attention",
+        "attention_backward",
+        "decoding",
+        "encoding",
+        "expert_gradients",
+        "experts",
+        "gemm",
+        "launcher",
+    ),
+    *(
+        "library_attention",
+        "logprobs",
+        "primitives",
+        "producers",
+        "quantizers",
+        "rotary",
+        "rows",
+        "tiling",
+        "transposes",
+    ),
+)
 _MOVED = {
     "fp4rl.formats": {"swizzle": "nvfp4"},
+    "fp4rl.backends.hopper": {name: f".kernels.{name}" for name in _SHARED_KERNELS},
     "fp4rl.objectives": {"calibration": "triage"},
     "fp4rl.evaluation": {"estimates": "accuracy"},
     "fp4rl.nn": {"adapters": "foreign_modules", "gradients": "product", "siblings": "store"},
@@ -21,5 +45,5 @@ _MOVED = {
 
 def keep_old_paths(package: str) -> None:
     for old, new in _MOVED[package].items():
-        module = sys.modules[f"{package}.{old}"] = importlib.import_module(f"{package}.{new}")
+        module = sys.modules[f"{package}.{old}"] = importlib.import_module(f".{new}", package)
         setattr(sys.modules[package], old, module)

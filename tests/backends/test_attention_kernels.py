@@ -24,24 +24,24 @@ def random_heads(layout, heads=HEADS.total):
 
 
 @pytest.mark.parametrize("with_gains", [False, True])
-def test_rotate(hopper, device, with_gains):
+def test_rotate(kernels, device, with_gains):
     layout = PackedLayout([(20, [3, 14])], device)
     qkv, gradient, rotation = (
         random_heads(layout).flatten(1),
         random_heads(layout),
         make_rotation(layout, with_gains),
     )
-    rotated = hopper.rotate(qkv, HEADS, rotation, None)
+    rotated = kernels.rotate(qkv, HEADS, rotation, None)
     assert (
         relative_error(rotated, REFERENCE.rotate(qkv.cpu(), HEADS, on_cpu(rotation), None))
         < BF16_ROUNDING / 10
     )
-    rounded = hopper.rotate(qkv, HEADS, rotation._replace(round_to_fp8=True), None)
+    rounded = kernels.rotate(qkv, HEADS, rotation._replace(round_to_fp8=True), None)
     assert_same(rounded[:, : HEADS.query], rotated[:, : HEADS.query])
     assert_same(rounded[:, HEADS.query :], quantize_fp8_heads(rotated[:, HEADS.query :].cpu()).dequantize())
     arguments = (gradient, qkv, HEADS, rotation)
     for ours, expected in zip(
-        hopper.rotate_backward(*arguments), REFERENCE.rotate_backward(*on_cpu(arguments)), strict=True
+        kernels.rotate_backward(*arguments), REFERENCE.rotate_backward(*on_cpu(arguments)), strict=True
     ):
         assert ours is expected is None or relative_error(ours, expected) < BF16_ROUNDING / 10
 
@@ -52,18 +52,18 @@ def test_rotate(hopper, device, with_gains):
     [FAMILIES, [(30, [1000, 1000])], [(0, [1024]), (24, [1000])], [(9, [70] * 19)]],
     ids=["ragged", "long", "alone", "many"],
 )
-def test_attention_and_its_gradient(hopper, device, exact, families):
+def test_attention_and_its_gradient(kernels, device, exact, families):
     if device.type == "cpu" and (not exact or max(families[0][1]) >= 1000):
         pytest.skip("the library's kernels and long sequences need a GPU")
-    backend = type(hopper)(exact)
+    kernels.exact = exact
     layout, cpu_layout = PackedLayout(families, device, padding=3), PackedLayout(families, CPU, padding=3)
     rotated, gradient = random_heads(layout), random_heads(layout, HEADS.query)
     gradient[-3:] = 0
-    out, saved = backend.attend(rotated, HEADS, layout)
+    out, saved = kernels.attend(rotated, HEADS, layout)
     assert (
         relative_error(out[:-3], REFERENCE.attend(rotated.cpu(), HEADS, cpu_layout)[0][:-3]) < BF16_ROUNDING
     )
-    ours = backend.attend_backward(gradient, rotated, saved, HEADS, layout)
+    ours = kernels.attend_backward(gradient, rotated, saved, HEADS, layout)
     expected = REFERENCE.attend_backward(gradient.cpu(), rotated.cpu(), (), HEADS, cpu_layout)
     for part, expected_part in zip(HEADS.split(ours), HEADS.split(expected), strict=True):
         # The kernel also rounds softmax weights and their gradients to BF16.
@@ -73,12 +73,12 @@ def test_attention_and_its_gradient(hopper, device, exact, families):
 @pytest.mark.parametrize("cache_format", ["bf16", "fp8"])
 @pytest.mark.parametrize("in_pieces", [False, True])
 def test_decoding_after_a_shared_prefix_equals_the_full_pass(
-    hopper, device, cache_format, in_pieces, monkeypatch
+    kernels, device, cache_format, in_pieces, monkeypatch
 ):
     if in_pieces:
         monkeypatch.setattr("fp4rl.backends.reference.attention._CPU_PIECE", 1)
     prefix, length = 21, 60
-    for backend, place in ((hopper, device), (REFERENCE, CPU)):
+    for backend, place in ((kernels, device), (REFERENCE, CPU)):
         layout = PackedLayout([(prefix, [length])], place)
         cache = PagedCache(2, HEADS, cache_format, place)
         cache.allocate(8)
@@ -103,5 +103,5 @@ def test_decoding_after_a_shared_prefix_equals_the_full_pass(
     "heads", [Heads(32, 8, 128, 0.088), Heads(32, 4, 128, 0.088), Heads(9, 3, 64, 0.125), HEADS], ids=str
 )
 @pytest.mark.parametrize("device", [torch.device("cuda", 0)])
-def test_decoding_equals_the_full_pass_at_length(hopper, device, heads, fp8_cache):
-    assert decoding_differences(hopper, heads, fp8_cache, device, tokens=3000) == 0
+def test_decoding_equals_the_full_pass_at_length(kernels, device, heads, fp8_cache):
+    assert decoding_differences(kernels, heads, fp8_cache, device, tokens=3000) == 0

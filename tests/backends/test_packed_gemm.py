@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fp4rl.backends import Dispatch, get_backend
+from fp4rl.backends import Dispatch
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.learner import Learner
 from fp4rl.recipes import get_recipe
@@ -13,11 +13,11 @@ RECIPES = ["nvfp4-hopper", "nvfp4-hopper-w4a8", "nvfp4", "nvfp4-w4a16"]
 CUDA = torch.device("cuda", 0)
 
 
-def assert_packed_equals_expanded(recipe, x, weight, bias, dispatch):
-    from fp4rl.backends.hopper.gemm import gemm
+def assert_packed_equals_expanded(backend, recipe, x, weight, bias, dispatch):
     from fp4rl.backends.hopper.packed_gemm import can_multiply, packed_gemm
+    from fp4rl.backends.kernels.gemm import gemm
 
-    backend, recipe = get_backend("hopper", CUDA), get_recipe(recipe)
+    recipe = get_recipe(recipe)
     x, weight = (
         backend.quantize(x.cuda(), recipe.activation),
         backend.quantize(weight.cuda(), recipe.weight, pack=True),
@@ -37,21 +37,23 @@ def assert_packed_equals_expanded(recipe, x, weight, bias, dispatch):
     ("rows", "columns", "depth"),
     [(1, 64, 256), (16, 640, 9728), (13, 9728, 768), (30, 8512, 512), (150, 8512, 512)],
 )
-def test_dense(recipe, rows, columns, depth):
+@pytest.mark.parametrize("device", [CUDA])
+def test_dense(hopper, recipe, rows, columns, depth):
     weight = heavy_tailed(columns, depth) if rows == 13 else torch.randn(columns, depth)
     bias = torch.randn(columns).cuda() if rows == 1 else None
-    assert_packed_equals_expanded(recipe, torch.randn(rows, depth).bfloat16(), weight, bias, None)
+    assert_packed_equals_expanded(hopper, recipe, torch.randn(rows, depth).bfloat16(), weight, bias, None)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("gathered", [False, True])
-def test_by_expert(recipe, gathered):
+@pytest.mark.parametrize("device", [CUDA])
+def test_by_expert(hopper, recipe, gathered):
     counts = torch.tensor([0, 1, 17, 0, 8, 3] * 7)
     sources = torch.randint(9, (int(counts.sum()),)).int().cuda() if gathered else None
     x = torch.randn(9 if gathered else int(counts.sum()), 2048).bfloat16()
     weight = torch.randn(len(counts), 128, 2048) * torch.rand(len(counts), 1, 1)
-    assert_packed_equals_expanded(recipe, x, weight, None, Dispatch(counts.int().cuda(), sources))
+    assert_packed_equals_expanded(hopper, recipe, x, weight, None, Dispatch(counts.int().cuda(), sources))
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-hopper-fast"])

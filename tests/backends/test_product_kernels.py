@@ -31,40 +31,42 @@ def first_rows(x, count):
 
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("rows", [0, 3, 300])
-def test_matmul(hopper, device, pair, rows):
-    x, weight = operands(hopper, device, pair, (rows, 176), (152, 176))
+def test_matmul(kernels, device, pair, rows):
+    x, weight = operands(kernels, device, pair, (rows, 176), (152, 176))
     arguments = (x, weight, torch.float32, torch.randn(152).to(device), None)
     tolerance = FP8_ACCUMULATION if pair == "fp8 cores" else 1e-6
-    assert relative_error(hopper.matmul(*arguments), REFERENCE.matmul(*on_cpu(arguments))) < tolerance
+    assert relative_error(kernels.matmul(*arguments), REFERENCE.matmul(*on_cpu(arguments))) < tolerance
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("pair", ["bf16", "bf16 cores", "fp8 cores"])
 @pytest.mark.parametrize("device", [torch.device("cuda", 0)])
-def test_a_rows_bits_do_not_depend_on_the_batch(hopper, device, pair):
-    x, weight = operands(hopper, device, pair, (2048, 9728), (2560, 9728))
-    whole = hopper.matmul(x, weight, torch.bfloat16, None, None)
+def test_a_rows_bits_do_not_depend_on_the_batch(kernels, device, pair):
+    x, weight = operands(kernels, device, pair, (2048, 9728), (2560, 9728))
+    whole = kernels.matmul(x, weight, torch.bfloat16, None, None)
     for rows in (1, 24, 128, 256, 300, 384):
-        assert_same(hopper.matmul(first_rows(x, rows), weight, torch.bfloat16, None, None), whole[:rows])
+        assert_same(kernels.matmul(first_rows(x, rows), weight, torch.bfloat16, None, None), whole[:rows])
 
 
 @pytest.mark.parametrize("pair", ["bf16", "fp8 cores"])
 @pytest.mark.parametrize("counts", [[0, 1, 17, 0, 2], [130, 0, 77]])
 @pytest.mark.parametrize("gathered", [False, True])
-def test_grouped_matmul(hopper, device, pair, counts, gathered):
-    x, weight = operands(hopper, device, pair, (9 if gathered else sum(counts), 176), (len(counts), 152, 176))
+def test_grouped_matmul(kernels, device, pair, counts, gathered):
+    x, weight = operands(
+        kernels, device, pair, (9 if gathered else sum(counts), 176), (len(counts), 152, 176)
+    )
     sources = torch.randint(9, (sum(counts),)).int().to(device) if gathered else None
     arguments = (x, weight, torch.bfloat16, None, Dispatch(torch.tensor(counts).int().to(device), sources))
-    assert relative_error(hopper.matmul(*arguments), REFERENCE.matmul(*on_cpu(arguments))) < BF16_ROUNDING
+    assert relative_error(kernels.matmul(*arguments), REFERENCE.matmul(*on_cpu(arguments))) < BF16_ROUNDING
 
 
 @pytest.mark.parametrize("counts", [None, [130, 0, 170], [1, 0, 5]])
-def test_input_gradient_reads_a_transposed_view(hopper, device, counts):
+def test_input_gradient_reads_a_transposed_view(kernels, device, counts):
     gradient = Quantized(torch.randn(sum(counts or [300]), 192).bfloat16().to(device))
     weight = Quantized(torch.randn(*([3] if counts else []), 192, 144).bfloat16().to(device).mT)
     arguments = (gradient, weight, torch.bfloat16, counts and torch.tensor(counts).int().to(device))
     assert (
-        relative_error(hopper.input_gradient(*arguments), REFERENCE.input_gradient(*on_cpu(arguments)))
+        relative_error(kernels.input_gradient(*arguments), REFERENCE.input_gradient(*on_cpu(arguments)))
         < BF16_ROUNDING
     )
 
@@ -72,20 +74,20 @@ def test_input_gradient_reads_a_transposed_view(hopper, device, counts):
 @pytest.mark.parametrize("operand", [BF16, Operand("fp8"), Operand("nvfp4", "row")], ids=Operand.describe)
 @pytest.mark.parametrize("counts", [None, [32, 0, 160]])
 @pytest.mark.parametrize("accumulate", [False, True])
-def test_weight_gradient(hopper, device, operand, counts, accumulate):
-    gradient, x = (hopper.quantize(torch.randn(192, n).bfloat16().to(device).T, operand) for n in (272, 144))
+def test_weight_gradient(kernels, device, operand, counts, accumulate):
+    gradient, x = (kernels.quantize(torch.randn(192, n).bfloat16().to(device).T, operand) for n in (272, 144))
     start = torch.randn(*([3] if counts else []), 272, 144) if accumulate else None
     arguments = (gradient, x, counts and torch.tensor(counts).int().to(device))
-    ours = hopper.weight_gradient(*arguments, start.clone().to(device) if accumulate else None)
+    ours = kernels.weight_gradient(*arguments, start.clone().to(device) if accumulate else None)
     tolerance = FP8_ACCUMULATION if operand.format == "fp8" else 1e-5
     assert relative_error(ours, REFERENCE.weight_gradient(*on_cpu(arguments), start)) < tolerance
 
 
 @pytest.mark.parametrize("renormalize", [True, False])
-def test_routing_breaks_ties_towards_the_lower_expert(hopper, device, renormalize):
+def test_routing_breaks_ties_towards_the_lower_expert(kernels, device, renormalize):
     logits = torch.randn(20, 12).round()
     for forced in (None, torch.rand(20, 12).argsort()[:, :3].int()):
-        choices, gates = hopper.route(
+        choices, gates = kernels.route(
             logits.to(device), 3, renormalize, None if forced is None else forced.to(device)
         )
         expected_choices, expected_gates = REFERENCE.route(logits, 3, renormalize, forced)
@@ -94,18 +96,18 @@ def test_routing_breaks_ties_towards_the_lower_expert(hopper, device, renormaliz
 
 
 @pytest.mark.parametrize("tokens", [1, 200, 1500])
-def test_dispatch(hopper, device, tokens):
+def test_dispatch(kernels, device, tokens):
     choices = torch.rand(tokens, 5).argsort()[:, :3].int().contiguous()
     for ours, expected in zip(
-        hopper.dispatch(choices.to(device), 6), REFERENCE.dispatch(choices, 6), strict=True
+        kernels.dispatch(choices.to(device), 6), REFERENCE.dispatch(choices, 6), strict=True
     ):
         assert_same(ours, expected)
 
 
-def test_combine(hopper, device):
+def test_combine(kernels, device):
     rows, gradient = torch.randn(12, 1100).bfloat16(), torch.randn(4, 1100).bfloat16()
     arguments = (rows.to(device), torch.randperm(12).view(4, 3).int().to(device), torch.rand(4, 3).to(device))
-    assert_same(hopper.combine(*arguments), REFERENCE.combine(*on_cpu(arguments)))
+    assert_same(kernels.combine(*arguments), REFERENCE.combine(*on_cpu(arguments)))
     expected = REFERENCE.combine_backward(gradient, *on_cpu(arguments))
-    for ours, theirs in zip(hopper.combine_backward(gradient.to(device), *arguments), expected, strict=True):
+    for ours, theirs in zip(kernels.combine_backward(gradient.to(device), *arguments), expected, strict=True):
         assert relative_error(ours, theirs) < 1e-5

@@ -22,7 +22,7 @@ HEADS = {
 def test_real_head_sizes_are_exact_and_agree_with_the_reference(hopper, device, name, monkeypatch):
     if device.type == "cpu":
         # The check at start-up decodes 600 tokens, which takes the interpreter minutes.
-        monkeypatch.setattr("fp4rl.backends.hopper.decoding_differences", lambda *_: 0)
+        monkeypatch.setattr("fp4rl.backends.kernels.backend.decoding_differences", lambda *_: 0)
     architecture, changes = HEADS[name]
     recipe = {"base": "bf16", "kv_cache": "fp8"}
     ours, reference = (

@@ -27,25 +27,25 @@ def assert_same_operand(actual, expected):
 
 
 @pytest.mark.parametrize("operand", OPERANDS, ids=Operand.describe)
-def test_quantized_bytes_equal_the_reference(hopper, device, operand):
+def test_quantized_bytes_equal_the_reference(kernels, device, operand):
     x = heavy_tailed(16 if device.type == "cpu" else 2048, 608)
     x[3] = 0
-    ours = hopper.quantize(x.to(device), operand, pack=True, seed=5)
+    ours = kernels.quantize(x.to(device), operand, pack=True, seed=5)
     expected = REFERENCE.quantize(x, operand, pack=True, seed=5)
     assert_same_operand(ours, expected)
-    assert (ours.codes is None) == (operand.format == "fp8")
+    assert (ours.codes is None) == (operand.format == "fp8" and kernels.expands_to_e4m3)
     for form in (ours, ours.compact()):
-        assert_same(hopper.dequantize(form), REFERENCE.dequantize(expected))
+        assert_same(kernels.dequantize(form), REFERENCE.dequantize(expected))
 
 
 @pytest.mark.parametrize(
     "case", ["ties_pow2", "ties_e4m3", "ties_scale", "wide_range", "zeros", "extreme_tiny", "extreme_huge"]
 )
-def test_quantized_bytes_equal_the_vectors(hopper, device, shared, case):
+def test_quantized_bytes_equal_the_vectors(kernels, device, shared, case):
     vectors = load_file(shared / "vectors" / f"{case}.safetensors")
     operands = {"te.tensor": Operand("nvfp4"), "te.token": NEAREST, "modelopt.mxfp8_rceil": Operand("mxfp8")}
     for key, operand in operands.items():
-        ours = hopper.quantize(vectors["x"].to(device), operand, pack=True)
+        ours = kernels.quantize(vectors["x"].to(device), operand, pack=True)
         assert_same(ours.codes.view(torch.uint8), vectors[f"{key}.codes"])
         assert_same(ours.block_scales.view(torch.uint8), vectors[f"{key}.scales"])
 
@@ -60,24 +60,24 @@ def test_quantized_bytes_equal_the_vectors(hopper, device, shared, case):
     ids=Operand.describe,
 )
 @pytest.mark.parametrize("experts", [(), (2,)], ids=["dense", "experts"])
-def test_calibrated_bytes_equal_the_reference(hopper, device, operand, experts):
+def test_calibrated_bytes_equal_the_reference(kernels, device, operand, experts):
     rows, width = (16, 208) if device.type == "cpu" else (2048, 2576)
     # Rows over twenty binades reach the smallest scales and the largest.
     x = torch.randn(*experts, rows, width) * torch.logspace(0, -20, rows, 2)[:, None]
     moments = torch.randn(*experts, width).mul(4).exp()
     x[..., 3, :], moments[..., 16:32] = 0, 0
-    ours = hopper.quantize(x.to(device), operand, pack=True, moments=moments.to(device))
+    ours = kernels.quantize(x.to(device), operand, pack=True, moments=moments.to(device))
     assert_same_operand(ours, REFERENCE.quantize(x, operand, pack=True, moments=moments))
     assert not torch.equal(ours.codes.cpu(), REFERENCE.quantize(x, operand, pack=True).codes)
 
 
 @pytest.mark.parametrize("outer", ["tensor", "row"])
-def test_expert_weights_are_rewritten_in_place_and_changes_counted(hopper, device, outer):
+def test_expert_weights_are_rewritten_in_place_and_changes_counted(kernels, device, outer):
     operand = Operand("nvfp4", outer, scales="fp8_exact")
     before = torch.randn(3, 5, 480) * torch.tensor([1.0, 10.0, 0.1])[:, None, None]
     after = before + 0.02 * torch.randn_like(before)
     results = []
-    for backend, place in ((hopper, device), (REFERENCE, "cpu")):
+    for backend, place in ((kernels, device), (REFERENCE, "cpu")):
         out = backend.quantize(before.to(place), operand, pack=True)
         changed = torch.zeros((), dtype=torch.int64, device=place)
         assert backend.quantize(after.to(place), operand, out=out, changed=changed).values is out.values
@@ -92,10 +92,10 @@ def test_expert_weights_are_rewritten_in_place_and_changes_counted(hopper, devic
     ids=Operand.describe,
 )
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
-def test_non_finite_input_stays_non_finite(hopper, device, operand, poison):
+def test_non_finite_input_stays_non_finite(kernels, device, operand, poison):
     x = torch.randn(16, 608).bfloat16()
     x[1, 590] = poison
-    for backend, place in ((hopper, device), (REFERENCE, "cpu")):
+    for backend, place in ((kernels, device), (REFERENCE, "cpu")):
         assert not backend.dequantize(backend.quantize(x.to(place), operand, pack=True))[1, 590].isfinite()
 
 
@@ -103,50 +103,50 @@ def test_non_finite_input_stays_non_finite(hopper, device, operand, poison):
     "operand", [BF16, NEAREST, FP8_EXACT, Operand("mxfp8"), Operand("nvfp4")], ids=Operand.describe
 )
 @pytest.mark.parametrize("centered", [False, True])
-def test_norm_is_fused_with_quantization(hopper, device, operand, centered):
+def test_norm_is_fused_with_quantization(kernels, device, operand, centered):
     x, residual = (torch.randn(5, 608).add(0.5).bfloat16().to(device) for _ in range(2))
     norm = Norm(
         torch.randn(608).to(device), torch.randn(608).to(device) if centered else None, 1e-5, centered
     )
-    quantized, stream, normed = hopper.norm(x, residual, norm, operand, True, True)
+    quantized, stream, normed = kernels.norm(x, residual, norm, operand, True, True)
     _, expected_stream, expected = REFERENCE.norm(*on_cpu((x, residual, norm)), operand, True, True)
     assert_same(stream, expected_stream)
     assert relative_error(normed, expected) < BF16_ROUNDING / 10
     assert_same_operand(quantized, REFERENCE.quantize(normed.cpu(), operand, pack=True))
-    assert_same_operand(hopper.norm(x, residual, norm, operand, False, False)[0], quantized)
+    assert_same_operand(kernels.norm(x, residual, norm, operand, False, False)[0], quantized)
 
 
 @pytest.mark.parametrize("centered", [False, True])
-def test_norm_backward(hopper, device, centered):
+def test_norm_backward(kernels, device, centered):
     tensors = tuple(torch.randn(7, 200).bfloat16().to(device) for _ in range(3))
     norm = Norm(torch.randn(200).to(device), None, 1e-5, centered)
     for ours, expected in zip(
-        hopper.norm_backward(*tensors, norm), REFERENCE.norm_backward(*on_cpu((*tensors, norm))), strict=True
+        kernels.norm_backward(*tensors, norm), REFERENCE.norm_backward(*on_cpu((*tensors, norm))), strict=True
     ):
         assert relative_error(ours, expected) < BF16_ROUNDING / 10
 
 
 @pytest.mark.parametrize("operand", [BF16, FP8_EXACT], ids=Operand.describe)
-def test_swiglu_is_fused_with_quantization(hopper, device, operand):
+def test_swiglu_is_fused_with_quantization(kernels, device, operand):
     gate_up, gradient = (torch.randn(5, width).mul(3).bfloat16() for width in (2 * 1184, 1184))
-    quantized, product = hopper.swiglu(gate_up.to(device), operand, True, True)
+    quantized, product = kernels.swiglu(gate_up.to(device), operand, True, True)
     assert relative_error(product, REFERENCE.swiglu(gate_up, operand, True, True)[1]) < BF16_ROUNDING / 10
     assert_same_operand(quantized, REFERENCE.quantize(product.cpu(), operand, pack=True))
-    ours = hopper.swiglu_backward(gradient.to(device), gate_up.to(device))
+    ours = kernels.swiglu_backward(gradient.to(device), gate_up.to(device))
     assert relative_error(ours, REFERENCE.swiglu_backward(gradient, gate_up)) < BF16_ROUNDING / 10
 
 
 @pytest.mark.parametrize(
     "operand", [Operand("fp8"), Operand("mxfp8"), Operand("nvfp4", hadamard=True)], ids=Operand.describe
 )
-def test_columns_are_gathered_scaled_and_quantized(hopper, device, operand):
+def test_columns_are_gathered_scaled_and_quantized(kernels, device, operand):
     x, factor = heavy_tailed(150, 144), torch.rand(150)
     rows = torch.cat([torch.randperm(150), torch.full([10], -1)]).int()
-    ours = hopper.quantize_columns(x.to(device), operand, rows.to(device), factor=factor.to(device))
+    ours = kernels.quantize_columns(x.to(device), operand, rows.to(device), factor=factor.to(device))
     assert_same_operand(ours, REFERENCE.quantize_columns(x, operand, rows, factor=factor))
 
 
 @pytest.mark.parametrize("shape", [(160, 144), (3, 48, 144)])
-def test_transpose(hopper, device, shape):
-    quantized = hopper.quantize(torch.randn(shape).to(device), Operand("fp8"))
-    assert_same(hopper.transpose(quantized), quantized.values.float().mT)
+def test_transpose(kernels, device, shape):
+    quantized = kernels.quantize(torch.randn(shape).to(device), Operand("fp8"))
+    assert_same(kernels.transpose(quantized), quantized.values.float().mT)

@@ -11,6 +11,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tests.support.assembly import run_assembly
+
 _NARROW = {
     tl.bfloat16: (torch.bfloat16, torch.int16, np.uint16),
     tl.float8e4nv: (torch.float8_e4m3fn, torch.int8, np.uint8),
@@ -29,14 +31,21 @@ def _cast(builder, source, target, rounding=None):
     if target not in _NARROW:
         return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(target)), target)
     real, integer, unsigned = _NARROW[target]
+    if target == tl.float8e4nv and builder.arch == "sm89":
+        # Triton's code for that card truncates to FP16 first.
+        data = (np.array(data, dtype=np.float32).view(np.uint32) & 0xFFFFE000).view(np.float32)
     wide = torch.from_numpy(np.array(data, dtype=np.float32))
     wide = wide.clamp(-448, 448) if target == tl.float8e4nv else wide
     return interpreter.TensorHandle(wide.to(real).view(integer).numpy().view(unsigned), target)
 
 
 def _dot(builder, a, b, start, *options):
-    sums = _widened(a).astype(np.float64) @ _widened(b).astype(np.float64) + start.data
-    return interpreter.TensorHandle(sums.astype(np.float32), start.dtype.scalar)
+    """A chain of steps over 32 bytes of depth, each rounded to FP32, so that a tile's depth changes no bit."""
+    left, right, sums = _widened(a).astype(np.float64), _widened(b).astype(np.float64), start.data
+    step = 32 // a.data.itemsize
+    for k in range(0, len(right), step):
+        sums = (left[:, k : k + step] @ right[k : k + step] + sums).astype(np.float32)
+    return interpreter.TensorHandle(sums, start.dtype.scalar)
 
 
 def _bf16_constant(builder, value):
@@ -48,13 +57,19 @@ def _descriptor_add(builder, kind, descriptor, value, indices):
     builder.create_descriptor_store(descriptor, interpreter.TensorHandle(total, value.dtype), indices)
 
 
-def _inline_asm(builder, asm, constraints, arguments, *options):
-    """Waits and prefetches do nothing here. The one assembly that computes widens pairs of E4M3 bytes."""
+def _inline_asm(builder, asm, constraints, arguments, types, *options):
+    """Waits do nothing here. Where a register packs several elements, each is computed alone in its lowest bits."""
     result = builder.get_int32(0)
-    if "bf16x2" in asm:
-        chosen = (arguments[0].data >> (8 if "shr" in asm else 0)).astype(np.uint8)
-        result = _cast(builder, interpreter.TensorHandle(chosen, tl.float8e4nv), tl.bfloat16)
+    if arguments:
+        dtype = types[0].scalar
+        words = run_assembly(asm, [argument.data.astype(np.uint32) for argument in arguments])
+        result = interpreter.TensorHandle(words.astype(interpreter._get_np_dtype(dtype)), dtype)
     return SimpleNamespace(get_result=lambda index: result)
+
+
+def _launch(self, *arguments, run=interpreter.GridExecutor.__call__, **options):
+    interpreter.interpreter_builder.arch = options.get("arch")
+    return run(self, *arguments, **options)
 
 
 def _untyped_tuple(self, values, type=None, make=tl.tuple.__init__):
@@ -89,6 +104,7 @@ def repair_interpreter():
     builder.create_inline_asm = _inline_asm
     builder.get_bf16 = _bf16_constant
     builder.create_descriptor_reduce = _descriptor_add
+    interpreter.GridExecutor.__call__ = _launch
     np.seterr(all="ignore")
     patch_tensor = interpreter._patch_lang_tensor
 

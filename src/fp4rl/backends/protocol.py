@@ -10,7 +10,7 @@ from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, RotaryInputs, Temperature, TokenScores
 from fp4rl.recipes import Operand, Recipe
 
-BackendName = Literal["auto", "reference", "hopper", "blackwell"]
+BackendName = Literal["auto", "reference", "portable", "hopper", "blackwell"]
 
 
 class Backend(Protocol):

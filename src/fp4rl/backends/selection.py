@@ -2,13 +2,24 @@
 
 import functools
 import importlib.util
+import warnings
 from typing import get_args
 
 import torch
 
 from fp4rl.backends.protocol import Backend, BackendName
 from fp4rl.backends.reference import ReferenceBackend
+from fp4rl.backends.self_check import TESTED_TORCH, TESTED_TRITON
+from fp4rl.backends.start_check import check_before_start
 from fp4rl.errors import UsageError, require, require_choice
+
+SUPPORTED_CARDS = "NVIDIA's A100, A10, L4, L40S, H100, H200, B200, and RTX 30, 40 and 50 series"
+# For each backend, the major numbers of its compute capabilities.
+_NEEDS = {
+    "portable": (range(8, 100), "an NVIDIA GPU of compute capability 8.0 or later"),
+    "hopper": (range(9, 10), "an H100 or H200"),
+    "blackwell": (range(10, 11), "a B200 or B300 for native FP4"),
+}
 
 
 def default_device(name: str = "auto") -> torch.device:
@@ -30,35 +41,65 @@ def obstacle(name: str, device: torch.device) -> str | None:
     """What this machine lacks for a backend, or None if it can run."""
     if name == "reference":
         return None
-    major, card = {"hopper": (9, "an H100 or H200"), "blackwell": (10, "a B200 or B300 for native FP4")}[name]
+    generations, card = _NEEDS[name]
     if device.type != "cuda":
         return f"it needs {card}, and the device is {device.type}"
-    if torch.cuda.get_device_capability(device)[0] != major:
+    # A ROCm build calls its cards "cuda" too, and numbers them in the same range.
+    if torch.version.hip or torch.cuda.get_device_capability(device)[0] not in generations:
         return f"it needs {card}, and the device is {torch.cuda.get_device_name(device)}"
     if importlib.util.find_spec("triton") is None:
         return "it needs Triton, which is not installed"
     return None
 
 
-@functools.cache
-def get_backend(name: BackendName, device: torch.device, exact: bool = True) -> Backend:
-    """`auto` is `hopper` where that can run and `reference` elsewhere. `blackwell` is never automatic."""
-    require_choice("backend", name, get_args(BackendName))
-    if name == "auto":
-        name = "reference" if obstacle("hopper", device) else "hopper"
-    if reason := obstacle(name, device):
-        raise UsageError(
-            f"backend is {name!r}, but {reason}. Use backend 'auto', which emulates FP4 anywhere."
+def _automatic(device: torch.device) -> str:
+    name = next(name for name in ("hopper", "portable", "reference") if not obstacle(name, device))
+    if name == "reference" and device.type == "cuda":
+        warnings.warn(
+            f"this GPU gets the reference backend, as the portable one cannot run: {obstacle('portable', device)}. "
+            "The reference emulates every kernel in PyTorch, in FP64 for exact mode, and is too slow for real runs. "
+            f"With Triton, there are kernels for {SUPPORTED_CARDS}",
+            stacklevel=1,
         )
+    return name
+
+
+@functools.cache
+def _start(name: str, device: torch.device, exact: bool) -> Backend:
     if name == "hopper":
+        import triton
+
         from fp4rl.backends.hopper import HopperBackend
 
-        return HopperBackend(exact)
+        hopper = HopperBackend(exact)
+        if not triton.__version__.startswith(f"{TESTED_TRITON}."):
+            untested = (
+                f"the hopper backend has run with {TESTED_TORCH}, but never with Triton {triton.__version__}"
+            )
+            check_before_start(hopper, device, untested)
+        return hopper
+    if name == "portable":
+        from fp4rl.backends.portable import UNTESTED, PortableBackend
+
+        portable = PortableBackend(torch.cuda.get_device_capability(device), exact)
+        check_before_start(portable, device, UNTESTED)
+        return portable
     if name == "blackwell":
         from fp4rl.backends.blackwell import start_blackwell
 
         return start_blackwell(device, exact)
     return ReferenceBackend(exact)
+
+
+@functools.cache
+def get_backend(name: BackendName, device: torch.device, exact: bool = True) -> Backend:
+    """`auto` is the first of `hopper`, `portable` and `reference` that can run. `blackwell` is never automatic."""
+    require_choice("backend", name, get_args(BackendName))
+    if name != "auto" and (reason := obstacle(name, device)):
+        raise UsageError(
+            f"backend is {name!r}, but {reason}. Use backend 'auto', which emulates FP4 anywhere."
+        )
+    return _start(_automatic(device) if name == "auto" else name, device, exact)
 
 
 def layer_backend(name: BackendName, device: torch.device) -> Backend:

@@ -9,11 +9,15 @@ from fp4rl.backends.records import Dispatch, Heads, Quantized, RotaryInputs
 from fp4rl.backends.reference.quantizers import quantize
 from fp4rl.recipes import Recipe
 
+TESTED_TRITON = "3.6"
+TESTED_TORCH = f"torch 2.11, which brings Triton {TESTED_TRITON}"
+"""Each torch pins its own Triton, so it is torch that a user must change."""
 
-def decoding_differences(
-    backend: Backend, heads: Heads, fp8_cache: bool, device: torch.device, tokens: int = 600
-) -> int:
-    """How many outputs differ when every position of a random sequence is decoded from the cache."""
+
+def decoded_and_whole(
+    backend: Backend, heads: Heads, fp8_cache: bool, device: torch.device, tokens: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Attention at every position of a random sequence: decoded from the cache, and in one pass."""
     generator = torch.Generator().manual_seed(0)
     qkv = torch.randn(tokens, heads.total * heads.dim, generator=generator).to(device, torch.bfloat16)
     angles = torch.randn(tokens, heads.dim // 2, generator=generator).to(device)
@@ -25,8 +29,14 @@ def decoding_differences(
     rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
     page_table = torch.arange(pages, dtype=torch.int32, device=device).repeat(tokens, 1)
     batch = DecodeBatch(page_table, torch.zeros_like(layout.positions), layout.positions)
-    decoded = backend.attend_cached(rotated, cache, 0, batch)
-    return int((decoded != backend.attend(rotated, heads, layout)[0]).sum())
+    return backend.attend_cached(rotated, cache, 0, batch), backend.attend(rotated, heads, layout)[0]
+
+
+def decoding_differences(
+    backend: Backend, heads: Heads, fp8_cache: bool, device: torch.device, tokens: int = 600
+) -> int:
+    """How many of those outputs differ."""
+    return int(torch.ne(*decoded_and_whole(backend, heads, fp8_cache, device, tokens)).sum())
 
 
 def product_error(backend: Backend, recipe: Recipe, device: torch.device, experts: int = 0) -> float:

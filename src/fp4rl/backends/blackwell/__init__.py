@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends.blackwell.products import is_native, native_product
-from fp4rl.backends.hopper import HopperBackend, producers, quantizers, transposes
+from fp4rl.backends.hopper import HopperBackend
+from fp4rl.backends.kernels import producers, quantizers, transposes
 from fp4rl.backends.records import Dispatch, Norm, Quantized
 from fp4rl.backends.reference.quantizers import columns
 from fp4rl.backends.self_check import product_error

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.primitives import cdiv, power_of_two, zeros
+from fp4rl.backends.kernels.primitives import cdiv, power_of_two, zeros
 from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.formats import swizzle_scales
 

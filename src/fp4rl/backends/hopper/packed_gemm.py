@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends.hopper import nvrtc
-from fp4rl.backends.hopper.primitives import cdiv, power_of_two
-from fp4rl.backends.hopper.tiling import multiprocessors
+from fp4rl.backends.kernels.primitives import cdiv, power_of_two
+from fp4rl.backends.kernels.tiling import multiprocessors
 from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.formats.elements import E2M1_MAGNITUDES, E4M3, to_e4m3
 

@@ -1,7 +1,8 @@
 """The matrix product left·rightᵀ, dense or by expert.
 
 Every output is one chain of tensor-core steps over ascending K, so no tile size changes a bit. FP8 must use
-wgmma throughout (mma.sync sums differently), so a short `left` becomes the narrow operand of a swapped product.
+one instruction throughout (mma.sync and wgmma sum differently), so a short `left` becomes the narrow operand of a
+swapped product.
 """
 
 from typing import NamedTuple
@@ -12,9 +13,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import STABLE, await_inputs, cdiv, power_of_two, zeros
-from fp4rl.backends.hopper.tiling import Tiling, choose_tiling, multiprocessors
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import STABLE, await_inputs, cdiv, power_of_two, zeros
+from fp4rl.backends.kernels.target import HOPPER, Target
+from fp4rl.backends.kernels.tiling import Tiling, choose_tiling, multiprocessors, portable_tiling
+from fp4rl.backends.kernels.unpacking import PackedWeight, unpack
 from fp4rl.backends.records import Dispatch, Quantized
 
 
@@ -34,6 +37,8 @@ class _Problem(NamedTuple):
     right_is_transposed: bool
     """Stored [K, columns], which only 16-bit operands allow."""
     accumulate: bool
+    packed_depth: int
+    """K if the right operand is read packed, and otherwise 0."""
 
 
 @triton.jit
@@ -117,9 +122,10 @@ def _gemm_kernel(
     dtype: tl.constexpr,
     problem: tl.constexpr,
     tiling: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
     column_tiles: tl.constexpr = (problem.columns + tiling.columns - 1) // tiling.columns
-    await_inputs()
+    await_inputs(target)
     if counts is None:
         row_tiles = tl.cdiv(total_rows, tiling.rows)
     else:
@@ -155,7 +161,12 @@ def _gemm_kernel(
                 a = tl.load(
                     left + sources.to(tl.int64)[:, None] * depth + ks[None, :], (ks < depth)[None, :], 0.0
                 )
-            b = _load_right(right, expert, column, k, depth, problem, tiling)
+            if problem.packed_depth:
+                ns = tl.minimum(column + tl.arange(0, tiling.columns), problem.columns - 1)
+                weight_rows = tl.cast(expert, tl.int64) * problem.columns + ns
+                b = unpack(right, weight_rows, step, problem.packed_depth, tiling.depth, a.dtype)
+            else:
+                b = _load_right(right, expert, column, k, depth, problem, tiling)
             sums = tl.dot(b, a.T, sums) if tiling.swapped else tl.dot(a, b.T, sums)
         columns = column + tl.arange(0, tiling.columns)
         result = _finish(
@@ -214,7 +225,10 @@ def gemm(
     dispatch: Dispatch | None = None,
     into: Tensor | None = None,
     tiling: Tiling | None = None,
+    target: Target = HOPPER,
 ) -> Tensor:
+    """If `right` is held packed only, it is decoded on the way. It must then be NVFP4, and the target portable."""
+    is_packed = not right.is_expanded
     a, b = common_values(left, right)
     transposed = not b.is_contiguous() and b.itemsize == 2 and b.mT.is_contiguous()
     a, stored = a.contiguous(), b.mT if transposed else b.contiguous()
@@ -224,7 +238,10 @@ def gemm(
     if not out.numel():
         return out
     experts = 0 if counts is None else len(counts)
-    tiling = tiling or choose_tiling(rows, columns, a.itemsize, experts, dtype.itemsize, a.device)
+    if tiling is None and target.is_hopper:
+        tiling = choose_tiling(rows, columns, a.itemsize, experts, dtype.itemsize, a.device)
+    elif tiling is None:
+        tiling = portable_tiling(rows, columns, a.itemsize, experts, is_packed, a.device)
     tiling = tiling._replace(
         left_by_tma=tiling.left_by_tma and gather is None and _suits_tma(a),
         # A tile that ran past one expert's transposed matrix would read the next expert's.
@@ -239,18 +256,29 @@ def gemm(
         right_scale_by_row=right.scale is not None and right.scale.shape[-1] > 1,
         right_is_transposed=transposed,
         accumulate=into is not None,
+        packed_depth=depth * is_packed,
     )
     most_tiles = min(cdiv(rows, tiling.rows) + experts, rows) * cdiv(columns, tiling.columns)
     right_block = (tiling.depth, tiling.columns) if transposed else (tiling.columns, tiling.depth)
     operands = (
         _described(a, tiling.left_by_tma, tiling.rows, tiling.depth),
-        _described(stored, tiling.right_by_tma, *right_block),
+        PackedWeight.of(right) if is_packed else _described(stored, tiling.right_by_tma, *right_block),
         _described(out, tiling.out_by_tma, tiling.rows, tiling.out_columns),
         _Epilogue(left.scale, right.scale, bias),
     )
-    launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": tiling.overlapped}
+    launch = target.options(tiling.overlapped) | {"num_warps": tiling.warps, "num_stages": tiling.stages}
     _gemm_kernel[(min(most_tiles, multiprocessors(a.device)) if tiling.persistent else most_tiles,)](
-        *operands, counts, gather, rows, depth, _TRITON_TYPES[dtype], problem, tiling, **launch, **STABLE
+        *operands,
+        counts,
+        gather,
+        rows,
+        depth,
+        _TRITON_TYPES[dtype],
+        problem,
+        tiling,
+        target,
+        **launch,
+        **STABLE,
     )
     return out
 

@@ -10,31 +10,46 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.cache import DecodeBatch, PagedCache
-from fp4rl.backends.hopper.attention import KEY_TILE
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import LOG2_E, STABLE, cdiv, zeros
-from fp4rl.backends.hopper.rotary import PAGE_TOKENS, cache_pointer
-from fp4rl.backends.hopper.tiling import multiprocessors
+from fp4rl.backends.kernels.attention import KEY_TILE
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import LOG2_E, STABLE, cdiv, zeros
+from fp4rl.backends.kernels.rotary import PAGE_TOKENS, cache_pointer
+from fp4rl.backends.kernels.target import HOPPER, Target
+from fp4rl.backends.kernels.tiling import multiprocessors
 
 HEADS_PER_PROGRAM = 8
 _WARPS = 2
 
-# With an E4M3 byte's sign at bit 15 and its other bits at 10..4, it is a BF16 number 2^120 times too small.
-_WIDEN = "lop3.b32 bits, bits, 0x07f007f0, sign, 0xea; mov.b32 factor, 0x7b807b80; mul.rn.bf16x2 $0, bits, factor; }"
-_REGISTERS = "{ .reg .b32 sign, bits, factor; "
-_LOW_BYTES = tl.constexpr(
-    _REGISTERS + "shl.b32 sign, $1, 8; and.b32 sign, sign, 0x80008000; shl.b32 bits, $1, 4; " + _WIDEN
-)
-_HIGH_BYTES = tl.constexpr(_REGISTERS + "and.b32 sign, $1, 0x80008000; shr.b32 bits, $1, 4; " + _WIDEN)
+
+@triton.constexpr_function
+def _widening(is_high: bool, is_hopper: bool) -> str:
+    """With an E4M3 byte's sign at bit 15 and its other bits at 10..4, it is a BF16 number 2^120 times too small."""
+    low = "shl.b32 sign, $1, 8; and.b32 sign, sign, 0x80008000; shl.b32 bits, $1, 4; "
+    high = "and.b32 sign, $1, 0x80008000; shr.b32 bits, $1, 4; "
+    # Older cards multiply BF16 only on the way to an addition, and adding -0 changes nothing.
+    fused = "mov.b32 sign, 0x80008000; fma.rn.bf16x2 $0, bits, factor, sign; }"
+    return (
+        "{ .reg .b32 sign, bits, factor; "
+        + (high if is_high else low)
+        + "lop3.b32 bits, bits, 0x07f007f0, sign, 0xea; mov.b32 factor, 0x7b807b80; "
+        + ("mul.rn.bf16x2 $0, bits, factor; }" if is_hopper else fused)
+    )
 
 
 @triton.jit
-def _halves(at: tl.tensor, half: tl.constexpr, is_fp8: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _widened(pairs: tl.tensor, is_high: tl.constexpr, target: tl.constexpr) -> tl.tensor:
+    assembly: tl.constexpr = _widening(is_high, target.is_hopper)
+    return tl.inline_asm_elementwise(assembly, "=r,r", [pairs], tl.bfloat16, is_pure=True, pack=2)
+
+
+@triton.jit
+def _halves(
+    at: tl.tensor, half: tl.constexpr, is_fp8: tl.constexpr, target: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The first and second half of the channels, in BF16. `at` points to the first half's."""
     if is_fp8:
         pairs = tl.load(at)
-        low = tl.inline_asm_elementwise(_LOW_BYTES, "=r,r", [pairs], tl.bfloat16, is_pure=True, pack=2)
-        high = tl.inline_asm_elementwise(_HIGH_BYTES, "=r,r", [pairs], tl.bfloat16, is_pure=True, pack=2)
+        low, high = _widened(pairs, False, target), _widened(pairs, True, target)
     else:
         low, high = tl.load(at), tl.load(at + half)
     return low, high
@@ -58,6 +73,7 @@ def _decoding_kernel(
     heads: tl.constexpr,
     block: tl.constexpr,
     total_rows: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
     """One program for each sequence and KV head."""
     group: tl.constexpr = heads.query // heads.kv
@@ -86,7 +102,7 @@ def _decoding_kernel(
         page = tl.load(pages + place // PAGE_TOKENS)
         entry = (page * (2 * heads.kv) + kv_head) * PAGE_TOKENS + (place % PAGE_TOKENS).to(tl.int32)
         rows = entries + entry.to(tl.int64) * row_size
-        low, high = _halves(rows[:, None] + tl.arange(0, half)[None, :], half, is_fp8)
+        low, high = _halves(rows[:, None] + tl.arange(0, half)[None, :], half, is_fp8, target)
         scores = tl.dot(high, q_high, tl.dot(low, q_low))
         if is_fp8:
             scores *= tl.load(scales + entry)[:, None]
@@ -97,7 +113,9 @@ def _decoding_kernel(
         totals = tl.dot(ones, weights.to(tl.bfloat16), totals * decay)
         if is_fp8:
             weights *= tl.load(scales + entry + to_values)[:, None]
-        low, high = _halves(rows[None, :] + to_values * row_size + tl.arange(0, half)[:, None], half, is_fp8)
+        low, high = _halves(
+            rows[None, :] + to_values * row_size + tl.arange(0, half)[:, None], half, is_fp8, target
+        )
         out_low = tl.dot(low, weights.to(tl.bfloat16), out_low * decay)
         out_high = tl.dot(high, weights.to(tl.bfloat16), out_high * decay)
     inverse = (1.0 / tl.max(totals, 0))[None, :]
@@ -106,7 +124,9 @@ def _decoding_kernel(
     tl.store(results + half, out_high * inverse, member < group)
 
 
-def attend_cached(rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
+def attend_cached(
+    rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch, target: Target = HOPPER
+) -> Tensor:
     heads = cache.heads
     out = rotated.new_empty(len(rotated), heads.query, heads.dim, dtype=torch.bfloat16)
     programs = len(rotated) * heads.kv
@@ -120,8 +140,10 @@ def attend_cached(rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeB
         heads,
         HEADS_PER_PROGRAM,
         16 * _WARPS,
+        target,
         num_warps=_WARPS,
         num_stages=stages,
         **STABLE,
+        **target.options(),
     )
     return out

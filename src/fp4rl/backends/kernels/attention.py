@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import LOG2_E, STABLE, cdiv, zeros
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import LOG2_E, STABLE, cdiv, zeros
+from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.layout import PackedLayout, runs, to_device
 from fp4rl.backends.records import Heads
 
@@ -26,6 +27,7 @@ class Launch(NamedTuple):
 
 
 FULL_PASS = Launch(rows=128, warps=8, stages=3)
+_PORTABLE_FULL_PASS = Launch(rows=128, warps=8, stages=2)
 
 
 def host_tiles(layout: PackedLayout, rows: int) -> Tensor:
@@ -123,12 +125,15 @@ def _full_pass_kernel(
     tl.store(log_totals + head.to(tl.int64) * tokens + rows, top + tl.log2(total), within < length)
 
 
-def attend(rotated: Tensor, heads: Heads, layout: PackedLayout) -> tuple[Tensor, Tensor]:
+def attend(
+    rotated: Tensor, heads: Heads, layout: PackedLayout, target: Target = HOPPER
+) -> tuple[Tensor, Tensor]:
     """The output, and log2 of each softmax's denominator [heads, tokens]."""
     out = rotated.new_empty(len(rotated), heads.query, heads.dim)
     log_totals = rotated.new_empty(heads.query, len(rotated), dtype=torch.float32)
-    rows, warps, stages = FULL_PASS
+    rows, warps, stages = FULL_PASS if target.is_hopper else _PORTABLE_FULL_PASS
     tiles = layout.derived(segment_tiles, rows)
-    tensors, launch = (rotated, tiles, out, log_totals), {"num_warps": warps, "num_stages": stages}
+    tensors = (rotated, tiles, out, log_totals)
+    launch = target.options() | {"num_warps": warps, "num_stages": stages}
     _full_pass_kernel[(len(tiles) * heads.query,)](*tensors, len(rotated), heads, rows, **launch, **STABLE)
     return out, log_totals

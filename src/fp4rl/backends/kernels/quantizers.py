@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.encoding import Pointers, allocate, encoding, has_kernel, store_blocks
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import STABLE, cdiv, e8m0_value, magnitude_bits, power_of_two
-from fp4rl.backends.hopper.rows import MAX_ROW_WIDTH, quantize_rows
+from fp4rl.backends.kernels.encoding import Pointers, allocate, encoding, has_kernel, store_blocks
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import STABLE, cdiv, e8m0_value, magnitude_bits, power_of_two, widen
+from fp4rl.backends.kernels.rows import MAX_ROW_WIDTH, quantize_rows
+from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import Quantized
 from fp4rl.backends.reference import quantizers as reference
-from fp4rl.formats.elements import E4M3
 from fp4rl.recipes import Operand
 
 _AMAX_SPAN = 16384
@@ -82,7 +82,7 @@ def _dequantize_kernel(
     valid = runs * 16 < length
     offsets = runs[:, None] * 16 + tl.arange(0, 16)[None, :]
     if source.expanded is not None:
-        values = tl.load(source.expanded + offsets, valid[:, None]).to(tl.float32)
+        values = widen(tl.load(source.expanded + offsets, valid[:, None]))
     elif source.codes.dtype.element_ty == tl.uint8:
         pairs = tl.load(source.codes + runs[:, None] * 8 + tl.arange(0, 8)[None, :], valid[:, None]).to(
             tl.int32
@@ -90,24 +90,30 @@ def _dequantize_kernel(
         codes = tl.reshape(tl.join(pairs & 15, pairs >> 4), [span // 16, 16])
         # In these bits an E2M1 code is an FP16 number 2^14 times too small.
         tiny = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.uint16).to(tl.float16, bitcast=True)
-        scales = tl.load(source.block_scales + runs, valid).to(tl.float32) * 16384.0
+        scales = widen(tl.load(source.block_scales + runs, valid)) * 16384.0
         values = tiny.to(tl.float32) * scales[:, None]
+    elif source.block_scales is None:
+        values = widen(tl.load(source.codes + offsets, valid[:, None]))
     else:
         scales = e8m0_value(tl.load(source.block_scales + runs // 2, valid).to(tl.int32))
-        values = tl.load(source.codes + offsets, valid[:, None]).to(tl.float32) * scales[:, None]
+        values = widen(tl.load(source.codes + offsets, valid[:, None])) * scales[:, None]
     if source.scale is not None:
         values *= tl.load(source.scale + runs.to(tl.int32) // per_scale, valid)[:, None]
     tl.store(out + offsets, values.to(out.dtype.element_ty), valid[:, None])
 
 
 def _quantize_in_pytorch(
-    x: Tensor, operand: Operand, pack: bool, seed: int | None, amax: Tensor | None, moments: Tensor | None
+    x: Tensor,
+    operand: Operand,
+    pack: bool,
+    seed: int | None,
+    amax: Tensor | None,
+    moments: Tensor | None,
+    target: Target,
 ) -> Quantized:
     pack = pack and operand.format != "fp8"
     result = reference.quantize(x, operand, pack=pack, seed=seed, amax=amax, moments=moments)
-    return result._replace(
-        values=result.expanded.to(E4M3 if operand.fits_e4m3 else torch.bfloat16).contiguous()
-    )
+    return result._replace(values=result.expanded.to(target.values_dtype(operand)).contiguous())
 
 
 def quantize(
@@ -120,25 +126,30 @@ def quantize(
     out: Quantized | None = None,
     changed: Tensor | None = None,
     moments: Tensor | None = None,
+    target: Target = HOPPER,
 ) -> Quantized:
     if operand.format == "bf16":
         return (
             Quantized(x.bfloat16()) if out is None else reference.overwrite(out, Quantized(x), operand, None)
         )
     if not has_kernel(operand) or x.numel() == 0:
-        result = _quantize_in_pytorch(x, operand, pack or reference.is_packed(out), seed, amax, moments)
+        result = _quantize_in_pytorch(
+            x, operand, pack or reference.is_packed(out), seed, amax, moments, target
+        )
         return result if out is None else reference.overwrite(out, result, operand, changed)
     x = x.contiguous()
-    out = allocate(x.shape, operand, pack, x.device) if out is None else out
+    out = allocate(x.shape, operand, pack, x.device, target) if out is None else out
     by_row = operand.has_outer_scale and operand.outer == "row"
     is_weight = changed is not None or moments is not None
     if by_row and (x.shape[-1] > MAX_ROW_WIDTH or is_weight or amax is not None):
         # Each row as a matrix of its own: the per-tensor kernels then serve any width.
-        _quantize_matrices(x.view(-1, x.shape[-1]), out, operand, amax, changed, moments)
+        _quantize_matrices(x.view(-1, x.shape[-1]), out, operand, amax, changed, moments, target)
     elif by_row:
-        quantize_rows(x, out, operand)
+        quantize_rows(x, out, operand, target)
     else:
-        _quantize_matrices(x.view(-1, x.shape[-2] * x.shape[-1]), out, operand, amax, changed, moments)
+        _quantize_matrices(
+            x.view(-1, x.shape[-2] * x.shape[-1]), out, operand, amax, changed, moments, target
+        )
     return out
 
 
@@ -149,6 +160,7 @@ def _quantize_matrices(
     amax: Tensor | None,
     changed: Tensor | None,
     moments: Tensor | None,
+    target: Target,
 ) -> None:
     matrices, length = flat.shape
     if out.amax is not None and amax is not None:
@@ -165,12 +177,11 @@ def _quantize_matrices(
     if moments is not None and operand.format == "nvfp4":
         table = moments.contiguous().view(-1, moments.shape[-1])
         weights = _Moments(table, table.shape[1], matrices // len(table))
-    _quantize_kernel[grid](
-        flat, Pointers.of(out), changed, weights, length, span, encoding(operand), num_warps=warps, **STABLE
-    )
+    arguments = (flat, Pointers.of(out, target), changed, weights, length, span, encoding(operand, target))
+    _quantize_kernel[grid](*arguments, num_warps=warps, **STABLE, **target.options())
 
 
-def _decode(quantized: Quantized, dtype: torch.dtype) -> Tensor:
+def _decode(quantized: Quantized, dtype: torch.dtype, target: Target) -> Tensor:
     stored = quantized.values if quantized.is_expanded else quantized.codes
     assert stored is not None
     out = stored.new_empty(
@@ -178,19 +189,21 @@ def _decode(quantized: Quantized, dtype: torch.dtype) -> Tensor:
     )
     if size := out.numel():
         runs_per_scale = size // 16 // (1 if quantized.scale is None else quantized.scale.numel())
-        _dequantize_kernel[(cdiv(size, _SPAN),)](Pointers.of(quantized), out, size, runs_per_scale, _SPAN)
+        source = Pointers.of(quantized, target)
+        _dequantize_kernel[(cdiv(size, _SPAN),)](source, out, size, runs_per_scale, _SPAN, **target.options())
     return out
 
 
-def dequantize(quantized: Quantized) -> Tensor:
+def dequantize(quantized: Quantized, target: Target = HOPPER) -> Tensor:
     is_plain = (
         quantized.is_expanded and quantized.scale is None and quantized.expanded.dtype == torch.bfloat16
     )
-    return quantized.expanded if is_plain else _decode(quantized, torch.bfloat16)
+    return quantized.expanded if is_plain else _decode(quantized, torch.bfloat16, target)
 
 
-def expanded(quantized: Quantized) -> Quantized:
-    """With its values, which are made afresh for a weight that is held packed only."""
+def expanded(quantized: Quantized, target: Target = HOPPER) -> Quantized:
+    """With its values, which are made afresh for an operand that is held packed only."""
     if quantized.is_expanded:
         return quantized
-    return quantized._replace(values=_decode(quantized._replace(scale=None), quantized.expanded.dtype))
+    dtype = torch.bfloat16 if quantized.values is None else quantized.values.dtype
+    return quantized._replace(values=_decode(quantized._replace(scale=None), dtype, target))

@@ -1,16 +1,25 @@
 """Routing, sorting and combining for experts. Nothing here makes the host wait."""
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import OVERLAPPED, await_inputs, cdiv, pair_total, power_of_two
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import STABLE, await_inputs, cdiv, pair_total, power_of_two
+from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import Dispatch
 
 _SORT_SPAN = 4096
 _COMBINE_SPAN = 1024
+
+
+@functools.cache
+def _overlapped(target: Target) -> dict[str, Any]:
+    return STABLE | target.options(overlapped=True) | {"target": target}
 
 
 @Launcher
@@ -25,8 +34,9 @@ def _route_kernel(
     top_k: tl.constexpr,
     padded_top_k: tl.constexpr,
     renormalize: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(target)
     token = tl.program_id(0).to(tl.int64)
     indices, ranks = tl.arange(0, padded_experts), tl.arange(0, padded_top_k)
     scores = tl.load(logits + token * experts + indices, indices < experts, float("-inf"))
@@ -48,22 +58,29 @@ def _route_kernel(
     tl.store(choices + token * top_k + ranks, chosen, ranks < top_k)
 
 
-def route(logits: Tensor, top_k: int, renormalize: bool, forced: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, top_k: int, renormalize: bool, forced: Tensor | None, target: Target = HOPPER
+) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     choices, gates = logits.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k)
     tensors = (logits.contiguous(), None if forced is None else forced.contiguous(), choices, gates)
     sizes = (experts, power_of_two(experts), top_k, power_of_two(top_k))
-    _route_kernel[(tokens,)](*tensors, *sizes, renormalize, num_warps=1, **OVERLAPPED)
+    _route_kernel[(tokens,)](*tensors, *sizes, renormalize, num_warps=1, **_overlapped(target))
     return choices, gates
 
 
 @Launcher
 @triton.jit
 def _dispatch_kernel(
-    choices: tl.tensor, out: Dispatch, total: tl.tensor, top_k: tl.constexpr, span: tl.constexpr
+    choices: tl.tensor,
+    out: Dispatch,
+    total: tl.tensor,
+    top_k: tl.constexpr,
+    span: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
     """One program an expert: count the choices that sort before it, then place its own in order."""
-    await_inputs()
+    await_inputs(target)
     expert = tl.program_id(0)
     before = tl.zeros([span], tl.int32)
     for first in range(0, total, span):
@@ -81,11 +98,13 @@ def _dispatch_kernel(
     tl.store(out.counts + expert, cursor - start)
 
 
-def dispatch(choices: Tensor, experts: int) -> Dispatch:
+def dispatch(choices: Tensor, experts: int, target: Target = HOPPER) -> Dispatch:
     total = choices.numel()
     out = Dispatch(choices.new_empty(experts), choices.new_empty(total), torch.empty_like(choices))
     span, warps = (512, 4) if total <= 2048 else (_SORT_SPAN, 16)
-    _dispatch_kernel[(experts,)](choices, out, total, choices.shape[1], span, num_warps=warps, **OVERLAPPED)
+    _dispatch_kernel[(experts,)](
+        choices, out, total, choices.shape[1], span, num_warps=warps, **_overlapped(target)
+    )
     return out
 
 
@@ -99,8 +118,9 @@ def _combine_kernel(
     width: tl.constexpr,
     top_k: tl.constexpr,
     span: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(target)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * span + tl.arange(0, span)
     total = tl.zeros([span], tl.float32)
     for choice in tl.static_range(top_k):
@@ -110,11 +130,13 @@ def _combine_kernel(
     tl.store(out + token * width + columns, total, columns < width)
 
 
-def combine(rows: Tensor, places: Tensor, gates: Tensor | None) -> Tensor:
+def combine(rows: Tensor, places: Tensor, gates: Tensor | None, target: Target = HOPPER) -> Tensor:
     (tokens, top_k), width = places.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     grid = (tokens, cdiv(width, _COMBINE_SPAN))
-    _combine_kernel[grid](rows.contiguous(), places, gates, out, width, top_k, _COMBINE_SPAN, **OVERLAPPED)
+    _combine_kernel[grid](
+        rows.contiguous(), places, gates, out, width, top_k, _COMBINE_SPAN, **_overlapped(target)
+    )
     return out
 
 

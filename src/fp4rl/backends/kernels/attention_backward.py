@@ -7,14 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.attention import Launch, host_tiles, key_offsets, read_tile, segment_tiles
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import LOG2_E, zeros
+from fp4rl.backends.kernels.attention import Launch, host_tiles, key_offsets, read_tile, segment_tiles
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import LOG2_E, zeros
+from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.layout import PackedLayout, runs, to_device
 from fp4rl.backends.records import Heads
 
 QUERY_PASS = Launch(rows=128, warps=8, stages=3)
 KEY_PASS = Launch(rows=64, warps=4, stages=3)
+_PORTABLE_QUERY_PASS = Launch(rows=128, warps=8, stages=2)
+_PORTABLE_KEY_PASS = Launch(rows=128, warps=8, stages=2)
 KEYS_PER_STEP = 64
 QUERIES_PER_STEP = 32
 _READERS_PER_PART = 640
@@ -171,22 +174,34 @@ def _key_gradient_kernel(
 
 
 def attend_backward(
-    gradient: Tensor, rotated: Tensor, saved: tuple[Tensor, ...], heads: Heads, layout: PackedLayout
+    gradient: Tensor,
+    rotated: Tensor,
+    saved: tuple[Tensor, ...],
+    heads: Heads,
+    layout: PackedLayout,
+    target: Target = HOPPER,
 ) -> Tensor:
     attended, log_totals = saved
     gradient, tokens = gradient.contiguous(), len(rotated)
     out, baselines = torch.empty_like(rotated), torch.empty_like(log_totals)
-    rows, warps, stages = QUERY_PASS
+    rows, warps, stages = QUERY_PASS if target.is_hopper else _PORTABLE_QUERY_PASS
     tiles = layout.derived(segment_tiles, rows)
     tensors = (rotated, attended, gradient, log_totals, baselines, tiles, out)
     _query_gradient_kernel[(len(tiles) * heads.query,)](
-        *tensors, tokens, heads, rows, KEYS_PER_STEP, num_warps=warps, num_stages=stages
+        *tensors, tokens, heads, rows, KEYS_PER_STEP, num_warps=warps, num_stages=stages, **target.options()
     )
-    rows, warps, stages = KEY_PASS
+    rows, warps, stages = KEY_PASS if target.is_hopper else _PORTABLE_KEY_PASS
     tiles, arrivals = layout.derived(_key_tiles, rows, heads.kv)
     partials = log_totals.new_empty(len(arrivals), 2, rows, heads.dim)
     buffers = (rotated, gradient, log_totals, baselines, tiles, arrivals, partials, out)
     _key_gradient_kernel[(len(tiles) * heads.kv,)](
-        *buffers, tokens, heads, rows, QUERIES_PER_STEP, num_warps=warps, num_stages=stages
+        *buffers,
+        tokens,
+        heads,
+        rows,
+        QUERIES_PER_STEP,
+        num_warps=warps,
+        num_stages=stages,
+        **target.options(),
     )
     return out

@@ -1,11 +1,11 @@
-"""Tile shapes for the GEMM kernel, from timings on an H100. They change speed, never a result."""
+"""Tile shapes for the GEMM kernel. They change speed, never a result."""
 
 import functools
 from typing import NamedTuple
 
 import torch
 
-from fp4rl.backends.hopper.primitives import cdiv, power_of_two
+from fp4rl.backends.kernels.primitives import cdiv, power_of_two
 
 SHORT_ROWS = 256
 """Up to here a product is bound by reading its weights."""
@@ -57,6 +57,7 @@ def _busy_share(tiles: int, processors: int) -> float:
 def choose_tiling(
     rows: int, columns: int, itemsize: int, experts: int, out_itemsize: int, device: torch.device
 ) -> Tiling:
+    """For Hopper, from timings on an H100."""
     processors, depth = multiprocessors(device), 128 // itemsize
     if experts and rows <= 32 * experts:
         size = 16 if rows <= 8 * experts else 32
@@ -71,6 +72,25 @@ def choose_tiling(
     if experts:
         return large(128, 256, depth, warps=8, stages=4 if out_itemsize == 2 else 3)
     return large(128, 256, depth, warps=8, stages=3, out_columns=128)
+
+
+@functools.lru_cache(4096)
+def portable_tiling(
+    rows: int, columns: int, itemsize: int, experts: int, is_packed: bool, device: torch.device
+) -> Tiling:
+    """Within 99 KB of shared memory. These sizes have not been timed."""
+    if rows > (32 * experts or SHORT_ROWS):
+        return (
+            Tiling(128, 128, 128 // itemsize, 8, 3) if is_packed else Tiling(128, 128, 64 // itemsize, 4, 4)
+        )
+    depth = 256 // itemsize
+    if experts:
+        size = min(max(power_of_two(cdiv(2 * rows, experts)), 8), 32)
+        return Tiling(size, 64, depth, warps=4, stages=3, swapped=True)
+    size = min(max(power_of_two(rows), 16), 32 if is_packed else 64)
+    if cdiv(rows, size) * cdiv(columns, 64) > multiprocessors(device):
+        return Tiling(size, 64, depth, warps=4, stages=3, swapped=True)
+    return Tiling(16, 32, depth, warps=4, stages=6, swapped=True)
 
 
 def shallow_tiling(rows: int, depth: int, experts: int) -> Tiling:

@@ -9,18 +9,19 @@ from torch import Tensor
 
 from fp4rl.backends import cache
 from fp4rl.backends.cache import CacheWrite
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import (
-    OVERLAPPED,
-    as_bits,
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import (
+    STABLE,
     await_inputs,
     cdiv,
     covering_exponent,
+    e4m3_byte,
     e8m0_value,
     magnitude_bits,
     pair_sum,
     round_e4m3,
 )
+from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import Heads, RotaryInputs
 from fp4rl.formats import fp8
 
@@ -44,13 +45,6 @@ def cache_pointer(addresses: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3_byte(x: tl.tensor) -> tl.tensor:
-    """The byte of an E4M3 number, from its FP32 bits: ptxas 12.8 miscompiles regrouping a conversion's bytes."""
-    bits = as_bits(x * 2.0**-120)
-    return ((bits >> 24 & 0x80) | (bits >> 20 & 0x7F)).to(tl.uint16)
-
-
-@triton.jit
 def _gains(tables: _Tables, is_query: tl.tensor, channels: tl.tensor) -> tl.tensor:
     gains = tl.where(is_query, tl.load(tables.query_gain + channels), tl.load(tables.key_gain + channels))
     return gains.to(tl.bfloat16).to(tl.float32)
@@ -70,10 +64,11 @@ def _rotate_kernel(
     fp8_cache: tl.constexpr,
     heads: tl.constexpr,
     block: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
     half: tl.constexpr = heads.dim // 2
     total: tl.constexpr = heads.query + 2 * heads.kv
-    await_inputs()
+    await_inputs(target)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * block + tl.arange(0, block))[:, None]
     channels = tl.arange(0, half)[None, :]
@@ -97,7 +92,8 @@ def _rotate_kernel(
         amax = tl.max(tl.maximum(magnitude_bits(low), magnitude_bits(high)), 1, keep_dims=True)
         exponent = tl.maximum(covering_exponent(amax), _EXPONENT_FLOOR)
         scale, inverse = e8m0_value(exponent), e8m0_value((254 - exponent) & 255)
-        stored_low, stored_high = round_e4m3(low * inverse), round_e4m3(high * inverse)
+        stored_low = round_e4m3(low * inverse, target.is_hopper)
+        stored_high = round_e4m3(high * inverse, target.is_hopper)
     if round_to_fp8:
         low = tl.where(is_query, low, stored_low * scale)
         high = tl.where(is_query, high, stored_high * scale)
@@ -109,7 +105,7 @@ def _rotate_kernel(
         cached = present & ~is_query
         if fp8_cache:
             # Channels c and c + half share 16 bits; decoding.py says why.
-            pairs = _e4m3_byte(stored_low) | (_e4m3_byte(stored_high) << 8)
+            pairs = e4m3_byte(stored_low) | (e4m3_byte(stored_high) << 8)
             tl.store(cache_pointer(addresses + 2 * layer, tl.uint16) + entry * half + channels, pairs, cached)
             tl.store(cache_pointer(addresses + 2 * layer + 1, tl.float32) + entry, scale, cached)
         else:
@@ -118,15 +114,16 @@ def _rotate_kernel(
             tl.store(at + channels + half, high, cached)
 
 
-def rotate(qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite | None) -> Tensor:
+def rotate(
+    qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite | None, target: Target = HOPPER
+) -> Tensor:
     out = qkv.new_empty(len(qkv), heads.total, heads.dim)
     inputs = (qkv.contiguous(), _Tables(*rotation[:5]), rotation.eps)
     cached = (None, 0, None) if write is None else (write.cache.addresses, write.layer, write.slots)
     roundings = (rotation.round_to_fp8, write is not None and write.cache.is_fp8)
     grid, warps = (len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM)), max(heads.dim // 32, 1)
-    _rotate_kernel[grid](
-        *inputs, out, *cached, *roundings, heads, _HEADS_PER_PROGRAM, num_warps=warps, **OVERLAPPED
-    )
+    launch = STABLE | target.options(overlapped=True) | {"num_warps": warps}
+    _rotate_kernel[grid](*inputs, out, *cached, *roundings, heads, _HEADS_PER_PROGRAM, target, **launch)
     return out
 
 

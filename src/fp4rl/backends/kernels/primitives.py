@@ -6,8 +6,7 @@ import triton.language as tl
 # Whether a multiply and an add fuse depends on the code around them, and changes the last bit.
 STABLE = {"enable_fp_fusion": False}
 
-# For kernels that call await_inputs(): they may start while the kernel before them is still running.
-OVERLAPPED = STABLE | {"launch_pdl": True}
+OVERLAPPED = STABLE | {"launch_pdl": True}  # A released name. Target.options() has taken its place.
 
 FP32_MAX = tl.constexpr(3.4028234663852886e38)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -23,17 +22,11 @@ def power_of_two(at_least: int) -> int:
 
 
 @triton.jit
-def await_inputs() -> None:
+def await_inputs(target: tl.constexpr) -> None:
     """Must come before the kernel's first access to memory. Then lets the next kernel start up."""
-    both: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
-    tl.inline_asm_elementwise(both, "=r", [], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def round_e4m3(x: tl.tensor) -> tl.tensor:
-    """The nearest E4M3 number, as FP32. To store it too, convert this result again: ptxas 12.8 miscompiles
-    a conversion whose one result is both stored and widened."""
-    return x.to(tl.float8e4nv).to(tl.float32)
+    if target.is_hopper:
+        both: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
+        tl.inline_asm_elementwise(both, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -56,6 +49,50 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 def magnitude_bits(x: tl.tensor) -> tl.tensor:
     """|x| as integers. They order as the floats do, but their maximum keeps a NaN."""
     return as_bits(x) & 0x7FFFFFFF
+
+
+@triton.jit
+def round_e4m3(x: tl.tensor, is_hopper: tl.constexpr = True) -> tl.tensor:
+    """The nearest E4M3 number, as FP32. To store it too, convert this result again: ptxas 12.8 miscompiles
+    a conversion whose one result is both stored and widened."""
+    if is_hopper:
+        rounded = x.to(tl.float8e4nv).to(tl.float32)
+    else:
+        # For sm_89 Triton's conversion first truncates to FP16, and so misrounds what lies just above a tie.
+        size = tl.where(tl.abs(x) > 448.0, 448.0, tl.abs(x))
+        # Adding a number whose last place is the grid's spacing makes the FP32 adder do the rounding.
+        shift = as_float(tl.maximum(as_bits(size) & 0x7F800000, (127 - 6) << 23)) * 2.0**20
+        rounded = as_float(as_bits(size + shift - shift) | (as_bits(x) ^ magnitude_bits(x)))
+    return rounded
+
+
+@triton.jit
+def e4m3_byte(x: tl.tensor) -> tl.tensor:
+    """The byte of an E4M3 number, from its FP32 bits: ptxas 12.8 miscompiles regrouping a conversion's bytes."""
+    bits = as_bits(x * 2.0**-120)
+    return ((bits >> 24 & 0x80) | (bits >> 20 & 0x7F)).to(tl.uint16)
+
+
+@triton.jit
+def narrow_e4m3(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """E4M3 numbers for the pointer `like`, which is to int8 where Triton has no E4M3."""
+    if like.dtype.element_ty == tl.int8:
+        stored = tl.where(x != x, 0x7F, e4m3_byte(x)).to(tl.int8)
+    else:
+        stored = x.to(tl.float8e4nv)
+    return stored
+
+
+@triton.jit
+def widen(stored: tl.tensor) -> tl.tensor:
+    """To FP32. An int8 is the byte of an E4M3 number."""
+    if stored.dtype == tl.int8:
+        bits = stored.to(tl.int32)
+        tiny = as_float((bits >> 7 << 31) | ((bits & 0x7F) << 20))
+        wide = tl.where((bits & 0x7F) == 0x7F, float("nan"), tiny * 2.0**120)
+    else:
+        wide = stored.to(tl.float32)
+    return wide
 
 
 @triton.jit

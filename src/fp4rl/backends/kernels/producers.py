@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.encoding import allocate, has_kernel
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import cdiv, power_of_two
-from fp4rl.backends.hopper.quantizers import quantize
-from fp4rl.backends.hopper.rows import norm_rows, swiglu_rows
+from fp4rl.backends.kernels.encoding import allocate, has_kernel
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import cdiv, power_of_two
+from fp4rl.backends.kernels.quantizers import quantize
+from fp4rl.backends.kernels.rows import norm_rows, swiglu_rows
+from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import Norm, Quantized
 from fp4rl.recipes import BF16, Operand
 
@@ -29,10 +30,11 @@ def _produce(
     operand: Operand,
     pack: bool,
     keep: bool,
+    target: Target,
 ) -> tuple[Quantized, Tensor | None, Extra]:
     rows = len(like)
     if has_kernel(operand) and operand.rows_are_independent:
-        out = allocate((rows, width), operand, pack, like.device)
+        out = allocate((rows, width), operand, pack, like.device, target)
         if keep and operand.format == "bf16" and like.dtype == torch.bfloat16:
             return out, out.values, launch(out, None, operand)
         original = like.new_empty(rows, width) if keep else None
@@ -41,25 +43,33 @@ def _produce(
     original, row_amax = like.new_empty(rows, width), like.new_empty(rows, dtype=torch.float32)
     extra = launch(Quantized(None, amax=row_amax), original, BF16)
     amax = row_amax if operand.outer == "row" else row_amax.amax(0, keepdim=True) if rows else None
-    return quantize(original, operand, pack=pack, amax=amax), original if keep else None, extra
+    return quantize(original, operand, pack=pack, amax=amax, target=target), original if keep else None, extra
 
 
 def norm(
-    x: Tensor, residual: Tensor | None, norm: Norm, operand: Operand, pack: bool, keep: bool
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    operand: Operand,
+    pack: bool,
+    keep: bool,
+    target: Target = HOPPER,
 ) -> tuple[Quantized, Tensor, Tensor | None]:
     def launch(out: Quantized, original: Tensor | None, operand: Operand) -> Tensor:
         added = None if residual is None else residual.contiguous()
-        return norm_rows(x.contiguous(), added, norm, out, original, operand)
+        return norm_rows(x.contiguous(), added, norm, out, original, operand, target)
 
-    out, original, stream = _produce(launch, x, x.shape[1], operand, pack, keep)
+    out, original, stream = _produce(launch, x, x.shape[1], operand, pack, keep, target)
     return out, stream, original
 
 
-def swiglu(gate_up: Tensor, operand: Operand, pack: bool, keep: bool) -> tuple[Quantized, Tensor | None]:
+def swiglu(
+    gate_up: Tensor, operand: Operand, pack: bool, keep: bool, target: Target = HOPPER
+) -> tuple[Quantized, Tensor | None]:
     def launch(out: Quantized, original: Tensor | None, operand: Operand) -> None:
-        swiglu_rows(gate_up.contiguous(), out, original, operand)
+        swiglu_rows(gate_up.contiguous(), out, original, operand, target)
 
-    return _produce(launch, gate_up, gate_up.shape[1] // 2, operand, pack, keep)[:2]
+    return _produce(launch, gate_up, gate_up.shape[1] // 2, operand, pack, keep, target)[:2]
 
 
 @Launcher

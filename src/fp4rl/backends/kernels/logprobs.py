@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import STABLE, cdiv, pair_total, power_of_two
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import STABLE, cdiv, pair_total, power_of_two
 from fp4rl.backends.records import Temperature, TokenScores, by_row
 
 _SPAN = 4096

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4rl.backends.hopper.primitives import (
+from fp4rl.backends.kernels.primitives import (
     FP32_MAX,
     as_bits,
     as_float,
@@ -14,9 +14,11 @@ from fp4rl.backends.hopper.primitives import (
     e8m0_value,
     encode_scale,
     magnitude_bits,
+    narrow_e4m3,
     pair_sum,
     round_e4m3,
 )
+from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import Quantized
 from fp4rl.formats import calibrated_scales, scale_rules
 from fp4rl.formats.elements import E4M3
@@ -40,6 +42,7 @@ class Encoding(NamedTuple):
     rule: str
     peak: float
     block: int
+    is_hopper: bool = True
 
 
 class Pointers(NamedTuple):
@@ -52,26 +55,31 @@ class Pointers(NamedTuple):
     amax: tl.tensor
 
     @classmethod
-    def of(cls, quantized: Quantized) -> "Pointers":
-        return cls(quantized.values if quantized.is_expanded else None, *quantized[1:])
+    def of(cls, quantized: Quantized, target: Target = HOPPER) -> "Pointers":
+        parts = (quantized.values if quantized.is_expanded else None, *quantized[1:])
+        if target.has_e4m3:
+            return cls(*parts)
+        return cls(*(p.view(torch.int8) if p is not None and p.dtype == E4M3 else p for p in parts))
 
 
-def encoding(operand: Operand) -> Encoding:
+def encoding(operand: Operand, target: Target = HOPPER) -> Encoding:
     rule = operand.scales if operand.format == "nvfp4" else operand.format
-    return Encoding(rule, operand.peak, 32 if operand.format == "mxfp8" else 16)
+    return Encoding(rule, operand.peak, 32 if operand.format == "mxfp8" else 16, target.is_hopper)
 
 
 def has_kernel(operand: Operand) -> bool:
     return operand.block == "1x16" and operand.rounding == "nearest"
 
 
-def allocate(shape: tuple[int, ...], operand: Operand, pack: bool, device: torch.device) -> Quantized:
+def allocate(
+    shape: tuple[int, ...], operand: Operand, pack: bool, device: torch.device, target: Target = HOPPER
+) -> Quantized:
     *leading, rows, width = shape
 
     def empty(dtype: torch.dtype, *size: int) -> torch.Tensor:
         return torch.empty(*leading, *size, dtype=dtype, device=device)
 
-    values = empty(E4M3 if operand.fits_e4m3 else torch.bfloat16, rows, width)
+    values = empty(target.values_dtype(operand), rows, width)
     scale = amax = codes = block_scales = None
     if operand.has_outer_scale:
         scale, amax = (empty(torch.float32, rows if operand.outer == "row" else 1) for _ in range(2))
@@ -79,6 +87,8 @@ def allocate(shape: tuple[int, ...], operand: Operand, pack: bool, device: torch
         codes, block_scales = empty(torch.uint8, rows, width // 2), empty(E4M3, rows, width // 16)
     if pack and operand.format == "mxfp8":
         codes, block_scales = empty(E4M3, rows, width), empty(torch.uint8, rows, width // 32)
+    if pack and operand.format == "fp8" and not target.has_e4m3:
+        codes = empty(E4M3, rows, width)
     return Quantized(values, scale, codes, block_scales, amax)
 
 
@@ -220,10 +230,10 @@ def _choose_scales(
     else:
         block_amax = tl.max(tl.abs(x), 1)
         if form.rule == "nearest":
-            scales = round_e4m3(block_amax * (encode * (1.0 / 6.0)))
+            scales = round_e4m3(block_amax * (encode * (1.0 / 6.0)), form.is_hopper)
         else:
             ideal = tl.div_rn(block_amax, tl.full(block_amax.shape, 6.0, tl.float32)) * encode
-            to_six, to_four = round_e4m3(ideal), round_e4m3(ideal * 1.5)
+            to_six, to_four = round_e4m3(ideal, form.is_hopper), round_e4m3(ideal * 1.5, form.is_hopper)
             better = _decoding_error(x, to_four, amax, form) < _decoding_error(x, to_six, amax, form)
             scales = tl.where(better, to_four, to_six)
         divided = _divided(x, scales, encode)
@@ -266,12 +276,16 @@ def store_blocks(
         values = x
     elif form.rule == "fp8":
         values = x * encode_scale(amax, form.peak)
+        if not form.is_hopper:
+            values = round_e4m3(values, False)
+            if out.codes is not None:
+                tl.store(out.codes + origin + offsets, narrow_e4m3(values, out.codes), in_range[:, None])
     elif form.rule == "mxfp8":
         exponent = covering_exponent(tl.max(magnitude_bits(x), 1))
-        codes = round_e4m3(x * e8m0_value((254 - exponent) & 255)[:, None])
+        codes = round_e4m3(x * e8m0_value((254 - exponent) & 255)[:, None], form.is_hopper)
         values = codes * e8m0_value(exponent)[:, None]
         if out.codes is not None:
-            tl.store(out.codes + origin + offsets, codes.to(tl.float8e4nv), in_range[:, None])
+            tl.store(out.codes + origin + offsets, narrow_e4m3(codes, out.codes), in_range[:, None])
             tl.store(out.block_scales + origin // 32 + blocks, exponent.to(tl.uint8), in_range)
     else:
         scales, divided = _choose_scales(x, amax, moments, form)
@@ -280,6 +294,8 @@ def store_blocks(
         if out.codes is not None:
             pairs = out.codes + origin // 2 + blocks[:, None] * 8 + tl.arange(0, 8)[None, :]
             _store_codes(elements, divided < 0, pairs, in_range[:, None], changed)
-            tl.store(out.block_scales + origin // 16 + blocks, scales.to(tl.float8e4nv), in_range)
+            tl.store(
+                out.block_scales + origin // 16 + blocks, narrow_e4m3(scales, out.block_scales), in_range
+            )
     if out.expanded is not None:
         tl.store(out.expanded + origin + offsets, values.to(out.expanded.dtype.element_ty), offsets < length)

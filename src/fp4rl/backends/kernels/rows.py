@@ -11,16 +11,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.encoding import Pointers, encoding, store_blocks
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import (
-    OVERLAPPED,
+from fp4rl.backends.kernels.encoding import Pointers, encoding, store_blocks
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import (
+    STABLE,
     as_float,
     await_inputs,
     magnitude_bits,
     pair_total,
     power_of_two,
 )
+from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import Norm, Quantized
 from fp4rl.recipes import Operand
 
@@ -36,20 +37,20 @@ class RowShape(NamedTuple):
     """0 if the head covers the row."""
 
 
-def _launch_options(rows: int, width: int, operand: Operand) -> dict[str, Any]:
+def _launch_options(rows: int, width: int, operand: Operand, target: Target) -> dict[str, Any]:
     """Few rows cannot fill the card, so each is spread over more warps."""
-    return _options(
-        width, operand, ELEMENTS_PER_WARP[rows > _FEW_ROWS] // (1 if operand.format == "nvfp4" else 2)
-    )
+    elements_per_warp = ELEMENTS_PER_WARP[rows > _FEW_ROWS] // (1 if operand.format == "nvfp4" else 2)
+    return _options(width, operand, elements_per_warp, target)
 
 
 @functools.cache
-def _options(width: int, operand: Operand, elements_per_warp: int) -> dict[str, Any]:
-    form = encoding(operand)
+def _options(width: int, operand: Operand, elements_per_warp: int, target: Target) -> dict[str, Any]:
+    form = encoding(operand, target)
     head = max(1 << (width.bit_length() - 1), form.block)
     tail = max(power_of_two(width - head), form.block) if width > head else 0
     warps = min(max(head // elements_per_warp, 1), 32)
-    return {"shape": RowShape(width, head, tail), "form": form, "num_warps": warps, **OVERLAPPED}
+    constants = {"shape": RowShape(width, head, tail), "form": form, "target": target}
+    return constants | STABLE | target.options(overlapped=True) | {"num_warps": warps}
 
 
 @triton.jit
@@ -102,8 +103,10 @@ def _store_row(
 
 @Launcher
 @triton.jit
-def _quantize_rows_kernel(x: tl.tensor, out: Pointers, shape: tl.constexpr, form: tl.constexpr) -> None:
-    await_inputs()
+def _quantize_rows_kernel(
+    x: tl.tensor, out: Pointers, shape: tl.constexpr, form: tl.constexpr, target: tl.constexpr
+) -> None:
+    await_inputs(target)
     row = x + tl.program_id(0).to(tl.int64) * shape.width
     head = _load(row, _columns(0, shape.head, form.block), shape.width)
     tail = head
@@ -121,9 +124,14 @@ def _swiglu_piece(row: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl
 @Launcher
 @triton.jit
 def _swiglu_kernel(
-    gate_up: tl.tensor, out: Pointers, original: tl.tensor, shape: tl.constexpr, form: tl.constexpr
+    gate_up: tl.tensor,
+    out: Pointers,
+    original: tl.tensor,
+    shape: tl.constexpr,
+    form: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(target)
     row = gate_up + tl.program_id(0).to(tl.int64) * (2 * shape.width)
     head = _swiglu_piece(row, _columns(0, shape.head, form.block), shape.width)
     tail = head
@@ -181,8 +189,9 @@ def _norm_kernel(
     centered: tl.constexpr,
     shape: tl.constexpr,
     form: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(target)
     head_columns = _columns(0, shape.head, form.block)
     head = _stream_piece(x, residual, stream, head_columns, shape.width)
     tail_columns, tail = head_columns, head
@@ -199,24 +208,33 @@ def _norm_kernel(
     _store_row(head, tail, out, original, shape, form)
 
 
-def quantize_rows(x: Tensor, out: Quantized, operand: Operand) -> None:
+def quantize_rows(x: Tensor, out: Quantized, operand: Operand, target: Target = HOPPER) -> None:
     rows = x.numel() // x.shape[-1]
-    _quantize_rows_kernel[(rows,)](x, Pointers.of(out), **_launch_options(rows, x.shape[-1], operand))
+    options = _launch_options(rows, x.shape[-1], operand, target)
+    _quantize_rows_kernel[(rows,)](x, Pointers.of(out, target), **options)
 
 
-def swiglu_rows(gate_up: Tensor, out: Quantized, original: Tensor | None, operand: Operand) -> None:
-    options = _launch_options(len(gate_up), gate_up.shape[1] // 2, operand)
-    _swiglu_kernel[(len(gate_up),)](gate_up, Pointers.of(out), original, **options)
+def swiglu_rows(
+    gate_up: Tensor, out: Quantized, original: Tensor | None, operand: Operand, target: Target = HOPPER
+) -> None:
+    options = _launch_options(len(gate_up), gate_up.shape[1] // 2, operand, target)
+    _swiglu_kernel[(len(gate_up),)](gate_up, Pointers.of(out, target), original, **options)
 
 
 def norm_rows(
-    x: Tensor, residual: Tensor | None, norm: Norm, out: Quantized, original: Tensor | None, operand: Operand
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    out: Quantized,
+    original: Tensor | None,
+    operand: Operand,
+    target: Target = HOPPER,
 ) -> Tensor:
     """Returns x + residual."""
     stream = x if residual is None else torch.empty_like(x)
     gain, bias, eps, centered = norm
-    options = _launch_options(len(x), x.shape[1], operand)
+    options = _launch_options(len(x), x.shape[1], operand, target)
     _norm_kernel[(len(x),)](
-        x, residual, stream, gain, bias, eps, Pointers.of(out), original, centered, **options
+        x, residual, stream, gain, bias, eps, Pointers.of(out, target), original, centered, **options
     )
     return stream

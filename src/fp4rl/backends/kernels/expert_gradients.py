@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.hopper.gemm import common_values
-from fp4rl.backends.hopper.launcher import Launcher
-from fp4rl.backends.hopper.primitives import cdiv, power_of_two
+from fp4rl.backends.kernels.gemm import common_values
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import cdiv, power_of_two
+from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import Quantized
 
 
@@ -63,7 +64,9 @@ def _expert_gradient_kernel(
         tl.store(at, sums, valid)
 
 
-def expert_gradients(gradient: Quantized, x: Quantized, counts: Tensor, into: Tensor | None) -> Tensor:
+def expert_gradients(
+    gradient: Quantized, x: Quantized, counts: Tensor, into: Tensor | None, target: Target = HOPPER
+) -> Tensor:
     """Operands are [features, tokens]. Unless both are BF16 views, counts are multiples of 16."""
     a, b = common_values(gradient, x)
     token_major = a.itemsize == 2 and a.T.is_contiguous() and b.T.is_contiguous()
@@ -71,11 +74,11 @@ def expert_gradients(gradient: Quantized, x: Quantized, counts: Tensor, into: Te
         a, b = a.contiguous(), b.contiguous()
     (rows, tokens), columns = a.shape, len(b)
     out = a.new_empty(len(counts), rows, columns, dtype=torch.float32) if into is None else into
-    tile = (128, 256 if columns % 256 == 0 else 128)
+    tile = (128, 256 if target.is_hopper and columns % 256 == 0 else 128)
     grid = (cdiv(columns, tile[1]), cdiv(rows, tile[0]), len(counts))
     tensors = (a, b, gradient.scale, x.scale, counts, out)
     scale_strides = tuple(int(scale is not None and len(scale) > 1) for scale in (gradient.scale, x.scale))
     layout = (tokens, rows, columns, power_of_two(len(counts)), token_major, scale_strides)
-    launch = {"num_warps": tile[1] // 32, "num_stages": 4 if tile[1] == 256 else 3}
+    launch = target.options() | {"num_warps": tile[1] // 32, "num_stages": 4 if tile[1] == 256 else 3}
     _expert_gradient_kernel[grid](*tensors, *layout, into is not None, *tile, 128 // a.itemsize, **launch)
     return out

@@ -1,0 +1,1 @@
+"""The Triton kernels that the GPU backends share. A `Target` says which instructions they may use."""

@@ -1,0 +1,124 @@
+"""What the GPU backends have in common: everything but the choice of a forward product."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends.kernels import (
+    attention,
+    attention_backward,
+    decoding,
+    experts,
+    library_attention,
+    logprobs,
+    producers,
+    products,
+    quantizers,
+    rotary,
+    transposes,
+)
+from fp4rl.backends.kernels.encoding import has_kernel
+from fp4rl.backends.kernels.target import Target
+from fp4rl.backends.layout import PackedLayout
+from fp4rl.backends.records import HOPPER_HEAD_SIZES, Dispatch, Heads, Quantized
+from fp4rl.backends.self_check import TESTED_TORCH, decoding_differences
+from fp4rl.errors import UsageError
+from fp4rl.formats.elements import E4M3
+from fp4rl.recipes import Recipe
+
+Result = TypeVar("Result")
+
+
+class _ForTarget(Generic[Result]):
+    """A static method that is also given the backend's target."""
+
+    def __init__(self, function: Callable[..., Result]) -> None:
+        self.function = function
+
+    def __get__(self, backend: Any, owner: type) -> Callable[..., Result]:
+        return functools.partial(self.function, target=(backend or owner).target)
+
+
+class KernelBackend:
+    name: str
+    target: Target
+    expands_to_e4m3: bool
+    supports_graphs = True
+    row_multiple = products.ROW_MULTIPLE
+
+    quantize = _ForTarget(quantizers.quantize)
+    quantize_columns = _ForTarget(transposes.quantize_columns)
+    transpose = _ForTarget(transposes.transpose)
+    dequantize = _ForTarget(quantizers.dequantize)
+    norm = _ForTarget(producers.norm)
+    norm_backward = staticmethod(producers.norm_backward)
+    swiglu = _ForTarget(producers.swiglu)
+    swiglu_backward = staticmethod(producers.swiglu_backward)
+    add_product = _ForTarget(products.add_product)
+    input_gradient = _ForTarget(products.input_gradient)
+    weight_gradient = _ForTarget(products.weight_gradient)
+    rotate = _ForTarget(rotary.rotate)
+    rotate_backward = staticmethod(rotary.rotate_backward)
+    attend_backward = _ForTarget(attention_backward.attend_backward)
+    attend_cached = _ForTarget(decoding.attend_cached)
+    score = staticmethod(logprobs.score)
+    sample = staticmethod(logprobs.sample)
+    logits_gradient = staticmethod(logprobs.logits_gradient)
+    route = _ForTarget(experts.route)
+    dispatch = _ForTarget(experts.dispatch)
+    combine = _ForTarget(experts.combine)
+    combine_backward = staticmethod(experts.combine_backward)
+
+    def __init__(self, exact: bool = True) -> None:
+        self.exact = exact
+
+    def expand(self, quantized: Quantized) -> Tensor:
+        return quantizers.expanded(quantized, self.target).expanded
+
+    def uses_fp8(self, recipe: Recipe) -> bool:
+        return self.target.values_dtype(recipe.activation) == self.target.values_dtype(recipe.weight) == E4M3
+
+    def arithmetic(self, recipe: Recipe) -> str:
+        formats = {recipe.activation.format, recipe.weight.format}
+        line = f"{'FP8' if self.uses_fp8(recipe) else 'BF16'} tensor cores"
+        if "nvfp4" in formats or ("fp8" in formats and not self.target.has_e4m3):
+            line = f"{'NVFP4' if 'nvfp4' in formats else 'FP8'} emulated without rounding on {line}"
+        if not all(has_kernel(operand) for operand in recipe.operands.values()):
+            line += "; 16x16 blocks and stochastic rounding run as slower PyTorch operations"
+        return line
+
+    def check_attention(self, heads: Heads, fp8_cache: bool, device: torch.device) -> None:
+        sizes = HOPPER_HEAD_SIZES
+        if heads.dim not in sizes:
+            raise UsageError(
+                f"head_dim is {heads.dim}, but backend {self.name!r} needs one of {sizes}. Use --backend reference."
+            )
+        # The kernels' order of summation rests on how this version of Triton lays out their operands.
+        if self.exact and (differences := decoding_differences(self, heads, fp8_cache, device)):
+            raise UsageError(
+                f"exact is true, but with this card and Triton {differences} outputs of decoding attention differ from "
+                f"the full pass. Try {TESTED_TORCH}, or use {'--kv-cache bf16 or ' if fp8_cache else ''}--no-exact."
+            )
+
+    def matmul(
+        self,
+        x: Quantized,
+        weight: Quantized,
+        dtype: torch.dtype,
+        bias: Tensor | None,
+        dispatch: Dispatch | None,
+    ) -> Tensor:
+        weight = quantizers.expanded(weight, self.target)
+        return products.expanded_matmul(x, weight, dtype, bias, dispatch, self.exact, self.target)
+
+    def attend(
+        self, rotated: Tensor, heads: Heads, layout: PackedLayout
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if self.exact:
+            out, log_totals = attention.attend(rotated, heads, layout, self.target)
+        else:
+            out, log_totals = library_attention.attend(rotated, heads, layout)
+        return out, (out, log_totals)
