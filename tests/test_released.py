@@ -19,6 +19,10 @@ ROOT, RELEASE = Path(__file__).parents[1], "9c6c796"
 RECORDED = json.loads((ROOT / "tests/fixtures/fingerprints-v1.json").read_text())
 OLD_NAMES = {
     "backends": "Rotation",
+    "backends.hopper.gemm": "gemm",
+    "backends.hopper.primitives": "OVERLAPPED round_e4m3",
+    "backends.hopper.products": "matmul input_gradient weight_gradient ROW_MULTIPLE",
+    "backends.hopper.quantizers": "quantize dequantize",
     "evaluation.estimates": "pass_at wilson_interval mean_with_interval",
     "formats.swizzle": "swizzle_scales",
     "models.layers": "Gain",

@@ -1,5 +1,6 @@
 """The kernels compile for their cards, which need not be present."""
 
+import json
 import os
 import subprocess
 import sys
@@ -19,23 +20,51 @@ SHAPES = (
 )
 
 
-@pytest.mark.parametrize(
-    ("capability", "kernel", "cores", "model"),
-    [
-        (90, "_gemm_kernel", "wgmma", ""),
-        pytest.param(100, "_grouped_kernel", "fp4", "", marks=pytest.mark.slow),
-        *(pytest.param(90, "_gemm_kernel", "wgmma", model, marks=pytest.mark.slow) for model in SHAPES),
-    ],
-)
-def test_every_kernel_compiles(capability, kernel, cores, model):
+def compiled(backend, capabilities, scope):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), model]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", backend, capabilities, scope]
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    rows = [line.split() for line in done.stdout.splitlines()]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {kernel["target"] for kernel in kernels} == set(capabilities.split(","))
+    assert [kernel for kernel in kernels if kernel["miscompiled"] or kernel["regroups"]] == []
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("backend", "capability", "name", "cores", "model"),
+    [
+        ("hopper", "90", "_gemm_kernel", "wgmma", ""),
+        pytest.param("blackwell", "100", "_grouped_kernel", "fp4", "", marks=pytest.mark.slow),
+        *(
+            pytest.param("hopper", "90", "_gemm_kernel", "wgmma", model, marks=pytest.mark.slow)
+            for model in SHAPES
+        ),
+    ],
+)
+def test_every_kernel_compiles(backend, capability, name, cores, model):
+    kernels = compiled(backend, capability, model)
     # For the GEMM this is part of exactness: FP8 sums differently through mma.sync.
-    assert {row[1] for row in rows if row[0] == kernel} == {cores}
-    assert max(int(row[2]) for row in rows) <= 227 * 1024
-    assert {row[3] for row in rows} == {"sound"}
+    assert {kernel["cores"] for kernel in kernels if kernel["name"] == name} == {cores}
+    assert max(kernel["shared"] for kernel in kernels) <= 227 * 1024
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "scope"),
+    [
+        ("80,89,100,120", "quick"),
+        *(
+            pytest.param(capability, "", marks=pytest.mark.slow)
+            for capability in ("80", "89", "90", "100", "120")
+        ),
+    ],
+)
+def test_the_portable_kernels_need_nothing_of_hoppers(capabilities, scope):
+    kernels = compiled("portable", capabilities, scope)
+    assert [kernel for kernel in kernels if kernel["needs_hopper"] or kernel["shared"] > 99 * 1024] == []
+    assert {kernel["cores"] for kernel in kernels if kernel["name"] == "_gemm_kernel"} == {"mma.sync"}
+    assert {kernel["target"] for kernel in kernels if kernel["fp8_cores"]} == set(capabilities.split(",")) - {
+        "80"
+    }

@@ -44,13 +44,14 @@ def test_every_code_under_every_scale_is_decoded_inside_a_product(portable, devi
     every_scale = torch.arange(127, dtype=torch.uint8).view(E4M3)
     cases = {torch.bfloat16: every_scale, E4M3: torch.tensor([0, *FP8_EXACT_SCALES]).to(E4M3)}
     for dtype in list(cases)[: 1 + portable.expands_to_e4m3]:
-        scales = cases[dtype][:, None].repeat(1, 32)
-        codes = torch.arange(256, dtype=torch.uint8).repeat(len(scales), 1)
-        weight = Quantized(torch.empty(len(scales), 512, dtype=dtype, device="meta"), None, codes, scales)
+        scales = cases[dtype][:, None].repeat(1, 8)
+        # Every code at every place in a word.
+        nibbles = (torch.arange(64) // 8 + torch.arange(64) % 8 * 3 + torch.tensor([[0], [8]])).flatten() % 16
+        codes = (nibbles[::2] + 16 * nibbles[1::2]).to(torch.uint8).repeat(len(scales), 1)
+        weight = Quantized(torch.empty(len(scales), 128, dtype=dtype, device="meta"), None, codes, scales)
         moved = weight._replace(codes=codes.to(device), block_scales=scales.to(device))
-        for rows in torch.eye(512).split(256):
-            ours = portable.matmul(Quantized(rows.to(device, dtype)), moved, torch.float32, None, None)
-            assert_same(ours, rows @ REFERENCE.expand(weight).float().T)
+        ours = portable.matmul(Quantized(torch.eye(128).to(device, dtype)), moved, torch.float32, None, None)
+        assert_same(ours, REFERENCE.expand(weight).T)
 
 
 @slow
@@ -107,9 +108,9 @@ def test_every_recipe_has_a_zero_gap_and_agrees_with_the_reference(
     )
 
 
+@slow
 @pytest.mark.parametrize(
-    ("name", "architecture"),
-    [("nvfp4-hopper-w4a8", "qwen3-moe"), pytest.param("nvfp4-w4a16", "qwen2", marks=slow)],
+    ("name", "architecture"), [("nvfp4-hopper-w4a8", "qwen3-moe"), ("nvfp4-w4a16", "qwen2")]
 )
 def test_adapters_have_a_zero_gap_and_agree_with_the_reference(portable, device, name, architecture):
     assert_exact_and_near_the_reference(
@@ -129,3 +130,29 @@ def test_static_activation_scales_clip_as_in_the_reference(portable, device):
     for layer in (layer for model in models for layer in model.projections().values()):
         layer.store.input_amax = torch.tensor([1.5], device=device)
     assert_exact_and_near_the_reference(*models)
+
+
+@slow
+def test_the_benchmark_times_it_against_the_cards_own_bf16(make_kernels, device, monkeypatch):
+    from fp4rl.experiments.bench import BenchConfig, arms, run_rows, session
+
+    portable, used = make_kernels("ampere"), {}
+    if device.type == "cpu":
+        portable.check_attention = lambda *_: None
+        for module in (arms, session):
+            monkeypatch.setattr(
+                module,
+                "get_backend",
+                lambda name, *rest: portable if name == "portable" else get_backend(name, *rest),
+            )
+    make_sampler = arms.Sampler
+
+    def sampler(model, *options):
+        used[model.recipe.name] = model.backend.name
+        return make_sampler(model, *options)
+
+    monkeypatch.setattr(arms, "Sampler", sampler)
+    sizes = {"shapes": "tiny", "max_new_tokens": 2, "repeats": 1, "controls": False}
+    ((_, row),) = run_rows(["rollout-moe"], BenchConfig(backend="portable", device=device.type, **sizes))
+    assert used == {"nvfp4-hopper-fast": "portable", "bf16": get_backend("auto", device).name}
+    assert row["backend"] == "portable" and row["value"] > 0

@@ -1,5 +1,9 @@
-"""Compiles every kernel for a card that need not be present: python -m tests.support.compile_kernels [90] [MODEL]"""
+"""Compiles a backend's kernels for cards that need not be present, and prints a line of JSON about each.
 
+python -m tests.support.compile_kernels BACKEND CAPABILITY[,CAPABILITY...] [quick | MODEL]
+"""
+
+import json
 import re
 import subprocess
 import sys
@@ -23,6 +27,7 @@ from fp4rl.backends import (
 )
 from fp4rl.backends.blackwell import BlackwellBackend
 from fp4rl.backends.hopper import HopperBackend
+from fp4rl.backends.portable import PortableBackend
 from fp4rl.models import ModelConfig
 from fp4rl.recipes import get_recipe
 from tests.support.published import PUBLISHED
@@ -31,7 +36,7 @@ CPU = torch.device("cpu")
 QWEN3_HEADS = Heads(32, 8, 128, 0.088)
 
 
-def compile_only(capability):
+def compile_only(capability, run=triton.JITFunction.run):
     """Turns every launch into a compilation, and returns the growing collection of compiled kernels."""
 
     class AbsentCard:
@@ -39,12 +44,13 @@ def compile_only(capability):
             return GPUTarget("cuda", capability, 32)
 
         def get_current_device(self):
-            return 0
+            # Triton remembers each device's target.
+            return capability
 
         def get_current_stream(self, device):
             return 0
 
-    compiled, run = {}, triton.JITFunction.run
+    compiled = {}
 
     def compile_instead(function, *arguments, grid, warmup, **options):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
@@ -99,7 +105,7 @@ def launch_attention_kernels(backend, cache_format, heads=QWEN3_HEADS, head_norm
     backend.attend_cached(
         rotated, cache, 0, DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)
     )
-    out, saved = HopperBackend().attend(rotated, heads, layout)
+    out, saved = (backend if backend.exact else HopperBackend()).attend(rotated, heads, layout)
     backend.rotate_backward(backend.attend_backward(out, rotated, saved, heads, layout), qkv, heads, rotation)
 
 
@@ -129,6 +135,23 @@ def launch_other_kernels(backend, vocabulary=151936, width=2560):
     backend.combine_backward(backend.combine(bf16(16, 2048), places, gates), bf16(16, 2048), places, gates)
 
 
+def launch_packed_experts(backend, recipe, rows=4):
+    x = Quantized(bf16(rows, 768).to(backend.target.values_dtype(recipe.activation)), torch.ones(rows))
+    values = torch.empty(2, 256, 768, dtype=backend.target.values_dtype(recipe.weight), device="meta")
+    packed = torch.zeros(2, 256, 384, dtype=torch.uint8), torch.zeros(2, 256, 48, dtype=torch.float8_e4m3fn)
+    dispatch = Dispatch(torch.zeros(2).int(), torch.zeros(rows).int())
+    backend.matmul(x, Quantized(values, torch.ones(2, 1), *packed), torch.bfloat16, None, dispatch)
+
+
+def launch_portable_tiles(backend, recipe):
+    """The largest of each kind, which launch_linear_kernels() leaves out."""
+    for rows in (4, 64, 512):
+        launch_packed_experts(backend, recipe, rows)
+    weight = backend.quantize(torch.zeros(1024, 2560), recipe.weight, pack=True)
+    for rows, form in ((64, weight), (64, weight.packed_only())):
+        backend.matmul(backend.quantize(bf16(rows, 2560), recipe.activation), form, torch.float32, None, None)
+
+
 def launch_for_model(backend, config):
     for recipe in map(get_recipe, ("nvfp4", "nvfp4-hopper-fast")):
         launch_linear_kernels(backend, recipe, config.width, config.mlp_width)
@@ -136,20 +159,27 @@ def launch_for_model(backend, config):
     launch_other_kernels(backend, config.vocabulary, config.width)
 
 
-def main(capability, model=None):
-    compiled, backend = compile_only(capability), HopperBackend() if capability == 90 else BlackwellBackend()
-    if model:
-        launch_for_model(backend, ModelConfig.from_dict(PUBLISHED[model]))
-        return list(compiled.values())
+def launch(backend, scope):
+    if scope == "quick":
+        return launch_packed_experts(backend, get_recipe("nvfp4-hopper"))
+    if scope:
+        return launch_for_model(backend, ModelConfig.from_dict(PUBLISHED[scope]))
     # The dense native product is PyTorch's own kernel.
     torch._scaled_mm = lambda a, b, *scales, out_dtype: torch.zeros(len(a), b.shape[1])
     for name in ("nvfp4", "nvfp4-hopper-fast"):
         launch_linear_kernels(backend, get_recipe(name))
         launch_attention_kernels(backend, get_recipe(name).kv_cache)
+        if backend.name == "portable":
+            launch_portable_tiles(backend, get_recipe(name))
+    if backend.name == "portable":
+        launch_attention_kernels(backend, "fp8", Heads(9, 3, 64, 0.125), head_norms=False)
+        for name in ("nvfp4-4over6", "nvfp4-w4a8", "fp8"):
+            backend.dequantize(
+                backend.quantize(bf16(16, 608), get_recipe(name).activation, pack=True).compact()
+            )
     backend.quantize(bf16(16, 608), get_recipe("nvfp4-w4a8").activation, pack=True)
     launch_adapter_kernels(backend)
-    launch_other_kernels(backend)
-    return list(compiled.values())
+    return launch_other_kernels(backend)
 
 
 def machine_code(cubin):
@@ -166,15 +196,37 @@ def reads_a_lost_value(cubin):
     return bool(re.search(r"(UNPACK_B|LOP3|SHF|FMUL|HADD2|SEL)\S* [^;]*, R1\b", machine_code(cubin)))
 
 
+def regroups_terms(ttgir):
+    """Unless a thread holds four neighbouring bytes of each operand, mma.sync adds K's terms in another grouping."""
+    operands = re.findall(r"x(bf16|f8E4M3FN), #ttg.dot_op<\{[^}]*kWidth = (\d+)", ttgir)
+    return not set(operands) <= {("bf16", "2"), ("f8E4M3FN", "4")}
+
+
+def described(kernel):
+    ptx = kernel.asm["ptx"]
+    cores = {"fp4": "mxf4nvf4", "tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma.sync": "mma.sync"}
+    return {
+        "name": kernel.name,
+        "target": re.search(r"\.target sm_(\d+)", ptx)[1],
+        "cores": next((name for name, instruction in cores.items() if instruction in ptx), None),
+        "fp8_cores": bool(re.search(r"mma\S*e4m3", ptx)),
+        "needs_hopper": bool(
+            re.search(r"wgmma|tcgen05|cp\.async\.bulk|griddepcontrol|mbarrier|stmatrix", ptx)
+        ),
+        "shared": kernel.metadata.shared,
+        "regroups": regroups_terms(kernel.asm["ttgir"]),
+        "miscompiled": reads_a_lost_value(kernel.asm["cubin"]),
+    }
+
+
+def main(name, capabilities, scope=None):
+    for capability in map(int, capabilities.split(",")):
+        compiled = compile_only(capability)
+        others = {"hopper": HopperBackend, "blackwell": BlackwellBackend}
+        launch(PortableBackend(divmod(capability, 10)) if name == "portable" else others[name](), scope)
+        for kernel in compiled.values():
+            print(json.dumps(described(kernel)))
+
+
 if __name__ == "__main__":
-    for kernel in main(int(sys.argv[1]) if sys.argv[1:] else 90, *sys.argv[2:]):
-        ptx = kernel.asm["ptx"]
-        instructions = {
-            "fp4": "mxf4nvf4",
-            "tcgen05": "tcgen05.mma",
-            "wgmma": "wgmma.mma_async",
-            "mma.sync": "mma.sync",
-        }
-        cores = next((name for name, instruction in instructions.items() if instruction in ptx), "none")
-        verdict = "miscompiled" if reads_a_lost_value(kernel.asm["cubin"]) else "sound"
-        print(kernel.name, cores, kernel.metadata.shared, verdict)
+    main(*sys.argv[1:])

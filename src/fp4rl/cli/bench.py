@@ -60,5 +60,5 @@ def main(arguments: Sequence[str]) -> None:
         say(f"{name}: {_shown(name, result['value'])}: {result.get('note', result['meaning'])}")
         write_json(options.json, results)
     lines = [line for name, result in results.items() for line in _lines(name, result)]
-    title = f"On {result['hardware']}, {options.shapes} shapes"
+    title = f"On {result['hardware']}, backend {result['backend']}, {options.shapes} shapes"
     show_table(["Row", "Value", "Ours", "Against", "Peak GiB"], lines, title)

@@ -67,11 +67,13 @@ def check_recipe(recipe: Recipe, backend_name: BackendName, device: torch.device
 def missing_pieces(device: torch.device) -> dict[str, str]:
     """What is unavailable here, and why."""
     missing = {
-        f"backend {name}": reason for name in ("hopper", "blackwell") if (reason := obstacle(name, device))
+        f"backend {name}": reason
+        for name in ("portable", "hopper", "blackwell")
+        if (reason := obstacle(name, device))
     }
     if torch.version.cuda is None:
         missing["GPUs"] = "this is a CPU build of torch"
-    elif importlib.util.find_spec("cuda") is None:
+    elif "backend hopper" not in missing and importlib.util.find_spec("cuda") is None:
         missing["the packed-weight kernel"] = "it needs cuda-bindings, which is not installed"
     for extra, feature in _EXTRAS.items():
         if importlib.util.find_spec(extra) is None:

@@ -15,6 +15,7 @@ from fp4rl.models.calibration_file import CALIBRATION_FILE, read_calibration, wr
 from fp4rl.models.config import ModelConfig
 from fp4rl.models.decoder import Decoder, WeightStorage
 from fp4rl.models.finding import ADAPTER_FILE, read_config, warn_of_bound
+from fp4rl.models.key_bias import warn_of_key_bias
 from fp4rl.models.lora import LoRA
 from fp4rl.models.naming import projection_names
 from fp4rl.models.nvfp4_files import NVFP4Reader, open_weights
@@ -112,6 +113,7 @@ def load_model(
     read_weights(source.base, decoder, trainable, storage, static_scales)
     if trained_scales and not trainable:
         read_static_scales(source.files, decoder)
+    warn_of_key_bias(decoder)
     return decoder
 
 

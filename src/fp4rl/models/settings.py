@@ -31,7 +31,7 @@ class ModelSettings:
     weights: WeightStorage = "auto"
     """Hold 4-bit weights `packed` (4.5 bits) or `expanded` (faster in large products). `auto` goes by free memory."""
     backend: BackendName = "auto"
-    """`auto` is `hopper` on an H100 or H200, and `reference` elsewhere."""
+    """`auto` is `hopper` on an H100 or H200, `portable` on other NVIDIA cards since the A100, or else `reference`."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
 

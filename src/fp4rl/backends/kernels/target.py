@@ -7,13 +7,10 @@ import torch
 from fp4rl.formats.elements import E4M3
 from fp4rl.recipes import Operand
 
-PORTABLE_SHARED_BYTES = 99 << 10
-"""What a program may use on sm_86, sm_89 and sm_120."""
-
 
 class Target(NamedTuple):
     is_hopper: bool
-    """Whether TMA, wgmma, overlapped launches and 227 KB of shared memory may be used."""
+    """Whether TMA, wgmma, overlapped launches and 227 KB of shared memory may be used, and not just 99 KB."""
     has_e4m3: bool
     """Without it Triton refuses the type, so values are held in BF16, and packed forms are read as int8."""
 

@@ -68,6 +68,7 @@ def run_rows(names: Sequence[str], config: BenchConfig) -> Iterator[tuple[str, d
     if "step-trl" in names:
         transformers_baselines.require_trl()
     about = {"shapes": config.shapes, "hardware": hardware_name(session.device), "versions": versions()}
+    about |= {"backend": session.backend.name}
     with session.cleanup:
         for name in names:
             yield name, ROWS[name].measure(session) | {"meaning": ROWS[name].meaning} | about

@@ -76,7 +76,8 @@ def routing_table(shape: ModelConfig) -> Tensor:
 
 def _empty_model(session: Session, shape: ModelConfig, config: TrainConfig) -> Decoder:
     release_memory()
-    backend = get_backend("auto", session.device, config.exact)
+    is_baseline = config.recipe == BF16_ARM.recipe and not config.exact
+    backend = get_backend("auto" if is_baseline else session.config.backend, session.device, config.exact)
     return Decoder(shape, config.recipes()[0], session.device, backend)
 
 

@@ -28,7 +28,10 @@ def _projections(session: Session, layers: int, packed_only: bool = False) -> li
         (shape.mlp_width, shape.width),
     ]
     recipe = get_recipe(session.recipe("nvfp4-hopper"))
-    projections = [Linear(*size, False, recipe, session.device, torch.bfloat16) for size in sizes * layers]
+    projections = [
+        Linear(*size, False, recipe, session.device, torch.bfloat16, backend=session.backend)
+        for size in sizes * layers
+    ]
     for projection in projections:
         projection.weight.normal_(std=0.02)
         projection.store.forms = "packed" if packed_only else "both"

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4rl.backends import Dispatch, Quantized
+from fp4rl.backends import Dispatch, Quantized, get_backend
 from fp4rl.experiments.bench.session import Session
 from fp4rl.experiments.bench.timing import check_close, speedup, time_alternately
 from fp4rl.nn import GroupedLinear
@@ -25,10 +25,22 @@ class _Block:
         self.experts, tokens = shape.experts.count, session.sizes.layer_tokens
         recipe = session.recipe("nvfp4-hopper")
         self.gate_up = GroupedLinear(
-            self.experts, shape.width, 2 * shape.experts.width, recipe, device, torch.bfloat16
+            self.experts,
+            shape.width,
+            2 * shape.experts.width,
+            recipe,
+            device,
+            torch.bfloat16,
+            backend=self.backend,
         )
         self.down = GroupedLinear(
-            self.experts, shape.experts.width, shape.width, recipe, device, torch.bfloat16
+            self.experts,
+            shape.experts.width,
+            shape.width,
+            recipe,
+            device,
+            torch.bfloat16,
+            backend=self.backend,
         )
         self.gate_up.sync()
         self.down.sync()
@@ -47,12 +59,13 @@ class _Block:
 
     def torch_bf16(self) -> Tensor:
         """PyTorch's grouped GEMM, with our own kernels for sorting, SwiGLU and combining."""
-        counts, sources, places = self.backend.dispatch(self.choices, self.experts)
+        backend = get_backend("auto", self.x.device)
+        counts, sources, places = backend.dispatch(self.choices, self.experts)
         assert sources is not None and places is not None
         ends = counts.cumsum(0, dtype=torch.int32)
         gate_up = F.grouped_mm(self.x.index_select(0, sources), self.gate_up.weight.mT, offs=ends)
-        hidden = self.backend.swiglu(gate_up, BF16, False, False)[0].expanded
-        return self.backend.combine(F.grouped_mm(hidden, self.down.weight.mT, offs=ends), places, self.gates)
+        hidden = backend.swiglu(gate_up, BF16, False, False)[0].expanded
+        return backend.combine(F.grouped_mm(hidden, self.down.weight.mT, offs=ends), places, self.gates)
 
     def _quantize_alone(self, x: Tensor) -> Quantized:
         """With a pass of its own for the maximum, as when the producer does not hand one over."""

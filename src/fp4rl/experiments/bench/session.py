@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from fp4rl.backends import default_device, get_backend
+from fp4rl.backends import BackendName, default_device, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError, require_at_least
 from fp4rl.models import ModelConfig
@@ -83,6 +83,8 @@ class BenchConfig:
     """Timed runs of each rollout and update, after a warm-up."""
     controls: bool = True
     """Also time BF16 with an FP8 cache, and the fp8 recipe."""
+    backend: BackendName = "auto"
+    """For our arms and the fp8 control. BF16 baselines always get the card's own, which is its fastest."""
     device: str = "auto"
 
     def __post_init__(self) -> None:
@@ -98,7 +100,7 @@ class Session:
             raise UsageError(
                 "shapes is 'qwen3', but those need a free GPU with 80 GB. Use --shapes smollm2-135m or --shapes tiny."
             )
-        self.backend = get_backend("auto", self.device)
+        self.backend = get_backend(config.backend, self.device)
         self.dense, self.moe = (ModelConfig.from_dict(shape) for shape in (self.sizes.dense, self.sizes.moe))
         self.measured: dict[object, Any] = {}
         self.cleanup = contextlib.ExitStack()

@@ -1,6 +1,7 @@
 """What a run says about itself before it starts."""
 
 from fp4rl.models import Decoder
+from fp4rl.models.key_bias import warn_of_key_bias
 from fp4rl.nn import coverage
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.record import hardware_name
@@ -9,6 +10,8 @@ _NEVER_ON_A_GPU = {"granite", "mistral", "smollm3", "phi3", "yarn", "longrope"}
 
 
 def describe_recipe(model: Decoder, role: str) -> list[str]:
+    # Sharded models, and a sampler with a recipe of its own, do not come from load_model().
+    warn_of_key_bias(model)
     calibrated = "; calibrated block scales" if model.has_nvfp4_weights and model.input_moments() else ""
     lines = [
         f"{role}: {model.recipe.name}, {model.recipe.kv_cache.upper()} KV cache; {coverage(model)}{calibrated}",
@@ -17,7 +20,7 @@ def describe_recipe(model: Decoder, role: str) -> list[str]:
     if model.lost_fp8_cores:
         lines.append(
             f"The checkpoint's codes are used as they are. In {model.lost_fp8_cores} projections its scales are not "
-            "FP8-exact, which forces the slower BF16 cores on a Hopper GPU. A base from BF16 files avoids that."
+            "FP8-exact, which forces the slower BF16 cores on a GPU. A base from BF16 files avoids that."
         )
     return lines
 
