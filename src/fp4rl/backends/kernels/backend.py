@@ -38,7 +38,7 @@ class _ForTarget(Generic[Result]):
     def __init__(self, function: Callable[..., Result]) -> None:
         self.function = function
 
-    def __get__(self, backend: Any, owner: type) -> Callable[..., Result]:
+    def __get__(self, backend: Any, owner: Any) -> Callable[..., Result]:
         return functools.partial(self.function, target=(backend or owner).target)
 
 
