@@ -141,7 +141,7 @@ def test_the_loss_alone_has_the_whole_updates_denominators(model, data, tmp_path
         for weight in (3.0, 0)
     )
     assert len(rows) == 3 * PROMPTS and loss - unrepaired > 0.01
-    assert metrics["actor/pg_loss"] == pytest.approx(float(loss), abs=1e-4)
+    assert metrics["actor/pg_loss"] == pytest.approx(loss.item(), abs=1e-4)
     assert metrics["actor/fp4rl/gap_mean_abs"] == pytest.approx(
         float(tokens.gap.abs().sum() / tokens.mask.sum())
     )
