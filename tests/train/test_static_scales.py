@@ -1,7 +1,6 @@
 """With --static-scales, what is served is what was trained."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -212,7 +211,6 @@ def test_arithmetic_that_engines_cannot_repeat_is_refused(settings, words):
         TrainConfig(static_scales=True, **settings)
 
 
-def test_generate_says_that_it_uses_them(trained, tmp_path, capsys):
-    shutil.copytree(trained, tmp_path / "moved")
-    assert status("generate", "--model", tmp_path / "moved", "--prompt", "1", "--max-new-tokens", 2) == 0
+def test_generate_says_that_it_uses_them(trained, capsys):
+    assert status("generate", "--model", trained, "--prompt", "1", "--max-new-tokens", 2) == 0
     assert "static activation scales" in capsys.readouterr().err
