@@ -48,6 +48,7 @@ JOBS = {
     "moe-lora": {"lora_rank": 2, "reward": f"{REWARDS}:only_for_small_sums", "kl_weight": 0.1},
     "dialogues": {"environment": "tests.support.tools:Game", "reward": "auto", "max_turns": 2},
     "moe-static": {"static_scales": True, "prompts_per_step": 2},
+    "lora-static": {"static_scales": True, "prompts_per_step": 2, "lora_rank": 2},
     "tiles": {"recipe": "nvfp4-block", "exact": False},
     "counted": {"save_every": 100},
 }
@@ -131,7 +132,7 @@ def check_job(name, job, ranks, alone):
                 tensors[f"end.sampler.{layer_name}.{field}"],
                 comparable(field, getattr(layer.synced, field)),
             )
-        assert name in ("tiles", "moe-lora") or tensors["held"] < 1.25 * wanted["held"] / ranks
+        assert name == "tiles" or "lora_rank" in job or tensors["held"] < 1.25 * wanted["held"] / ranks
     if name in NOT_COMPARABLE:
         return
     assert samples(job["out"], 1) == samples(alone, 1)
