@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 
+from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import UsageError
+from fp4rl.experiments.study.scoring import final_scores
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.learner import Learner
 from fp4rl.models import load_model
@@ -214,3 +216,18 @@ def test_arithmetic_that_engines_cannot_repeat_is_refused(settings, words):
 def test_generate_says_that_it_uses_them(trained, capsys):
     assert status("generate", "--model", trained, "--prompt", "1", "--max-new-tokens", 2) == 0
     assert "static activation scales" in capsys.readouterr().err
+
+
+def test_a_study_and_the_layer_statistics_see_the_scales(make):
+    trainer = make(static_scales=True, eval_temperature=0.0, reward="math", data="arithmetic:0-4")
+    trainer.train()
+    model, responses = trainer.engine.model, sample(trainer.engine.model, PROMPTS, 1, 4)
+
+    def measured():
+        saturation = max(row["input_saturation"] for row in layer_statistics(model, (), responses))
+        return saturation, final_scores(model, trainer.config, 0, "nvfp4")["accuracy"]
+
+    fitting, before = measured()
+    rescale(model, 2.0**-20)
+    clipping, after = measured()
+    assert fitting < 0.1 < 0.5 < clipping and after["own"] < before["own"] and after["bf16"] == before["bf16"]

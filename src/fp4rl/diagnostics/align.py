@@ -176,7 +176,7 @@ def align_models(config: AlignConfig, notify: Callable[[str], None] = print) -> 
     own = get_recipe(config.recipe).replace(kv_cache=recipe.kv_cache)
     learner = sampler = load_model(probe.source, own, *hardware, storage=config.weights)
     if other is not None:
-        sampler = load_model(other, recipe, *hardware, False, config.weights)
+        sampler = load_model(other, recipe, *hardware, False, config.weights, trained_scales=False)
     elif recipe != own:
         sampler = in_other_precision(learner, recipe, storage=config.weights)
     return align(

@@ -1,6 +1,7 @@
 """What quantization does to each layer's weight and input."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,10 +23,15 @@ _ROUNDING = 1 + 2.0**-20
 
 
 def operand_statistics(
-    x: Tensor, operand: Operand, backend: Backend, moments: Tensor | None = None
+    x: Tensor, operand: Operand, backend: Backend, moments: Tensor | None = None, amax: Tensor | None = None
 ) -> dict[str, float]:
-    """The relative squared error, and the shares of elements that decode to zero or are clipped by their block."""
+    """The relative squared error, and the shares of elements that decode to zero or are clipped by their block.
+
+    `amax` is an input's static maximum.
+    """
     calibration: dict[str, Any] = {} if moments is None else {"moments": moments}
+    if amax is not None:
+        operand, calibration = replace(operand, outer="tensor"), {"amax": amax}
     quantized = backend.quantize(x, operand, pack=True, seed=0, **calibration)
     outer = 1.0 if quantized.scale is None else quantized.scale.unsqueeze(-1)
     found = quantization_statistics(x, quantized.expanded.float() * outer)
@@ -49,20 +55,24 @@ def layer_statistics(
     rows: dict[str, dict[str, Any]] = {}
     backend, layers = model.backend, dict(model.quantized_layers())
 
-    def note(name: str, role: str, x: Tensor, operand: Operand, moments: Tensor | None = None) -> None:
+    def note(name: str, role: str, x: Tensor, operand: Operand, **calibration: Tensor | None) -> None:
         if operand.format != "bf16":
-            found = operand_statistics(x, operand, backend, moments)
+            found = operand_statistics(x, operand, backend, **calibration)
             rows.setdefault(name, {"layer": name}).update(
                 {f"{role}_{key}": value for key, value in found.items()}
             )
 
     def observe(name: str, layer: QuantizedLayer, x: Tensor, *_: object) -> None:
-        note(name, "input", x, layer.recipe.activation)
+        note(name, "input", x, layer.recipe.activation, amax=layer.store.input_amax)
 
     for parameter, master in masters:
         if (name := parameter.removesuffix(".weight")) in layers:
             note(
-                name, "weight", master.detach(), layers[name].recipe.weight, layers[name].store.input_moments
+                name,
+                "weight",
+                master.detach(),
+                layers[name].recipe.weight,
+                moments=layers[name].store.input_moments,
             )
     tokens = sum(len(response.prompt_ids) + len(response) for response in responses)
     with observing_projections(model, observe):

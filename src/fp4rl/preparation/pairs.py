@@ -99,7 +99,7 @@ class InTurns:
         device, weights = self.bf16.device, sum(parameter.numel() for parameter in self.bf16.parameters())
         room = free_bytes(device) - 2 * FIXED_BYTES * (device.type == "cuda")
         recipe = next(name for name, size in _SAMPLING_RECIPES.items() if size * weights <= max(room, 0))
-        return load_model(self.start, recipe, device, self.bf16.backend, False)
+        return load_model(self.start, recipe, device, self.bf16.backend, False, trained_scales=False)
 
     def record(self, responses: Sequence[Response]) -> Iterator[int]:
         gc.collect()

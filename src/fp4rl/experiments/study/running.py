@@ -12,6 +12,7 @@ from fp4rl.errors import UsageError, require, require_choice, required
 from fp4rl.experiments.study.plan import Plan
 from fp4rl.experiments.study.scoring import final_scores, fingerprint_of_sets
 from fp4rl.models import Decoder, load_model, locate
+from fp4rl.models.static_scales import read_static_scales
 from fp4rl.models.tensor_files import read_json
 from fp4rl.preparation import KL_BY_STAGE, REPORT_FILE, Preparation, PrepareConfig, read_report
 from fp4rl.preparation.work import work_path
@@ -203,7 +204,10 @@ class Study:
         `masters` stand in for the model in `folder`. The evaluation may change them.
         """
         config, rows, record = self.plan.arms[arm], list(folder.rows(METRICS)), folder.read_config()
-        masters = masters or load_model(folder.path, "bf16", *config.hardware())
+        if masters is None:
+            recipe = config.recipes()[1] if config.static_scales else "bf16"
+            masters = load_model(folder.path, recipe, *config.hardware())
+            read_static_scales(folder.result(masters.lora is not None), masters)
         result = {
             "format_version": RESULT_VERSION,
             "arm": arm,

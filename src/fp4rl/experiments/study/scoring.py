@@ -9,6 +9,7 @@ from fp4rl.errors import required
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
 from fp4rl.models import Decoder, Tokenizer, find_model, prompt_room
 from fp4rl.models.frozen import in_other_precision
+from fp4rl.models.static_scales import set_static_amax, static_amax
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, measure_moments
 from fp4rl.recipes import Recipe, get_recipe
@@ -57,9 +58,11 @@ def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Respo
 def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Iterator[tuple[str, Decoder]]:
     def twin(recipe: Recipe) -> Decoder:
         exact = config.exact and not recipe.obstacle_to_exactness
-        return in_other_precision(
-            masters, recipe, get_backend(config.backend, masters.device, exact), config.weights
-        )
+        backend = get_backend(config.backend, masters.device, exact)
+        model = in_other_precision(masters, recipe, backend, config.weights)
+        if amax := static_amax(masters):
+            set_static_amax(model, amax)
+        return model
 
     own, bf16 = config.recipes()[1], get_recipe("bf16")
     if own != bf16:
