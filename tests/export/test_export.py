@@ -69,7 +69,8 @@ def test_weights_alone_convert_without_error(exported, architecture, form, devic
         rtol=0,
         atol=0,
     )
-    assert record["gap_max_abs"] == 0
+    # A reciprocal outer scale can move the last bit of an FP32 product, and so flip a rare BF16 rounding.
+    assert record["gap_max_abs"] <= (0 if form == "modelopt" else 0.05)
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-w4a16", "nvfp4-hopper", "nvfp4-4over6"])

@@ -5,15 +5,12 @@ import json
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from fp4rl.errors import UsageError
 from fp4rl.export.layouts import write_layout
 from fp4rl.export.readers import reader_warnings
 from fp4rl.learner import Learner
 from fp4rl.models import Tokenizer, load_model, save_model
 from fp4rl.models.checkpoint import stored_recipe
-from fp4rl.models.exact_scales import SCALES_FILE
 from fp4rl.models.nvfp4_files import DIALECTS
 from fp4rl.models.static_scales import set_static_amax
 from tests.support.commands import results
@@ -62,7 +59,9 @@ def test_eight_bit_activations_on_hopper_keep_their_weights(tmp_path):
     loaded = load_model(tmp_path, stored_recipe(tmp_path), CPU, trainable=False)
     for name, layer in loaded.projections().items():
         ours, theirs = layer.synced, model.get_submodule(name).synced
-        assert torch.equal(ours.values.float() * ours.scale, theirs.values.float() * theirs.scale)
+        assert torch.equal(ours.values.float(), 4 * theirs.values.float())
+        # The file holds the outer scale's inverse.
+        torch.testing.assert_close(4 * ours.scale, theirs.scale, rtol=3e-7, atol=0)
 
 
 def outer_scales(model):
@@ -81,39 +80,10 @@ def written(request, tmp_path):
     return outer_scales(model)
 
 
-def loaded_scales(folder):
-    return outer_scales(load_model(folder, "nvfp4", CPU, trainable=False, static_scales=True))
-
-
-def test_outer_scales_come_back_to_the_last_bit(written, tmp_path):
-    assert torch.equal(loaded_scales(tmp_path), written)
-    (tmp_path / SCALES_FILE).unlink()
-    rounded = loaded_scales(tmp_path)
-    assert not torch.equal(rounded, written)
-    torch.testing.assert_close(rounded, written, rtol=3e-7, atol=0)
-
-
-def test_a_scale_that_was_changed_since_stays_changed(written, tmp_path):
-    tensors = load_file(tmp_path / "model.safetensors")
-    (name,) = (name for name in tensors if name.startswith("model.layers.0.self_attn.o_proj.input"))
-    save_file(tensors | {name: tensors[name] * 1.001}, tmp_path / "model.safetensors")
-    assert (loaded_scales(tmp_path) != written).sum() == 1
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        (lambda stored: stored | {"format_version": 2}, "Upgrade"),
-        (lambda stored: stored | {"scales": None}, "damaged"),
-        (lambda stored: stored | {"scales": dict.fromkeys(stored["scales"], "1")}, "damaged"),
-        (lambda stored: stored | {"scales": dict.fromkeys(stored["scales"], (1, 2))}, "damaged"),
-    ],
-)
-def test_a_damaged_file_of_scales_is_named(tmp_path, change, words):
-    write_layout(tmp_path, random_decoder("nvfp4-w4a16"), "modelopt", {})
-    (tmp_path / SCALES_FILE).write_text(json.dumps(change(json.loads((tmp_path / SCALES_FILE).read_text()))))
-    with pytest.raises(UsageError, match=f"{SCALES_FILE}.*{words}"):
-        load_model(tmp_path, "nvfp4-w4a16", CPU)
+def test_outer_scales_come_back_but_for_their_last_bits(written, tmp_path):
+    loaded = outer_scales(load_model(tmp_path, "nvfp4", CPU, trainable=False, static_scales=True))
+    # Up to three FP32 roundings: into the file's form, its inverse, and back to a maximum.
+    torch.testing.assert_close(loaded, written, rtol=3e-7, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def check_served_as_trained(trainer, tmp_path, device):
         assert export(folders[0], tmp_path / form, form, device)["gap_max_abs"] == 0
         folders.append(tmp_path / form)
         # An engine reads the checkpoint's own tensors, and none of our files.
-        for ours in folders[-1].rglob("fp4rl_*scales.json"):
+        for ours in folders[-1].rglob(SCALES_FILE):
             ours.unlink()
     for folder in folders:
         # As eval, generate and serve load it.

@@ -21,7 +21,7 @@ COMMANDS = {
     "eval": "measure a model's accuracy under a recipe",
     "generate": "stream a reply to a prompt, or chat",
     "serve": "serve a model over OpenAI's API",
-    "export": "write an NVFP4 or BF16 checkpoint for other programs",
+    "export": "write an NVFP4, GGUF or BF16 checkpoint for other programs",
     "data": "check a file of problems",
     "mismatch": "measure the gap between learners and samplers",
     "align": "name the first operation where learner and sampler differ",

@@ -15,7 +15,6 @@ from fp4rl.formats.nvfp4 import NVFP4Tensor
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.models import Decoder
 from fp4rl.models.checkpoint import write_config
-from fp4rl.models.exact_scales import write_exact_scales
 from fp4rl.models.layers import ExpertMLP
 from fp4rl.models.naming import pieces
 from fp4rl.models.nvfp4_files import DIALECTS, FP8_EXACT_LIFT, MODELOPT_FILE
@@ -54,17 +53,14 @@ def lifted(layer: QuantizedLayer, held: Quantized) -> Quantized:
     return held._replace(block_scales=block_scales, scale=held.scale / _lift(layer))
 
 
-def _stored(
-    layer: QuantizedLayer, held: Quantized, place: tuple[int | slice, ...]
-) -> tuple[NVFP4Tensor, Tensor]:
-    """A piece of a lifted weight, and the very outer scale that the model multiplies it by."""
+def _stored(layer: QuantizedLayer, held: Quantized, place: tuple[int | slice, ...]) -> NVFP4Tensor:
+    """A piece of a lifted weight."""
     peak, matrix = layer.recipe.weight.peak * _lift(layer), place[: layer.weight.dim() - 2]
-    if held.codes is None or held.block_scales is None or held.amax is None or held.scale is None:
+    if held.codes is None or held.block_scales is None or held.amax is None:
         raise UsageError(
             "the model's fused projections have unequal outer scales, which engines would misread."
         )
-    piece = NVFP4Tensor(held.codes[place], held.block_scales[place], held.amax[matrix], peak)
-    return piece, held.scale[matrix]
+    return NVFP4Tensor(held.codes[place], held.block_scales[place], held.amax[matrix], peak)
 
 
 def as_held(name: str, layer: QuantizedLayer) -> Quantized:
@@ -72,9 +68,8 @@ def as_held(name: str, layer: QuantizedLayer) -> Quantized:
 
 
 def _tensors(
-    model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf, exact: dict[str, Tensor]
+    model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf
 ) -> Iterator[tuple[str, Tensor]]:
-    """Fills `exact` with the outer scales as the model has them."""
     layers = {f"{name}.weight": layer for name, layer in model.quantized_layers()}
     for name, parameter in model.base_parameters().items():
         layer, parts = layers.get(name), pieces(model.config, name, parameter.shape)
@@ -84,10 +79,7 @@ def _tensors(
             held = lifted(layer, held)
             for part in parts:
                 module = part.name.removesuffix(".weight")
-                piece, exact[f"{module}.{dialect.weight_outer}"] = _stored(layer, held, part.place)
-                if amax is not None:
-                    exact[f"{module}.{dialect.input_outer}"] = amax
-                yield from dialect.tensors(module, piece, amax)
+                yield from dialect.tensors(module, _stored(layer, held, part.place), amax)
         else:
             dense = parameter if held is None else model.backend.dequantize(held)
             yield from ((part.name, dense[part.place].to(torch.bfloat16)) for part in parts)
@@ -136,12 +128,10 @@ def write_layout(
     folder: Path, model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf = as_held
 ) -> None:
     """By default the weights are the model's own quantized buffers, so nothing is quantized a second time."""
-    exact: dict[str, Tensor] = {}
-    write_tensors(folder, _tensors(model, form, input_amax, weight_of, exact), shard_bytes=_SHARD_BYTES)
+    write_tensors(folder, _tensors(model, form, input_amax, weight_of), shard_bytes=_SHARD_BYTES)
     if form not in DIALECTS:
         write_config(folder, model.config, dtype="bfloat16")
         return
-    write_exact_scales(folder, exact)
     ignored = _unquantized_linears(model) + _unquantized_experts(model)
     stated = _quantization_config(form, bool(input_amax), ignored)
     write_config(folder, model.config, dtype="bfloat16", quantization_config=stated)

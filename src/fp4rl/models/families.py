@@ -18,7 +18,6 @@ class Family(NamedTuple):
     """Every layer has experts, and gates are renormalized, whatever the file says."""
     stacked_experts: Mapping[str, str] | None = None
     """The checkpoint's names for the router and the experts' matrices, if all experts lie in one tensor."""
-    export_caveat: str = ""
     defaults: Mapping[str, Any] = MappingProxyType({})
     """What transformers takes for a key that the file lacks, where that is not Llama's value."""
     windowed: bool = False
@@ -43,7 +42,6 @@ FAMILIES = {
         default_positions=32768,
         head_norms=True,
         expert_width_key="moe_intermediate_size",
-        export_caveat="transformers 5.27 ignores the outer scales of NVFP4 experts. For it, use --format bf16.",
     ),
     "granite": Family(biases=_LLAMA_BIASES, multipliers=True),
     "granitemoe": Family(
@@ -55,7 +53,6 @@ FAMILIES = {
             "gate_up_proj": "block_sparse_moe.input_linear",
             "down_proj": "block_sparse_moe.output_linear",
         },
-        export_caveat="Granite's experts are written stacked, which no other reader is known to load in NVFP4.",
     ),
     "mistral": Family(
         biases=_NO_BIASES,

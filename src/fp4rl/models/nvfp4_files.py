@@ -12,7 +12,6 @@ from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.formats.elements import E4M3, divide, unpack_e2m1
 from fp4rl.formats.nvfp4 import NVFP4Tensor, times_block_scales
 from fp4rl.formats.scale_rules import BLOCK, SCALE_RULES
-from fp4rl.models.exact_scales import ExactScales
 from fp4rl.models.finding import read_config
 from fp4rl.models.tensor_files import TensorReader, read_json
 
@@ -141,7 +140,7 @@ class NVFP4Reader(TensorReader):
     def __init__(self, folder: Path, dialect: Dialect, quantizes_inputs: bool, fp8_cache: bool) -> None:
         super().__init__(folder)
         self.dialect, self.quantizes_inputs, self.fp8_cache = dialect, quantizes_inputs, fp8_cache
-        self._raw, self._exact = TensorReader(folder), ExactScales(folder)
+        self._raw = TensorReader(folder)
         parts = {"weight_scale", dialect.codes, dialect.weight_outer, dialect.input_outer} - {"weight"}
         split = [(name, *name.rpartition(".")[::2]) for name in self._raw.files]
         self.quantized = {
@@ -153,7 +152,7 @@ class NVFP4Reader(TensorReader):
             name: self.files[name] for name, _, leaf in split if leaf not in unread
         } | self.quantized
 
-    def _outer(self, name: str, count: int | None = None, factor: float = 1.0) -> Tensor:
+    def _outer(self, name: str, count: int | None = None) -> Tensor:
         stored = self._raw.read(name).float().flatten()
         if (
             not len(stored)
@@ -163,8 +162,7 @@ class NVFP4Reader(TensorReader):
             raise UsageError(
                 f"{name} in {self.folder} must be one positive number for each matrix, but is not."
             )
-        multiplier = divide(1.0, stored) if self.dialect.is_reciprocal else stored
-        return self._exact.refine(name, multiplier * factor)
+        return divide(1.0, stored) if self.dialect.is_reciprocal else stored
 
     def stored(self, name: str, shape: tuple[int, ...]) -> StoredWeight:
         module, (*leading, width) = name.removesuffix(".weight"), shape
@@ -183,8 +181,8 @@ class NVFP4Reader(TensorReader):
 
     def input_amax(self, names: Sequence[str]) -> Tensor:
         """One maximum for fused projections and for all experts, as serving engines take it."""
-        keys = (name.removesuffix("weight") + self.dialect.input_outer for name in names)
-        return torch.cat([self._outer(key, factor=INPUT_PEAK) for key in keys]).max().view(1)
+        scales = [self._outer(name.removesuffix("weight") + self.dialect.input_outer) for name in names]
+        return torch.cat(scales).max().view(1) * INPUT_PEAK
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name in self.quantized and shape is not None:
