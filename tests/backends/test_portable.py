@@ -71,6 +71,13 @@ def test_packed_weights_give_the_bits_of_expanded_ones(portable, device, recipe,
     assert relative_error(packed, REFERENCE.matmul(*on_cpu((x, weight, *options)))) < BF16_ROUNDING
 
 
+def test_sampler_and_learner_agree(portable, device):
+    shape = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+    model = random_decoder("nvfp4-hopper-w4a8", "qwen3", device, portable, storage="packed", **shape)
+    responses = sample(model, [(3, 4)], group_size=1, max_new_tokens=2, stop_ids=())
+    assert_same(Learner(model, 0.9).run(responses).logprobs, sampler_logprobs(responses))
+
+
 def scored_with_gradient(model, responses):
     logprobs = Learner(model, 0.9).run(responses, lambda _, logprobs: logprobs.sum()).logprobs
     return logprobs, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
@@ -96,6 +103,9 @@ def assert_exact_and_near_the_reference(model, reference):
 def test_every_recipe_has_a_zero_gap_and_agrees_with_the_reference(
     portable, device, name, architecture, storage
 ):
+    is_diagonal = portable.expands_to_e4m3 == (architecture == "qwen3")
+    if device.type == "cpu" and not is_diagonal and name != "nvfp4-hopper-fast":
+        pytest.skip("the interpreter takes each recipe once with FP8 and once without")
     portable.exact = get_recipe(name).obstacle_to_exactness is None
     if not portable.exact and device.type == "cpu":
         # The library's attention needs a GPU.
