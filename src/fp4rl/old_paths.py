@@ -4,31 +4,12 @@ import importlib
 import sys
 
 _SHARED_KERNELS = (
-    *(
-        "attention",
-        "attention_backward",
-        "decoding",
-        "encoding",
-        "expert_gradients",
-        "experts",
-        "gemm",
-        "launcher",
-    ),
-    *(
-        "library_attention",
-        "logprobs",
-        "primitives",
-        "producers",
-        "quantizers",
-        "rotary",
-        "rows",
-        "tiling",
-        "transposes",
-    ),
+    "attention attention_backward decoding encoding expert_gradients experts gemm launcher library_attention "
+    "logprobs primitives producers quantizers rotary rows tiling transposes"
 )
 _MOVED = {
     "fp4rl.formats": {"swizzle": "nvfp4"},
-    "fp4rl.backends.hopper": {name: f".kernels.{name}" for name in _SHARED_KERNELS},
+    "fp4rl.backends.hopper": {name: f".kernels.{name}" for name in _SHARED_KERNELS.split()},
     "fp4rl.objectives": {"calibration": "triage"},
     "fp4rl.evaluation": {"estimates": "accuracy"},
     "fp4rl.nn": {"adapters": "foreign_modules", "gradients": "product", "siblings": "store"},

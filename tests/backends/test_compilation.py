@@ -37,6 +37,7 @@ def compiled(backend, capabilities, scope):
     ("backend", "capability", "name", "cores", "model"),
     [
         ("hopper", "90", "_gemm_kernel", "wgmma", ""),
+        pytest.param("hopper", "90", "_gemm_kernel", "wgmma", "start-check", marks=pytest.mark.slow),
         pytest.param("blackwell", "100", "_grouped_kernel", "fp4", "", marks=pytest.mark.slow),
         *(
             pytest.param("hopper", "90", "_gemm_kernel", "wgmma", model, marks=pytest.mark.slow)
@@ -55,6 +56,9 @@ def test_every_kernel_compiles(backend, capability, name, cores, model):
     ("capabilities", "scope"),
     [
         ("80,89,100,120", "quick"),
+        pytest.param("80,89", "start-check", marks=pytest.mark.slow),
+        # The widest rows.
+        pytest.param("89", "Mistral-Small-24B", marks=pytest.mark.slow),
         *(
             pytest.param(capability, "", marks=pytest.mark.slow)
             for capability in ("80", "89", "90", "100", "120")

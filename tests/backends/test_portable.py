@@ -71,6 +71,7 @@ def test_packed_weights_give_the_bits_of_expanded_ones(portable, device, recipe,
     assert relative_error(packed, REFERENCE.matmul(*on_cpu((x, weight, *options)))) < BF16_ROUNDING
 
 
+@pytest.mark.parametrize("portable", [pytest.param("ada", marks=slow), "ampere"], indirect=True)
 def test_sampler_and_learner_agree(portable, device):
     shape = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
     model = random_decoder("nvfp4-hopper-w4a8", "qwen3", device, portable, storage="packed", **shape)

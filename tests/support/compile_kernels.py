@@ -1,6 +1,6 @@
 """Compiles a backend's kernels for cards that need not be present, and prints a line of JSON about each.
 
-python -m tests.support.compile_kernels BACKEND CAPABILITY[,CAPABILITY...] [quick | MODEL]
+python -m tests.support.compile_kernels BACKEND CAPABILITY[,CAPABILITY...] [quick | start-check | MODEL]
 """
 
 import json
@@ -28,6 +28,7 @@ from fp4rl.backends import (
 from fp4rl.backends.blackwell import BlackwellBackend
 from fp4rl.backends.hopper import HopperBackend
 from fp4rl.backends.portable import PortableBackend
+from fp4rl.backends.start_check import CHECKS, Noise
 from fp4rl.models import ModelConfig
 from fp4rl.recipes import get_recipe
 from tests.support.published import PUBLISHED
@@ -162,6 +163,11 @@ def launch_for_model(backend, config):
 def launch(backend, scope):
     if scope == "quick":
         return launch_packed_experts(backend, get_recipe("nvfp4-hopper"))
+    if scope == "start-check":
+        # Nothing is computed, so a comparison would stop at its first result.
+        for check in CHECKS:
+            list(check[1].args[0](backend, Noise(CPU)))
+        return None
     if scope:
         return launch_for_model(backend, ModelConfig.from_dict(PUBLISHED[scope]))
     # The dense native product is PyTorch's own kernel.

@@ -32,7 +32,7 @@ _ROWS, _COLUMNS, _DEPTH = 384, 256, 512
 _COUNTS = (200, 0, 184)
 
 
-class _Noise:
+class Noise:
     """The same numbers on every device, without touching torch's own generators."""
 
     def __init__(self, device: torch.device) -> None:
@@ -47,7 +47,7 @@ class _Noise:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
 
-def _quantizers(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
+def _quantizers(backend: Backend, noise: Noise) -> Iterator[Tensor | None]:
     # Blocks over twenty binades reach the smallest scales.
     x = noise(16, _DEPTH) * torch.tensor([2.0 ** -(i // 24) for i in range(_DEPTH)]).to(
         noise.device, torch.bfloat16
@@ -57,7 +57,7 @@ def _quantizers(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
         yield from (quantized.values, quantized.block_scales, backend.dequantize(quantized.compact()))
 
 
-def _operands(backend: Backend, noise: _Noise) -> Iterator[tuple[Quantized, Quantized, Dispatch | None]]:
+def _operands(backend: Backend, noise: Noise) -> Iterator[tuple[Quantized, Quantized, Dispatch | None]]:
     for recipe in map(get_recipe, _RECIPES):
         # The dense depth fills no last tile, and tiles of each size pad it with another number of zeros.
         for experts, depth in (((), _DEPTH + 64), ((len(_COUNTS),), _DEPTH)):
@@ -66,7 +66,7 @@ def _operands(backend: Backend, noise: _Noise) -> Iterator[tuple[Quantized, Quan
             yield x, weight, Dispatch(noise.integers(_COUNTS)) if experts else None
 
 
-def _products(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
+def _products(backend: Backend, noise: Noise) -> Iterator[Tensor | None]:
     for x, weight, dispatch in _operands(backend, noise):
         yield backend.matmul(x, weight, torch.bfloat16, None, dispatch)
     out = noise(8, _COLUMNS)
@@ -74,7 +74,7 @@ def _products(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
     yield out
 
 
-def _gradients(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
+def _gradients(backend: Backend, noise: Noise) -> Iterator[Tensor | None]:
     for operand in (BF16, Operand("fp8")):
         gradient, x, weight = noise(_ROWS, _COLUMNS), noise(_ROWS, _DEPTH), noise(_DEPTH, _COLUMNS)
         left, right = (backend.quantize(tensor, operand) for tensor in (gradient, weight))
@@ -84,7 +84,7 @@ def _gradients(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
             yield backend.weight_gradient(left, right, counts, None)
 
 
-def _norms(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
+def _norms(backend: Backend, noise: Noise) -> Iterator[Tensor | None]:
     x, gradient, gate_up = noise(8, _DEPTH), noise(8, _DEPTH), noise(8, 2 * _DEPTH)
     norm = Norm(noise(_DEPTH).float(), None, 1e-6)
     yield backend.norm(x, gradient, norm, BF16, False, False)[0].values
@@ -93,7 +93,7 @@ def _norms(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
     yield backend.swiglu_backward(gradient, gate_up)
 
 
-def _attention(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
+def _attention(backend: Backend, noise: Noise) -> Iterator[Tensor | None]:
     layout = PackedLayout([(70, [9, 81])], noise.device)
     qkv, angles = noise(layout.rows, _HEADS.total * _HEADS.dim), noise(layout.rows, _HEADS.dim // 2).float()
     rotation = RotaryInputs(layout.positions, angles.cos(), angles.sin(), None, None, 1e-6, False)
@@ -106,21 +106,21 @@ def _attention(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
         yield decoded_and_whole(backend, _HEADS, fp8_cache, noise.device, tokens=8)[0]
 
 
-def _logprobs(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
+def _logprobs(backend: Backend, noise: Noise) -> Iterator[Tensor | None]:
     logits, tokens = noise(4, 5000), noise.integers((0, 7, 4096, 4999)).long()
     scores = backend.score(logits, tokens, 0.7)
     yield from scores
     yield backend.logits_gradient(logits, tokens, scores.log_normalizer, noise(4).float(), 0.7)
 
 
-def _routing(backend: Backend, noise: _Noise) -> Iterator[Tensor | None]:
+def _routing(backend: Backend, noise: Noise) -> Iterator[Tensor | None]:
     choices, gates = backend.route(noise(8, 12).float(), 2, True, None)
     dispatch = backend.dispatch(choices, 12)
     assert dispatch.places is not None
     yield from (choices, gates, *dispatch, backend.combine(noise(16, _DEPTH), dispatch.places, gates))
 
 
-def _products_alone(backend: Backend, noise: _Noise) -> Iterator[tuple[Tensor, Tensor]]:
+def _products_alone(backend: Backend, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     """FP32 results show a changed order of summation at once. BF16 ones reach the library's kernels."""
     for x, weight, dispatch in _operands(backend, noise):
         for dtype in (torch.float32, torch.bfloat16):
@@ -132,7 +132,7 @@ def _products_alone(backend: Backend, noise: _Noise) -> Iterator[tuple[Tensor, T
                     yield backend.matmul(few, form, dtype, None, first_expert), whole[:rows]
 
 
-def _norms_alone(backend: Backend, noise: _Noise) -> Iterator[tuple[Tensor, Tensor]]:
+def _norms_alone(backend: Backend, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     """Above 512 rows, each has fewer warps."""
     x, norm = noise(520, 1024), Norm(noise(1024).float(), None, 1e-6)
     operand = get_recipe("nvfp4-hopper").activation
@@ -141,20 +141,20 @@ def _norms_alone(backend: Backend, noise: _Noise) -> Iterator[tuple[Tensor, Tens
     yield from ((few[0].expanded, many[0].expanded[:64]), (few[2], many[2][:64]))
 
 
-def _logprobs_alone(backend: Backend, noise: _Noise) -> Iterator[tuple[Tensor, Tensor]]:
+def _logprobs_alone(backend: Backend, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     logits = noise(16, 5000)
     tokens, sampled = backend.sample(logits, noise(16).double().sigmoid(), 0.7)
     yield backend.score(logits[:12], tokens[:12], 0.7).logprobs, sampled[:12]
 
 
 def _against_reference(
-    results: Callable[[Backend, _Noise], Iterator[Tensor | None]],
+    results: Callable[[Backend, Noise], Iterator[Tensor | None]],
     tolerance: float,
     backend: Backend,
     device: torch.device,
 ) -> str | None:
-    references = results(ReferenceBackend(), _Noise(torch.device("cpu")))
-    for ours, expected in zip(results(backend, _Noise(device)), references, strict=True):
+    references = results(ReferenceBackend(), Noise(torch.device("cpu")))
+    for ours, expected in zip(results(backend, Noise(device)), references, strict=True):
         if ours is not None and expected is not None:
             error = float((ours.cpu().double() - expected.double()).norm() / expected.double().norm())
             if not error <= tolerance:
@@ -163,13 +163,11 @@ def _against_reference(
 
 
 def _invariance(
-    pairs: Callable[[Backend, _Noise], Iterator[tuple[Tensor, Tensor]]],
+    pairs: Callable[[Backend, Noise], Iterator[tuple[Tensor, Tensor]]],
     backend: Backend,
     device: torch.device,
 ) -> str | None:
-    if backend.exact and not all(
-        torch.equal(a.float(), b.float()) for a, b in pairs(backend, _Noise(device))
-    ):
+    if backend.exact and not all(torch.equal(a.float(), b.float()) for a, b in pairs(backend, Noise(device))):
         return "depend on the rest of the batch, which only --no-exact allows"
     return None
 

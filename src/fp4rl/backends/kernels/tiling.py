@@ -80,9 +80,10 @@ def portable_tiling(
 ) -> Tiling:
     """Within 99 KB of shared memory. These sizes have not been timed."""
     if rows > (32 * experts or SHORT_ROWS):
-        return (
-            Tiling(128, 128, 128 // itemsize, 8, 3) if is_packed else Tiling(128, 128, 64 // itemsize, 4, 4)
-        )
+        if is_packed:
+            return Tiling(128, 128, 128 // itemsize, warps=8, stages=3)
+        return Tiling(128, 128, 64 // itemsize, warps=4, stages=4)
+    # Reading weights is the limit. Several such programs share a multiprocessor, so one decodes while others wait.
     depth = 256 // itemsize
     if experts:
         size = min(max(power_of_two(cdiv(2 * rows, experts)), 8), 32)
@@ -90,6 +91,7 @@ def portable_tiling(
     size = min(max(power_of_two(rows), 16), 32 if is_packed else 64)
     if cdiv(rows, size) * cdiv(columns, 64) > multiprocessors(device):
         return Tiling(size, 64, depth, warps=4, stages=3, swapped=True)
+    # K may not be split, so only smaller tiles spread a narrow matrix over the card.
     return Tiling(16, 32, depth, warps=4, stages=6, swapped=True)
 
 
