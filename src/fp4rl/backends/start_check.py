@@ -60,9 +60,10 @@ def _quantizers(backend: Backend, noise: Noise) -> Iterator[Tensor | None]:
 def _operands(backend: Backend, noise: Noise) -> Iterator[tuple[Quantized, Quantized, Dispatch | None]]:
     for recipe in map(get_recipe, _RECIPES):
         # The dense depth fills no last tile, and tiles of each size pad it with another number of zeros.
-        for experts, depth in (((), _DEPTH + 64), ((len(_COUNTS),), _DEPTH)):
+        # Experts are narrow, because Hopper's wide tiles have no room for FP32 results.
+        for experts, columns, depth in (((), _COLUMNS, _DEPTH + 64), ((len(_COUNTS),), 128, _DEPTH)):
             x = backend.quantize(noise(_ROWS, depth), recipe.activation)
-            weight = backend.quantize(noise(*experts, _COLUMNS, depth), recipe.weight, pack=True)
+            weight = backend.quantize(noise(*experts, columns, depth), recipe.weight, pack=True)
             yield x, weight, Dispatch(noise.integers(_COUNTS)) if experts else None
 
 
