@@ -30,7 +30,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 test-gpu: $(VENV)/.installed-dev
-	$(BIN)/python -c "import torch; assert torch.cuda.get_device_capability()[0] == 9, 'needs a Hopper GPU'"
+	$(BIN)/python -c "import torch; assert torch.cuda.get_device_capability() >= (8, 0), 'needs an A100 or later'"
 	$(BIN)/pytest -n 8 -m gpu
 
 # reasoning-gym builds its dependencies from source, which takes longer than its tests.

@@ -144,6 +144,13 @@ def launch_packed_experts(backend, recipe, rows=4):
     backend.matmul(x, Quantized(values, torch.ones(2, 1), *packed), torch.bfloat16, None, dispatch)
 
 
+def launch_fp32_experts(backend, recipe):
+    """FP32 results take the most shared memory."""
+    experts = backend.quantize(torch.zeros(2, 256, 2560), recipe.weight)
+    x = backend.quantize(bf16(512, 2560), recipe.activation)
+    backend.matmul(x, experts, torch.float32, None, Dispatch(torch.zeros(2).int()))
+
+
 def launch_portable_tiles(backend, recipe):
     """The largest of each kind, which launch_linear_kernels() leaves out."""
     for rows in (4, 64, 512):
@@ -185,6 +192,8 @@ def launch(backend, scope):
             )
     backend.quantize(bf16(16, 608), get_recipe("nvfp4-w4a8").activation, pack=True)
     launch_adapter_kernels(backend)
+    if backend.name == "hopper":
+        launch_fp32_experts(backend, get_recipe("nvfp4-hopper-fast"))
     return launch_other_kernels(backend)
 
 

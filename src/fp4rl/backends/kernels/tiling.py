@@ -67,10 +67,11 @@ def choose_tiling(
     large = functools.partial(Tiling, persistent=True, left_by_tma=True, right_by_tma=True, out_by_tma=True)
     narrow, wide = (_busy_share(cdiv(rows, 128) * cdiv(columns, size), processors) for size in (128, 256))
     # Wide tiles run about 7% faster, unless their last wave is thin or FP32 results make the epilogue long.
-    if columns <= 128 or (not experts and (out_itemsize == 4 or narrow > 1.07 * wide)):
+    # With experts, those results would not even fit in shared memory.
+    if columns <= 128 or out_itemsize == 4 or (not experts and narrow > 1.07 * wide):
         return large(128, 128, depth, warps=4, stages=5, out_columns=64)
     if experts:
-        return large(128, 256, depth, warps=8, stages=4 if out_itemsize == 2 else 3)
+        return large(128, 256, depth, warps=8, stages=4)
     return large(128, 256, depth, warps=8, stages=3, out_columns=128)
 
 
