@@ -1,6 +1,7 @@
 """Stands in for a stock vLLM, which needs a GPU: long responses that the learner finds far less likely."""
 
 import random
+from collections import Counter
 
 import ray
 from verl.workers.rollout import base
@@ -8,8 +9,12 @@ from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry,
 
 
 class Server:
-    def generate(self, request_id, **_):
-        draw = random.Random(request_id)
+    def __init__(self):
+        self.seen = Counter()
+
+    def generate(self, prompt_ids, **_):
+        self.seen[prompt := str(prompt_ids)] += 1
+        draw = random.Random(f"{prompt} {self.seen[prompt]}")
         count = draw.randint(5, 290)
         return TokenOutput(
             token_ids=[draw.randrange(5, 30) for _ in range(count)],

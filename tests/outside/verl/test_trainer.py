@@ -111,6 +111,7 @@ def test_the_loss_alone_has_the_whole_updates_denominators(model, data, tmp_path
         f"{ACTOR}.ppo_micro_batch_size_per_gpu": 4,
         f"{ACTOR}.use_torch_compile": False,
         f"{ACTOR}.fsdp_config.use_torch_compile": False,
+        f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype": "fp32",
         f"{MODEL}.use_remove_padding": False,
         f"+{MODEL}.override_config.attn_implementation": "sdpa",
         "data.max_response_length": 300,
@@ -146,5 +147,5 @@ def test_the_loss_alone_has_the_whole_updates_denominators(model, data, tmp_path
         float(tokens.gap.abs().sum() / tokens.mask.sum())
     )
     norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(learner.parameters())))
-    # verl computes in BF16.
-    assert metrics["actor/grad_norm"] == pytest.approx(float(norm), rel=0.03)
+    # FP32 sums in another order.
+    assert metrics["actor/grad_norm"] == pytest.approx(float(norm), rel=1e-3)
