@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.integrations.sampled_tokens import require_one_advantage_each, sampled_first
 from fp4rl.objectives import LossSettings, Tokens
-from fp4rl.objectives.loss import clipped_losses, correction_weights
+from fp4rl.objectives.loss import clipped_losses, correction_weights, token_emphasis
 from fp4rl.objectives.settings import CORRECTION_OPTIONS
 from fp4rl.objectives.tokens import REPAIR_SEGMENT
-from fp4rl.objectives.triage import gate_weights, repair_penalties
+from fp4rl.objectives.triage import repair_penalties
 
 Reducer = Callable[[Tensor], Tensor]
 Result = tuple[Tensor, dict[str, Tensor]]
@@ -55,10 +55,9 @@ def _token_losses(tokens: Tokens, settings: LossSettings) -> tuple[Tensor, Tenso
     No hook counts a whole update's repair segments, so each token bears its segment's penalty.
     """
     losses = clipped_losses(tokens, settings) * correction_weights(tokens, settings)
-    is_triage, evenly = settings.correction == "triage", tokens.mask.to(losses.dtype)
-    weights = evenly * gate_weights(tokens) if is_triage and settings.gate else evenly
+    weights, evenly = token_emphasis(tokens, settings), tokens.mask.to(losses.dtype)
     losses = losses * weights * evenly.sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-6)
-    if is_triage:
+    if settings.correction == "triage":
         penalties = repair_penalties(tokens).repeat_interleave(REPAIR_SEGMENT, dim=1)
         losses = losses + settings.repair_weight * penalties[:, : losses.shape[1]]
     return losses, (weights < evenly).to(losses.dtype)

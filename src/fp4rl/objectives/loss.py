@@ -45,6 +45,14 @@ def correction_weights(tokens: Tokens, settings: LossSettings) -> Tensor:
     return _by_ratio(gap.exp(), settings.centering_weight if kind == "score-centering" else kind, settings)
 
 
+def token_emphasis(tokens: Tokens, settings: LossSettings, ramp: Ramp | None = None) -> Tensor:
+    """[B, T]: 0 for a masked token, below 1 where TRIAGE's gate damps it, and else 1."""
+    evenly = tokens.mask.to(tokens.logprobs.dtype)
+    return (
+        evenly * gate_weights(tokens, ramp) if settings.correction == "triage" and settings.gate else evenly
+    )
+
+
 def reduced(
     losses: Tensor, weights: Tensor, tokens: Tokens, settings: LossSettings, totals: Totals
 ) -> Tensor:
@@ -87,10 +95,8 @@ def policy_loss(
         )
     else:
         losses = clipped_losses(tokens, settings) * correction_weights(tokens, settings)
-    is_triage = settings.correction == "triage"
-    weights = evenly * gate_weights(tokens, ramp) if is_triage and settings.gate else evenly
-    loss = reduced(losses, weights, tokens, settings, totals)
-    if is_triage and settings.repair_weight:
+    loss = reduced(losses, token_emphasis(tokens, settings, ramp), tokens, settings, totals)
+    if settings.correction == "triage" and settings.repair_weight:
         loss = loss + settings.repair_weight * repair_penalties(tokens).sum() / totals.repair_segments.clamp(
             min=1
         )

@@ -17,7 +17,7 @@ from verl.workers.engine.base import BaseEngineCtx
 
 from fp4rl.integrations.verl.job import ACTOR, NAME, Job
 from fp4rl.integrations.verl.scoring import Scoring
-from fp4rl.integrations.verl.state import load_engine, rate_schedule, source_of_checkpoint
+from fp4rl.integrations.verl.state import rate_schedule, source_of_checkpoint
 from fp4rl.integrations.verl.updates import WholeUpdates
 from fp4rl.learner import Learner
 from fp4rl.models import Tokenizer, load_model
@@ -26,7 +26,9 @@ from fp4rl.models.source import Source
 from fp4rl.models.static_scales import SCALES_FILE
 from fp4rl.runs.atomic import remove_folder
 from fp4rl.train.loop import banner
+from fp4rl.train.loop.engine import Engine as StepEngine
 from fp4rl.train.loop.engine import seeded
+from fp4rl.train.loop.loading import masters_from
 from fp4rl.train.ranks.world import World
 from fp4rl.train.state.checkpoints import Progress, read_progress, restore_engine, write_checkpoint
 
@@ -67,7 +69,8 @@ class _Engine(BaseEngine):
 
     def _load(self, source: Source, steps: int) -> None:
         self.tokenizer = Tokenizer.load(source.files)
-        self.inner = load_engine(self.config, source, self.tokenizer, self.world)
+        masters = masters_from(source, self.config, self.world)
+        self.inner = StepEngine(masters, self.config, self.tokenizer.stop_ids, self.world)
         self.learner, self._steps = self.inner.learner, steps
 
     def train_mode(self, **options: Any) -> Any:

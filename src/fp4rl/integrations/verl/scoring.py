@@ -1,6 +1,5 @@
 """verl's nested batches through our learner, which plans its own micro-batches."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +31,19 @@ def _by_position(response: Response, values: Tensor) -> Tensor:
         places = torch.from_numpy(response.loss_mask.nonzero()[0]).to(values.device)
         values = values.new_zeros(len(response)).index_copy(0, places, values)
     return F.pad(values, (len(response.prompt_ids) - 1, 1))
+
+
+def _pooled(logged: Sequence[tuple[str, Any]], world: World) -> dict[str, Metric]:
+    """One value each, the same on all ranks: verl expects as many from every rank, but our chunks differ."""
+    own = [
+        (name, part.aggregation.value, part.values) if isinstance(part, Metric) else (name, "mean", [part])
+        for name, part in logged
+    ]
+    pooled: dict[str, Metric] = {}
+    for name, kind, values in (part for parts in world.each(lambda: own) for part in parts):
+        share = 1 / world.size if kind == AggregationType.SUM.value else 1
+        pooled.setdefault(name, Metric(kind)).extend([value * share for value in values])
+    return {name: Metric(metric.aggregation, float(metric.aggregate())) for name, metric in pooled.items()}
 
 
 class Scoring:
@@ -66,7 +78,7 @@ class Scoring:
         own_tokens = sum(response.sampled_count for response in self.responses)
         tokens = int(world.sum(torch.tensor([own_tokens], device=device), "control"))
         tensordict_utils.assign_non_tensor(data, batch_num_tokens=tokens, dp_size=world.size)
-        self._metrics: dict[str, list[Any]] = defaultdict(list)
+        logged: list[tuple[str, Any]] = []
 
         def part(indices: Tensor, logprobs: Tensor) -> Tensor:
             chosen = [rows[index] for index in indices.tolist()]
@@ -75,30 +87,9 @@ class Scoring:
             )
             chunk = tensordict_utils.index_select_tensor_dict(data, chosen).to(device)
             loss, metrics = loss_function(model_output={"log_probs": output}, data=chunk)
-            for name, metric in metrics.items():
-                self._metrics[name].append(metric)
+            logged.extend(metrics.items())
             # verl averages the ranks' gradients, and we add them.
             return loss / world.size
 
         scores = learner.run([self.responses[row] for row in rows], part)
-        return float(scores.loss) * world.size, self._pooled_metrics(world)
-
-    def _pooled_metrics(self, world: World) -> dict[str, Metric]:
-        """One value each, the same on all ranks: verl expects as many from every rank, but our chunks differ."""
-
-        def own() -> list[tuple[str, str, list[float]]]:
-            return [
-                (name, part.aggregation.value, part.values)
-                if isinstance(part, Metric)
-                else (name, "mean", [part])
-                for name, parts in self._metrics.items()
-                for part in parts
-            ]
-
-        pooled: dict[str, Metric] = {}
-        for name, kind, values in (part for parts in world.each(own) for part in parts):
-            share = 1 / world.size if kind == AggregationType.SUM.value else 1
-            pooled.setdefault(name, Metric(kind)).extend([value * share for value in values])
-        return {
-            name: Metric(metric.aggregation, float(metric.aggregate())) for name, metric in pooled.items()
-        }
+        return float(scores.loss) * world.size, _pooled(logged, world)

@@ -1,4 +1,4 @@
-"""Our engine's weights and optimizer under verl: loading, the learning rate, and checkpoints."""
+"""Where our engine stands in a verl job: its learning rate, and the checkpoint that it resumes."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,32 +9,11 @@ import torch
 from verl.utils.torch_functional import get_constant_schedule_with_warmup, get_cosine_schedule_with_warmup
 
 from fp4rl.errors import UsageError, require
-from fp4rl.models import Tokenizer, load_model
 from fp4rl.models.checkpoint import stored_recipe
 from fp4rl.models.finding import holds_adapter
 from fp4rl.models.source import Source, locate
 from fp4rl.train import TrainConfig
-from fp4rl.train.loop.engine import Engine
-from fp4rl.train.ranks.replicas import ReplicatedAdapters
-from fp4rl.train.ranks.sharding import load_sharded
-from fp4rl.train.ranks.world import World
 from fp4rl.train.state.checkpoints import damaged_file
-from fp4rl.train.state.masters import MasterWeights
-
-
-def load_engine(config: TrainConfig, source: Source, tokenizer: Tokenizer, world: World) -> Engine:
-    recipes, (device, backend) = config.recipes(), config.hardware()
-    masters: MasterWeights
-    if world.is_distributed and not (config.lora_rank or source.adapter):
-        masters = load_sharded(source.base, recipes, backend, world, config.weights)
-    else:
-        model = load_model(
-            source, recipes[0], device, backend, storage=config.weights, lora=config.lora(), seed=config.seed
-        )
-        masters = (
-            ReplicatedAdapters(MasterWeights(model), world) if world.is_distributed else MasterWeights(model)
-        )
-    return Engine(masters, config, tokenizer.stop_ids, world)
 
 
 def rate_schedule(optim: Any) -> Callable[[int], float]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from fp4rl.models import Decoder, load_model
+from fp4rl.models import Decoder, Source, load_model
 from fp4rl.models.adapter_files import read_adapter
 from fp4rl.models.frozen import bare_base
 from fp4rl.models.static_scales import read_static_scales
@@ -19,8 +19,12 @@ from fp4rl.train.state.noise import NoisyWeights
 
 
 def load_masters(config: TrainConfig, inputs: Inputs, world: World) -> MasterWeights:
-    source, recipes, (device, backend) = inputs.origin, config.recipes(), config.hardware()
-    if world.is_distributed and not inputs.has_adapters:
+    return masters_from(inputs.origin, config, world)
+
+
+def masters_from(source: Source, config: TrainConfig, world: World) -> MasterWeights:
+    recipes, (device, backend) = config.recipes(), config.hardware()
+    if world.is_distributed and not (config.lora_rank or source.adapter):
         return load_sharded(source.base, recipes, backend, world, config.weights)
     model = load_model(
         source, recipes[0], device, backend, storage=config.weights, lora=config.lora(), seed=config.seed
