@@ -6,14 +6,14 @@ from typing import Any
 
 import tyro
 
-from fp4rl.backends.memory import is_shared
 from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.prepare import run_preparation
 from fp4rl.cli.terminal import follow, say, show_table
 from fp4rl.cli.train import exit_status, step_line
-from fp4rl.errors import UsageError
+from fp4rl.errors import UsageError, require_setting
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.study import Study, read_plan
+from fp4rl.experiments.study.sharing import Card
 from fp4rl.experiments.study.summary import write_summary
 from fp4rl.experiments.study.tables import tables
 from fp4rl.runs.atomic import taking_turns
@@ -42,6 +42,8 @@ class Options(JsonFlag):
     """--no-train only compares what is finished."""
     keep_weights: bool = True
     """--no-keep-weights deletes each run's model and checkpoints once its result is stored."""
+    card_share: float = 1.0
+    """The share of the card's memory to use, when other processes run other arms in this folder on the same card."""
 
 
 def _prepare(study: Study, arm: str) -> int:
@@ -51,26 +53,28 @@ def _prepare(study: Study, arm: str) -> int:
     return run_preparation(preparation)
 
 
-def _run(study: Study, arm: str, seed: int, keep_weights: bool) -> int:
-    if status := _prepare(study, arm):
-        return status
+def _run(study: Study, card: Card, arm: str, seed: int, keep_weights: bool) -> int:
+    with card.turn(alone=study.lacks_preparation(arm)):
+        if status := _prepare(study, arm):
+            return status
     release_memory()
-    trainer = study.trainer(arm, seed)
+    with card.turn():
+        trainer = study.trainer(arm, seed)
     steps, folder = trainer.config.steps, trainer.folder
     say(f"Arm {arm}, seed {seed}", *trainer.describe())
-    masters, shared = trainer.engine.model, []
+    masters, done = trainer.engine.model, trainer.progress.step
 
     def line(row: dict[str, Any]) -> str | None:
-        shared.append(is_shared(masters.device))
         return None if row["step"] % max(steps // 10, 1) else step_line(row)
 
-    follow(arm, trainer.run(save_result=keep_weights), trainer.progress.step, steps, line)
+    follow(arm, card.steps(trainer.run(save_result=keep_weights), done, steps), done, steps, line)
     status = exit_status(trainer)
     # The optimizer's memory is needed for the evaluation.
     del trainer
     release_memory()
     if not status:
-        study.finish(arm, seed, folder, keep_weights, masters, any(shared))
+        with card.turn():
+            study.finish(arm, seed, folder, keep_weights, masters, card.was_shared, card.timed_steps)
     return status
 
 
@@ -78,6 +82,7 @@ def main(arguments: Sequence[str]) -> int:
     options = parse(Options, "study", arguments)
     if options.file is None:
         raise UsageError("no file is named. Run `fp4rl study FILE.yaml`.")
+    require_setting(options, "card_share", 0 < options.card_share <= 1, "be above 0 and at most 1")
     check_writable("json", options.json, [options.file])
     study = Study(read_plan(options.file, options.out, options.model, options.data, options.eval_data), say)
     study.merge(options.merge)
@@ -89,7 +94,8 @@ def main(arguments: Sequence[str]) -> int:
         del warm_start
     for arm, seed in pending:
         release_memory()
-        if status := _run(study, arm, seed, options.keep_weights):
+        card = Card(options.card_share, study.plan.arms[arm].hardware()[0], study.plan.out)
+        if status := _run(study, card, arm, seed, options.keep_weights):
             return status
     if not study.results:
         raise UsageError(f"{study.plan.out} holds no results yet. Remove --no-train.")

@@ -158,10 +158,14 @@ class Study:
             self._prepared_folders[arm] = self.plan.out / "prepared" / name
         return self._prepared_folders[arm]
 
+    def lacks_preparation(self, arm: str) -> bool:
+        out = self._prepared(arm)
+        return out is not None and not (out / REPORT_FILE).exists()
+
     def preparation(self, arm: str) -> Preparation | None:
         """The arm's preparation, if it has yet to be made. One that was interrupted resumes."""
         out = self._prepared(arm)
-        if out is None or (out / REPORT_FILE).exists():
+        if out is None or not self.lacks_preparation(arm):
             return None
         config = self.plan.preparations[arm]
         self._require_same_start({"start_hash": self._start_hash}, required("model", config.model))
@@ -198,6 +202,7 @@ class Study:
         keep_weights: bool = True,
         masters: Decoder | None = None,
         shared_card: bool = False,
+        timed_steps: Sequence[int] = (),
     ) -> None:
         """Evaluate a run that has ended, and store its result.
 
@@ -217,6 +222,7 @@ class Study:
             "eval_fingerprint": fingerprint_of_sets(config),
             **{key: record[key] for key in ("data_fingerprint", "hardware", "versions")},
             "shared_card": shared_card,
+            "timed_steps": list(timed_steps),
             "kl_from_bf16": rows[0].get("kl_from_bf16"),
             "curves": {name: [row.get(name) for row in rows] for name in _CURVES},
             "warnings": [[row["step"], kind] for row in rows for kind in row.get("warnings", ())],

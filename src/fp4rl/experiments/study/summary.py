@@ -54,7 +54,7 @@ def _run_figures(result: Result) -> dict[str, Any]:
     found = outcome(_curve(result, "reward"))
     means = {name: np.nanmean(_curve(result, name)) for name in ("gap_mean_abs", "gate_share")}
     first_warning = min((step for step, _ in result["warnings"]), default=None)
-    minutes = _curve(result, "time_step").sum() / 60
+    minutes = _seconds(result) / 60
     about = {"seed": result["seed"], "minutes": minutes, "first_warning": first_warning}
     entropy = _curve(result, "entropy")
     about["final_entropy"] = entropy[-max(len(entropy) // 10, 1) :].mean()
@@ -91,10 +91,16 @@ def _intervals(results: Sequence[Result], name: str, baseline: Sequence[Result])
     return _over_problems(ours) | ({"difference": _over_problems(differences)} if differences else {})
 
 
+def _seconds(result: Result) -> float:
+    times = _curve(result, "time_step")
+    timed = times[np.array(result["timed_steps"]) - 1] if result.get("timed_steps") else times
+    return float(timed.mean() * len(times))
+
+
 def _costs(results: Sequence[Result]) -> dict[str, float | None]:
-    """From the runs that had their card to themselves."""
-    alone = [result for result in results if not result.get("shared_card")]
-    steps = [_curve(result, "time_step").sum() for result in alone]
+    """From the steps that had their card to themselves."""
+    alone = [result for result in results if result.get("timed_steps") or not result.get("shared_card")]
+    steps = list(map(_seconds, alone))
     prepared = [sum(result["preparation"]["seconds"].values()) for result in alone if "preparation" in result]
     both = {"seconds": steps, "preparation_seconds": prepared}
     return {name: float(np.mean(values)) if values else None for name, values in both.items()}
