@@ -25,5 +25,6 @@ base:
 arms:
   bf16: {recipe: bf16, exact: false, lr: 1e-5}
   bf16-high: {recipe: bf16, exact: false, lr: 2e-5}
+  bf16-low: {recipe: bf16, exact: false, lr: 5e-6}
   w4a4-uncompensated: {prepare: {compensate: never}, lr: 1e-5}
   w4a4-uncompensated-high: {prepare: {compensate: never}, lr: 2e-5}

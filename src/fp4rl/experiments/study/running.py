@@ -39,6 +39,8 @@ _OF_A_PREPARATION = (*KL_BY_STAGE, "distilled_tokens", "seconds")
 _MUST_AGREE = ("start_hash", "data_fingerprint")
 # Older results do not have this one.
 _ALSO_AGREES = "eval_fingerprint"
+# What a result means by leaving a setting out, where that is no longer the setting's default.
+_STORED_DEFAULTS = {"reward": "math"}
 
 
 def weights_hash(model: str) -> str:
@@ -60,7 +62,8 @@ def _settings(config: TrainConfig | PrepareConfig) -> dict[str, Any]:
     # A preparation's seed is a setting like any other.
     left_out -= {"seed"} if isinstance(config, PrepareConfig) else set()
     settings = dataclasses.asdict(config).items()
-    chosen = {name: v for name, v in settings if name not in left_out and v != getattr(type(config), name)}
+    defaults = {field.name: field.default for field in dataclasses.fields(config)} | _STORED_DEFAULTS
+    chosen = {name: value for name, value in settings if name not in left_out and value != defaults[name]}
     return dict(json.loads(json.dumps(chosen)))
 
 

@@ -1,0 +1,34 @@
+# The settings were chosen by study-gsm8k-tuning.yaml, which never reads the test set.
+out: studies/gsm8k
+seeds: [0, 1, 2]
+quantize_after: nvfp4-hopper-fast
+prepare: {lr: 3e-5, save_every: 0}
+base:
+  model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+  data: gsm8k/train.jsonl
+  eval_data: gsm8k/test.jsonl
+  instruction: 'Think step by step, then give the final answer after "####".'
+  last_number: true
+  recipe: nvfp4-hopper-fast
+  steps: 64
+  prompts_per_step: 32
+  group_size: 8
+  max_new_tokens: 320
+  lr: 1e-5
+  warmup_steps: 5
+  decay_steps: 20
+  correction: none
+  eval_temperature: 0.7
+  eval_samples: 2
+  max_batch: 1024
+  save_every: 0
+arms:
+  bf16: {recipe: bf16, exact: false}
+  w4a4: {prepare: true}
+  w4a8: {prepare: true, recipe: nvfp4-hopper-w4a8}
+  w4a4-unprepared: {seeds: [0]}
+  inexact-none: {seeds: [0], prepare: true, exact: false}
+  inexact-triage: {seeds: [0], prepare: true, exact: false, correction: triage}
+  bf16-learner-none: &bf16-learner
+    {seeds: [0], prepare: true, exact: false, recipe: bf16, sampler_recipe: nvfp4-hopper-fast, steps: 200}
+  bf16-learner-triage: {<<: *bf16-learner, correction: triage}
