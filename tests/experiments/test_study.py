@@ -14,6 +14,7 @@ from fp4rl.train import TrainConfig
 from tests.support.commands import results, status
 
 CONFIGS = Path(__file__).parents[2] / "configs"
+RELEASED = Path(__file__).parents[1] / "fixtures/study-v1"
 PLAN = {
     "seeds": [0, 1],
     "warmstart": {
@@ -109,6 +110,24 @@ def test_prepared_arms_share_a_start_and_are_compared_problem_by_problem(tmp_pat
     written(tmp_path, base=PLAN["base"] | judged, arms=arms, prepare={"distill_steps": 1, "problems": 8})
     assert status(*command, "--seeds", 2, "--eval-data", "arithmetic:0-3") == 2
     assert "eval_fingerprint" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("plan", "folder"),
+    [
+        (RELEASED / "study.yaml", RELEASED),
+        *(
+            (CONFIGS / f"study-{path.name}.yaml", path)
+            for path in sorted((CONFIGS.parent / "studies").iterdir())
+        ),
+    ],
+    ids=lambda path: path.name,
+)
+def test_stored_results_still_belong_to_their_study(tmp_path, plan, folder):
+    summary = results(tmp_path, "study", plan, "--out", tmp_path / "out", "--merge", folder, "--no-train")
+    stored = [json.loads(path.read_text()) for path in (folder / "results").iterdir()]
+    shown = {(arm["arm"], run["seed"]): run["own"] for arm in summary["arms"] for run in arm["runs"]}
+    assert shown == {(result["arm"], result["seed"]): result["accuracy"]["own"] for result in stored}
 
 
 def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tiny_model):
