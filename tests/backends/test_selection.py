@@ -45,9 +45,9 @@ def start_on(monkeypatch):
 )
 def test_other_cards_get_the_portable_backend_with_a_warning_and_a_check(start_on, capability, arithmetic):
     backend, said, checked = start_on(capability)
-    assert backend.name == "portable" and backend.exact and checked and "never run on a GPU" in said
+    assert backend.name == "portable" and backend.exact and checked and "never on a card like this" in said
     line = backend.arithmetic(get_recipe("nvfp4-hopper"))
-    assert arithmetic in line and "emulated" in line and "never run" in line
+    assert arithmetic in line and "emulated" in line and "never on a card" in line
 
 
 @pytest.mark.parametrize("version", ["3.6.0", "3.8.0", "3.60.0"])

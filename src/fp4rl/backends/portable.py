@@ -1,6 +1,6 @@
 """The shared kernels with only the instructions of an A100, or of an L40S where the card has FP8.
 
-THIS BACKEND HAS RUN ON NO GPU. Every product is a chain of mma.sync steps, on newer cards too.
+It has run on Hopper alone. Every product is a chain of mma.sync steps, on newer cards too.
 """
 
 import torch
@@ -14,7 +14,7 @@ from fp4rl.backends.kernels.tiling import SHORT_ROWS, multiprocessors
 from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.recipes import Recipe
 
-UNTESTED = "the portable backend has never run on a GPU"
+UNTESTED = "the portable backend has run on Hopper alone, never on a card like this"
 _FEW_ROWS = 32
 _WIDENING_FP8 = (9, 10, 11)
 """On these generations the assembler turns FP8 mma.sync into conversions and FP16 products."""
@@ -38,12 +38,13 @@ class PortableBackend(KernelBackend):
         super().__init__(exact)
         self.capability, self.target = capability, ADA if capability >= (8, 9) else AMPERE
         self.expands_to_e4m3 = self.target.has_e4m3
+        self.has_run_on_such_a_card = capability == (9, 0)
 
     def arithmetic(self, recipe: Recipe) -> str:
         line = super().arithmetic(recipe)
         if self.uses_fp8(recipe) and self.capability[0] in _WIDENING_FP8:
             line += " in library products, and FP16 ones in this backend's own"
-        return f"{line}; {UNTESTED}"
+        return line if self.has_run_on_such_a_card else f"{line}; {UNTESTED}"
 
     def matmul(
         self,

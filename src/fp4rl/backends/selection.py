@@ -64,24 +64,29 @@ def _automatic(device: torch.device) -> str:
     return name
 
 
+def _checked_with_a_new_triton(backend: Backend, device: torch.device) -> Backend:
+    import triton
+
+    if not triton.__version__.startswith(f"{TESTED_TRITON}."):
+        never = f"never with Triton {triton.__version__}"
+        check_before_start(
+            backend, device, f"the {backend.name} backend has run with {TESTED_TORCH}, but {never}"
+        )
+    return backend
+
+
 @functools.cache
 def _start(name: str, device: torch.device, exact: bool) -> Backend:
     if name == "hopper":
-        import triton
-
         from fp4rl.backends.hopper import HopperBackend
 
-        hopper = HopperBackend(exact)
-        if not triton.__version__.startswith(f"{TESTED_TRITON}."):
-            untested = (
-                f"the hopper backend has run with {TESTED_TORCH}, but never with Triton {triton.__version__}"
-            )
-            check_before_start(hopper, device, untested)
-        return hopper
+        return _checked_with_a_new_triton(HopperBackend(exact), device)
     if name == "portable":
         from fp4rl.backends.portable import UNTESTED, PortableBackend
 
         portable = PortableBackend(torch.cuda.get_device_capability(device), exact)
+        if portable.has_run_on_such_a_card:
+            return _checked_with_a_new_triton(portable, device)
         check_before_start(portable, device, UNTESTED)
         return portable
     if name == "blackwell":

@@ -93,7 +93,7 @@ class InTurns:
     def describe(self) -> list[str]:
         plan = f"Adapters: rank {self.config.lora_rank}. The BF16 model is read a layer at a time"
         models = [banner.describe_backend(self._empty), *banner.describe_model(self._empty)]
-        return [*models, plan, *banner.untested_adapters(self._empty)]
+        return [*models, plan]
 
     def sampling_model(self) -> Decoder:
         device, weights = self.bf16.device, sum(parameter.numel() for parameter in self.bf16.parameters())

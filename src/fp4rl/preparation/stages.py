@@ -194,8 +194,6 @@ class Preparation:
 
     def _compensate(self) -> Iterator[Tick]:
         student, calibrated = self.student, self.student.input_moments()
-        if student.device.type == "cuda":
-            self.notify("Compensation has been tested on CPUs, but has never run on a GPU.")
         yield Tick("Compensating", 0, len(calibrated))
         with self._timed("compensate"):
             firsts = self.split.firsts(self.responses, COMPENSATION_PROBLEMS)

@@ -1,7 +1,6 @@
 """Many dialogues at once: the sampler decodes for some while the tools of others run."""
 
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from typing import Any
@@ -114,8 +113,6 @@ class Dialogues:
         Once `stop_requests` holds anything, a slow tool raises GaveUp.
         """
         table, started, most = _Table(sampler, sampling), 0, min(2 * sampler.max_batch, _MOST_AT_ONCE)
-        if sampler.model.device.type == "cuda":
-            warnings.warn("dialogues have been tested on CPUs, but have never run on a GPU", stacklevel=1)
         group_size = len(requests) // max(len(prompts), 1)
         try:
             while len(table.played) < len(requests):

@@ -6,8 +6,6 @@ from fp4rl.nn import coverage
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.record import hardware_name
 
-_NEVER_ON_A_GPU = {"granite", "mistral", "smollm3", "phi3", "yarn", "longrope"}
-
 
 def describe_recipe(model: Decoder, role: str) -> list[str]:
     # Sharded models, and a sampler with a recipe of its own, do not come from load_model().
@@ -25,10 +23,6 @@ def describe_recipe(model: Decoder, role: str) -> list[str]:
     return lines
 
 
-def untested_adapters(model: Decoder) -> list[str]:
-    return ["Adapters have been tested on CPUs, but have never run on a GPU."] * (model.device.type == "cuda")
-
-
 def _describe_adapters(model: Decoder) -> list[str]:
     if (lora := model.lora) is None:
         return []
@@ -37,22 +31,11 @@ def _describe_adapters(model: Decoder) -> list[str]:
         f", {lora.experts} among experts" if any(a.b.dim() == 3 for a in model.adapters().values()) else ""
     )
     size = f"rank {lora.rank}, alpha {lora.scale * lora.rank:g}{experts}; {count:,} weights"
-    return [
-        f"Adapters: {size}, over a frozen base of {model.weight_bytes() / 2**30:.3g} GiB",
-        *untested_adapters(model),
-    ]
-
-
-def _untested_family(model: Decoder) -> list[str]:
-    kinds = _NEVER_ON_A_GPU & {model.config.model_type, model.config.rope["rope_type"]}
-    notice = (
-        f"Models with {' and '.join(sorted(kinds))} have been tested on CPUs, but have never run on a GPU."
-    )
-    return [notice] if kinds and model.device.type == "cuda" else []
+    return [f"Adapters: {size}, over a frozen base of {model.weight_bytes() / 2**30:.3g} GiB"]
 
 
 def describe_model(model: Decoder, role: str = "Recipe") -> list[str]:
-    return describe_recipe(model, role) + _describe_adapters(model) + _untested_family(model)
+    return describe_recipe(model, role) + _describe_adapters(model)
 
 
 def describe_backend(model: Decoder) -> str:

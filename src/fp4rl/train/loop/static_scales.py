@@ -1,7 +1,6 @@
 """Static activation scales in training: fixed within a step, and moved after it by what the learner saw."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -40,8 +39,6 @@ class StaticScales:
                     f"static_scales is true, but the base's {name} has unequal outer scales, which no export can "
                     "hold. Use a base from BF16 files."
                 )
-        if model.device.type == "cuda" and world.is_writer:
-            warnings.warn("training with static scales has run on CPUs, but never on a GPU", stacklevel=2)
         self._seen = torch.zeros(len(self._layers), device=model.device)
         self._has_started = False
         self.metrics: dict[str, float] = {}
