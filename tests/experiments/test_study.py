@@ -62,6 +62,7 @@ def test_results_from_two_places_merge_and_are_not_made_again(tmp_path, capsys):
     assert (
         bf16["gap_mean_abs"]["mean"] == 0 < mixed["gap_mean_abs"]["mean"] and summary["measures"] == "recall"
     )
+    assert not (here / "accuracy.png").exists()
     assert "quantized_after" in bf16 and "quantized_after" not in mixed and bf16["own"]["mean"] > 0
     assert (here / "summary.png").read_bytes().startswith(b"\x89PNG") and "| mixed | 2 |" in (
         here / "summary.md"
@@ -104,6 +105,7 @@ def test_prepared_arms_share_a_start_and_are_compared_problem_by_problem(tmp_pat
     )
     assert reach > 0 and "difference" not in bf16["own"] and "difference" in bf16["greedy_calibrated_after"]
     assert "bf16, calibrated afterwards" in (tmp_path / "out/summary.md").read_text()
+    assert (tmp_path / "out/accuracy.png").read_bytes().startswith(b"\x89PNG")
 
     written(tmp_path, base=PLAN["base"] | judged, arms=arms, prepare={"distill_steps": 2, "problems": 8})
     assert status(*command) == 2 and "another prepare" in capsys.readouterr().err

@@ -1,13 +1,13 @@
-"""A study's figures and plots, with their spread over seeds and over problems."""
+"""A study's figures, with their spread over seeds and over problems."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from fp4rl.diagnostics.report.charts import colour, moving_average, tidy_axes
+from fp4rl.diagnostics.report.charts import moving_average
 from fp4rl.evaluation.accuracy import Z_95
+from fp4rl.experiments.study.plots import accuracy_figure, curves_figure
 from fp4rl.experiments.study.running import Result, Study
 from fp4rl.experiments.study.scoring import GREEDY
 from fp4rl.experiments.study.tables import table as table
@@ -17,12 +17,6 @@ from fp4rl.runs.folder import json_line
 
 # A run has declined if its reward ends this far below its peak, and by more than its noise explains.
 _DECLINE, _STANDARD_ERRORS = 0.05, 4.0
-_PLOTTED = {
-    "reward": "Reward",
-    "gap_mean_abs": "Mean |gap|",
-    "gate_share": "Share of tokens gated",
-    "entropy": "Entropy",
-}
 _SPREAD_OVER_SEEDS = ("final_reward", "peak_reward", "gap_mean_abs", "gate_share", "minutes", "final_entropy")
 
 
@@ -137,27 +131,8 @@ def summarize(study: Study) -> dict[str, Any]:
     }
 
 
-def _plot(study: Study) -> Figure:
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(2, 2).flat, _PLOTTED.items(), strict=True):
-        for index, (arm, results) in enumerate(_by_arm(study).items()):
-            curves = [_curve(result, name) for result in results]
-            smooth = np.stack([moving_average(curve, max(len(curve) // 10, 1)) for curve in curves])
-            steps = np.arange(1, smooth.shape[1] + 1)
-            axes.plot(
-                steps, smooth.mean(0), color=colour(index), label=f" {arm}" if name == "reward" else None
-            )
-            axes.fill_between(
-                steps, smooth.min(0), smooth.max(0), color=colour(index), alpha=0.15, linewidth=0
-            )
-        tidy_axes(axes, title, "Step")
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    figure.suptitle("Trailing means over a tenth of the steps. Bands span the seeds", fontsize=10)
-    return figure
-
-
 def write_summary(study: Study) -> dict[str, Any]:
-    """Writes summary.json, summary.md and summary.png."""
+    """Writes summary.json, summary.md and summary.png, and with held-out problems accuracy.png."""
     summary, out = summarize(study), study.plan.out
     pages = [
         f"{title}\n\n"
@@ -166,5 +141,7 @@ def write_summary(study: Study) -> dict[str, Any]:
     ]
     write_atomically(out / "summary.md", "\n".join(pages))
     write_atomically(out / "summary.json", json_line(summary))
-    _plot(study).savefig(out / "summary.png", dpi=110)
+    curves_figure(_by_arm(study)).savefig(out / "summary.png", dpi=110)
+    if figure := accuracy_figure(_by_arm(study), summary):
+        figure.savefig(out / "accuracy.png", dpi=110)
     return summary

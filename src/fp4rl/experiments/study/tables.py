@@ -20,7 +20,7 @@ _COLUMNS = {
     "compensated_after": ("Compensated afterwards", ".3f"),
 }
 
-_VARIANTS = {
+VARIANTS = {
     "own": "",
     "quantized_after": ", quantized afterwards",
     "calibrated_after": ", calibrated afterwards",
@@ -60,7 +60,7 @@ def _points(figure: dict[str, Any] | None, sign: str = "") -> str:
 
 
 def _comparison_lines(row: dict[str, Any], prefixes: list[str]) -> Iterator[list[str]]:
-    for name, suffix in _VARIANTS.items():
+    for name, suffix in VARIANTS.items():
         if "interval" not in row.get(name, {}):
             continue
         figures = [row.get(prefix + name, {}) for prefix in prefixes]
