@@ -26,6 +26,7 @@ arms:
   bf16: {recipe: bf16, exact: false}
   w4a4: {prepare: true}
   w4a8: {prepare: true, recipe: nvfp4-hopper-w4a8}
+  kv4: {seeds: [0], prepare: true, recipe: nvfp4-hopper-kv4}
   w4a4-unprepared: {seeds: [0]}
   inexact-none: {seeds: [0], prepare: true, exact: false}
   inexact-triage: {seeds: [0], prepare: true, exact: false, correction: triage}

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+import statistics
 import subprocess
 import sys
 
@@ -177,7 +178,7 @@ def test_recipes_and_doctor(tmp_path, capsys, device, monkeypatch):
         == status("trian")
         == 2
     )
-    names = recipe_names() if device.type == "cpu" else ["nvfp4-hopper-fast"]
+    names = recipe_names() if device.type == "cpu" else ["nvfp4-hopper-fast", "nvfp4-hopper-kv4"]
     monkeypatch.setattr("fp4rl.cli.doctor.recipe_names", lambda: names)
     assert status("doctor", "--device", device, "--json", tmp_path / "d.json") == 0
     assert [row["recipe"] for row in json.loads((tmp_path / "d.json").read_text())["recipes"]] == names
@@ -206,6 +207,15 @@ def test_every_benchmark_runs_at_tiny_shapes(tmp_path, monkeypatch):
     assert step["value"] == step["baseline"]["seconds"] / step["ours"]["seconds"]
     assert step["ours"]["gap_max_abs"] == 0 and len(step["controls"]) == 2 and "CPU" in step["hardware"]
     assert status("bench", "step", "--device", "cpu") == status("bench", "stpe", "--shapes", "tiny") == 2
+
+
+def test_the_ragged_rollouts_lengths_have_their_stated_median_and_cut():
+    from fp4rl.experiments.bench.rollouts import ragged_lengths
+    from fp4rl.experiments.bench.session import SIZES
+
+    lengths = ragged_lengths(SIZES["qwen3"].rollout_ragged)
+    assert (len(lengths), statistics.median(lengths), max(lengths)) == (128, 1000, 8192)
+    assert lengths != sorted(lengths)
 
 
 def test_running_out_of_gpu_memory_says_what_to_change(monkeypatch, capsys):

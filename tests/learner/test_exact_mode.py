@@ -39,6 +39,13 @@ def test_every_architecture_has_a_zero_gap(device, architecture):
     assert_zero_gap(random_decoder("nvfp4-hopper-fast", architecture, device))
 
 
+@pytest.mark.parametrize("architecture", ["smollm3", "phi3"])
+def test_an_nvfp4_cache_has_a_zero_gap_without_rotation_and_with_padded_heads(architecture):
+    model = random_decoder("nvfp4-hopper-kv4", architecture)
+    model.set_key_means(torch.randn(model.config.layers, model.config.heads.kv, model.config.heads.dim))
+    assert_zero_gap(model)
+
+
 def test_a_recipe_with_layers_in_bf16_has_a_zero_gap(device):
     recipe = {"base": "nvfp4", "bf16_first": 1, "overrides": {"down_proj": "nvfp4-w4a8"}, "kv_cache": "fp8"}
     assert_zero_gap(random_decoder(recipe, "qwen3", device))

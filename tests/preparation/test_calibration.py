@@ -8,15 +8,17 @@ from fp4rl.backends import get_backend
 from fp4rl.diagnostics.align import stale_weights
 from fp4rl.errors import UsageError
 from fp4rl.formats import quantize_nvfp4
+from fp4rl.learner import Learner
 from fp4rl.models import load_model
 from fp4rl.models.calibration_file import CALIBRATION_FILE
 from fp4rl.preparation.moments import FEW_TOKENS, measure_moments
 from tests.support.calibration import calibrated_copy
 from tests.support.commands import status
+from tests.support.compare import relative_error
 from tests.support.models import CPU
 from tests.support.responses import random_texts
 
-FAST = "nvfp4-hopper-fast"
+FAST, KV4 = "nvfp4-hopper-fast", "nvfp4-hopper-kv4"
 
 
 def test_moments_are_those_of_transformers_inputs_and_rare_experts_are_pooled(tiny_moe, device):
@@ -44,6 +46,41 @@ def test_moments_are_those_of_transformers_inputs_and_rare_experts_are_pooled(ti
         filled = torch.cat([own, squares.mean(0).expand(max(FEW_TOKENS - len(own), 0), -1)])
         assert (ours["layers.0.mlp.gate_up_proj"][expert] / filled.mean(0) - 1).abs().mean() < 0.03
     assert moments.pooled_experts["layers.0.mlp"] == few and 0 < len(few) < 6
+
+
+def test_key_means_are_those_of_transformers_cache(tiny_model, device):
+    from transformers import AutoModelForCausalLM
+
+    responses = random_texts(8, 24)
+    inputs = torch.tensor([[*r.prompt_ids, *r.token_ids[:-1]] for r in responses])
+    with torch.no_grad():
+        cache = AutoModelForCausalLM.from_pretrained(tiny_model)(inputs, use_cache=True).past_key_values
+    expected = torch.stack([layer.keys.float().mean((0, 2)) for layer in cache.layers])
+    means = measure_moments(load_model(tiny_model, "bf16", device, trainable=False), responses).key_means
+    # BF16 against FP32.
+    assert relative_error(means, expected) < 0.02
+
+
+def test_key_means_centre_an_nvfp4_cache_wherever_the_model_goes(make, tiny_model, tmp_path):
+    calibrated_copy(tiny_model, tmp_path / "start")
+    trainer = make(model=str(tmp_path / "start"), recipe=KV4)
+    assert [row["gap_max_abs"] for row in trainer.train()] == [0, 0]
+    assert "no key means" not in "".join(trainer.describe())
+    assert "no key means" in "".join(make(out="plain", recipe=KV4).describe())
+    masters, responses = trainer.engine.model, random_texts(2, 12)
+    stored = [
+        load_model(at, KV4, CPU, trainable=False)
+        for at in (trainer.folder.model, trainer.folder.checkpoint(2))
+    ]
+    centred = Learner(masters).run(responses).logprobs
+    for model in (masters.twin(KV4), *stored):
+        assert torch.equal(Learner(model).run(responses).logprobs, centred)
+    with_fp8 = Learner(masters.twin(FAST)).run(responses).logprobs
+    masters.set_key_means(None)
+    assert not torch.equal(Learner(masters).run(responses).logprobs, centred)
+    assert torch.equal(Learner(masters.twin(FAST)).run(responses).logprobs, with_fp8)
+    with pytest.raises(UsageError, match="key_means has shape"):
+        masters.set_key_means(stored[0].key_means[1:])
 
 
 def assert_calibrated(model, masters, moments):

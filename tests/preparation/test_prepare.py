@@ -38,7 +38,11 @@ def test_distillation_lowers_the_held_out_kl_and_leaves_an_ordinary_model(tiny_m
     assert report["kl_spared"] < report["kl_calibrated"] and get_recipe(report["sparing_recipe"]).overrides
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("kl_distilled", report["projections"][0]["name"], "overrides:"))
-    assert AutoModelForCausalLM.from_pretrained(out) and load_model(out, device=device).input_moments()
+    assert (
+        AutoModelForCausalLM.from_pretrained(out)
+        and (prepared := load_model(out, device=device)).input_moments()
+    )
+    assert prepared.key_means.abs().max() > 0
 
 
 def test_calibration_alone_needs_no_labels_and_keeps_the_masters(tiny_model, tmp_path, make):

@@ -20,6 +20,7 @@ from fp4rl.backends import (
     Dispatch,
     Heads,
     Norm,
+    NVFP4Caching,
     PackedLayout,
     PagedCache,
     Quantized,
@@ -101,7 +102,8 @@ def launch_attention_kernels(backend, cache_format, heads=QWEN3_HEADS, head_norm
     layout, gain = PackedLayout([(3, [5])], CPU), torch.ones(heads.dim) if head_norms else None
     cache = PagedCache(1, heads, cache_format, CPU)
     qkv, table = bf16(8, heads.total * heads.dim), torch.zeros(8, heads.dim // 2)
-    rotation = RotaryInputs(layout.positions, table, table, gain, gain, 1e-6, cache.is_fp8)
+    nvfp4 = NVFP4Caching(layout.positions, torch.zeros(heads.kv, heads.dim), True) if cache.is_nvfp4 else None
+    rotation = RotaryInputs(layout.positions, table, table, gain, gain, 1e-6, cache.is_fp8, nvfp4)
     rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
     backend.attend_cached(
         rotated, cache, 0, DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)
@@ -184,6 +186,7 @@ def launch(backend, scope):
         launch_attention_kernels(backend, get_recipe(name).kv_cache)
         if backend.name == "portable":
             launch_portable_tiles(backend, get_recipe(name))
+    launch_attention_kernels(backend, "nvfp4")
     if backend.name == "portable":
         launch_attention_kernels(backend, "fp8", Heads(9, 3, 64, 0.125), head_norms=False)
         for name in ("nvfp4-4over6", "nvfp4-w4a8", "fp8"):

@@ -3,7 +3,16 @@
 from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, PagedCache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend, BackendName
-from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, RotaryInputs, Rotation, TokenScores
+from fp4rl.backends.records import (
+    Dispatch,
+    Heads,
+    Norm,
+    NVFP4Caching,
+    Quantized,
+    RotaryInputs,
+    Rotation,
+    TokenScores,
+)
 from fp4rl.backends.selection import default_device, get_backend, layer_backend
 
 __all__ = [
@@ -14,6 +23,7 @@ __all__ = [
     "DecodeBatch",
     "Dispatch",
     "Heads",
+    "NVFP4Caching",
     "Norm",
     "PackedLayout",
     "PagedCache",

@@ -34,6 +34,9 @@ class Backend(Protocol):
     def check_attention(self, heads: Heads, fp8_cache: bool, device: torch.device) -> None:
         """Refuse heads that the kernels cannot serve, or cannot serve exactly."""
 
+    def check_nvfp4_cache(self, heads: Heads, device: torch.device) -> None:
+        """The same, for an NVFP4 cache."""
+
     def quantize(
         self,
         x: Tensor,

@@ -82,6 +82,17 @@ class Heads(NamedTuple):
         return q, k, v
 
 
+class NVFP4Caching(NamedTuple):
+    """What an NVFP4 cache does to the rotated keys and values."""
+
+    positions: Tensor
+    """The true ones, also in a layer that does not rotate."""
+    key_means: Tensor | None
+    """FP32 [kv heads, dim], subtracted from every key. That moves all of a query's scores alike."""
+    rounds: bool
+    """Whether the full pass also attends over the rounded numbers."""
+
+
 class RotaryInputs(NamedTuple):
     """What happens to heads between the projection and attention."""
 
@@ -95,6 +106,7 @@ class RotaryInputs(NamedTuple):
     eps: float
     round_to_fp8: bool
     """Round keys and values as an FP8 cache does."""
+    nvfp4: NVFP4Caching | None = None
 
 
 Rotation = RotaryInputs  # Its released name.

@@ -5,7 +5,7 @@ import torch
 from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, PagedCache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend
-from fp4rl.backends.records import Dispatch, Heads, Quantized, RotaryInputs
+from fp4rl.backends.records import Dispatch, Heads, NVFP4Caching, Quantized, RotaryInputs
 from fp4rl.backends.reference.quantizers import quantize
 from fp4rl.recipes import Recipe
 
@@ -15,16 +15,22 @@ TESTED_TORCH = f"torch 2.11, which brings Triton {TESTED_TRITON}"
 
 
 def decoded_and_whole(
-    backend: Backend, heads: Heads, fp8_cache: bool, device: torch.device, tokens: int
+    backend: Backend,
+    heads: Heads,
+    fp8_cache: bool,
+    device: torch.device,
+    tokens: int,
+    nvfp4_cache: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Attention at every position of a random sequence: decoded from the cache, and in one pass."""
     generator = torch.Generator().manual_seed(0)
     qkv = torch.randn(tokens, heads.total * heads.dim, generator=generator).to(device, torch.bfloat16)
     angles = torch.randn(tokens, heads.dim // 2, generator=generator).to(device)
     layout = PackedLayout([(0, [tokens])], device)
-    rotation = RotaryInputs(layout.positions, angles.cos(), angles.sin(), None, None, 1e-6, fp8_cache)
+    nvfp4 = NVFP4Caching(layout.positions, None, True) if nvfp4_cache else None
+    rotation = RotaryInputs(layout.positions, angles.cos(), angles.sin(), None, None, 1e-6, fp8_cache, nvfp4)
     pages = -(-tokens // PAGE_TOKENS)
-    cache = PagedCache(1, heads, "fp8" if fp8_cache else "bf16", device)
+    cache = PagedCache(1, heads, "nvfp4" if nvfp4_cache else "fp8" if fp8_cache else "bf16", device)
     cache.allocate(pages)
     rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
     page_table = torch.arange(pages, dtype=torch.int32, device=device).repeat(tokens, 1)
@@ -33,10 +39,15 @@ def decoded_and_whole(
 
 
 def decoding_differences(
-    backend: Backend, heads: Heads, fp8_cache: bool, device: torch.device, tokens: int = 600
+    backend: Backend,
+    heads: Heads,
+    fp8_cache: bool,
+    device: torch.device,
+    tokens: int = 600,
+    nvfp4_cache: bool = False,
 ) -> int:
     """How many of those outputs differ."""
-    return int(torch.ne(*decoded_and_whole(backend, heads, fp8_cache, device, tokens)).sum())
+    return int(torch.ne(*decoded_and_whole(backend, heads, fp8_cache, device, tokens, nvfp4_cache)).sum())
 
 
 def product_error(backend: Backend, recipe: Recipe, device: torch.device, experts: int = 0) -> float:

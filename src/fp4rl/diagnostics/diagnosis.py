@@ -65,7 +65,7 @@ def _precision_of_run(path: Path) -> Precision:
     if recipe.activation.format == "nvfp4":
         return "w4a4"
     # A cache that the learner does not round adds about as much as 8-bit activations do.
-    if recipe.activation.format != "bf16" or config.get("kv_cache") == "fp8":
+    if recipe.activation.format != "bf16" or config.get("kv_cache") in ("fp8", "nvfp4"):
         return "w4a8"
     return "bf16" if recipe.weight.format == "bf16" else "w4a16"
 

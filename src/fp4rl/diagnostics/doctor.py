@@ -49,10 +49,12 @@ def check_recipe(recipe: Recipe, backend_name: BackendName, device: torch.device
     exact = recipe.obstacle_to_exactness is None and backend_name != "blackwell"
     backend = get_backend(backend_name, device, exact)
     about = (recipe.name, backend.name, backend.arithmetic(recipe), exact)
+    # The NVFP4 cache's kernels take no smaller heads.
+    shape = QWEN3_4B | TINY_SHAPE | ({"head_dim": 64} if recipe.kv_cache == "nvfp4" else {})
     try:
         error = product_error(backend, recipe, device)
         gap, norm = _gap_and_gradient(
-            Decoder(ModelConfig.from_dict(QWEN3_4B | TINY_SHAPE), recipe, device, backend).randomize(0)
+            Decoder(ModelConfig.from_dict(shape), recipe, device, backend).randomize(0)
         )
     except (Fp4rlError, RuntimeError) as failure:
         return RecipeCheck(*about, fault=str(failure).strip().splitlines()[0])

@@ -60,6 +60,8 @@ def pairings(recipe: Recipe, has_experts: bool, can_be_exact: bool = True) -> li
     ladder = [get_recipe(rung) for rung in ("nvfp4-w4a16", "nvfp4-w4a8", "nvfp4") if rung != name]
     rows += [Pairing("ladder", rung, rung) for rung in ladder]
     rows += [Pairing("FP8 cache", both, both, "fp8") for both in (bf16, recipe)]
+    if recipe.kv_cache == "nvfp4":
+        rows += [Pairing("NVFP4 cache", both, both, "nvfp4") for both in (bf16, recipe)]
     if recipe.activation.has_outer_scale:
         outer, suffix = ("tensor", "tensor") if recipe.activation.outer == "row" else ("row", "token")
         other = get_recipe({"base": recipe, "name": f"{name}-per-{suffix}", "activation": {"outer": outer}})

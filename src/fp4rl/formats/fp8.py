@@ -34,12 +34,17 @@ def quantize_fp8(x: Tensor, outer: Outer = "row", *, amax: Tensor | None = None)
     return FP8Tensor(codes.contiguous(), amax * (1 / E4M3_MAX))
 
 
+def scaled_heads(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row [..., head_dim] divided by the power of two that brings it into E4M3's range, and that power."""
+    x = x.detach().float()
+    exponent = covering_exponent(outer_amax(x, "row")).clamp_(min=HEAD_EXPONENT_FLOOR)
+    return x * e8m0_values((254 - exponent).to(torch.uint8)).unsqueeze(-1), e8m0_values(exponent)
+
+
 def quantize_fp8_heads(x: Tensor) -> FP8Tensor:
     """The KV cache's FP8: a power-of-two scale for each row [..., head_dim].
 
     Decoded values are then exact in BF16, and a scale gives the same bits before or after a dot product.
     """
-    x = x.detach().float()
-    exponent = covering_exponent(outer_amax(x, "row")).clamp_(min=HEAD_EXPONENT_FLOOR)
-    inverse = e8m0_values((254 - exponent).to(torch.uint8))
-    return FP8Tensor(to_e4m3(x * inverse.unsqueeze(-1)), e8m0_values(exponent))
+    scaled, scale = scaled_heads(x)
+    return FP8Tensor(to_e4m3(scaled), scale)

@@ -1,4 +1,4 @@
-"""The file of input moments that travels with a calibrated model."""
+"""The file of input moments and key means that travels with a calibrated model."""
 
 import hashlib
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from fp4rl.models.decoder import Decoder
 
 # It is a safetensors file. Under that suffix, serving engines would take it for weights.
 CALIBRATION_FILE = "fp4rl_calibration.tensors"
-_VERSION = "1"
+_VERSION, _KEY_MEANS = "1", "key_means"
 _FIX = "Run `fp4rl prepare` again, or delete the file to round without calibration."
 
 
@@ -23,7 +23,8 @@ def _checksum(moments: Mapping[str, Tensor]) -> str:
 
 def write_calibration(folder: Path, model: Decoder) -> None:
     """Writes nothing for a model that is not calibrated."""
-    if moments := {name: tensor.to("cpu", copy=True) for name, tensor in model.input_moments().items()}:
+    held = model.input_moments() | ({} if model.key_means is None else {_KEY_MEANS: model.key_means})
+    if moments := {name: tensor.to("cpu", copy=True) for name, tensor in held.items()}:
         metadata = {"format_version": _VERSION, "sha256": _checksum(moments)}
         (folder / CALIBRATION_FILE).write_bytes(safetensors.torch.save(moments, metadata))
 
@@ -45,6 +46,8 @@ def read_calibration(folder: Path, model: Decoder) -> None:
     if not moments or metadata.get("sha256") != _checksum(moments):
         raise UsageError(f"the calibration in {path} is damaged: it does not match its checksum. {_FIX}")
     try:
+        key_means = moments.pop(_KEY_MEANS, None)
         model.set_input_moments(moments)
+        model.set_key_means(key_means)
     except UsageError as error:
         raise UsageError(f"the calibration in {path} belongs to another model: {error} {_FIX}") from None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fp4rl.backends import Backend, PackedLayout, PagedCache, RotaryInputs, get_backend
+from fp4rl.backends import Backend, NVFP4Caching, PackedLayout, PagedCache, RotaryInputs, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
 from fp4rl.formats.nvfp4 import checked_moments
@@ -52,6 +52,8 @@ class Decoder(torch.nn.Module):
         """Where the frozen weights under the adapters were read from."""
         self.lost_fp8_cores = 0
         """How many projections hold a checkpoint's codes whose scales keep them off the recipe's FP8 cores."""
+        self.key_means: Tensor | None = None
+        """FP32 [layers, kv heads, dim] of a calibrated model. Only an NVFP4 cache reads them."""
         with torch.device("meta"):
             self.embed_tokens = Vocabulary(config.vocabulary, config.width, self.backend)
             self.layers = torch.nn.ModuleList(
@@ -61,7 +63,7 @@ class Decoder(torch.nn.Module):
             self.lm_head = None if config.tied else Vocabulary(config.vocabulary, config.width, self.backend)
         self._assign_recipes()
         self._check_exactness()
-        self.backend.check_attention(config.heads, self.recipe.kv_cache == "fp8", device)
+        self._check_attention(self.backend, device)
         self.cos, self.sin = rotary_tables(config, device)
 
     def _assign_recipes(self) -> None:
@@ -83,6 +85,11 @@ class Decoder(torch.nn.Module):
             raise UsageError(
                 f"recipe {self.recipe.name!r} cannot run in exact mode: {obstacle}. Add --no-exact."
             )
+
+    def _check_attention(self, backend: Backend, device: torch.device) -> None:
+        backend.check_attention(self.config.heads, self.recipe.kv_cache == "fp8", device)
+        if self.recipe.kv_cache == "nvfp4":
+            backend.check_nvfp4_cache(self.config.heads, device)
 
     def quantized_layers(self) -> Iterator[tuple[str, QuantizedLayer]]:
         return ((name, layer) for name, layer in self.named_modules() if isinstance(layer, QuantizedLayer))
@@ -141,6 +148,18 @@ class Decoder(torch.nn.Module):
         }
         for name, layer in layers.items():
             layer.store.input_moments = checked.get(name)
+
+    def set_key_means(self, means: Tensor | None) -> None:
+        shape = (self.config.layers, self.config.heads.kv, self.config.heads.dim)
+        if means is not None and (means.shape != shape or not means.isfinite().all()):
+            raise UsageError(
+                f"key_means has shape {tuple(means.shape)}, but must be finite, with shape {shape}."
+            )
+        self.key_means = None if means is None else means.detach().to(self.device, torch.float32).contiguous()
+
+    def calibrate_like(self, other: "Decoder") -> None:
+        self.set_input_moments(other.input_moments())
+        self.key_means = other.key_means
 
     @property
     def head(self) -> Vocabulary:
@@ -214,7 +233,7 @@ class Decoder(torch.nn.Module):
         twin.load_state_dict(self.state_dict(keep_vars=True), assign=True)
         for (_, ours), (_, theirs) in zip(self.quantized_layers(), twin.quantized_layers(), strict=True):
             theirs.store.replacements = ours.store.replacements
-        twin.set_input_moments(self.input_moments())
+        twin.calibrate_like(self)
         if sync:
             sync_weights(twin)
         twin.version = self.version
@@ -269,9 +288,10 @@ class Decoder(torch.nn.Module):
         here = self.cos.device
         if (device := fn(torch.empty(0, device=here)).device) != here:
             backend = get_backend("auto", device, self.backend.exact)
-            backend.check_attention(self.config.heads, self.recipe.kv_cache == "fp8", device)
+            self._check_attention(backend, device)
             self.set_backend(backend)
             self.device, (self.cos, self.sin) = device, rotary_tables(self.config, device)
+            self.set_key_means(self.key_means)
         return super()._apply(fn, recurse)
 
     def new_cache(self) -> PagedCache:
@@ -290,6 +310,11 @@ class Decoder(torch.nn.Module):
             self._check_length(step.batch)
         rounds = self.backend.exact and self.recipe.kv_cache == "fp8"
         rotation = RotaryInputs(step.batch.positions, self.cos, self.sin, None, None, config.norm_eps, rounds)
+        if self.recipe.kv_cache == "nvfp4":
+            # With all layers' means, of which each takes its own.
+            rotation = rotation._replace(
+                nvfp4=NVFP4Caching(step.batch.positions, self.key_means, self.backend.exact)
+            )
         update = self.embed_tokens(tokens)
         return update if config.embedding_multiplier == 1 else update * config.embedding_multiplier, rotation
 

@@ -74,6 +74,13 @@ SMOLLM2_135M = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+SMOLLM2_360M = SMOLLM2_135M | {
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+}
 
 
 def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:

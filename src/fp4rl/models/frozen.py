@@ -34,6 +34,7 @@ def bare_base(model: Decoder) -> Decoder:
     bare.requires_grad_(False).load_state_dict(model.base_parameters(), assign=True)
     for (_, ours), (_, theirs) in zip(model.quantized_layers(), bare.quantized_layers(), strict=True):
         theirs.store = ours.store
+    bare.key_means = model.key_means
     return bare
 
 
@@ -45,7 +46,7 @@ def in_other_precision(
         return model.twin(recipe, backend, storage)
     other = Decoder(model.config, recipe, model.device, backend or model.backend)
     other.set_adapters(model.lora, model.adapters())
-    other.set_input_moments(model.input_moments())
+    other.calibrate_like(model)
     other.base, other.version = model.base, model.version
     read_weights(base_folder(model), other, False, storage)
     return other

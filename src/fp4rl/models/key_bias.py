@@ -13,7 +13,7 @@ LARGE_KEY_BIAS = 16.0
 
 def warn_of_key_bias(model: Decoder) -> None:
     config = model.config
-    if model.recipe.kv_cache != "fp8" or not config.qkv_bias:
+    if model.recipe.kv_cache == "bf16" or not config.qkv_bias:
         return
     keys = slice(
         config.heads.query * config.head_dim, (config.heads.query + config.heads.kv) * config.head_dim
@@ -22,7 +22,8 @@ def warn_of_key_bias(model: Decoder) -> None:
     largest, layer = torch.stack([bias.detach()[keys].abs().max() for bias in biases]).max(0)
     if not largest.is_meta and largest >= LARGE_KEY_BIAS:
         warnings.warn(
-            f"the keys of layer {int(layer)} have a bias of {float(largest):.0f}, which an FP8 cache rounds so "
-            "coarsely that the model may answer far worse, even at a gap of 0. Use --kv-cache bf16",
+            f"the keys of layer {int(layer)} have a bias of {float(largest):.0f}, which an "
+            f"{model.recipe.kv_cache.upper()} cache rounds so coarsely that the model may answer far worse, even at a "
+            "gap of 0. Use --kv-cache bf16",
             stacklevel=1,
         )

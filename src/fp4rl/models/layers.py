@@ -88,6 +88,8 @@ class Attention(torch.nn.Module):
             rotation = unrotated(rotation)
         if self.q_norm is not None and self.k_norm is not None:
             rotation = rotation._replace(query_gain=self.q_norm.weight, key_gain=self.k_norm.weight)
+        if rotation.nvfp4 is not None and (means := rotation.nvfp4.key_means) is not None:
+            rotation = rotation._replace(nvfp4=rotation.nvfp4._replace(key_means=means[self.index]))
         write = None if cache is None or step.slots is None else CacheWrite(cache, self.index, step.slots)
         if isinstance(step.batch, PackedLayout):
             attended = attention(qkv, self.heads, rotation, step.batch, write, self.backend, self.rotary)

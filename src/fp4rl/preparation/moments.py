@@ -1,6 +1,8 @@
-"""Measuring the mean square of each projection's input channels."""
+"""Measuring the mean square of each projection's input channels, and the mean of each key channel."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from fp4rl.backends import Dispatch
 from fp4rl.errors import Fp4rlError
 from fp4rl.models import Decoder
 from fp4rl.models.hooks import Observer, observing_projections
+from fp4rl.models.layers import Attention
 from fp4rl.nn import QuantizedLayer
 from fp4rl.preparation.layerwise import pass_by_layer
 from fp4rl.runs import Response
@@ -24,6 +27,7 @@ class Moments(NamedTuple):
     tokens: int
     pooled_experts: dict[str, list[int]]
     """By layer, the experts that saw few tokens."""
+    key_means: Tensor
 
 
 def _means(sums: Tensor, counts: Tensor) -> Tensor:
@@ -37,6 +41,24 @@ def observe_inputs(model: Decoder, responses: Sequence[Response], observe: Obser
     with observing_projections(model, observe):
         for _ in pass_by_layer(model, responses):
             pass
+
+
+@contextlib.contextmanager
+def _summing_keys(model: Decoder) -> Iterator[Tensor]:
+    """After the rotation, which leaves a mean only to the slow channels."""
+    heads = model.config.heads
+    sums = torch.zeros(model.config.layers, heads.kv, heads.dim, dtype=torch.float64, device=model.device)
+
+    def add(layer: int, _: object, shown: tuple[Tensor, ...]) -> None:
+        sums[layer] += heads.split(shown[0])[1].sum(0, dtype=torch.float64)
+
+    with contextlib.ExitStack() as hooks:
+        for block in model.modules():
+            if isinstance(block, Attention):
+                hooks.enter_context(
+                    block.rotary.register_forward_pre_hook(functools.partial(add, block.index))
+                )
+        yield sums
 
 
 def measure_moments(model: Decoder, responses: Sequence[Response]) -> Moments:
@@ -54,7 +76,8 @@ def measure_moments(model: Decoder, responses: Sequence[Response]) -> Moments:
             count = dispatch.counts.long()
         sums[name], counts[name] = sums.get(name, 0) + total.double(), counts.get(name, 0) + count
 
-    observe_inputs(model, responses, observe)
+    with _summing_keys(model) as key_sums:
+        observe_inputs(model, responses, observe)
     means = {name: _means(sums[name], counts[name]).float() for name in sums}
     if broken := next((name for name, mean in means.items() if not mean.isfinite().all()), None):
         raise Fp4rlError(f"the input of {broken} is not finite in BF16, so the model cannot be calibrated.")
@@ -64,4 +87,9 @@ def measure_moments(model: Decoder, responses: Sequence[Response]) -> Moments:
         if seen.dim() and name.endswith("down_proj")
     }
     tokens = int(next(iter(counts.values())))
-    return Moments(means, tokens, {name: experts for name, experts in few.items() if experts})
+    return Moments(
+        means,
+        tokens,
+        {name: experts for name, experts in few.items() if experts},
+        (key_sums / tokens).float(),
+    )

@@ -174,11 +174,13 @@ class Preparation:
         yield Tick("Calibrating", 0, 3)
         if student.input_moments():
             self.pair.quantize_by({})
+        student.set_key_means(None)
         self._measure("rounded")
         yield Tick("Calibrating", 1, 3)
         with self._timed("calibrate"):
             moments = measure_moments(self.pair.bf16, split.firsts(self.responses, CALIBRATION_PROBLEMS))
             self.pair.quantize_by(moments.by_projection)
+            student.set_key_means(moments.key_means)
         for layer, experts in moments.pooled_experts.items():
             self.notify(
                 f"{layer}: experts {experts} saw under {FEW_TOKENS} tokens, and are pooled with the others."

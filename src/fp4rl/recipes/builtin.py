@@ -15,13 +15,13 @@ _MXFP8 = Operand("mxfp8")
 _HOPPER_WEIGHT = replace(_FP4_TENSOR, scales="fp8_exact")
 _HOPPER_ACTIVATION = replace(_FP4_TOKEN, scales="fp8_exact")
 
-_FP8_BACKWARD_AND_CACHE: dict[str, Any] = {
+_FP8_BACKWARD: dict[str, Any] = {
     "dgrad_gradient": _FP8_TOKEN,
     "dgrad_weight": Operand("fp8", source="reused"),
     "wgrad_gradient": _FP8_TENSOR,
     "wgrad_activation": Operand("fp8", source="reused"),
-    "kv_cache": "fp8",
 }
+_FP8_BACKWARD_AND_CACHE: dict[str, Any] = _FP8_BACKWARD | {"kv_cache": "fp8"}
 
 BUILTIN_RECIPES = (
     Recipe("bf16", description="No quantization"),
@@ -76,5 +76,13 @@ BUILTIN_RECIPES = (
         _HOPPER_WEIGHT,
         **_FP8_BACKWARD_AND_CACHE,
         description="4-bit weights and FP8 activations on FP8 tensor cores",
+    ),
+    Recipe(
+        "nvfp4-hopper-kv4",
+        _FP8_TOKEN,
+        _HOPPER_WEIGHT,
+        **_FP8_BACKWARD,
+        kv_cache="nvfp4",
+        description="4-bit weights and cache, and FP8 activations",
     ),
 )

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from fp4rl.errors import UsageError, require, require_choice, require_setting
 from fp4rl.recipes.operand import BF16, Operand
 
-CacheFormat = Literal["bf16", "fp8"]
+CacheFormat = Literal["bf16", "fp8", "nvfp4"]
 
 OPERAND_FIELDS = (
     "activation",

@@ -95,7 +95,7 @@ class DecodingRunner:
         """A graph's replay calls no layer, so outdated weights are refreshed here, and moved ones noticed."""
         held = [part for _, layer in self.model.quantized_layers() for part in layer.quantized_weight()]
         read = (*held, *static_amax(self.model).values(), *self.model.parameters(), *self.model.buffers())
-        addresses = [tensor.data_ptr() for tensor in read if tensor is not None]
+        addresses = [tensor.data_ptr() for tensor in (*read, self.model.key_means) if tensor is not None]
         if addresses != self._addresses:
             self._graphs, self._addresses = {}, addresses
 

@@ -161,7 +161,7 @@ class TrainConfig(
             )
         if recipe.kv_cache != "bf16":
             raise UsageError(
-                f"kv_cache is {recipe.kv_cache!r}, but --static-scales needs bf16: our FP8 cache scales each token, "
+                f"kv_cache is {recipe.kv_cache!r}, but --static-scales needs bf16: our other caches scale each token, "
                 "and an engine's does not. Add --kv-cache bf16."
             )
 

@@ -1,6 +1,7 @@
 """What the GPU backends have in common: everything but the choice of a forward product."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -10,10 +11,11 @@ from torch import Tensor
 from fp4rl.backends.kernels import (
     attention,
     attention_backward,
-    decoding,
     experts,
     library_attention,
     logprobs,
+    nvfp4_cache,
+    nvfp4_decoding,
     producers,
     products,
     quantizers,
@@ -25,7 +27,7 @@ from fp4rl.backends.kernels.target import Target
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.records import HOPPER_HEAD_SIZES, Dispatch, Heads, Quantized
 from fp4rl.backends.self_check import TESTED_TORCH, decoding_differences
-from fp4rl.errors import UsageError
+from fp4rl.errors import UsageError, require
 from fp4rl.formats.elements import E4M3
 from fp4rl.recipes import Recipe
 
@@ -63,7 +65,7 @@ class KernelBackend:
     rotate = _ForTarget(rotary.rotate)
     rotate_backward = staticmethod(rotary.rotate_backward)
     attend_backward = _ForTarget(attention_backward.attend_backward)
-    attend_cached = _ForTarget(decoding.attend_cached)
+    attend_cached = _ForTarget(nvfp4_decoding.attend_cached)
     score = staticmethod(logprobs.score)
     sample = staticmethod(logprobs.sample)
     logits_gradient = staticmethod(logprobs.logits_gradient)
@@ -101,6 +103,16 @@ class KernelBackend:
             raise UsageError(
                 f"exact is true, but with this card and Triton {differences} outputs of decoding attention differ from "
                 f"the full pass. Try {TESTED_TORCH}, or use {'--kv-cache bf16 or ' if fp8_cache else ''}--no-exact."
+            )
+
+    def check_nvfp4_cache(self, heads: Heads, device: torch.device) -> None:
+        rule = f"be one of {nvfp4_cache.HEAD_SIZES} for an NVFP4 cache on a GPU. Use --kv-cache fp8"
+        require(heads.dim in nvfp4_cache.HEAD_SIZES, "head_dim", heads.dim, rule)
+        warnings.warn("the NVFP4 cache's kernels have never run on a GPU, and are now checked", stacklevel=1)
+        if differences := decoding_differences(self, heads, False, device, nvfp4_cache=True):
+            raise UsageError(
+                f"kv_cache is 'nvfp4', but with this card and Triton {differences} outputs of decoding attention "
+                "differ from the full pass. Use --kv-cache fp8."
             )
 
     def matmul(

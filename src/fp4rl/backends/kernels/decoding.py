@@ -12,8 +12,8 @@ from torch import Tensor
 from fp4rl.backends.cache import DecodeBatch, PagedCache
 from fp4rl.backends.kernels.attention import KEY_TILE
 from fp4rl.backends.kernels.launcher import Launcher
-from fp4rl.backends.kernels.primitives import LOG2_E, STABLE, cdiv, zeros
-from fp4rl.backends.kernels.rotary import PAGE_TOKENS, cache_pointer
+from fp4rl.backends.kernels.primitives import LOG2_E, STABLE, cache_pointer, cdiv, zeros
+from fp4rl.backends.kernels.rotary import PAGE_TOKENS
 from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.kernels.tiling import multiprocessors
 
@@ -22,22 +22,27 @@ _WARPS = 2
 
 
 @triton.constexpr_function
+def bf16_product(is_hopper: bool) -> str:
+    """Older cards multiply BF16 only on the way to an addition, and adding -0 changes nothing."""
+    fused = "mov.b32 sign, 0x80008000; fma.rn.bf16x2 $0, bits, factor, sign; }"
+    return "mul.rn.bf16x2 $0, bits, factor; }" if is_hopper else fused
+
+
+@triton.constexpr_function
 def _widening(is_high: bool, is_hopper: bool) -> str:
     """With an E4M3 byte's sign at bit 15 and its other bits at 10..4, it is a BF16 number 2^120 times too small."""
     low = "shl.b32 sign, $1, 8; and.b32 sign, sign, 0x80008000; shl.b32 bits, $1, 4; "
     high = "and.b32 sign, $1, 0x80008000; shr.b32 bits, $1, 4; "
-    # Older cards multiply BF16 only on the way to an addition, and adding -0 changes nothing.
-    fused = "mov.b32 sign, 0x80008000; fma.rn.bf16x2 $0, bits, factor, sign; }"
     return (
         "{ .reg .b32 sign, bits, factor; "
         + (high if is_high else low)
         + "lop3.b32 bits, bits, 0x07f007f0, sign, 0xea; mov.b32 factor, 0x7b807b80; "
-        + ("mul.rn.bf16x2 $0, bits, factor; }" if is_hopper else fused)
+        + bf16_product(is_hopper)
     )
 
 
 @triton.jit
-def _widened(pairs: tl.tensor, is_high: tl.constexpr, target: tl.constexpr) -> tl.tensor:
+def widened(pairs: tl.tensor, is_high: tl.constexpr, target: tl.constexpr) -> tl.tensor:
     assembly: tl.constexpr = _widening(is_high, target.is_hopper)
     return tl.inline_asm_elementwise(assembly, "=r,r", [pairs], tl.bfloat16, is_pure=True, pack=2)
 
@@ -49,7 +54,7 @@ def _halves(
     """The first and second half of the channels, in BF16. `at` points to the first half's."""
     if is_fp8:
         pairs = tl.load(at)
-        low, high = _widened(pairs, False, target), _widened(pairs, True, target)
+        low, high = widened(pairs, False, target), widened(pairs, True, target)
     else:
         low, high = tl.load(at), tl.load(at + half)
     return low, high

@@ -93,7 +93,7 @@ def allocate(
 
 
 @triton.jit
-def _round_e2m1(x: tl.tensor) -> tl.tensor:
+def round_e2m1(x: tl.tensor) -> tl.tensor:
     x = tl.clamp(x, -6.0, 6.0)
     binade = as_float(tl.maximum(as_bits(x) & 0x7F800000, 0x3F800000))
     return tl.fma(binade, -6291456.0, tl.fma(binade, 6291456.0, x))
@@ -121,7 +121,7 @@ def _sum_in_order(total: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _decoding_error(x: tl.tensor, scales: tl.tensor, amax: tl.tensor, form: tl.constexpr) -> tl.tensor:
-    elements = _round_e2m1(_divided(x, scales, encode_scale(amax, form.peak)))
+    elements = round_e2m1(_divided(x, scales, encode_scale(amax, form.peak)))
     misses = tl.div_rn(elements * scales[:, None] * amax, tl.full(x.shape, form.peak, tl.float32)) - x
     errors = misses * misses if form.rule == "four_over_six_mse" else tl.abs(misses)
     return _sum_in_order(tl.zeros_like(scales), errors)
@@ -157,13 +157,13 @@ def _unclipped_rank(scaled: tl.tensor) -> tl.tensor:
 @triton.jit
 def _squared_error(scaled: tl.tensor, rank: tl.tensor) -> tl.tensor:
     divided = scaled * _rank_reciprocal(rank)[:, None]
-    misses = _round_e2m1(divided) - divided
+    misses = round_e2m1(divided) - divided
     scale = as_float(rank << 21)
     return pair_sum(misses * misses) * (scale * scale)
 
 
 @triton.jit
-def _fp8_exact(scaled: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def fp8_exact(scaled: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     unclipped = _unclipped_rank(scaled)
     below, above = _allowed_below(unclipped), _allowed_at_or_above(unclipped + 1)
     least, error = _squared_error(scaled, unclipped), _squared_error(scaled, below)
@@ -191,7 +191,7 @@ def _weighted_cost(
 ) -> tl.tensor:
     scale, reciprocal = _scale_at(place, is_rank)
     divided = scaled * reciprocal[:, None]
-    misses = _round_e2m1(divided) - divided
+    misses = round_e2m1(divided) - divided
     return pair_sum(misses * misses * moments) * (scale * scale)
 
 
@@ -226,7 +226,7 @@ def _choose_scales(
     if moments is not None:
         scales, divided = _calibrated(x * encode, moments, form.rule == "fp8_exact")
     elif form.rule == "fp8_exact":
-        scales, divided = _fp8_exact(x * encode)
+        scales, divided = fp8_exact(x * encode)
     else:
         block_amax = tl.max(tl.abs(x), 1)
         if form.rule == "nearest":
@@ -241,13 +241,18 @@ def _choose_scales(
 
 
 @triton.jit
-def _store_codes(
-    elements: tl.tensor, negative: tl.tensor, codes: tl.tensor, valid: tl.tensor, changed: tl.tensor
-) -> None:
+def e2m1_code(elements: tl.tensor, negative: tl.tensor) -> tl.tensor:
     size = tl.abs(elements)
     # Twice the code's value up to 2, then one a step, then one for two; 2^23 leaves it in the low bits.
     index = as_bits(tl.minimum(tl.minimum(size * 2, size + 2), size * 0.5 + 4) + 8388608.0) & 7
-    low, high = tl.split(tl.reshape(index | tl.where(negative, 8, 0), [size.shape[0], 8, 2]))
+    return index | tl.where(negative, 8, 0)
+
+
+@triton.jit
+def _store_codes(
+    elements: tl.tensor, negative: tl.tensor, codes: tl.tensor, valid: tl.tensor, changed: tl.tensor
+) -> None:
+    low, high = tl.split(tl.reshape(e2m1_code(elements, negative), [elements.shape[0], 8, 2]))
     packed = (low | (high << 4)).to(tl.uint8)
     if changed is not None:
         difference = tl.where(valid, tl.load(codes, valid) ^ packed, 0)
@@ -289,7 +294,7 @@ def store_blocks(
             tl.store(out.block_scales + origin // 32 + blocks, exponent.to(tl.uint8), in_range)
     else:
         scales, divided = _choose_scales(x, amax, moments, form)
-        elements = _round_e2m1(divided)
+        elements = round_e2m1(divided)
         values = elements * scales[:, None]
         if out.codes is not None:
             pairs = out.codes + origin // 2 + blocks[:, None] * 8 + tl.arange(0, 8)[None, :]

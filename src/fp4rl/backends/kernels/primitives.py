@@ -118,6 +118,11 @@ def covering_exponent(amax_bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def cache_pointer(addresses: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(tl.load(addresses).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
 def e8m0_value(exponent: tl.tensor) -> tl.tensor:
     special = (exponent == 0) | (exponent == 255)
     return as_float((exponent << 23) | tl.where(special, 0x400000, 0))

@@ -10,9 +10,11 @@ from torch import Tensor
 from fp4rl.backends import cache
 from fp4rl.backends.cache import CacheWrite
 from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.nvfp4_cache import cache_heads
 from fp4rl.backends.kernels.primitives import (
     STABLE,
     await_inputs,
+    cache_pointer,
     cdiv,
     covering_exponent,
     e4m3_byte,
@@ -37,11 +39,6 @@ class _Tables(NamedTuple):
     sin: Tensor
     query_gain: Tensor | None
     key_gain: Tensor | None
-
-
-@triton.jit
-def cache_pointer(addresses: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(tl.load(addresses).to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
@@ -117,6 +114,10 @@ def _rotate_kernel(
 def rotate(
     qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite | None, target: Target = HOPPER
 ) -> Tensor:
+    if rotation.nvfp4 is not None:
+        rotated = rotate(qkv, heads, rotation._replace(nvfp4=None), None, target)
+        cache_heads(rotated, heads, rotation.nvfp4, write, target)
+        return rotated
     out = qkv.new_empty(len(qkv), heads.total, heads.dim)
     inputs = (qkv.contiguous(), _Tables(*rotation[:5]), rotation.eps)
     cached = (None, 0, None) if write is None else (write.cache.addresses, write.layer, write.slots)

@@ -11,6 +11,8 @@ from fp4rl.backends.cache import DecodeBatch, PagedCache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.records import Dispatch, Heads, Quantized
 from fp4rl.backends.reference import attention, experts, logprobs, producers, products, quantizers, rotary
+from fp4rl.errors import require
+from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.recipes import Recipe
 
 
@@ -54,6 +56,10 @@ class ReferenceBackend:
 
     def check_attention(self, heads: Heads, fp8_cache: bool, device: torch.device) -> None:
         """Any heads will do."""
+
+    def check_nvfp4_cache(self, heads: Heads, device: torch.device) -> None:
+        rule = f"be a multiple of {BLOCK} for an NVFP4 cache. Use --kv-cache fp8"
+        require(heads.dim % BLOCK == 0, "head_dim", heads.dim, rule)
 
     def matmul(
         self,

@@ -9,6 +9,7 @@ from torch import Tensor
 from fp4rl.backends.cache import PAGE_TOKENS, DecodeBatch, PagedCache
 from fp4rl.backends.layout import PackedLayout, Segment
 from fp4rl.backends.records import Heads
+from fp4rl.backends.reference.nvfp4_cache import read_heads
 
 # Gathering more elements than this at once costs a CPU fresh memory pages at every step.
 _CPU_PIECE = 1 << 21
@@ -68,6 +69,15 @@ def attend_backward(
     return result.bfloat16()
 
 
+def _read(cache: PagedCache, layer: int, index: Tensor, positions: Tensor) -> Tensor:
+    if cache.is_nvfp4:
+        return read_heads(cache, layer, index, positions)
+    entries = (
+        cache.entries[layer].view(-1, cache.heads.dim).index_select(0, index.flatten()).view(*index.shape, -1)
+    )
+    return entries.float() * cache.scales[layer].flatten()[index].unsqueeze(-1) if cache.is_fp8 else entries
+
+
 def attend_cached(
     rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch, dtype: torch.dtype
 ) -> Tensor:
@@ -75,23 +85,18 @@ def attend_cached(
     last, prefix = batch.positions[:, None], batch.prefix_lengths[:, None]
     positions = torch.arange(int(last.max()) + 1, device=last.device)
     # Padding repeats the last token, because unwritten memory may hold NaN.
-    places = positions.minimum(last)
-    places = torch.where(places < prefix, places, places + -prefix % PAGE_TOKENS)
+    read = positions.minimum(last)
+    places = torch.where(read < prefix, read, read + -prefix % PAGE_TOKENS)
     pages = batch.page_table.gather(1, places // PAGE_TOKENS).long()
     head = torch.arange(2 * heads.kv, device=last.device)[:, None]
     index = (pages[:, None] * (2 * heads.kv) + head) * PAGE_TOKENS + (places % PAGE_TOKENS)[:, None]
     queries = rotated[:, : heads.query].unflatten(1, (heads.kv, -1)).to(dtype)
     visible = (positions <= last)[:, None, None]
 
-    def attend_some(rows: Tensor, q: Tensor, mask: Tensor) -> Tensor:
-        entries = (
-            cache.entries[layer].view(-1, heads.dim).index_select(0, rows.flatten()).view(*rows.shape, -1)
-        )
-        if cache.is_fp8:
-            entries = entries.float() * cache.scales[layer].flatten()[rows].unsqueeze(-1)
-        k, v = entries.to(dtype).chunk(2, dim=1)
+    def attend_some(rows: Tensor, at: Tensor, q: Tensor, mask: Tensor) -> Tensor:
+        k, v = _read(cache, layer, rows, at).to(dtype).chunk(2, dim=1)
         return F.scaled_dot_product_attention(q, k, v, mask, scale=heads.softmax_scale)
 
     sequences = max(_CPU_PIECE // (index[0].numel() * heads.dim), 1) if index.is_cpu else len(index)
-    pieces = map(attend_some, *(part.split(sequences) for part in (index, queries, visible)))
+    pieces = map(attend_some, *(part.split(sequences) for part in (index, read[:, None], queries, visible)))
     return torch.cat(list(pieces)).flatten(1, 2).bfloat16()

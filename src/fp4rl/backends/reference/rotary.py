@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite
 from fp4rl.backends.records import Heads, RotaryInputs
+from fp4rl.backends.reference.nvfp4_cache import cache_heads
 from fp4rl.backends.reference.producers import standardize, standardize_backward
 from fp4rl.formats import quantize_fp8_heads
 
@@ -26,6 +27,9 @@ def rotate(qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite 
         unit, _ = standardize(turned.double(), rotation.eps)
         turned = unit * _gains(heads, rotation.query_gain, rotation.key_gain)
     rotated = torch.cat([_turn(turned, rotation, 1).bfloat16(), values], dim=1)
+    if rotation.nvfp4 is not None:
+        cache_heads(rotated, heads, rotation.nvfp4, write)
+        return rotated
     keys_and_values = rotated[:, heads.query :]
     if write is not None:
         _store(keys_and_values, write)

@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fp4rl.errors import require_choice
-from fp4rl.experiments.bench import adapters, layers, memory, moe, serving, steps, transformers_baselines
+from fp4rl.experiments.bench import (
+    adapters,
+    layers,
+    memory,
+    moe,
+    rollouts,
+    serving,
+    steps,
+    transformers_baselines,
+)
 from fp4rl.experiments.bench.session import BenchConfig, Session
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.train.record import hardware_name, versions
@@ -30,6 +39,8 @@ ROWS = {
     ),
     "update": Row(steps.update, "an update against BF16"),
     "rollout": Row(steps.rollout, "a rollout against BF16"),
+    "rollout-ragged": Row(rollouts.rollout_ragged, "a rollout with a long tail of lengths against BF16"),
+    "rollout-small": Row(rollouts.rollout_small, "a small model's rollout against BF16"),
     "rollout-moe": Row(steps.rollout_moe, "a mixture-of-experts rollout against BF16"),
     "update-moe": Row(steps.update_moe, "a mixture-of-experts update against BF16"),
     "step": Row(steps.step, "a whole RL step against BF16"),

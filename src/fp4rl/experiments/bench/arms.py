@@ -19,7 +19,7 @@ from fp4rl.models import Decoder, ModelConfig, Pass, Recompute
 from fp4rl.objectives import group_advantages
 from fp4rl.recipes import CacheFormat
 from fp4rl.runs import Response
-from fp4rl.sampler import Sampler, Sampling, group_requests
+from fp4rl.sampler import Request, Sampler, Sampling, group_requests
 from fp4rl.train import Engine, TrainConfig
 from fp4rl.train.loop.batch import Sample
 from fp4rl.train.loop.clock import Clock, peak_memory_gib
@@ -254,18 +254,32 @@ def _experts_touched(shape: ModelConfig, responses: Sequence[Response], whole: b
     return {"experts_touched": sum(len(batch.unique()) for batch in batches) / len(batches)}
 
 
-def time_rollouts(session: Session, arm: Arm, shape: ModelConfig, work: Workload) -> Timing:
-    """With the sampler loaded alone, without master weights."""
+def _generate(sampler: Sampler, requests: Sequence[Request], lengths: Sequence[int]) -> list[Response]:
+    tickets = [sampler.add(request, Sampling(n)) for request, n in zip(requests, lengths, strict=True)]
+    ended: dict[int, Response] = {}
+    while sampler.busy:
+        ended |= sampler.step()
+    return [ended[ticket] for ticket in tickets]
+
+
+def time_rollouts(
+    session: Session, arm: Arm, shape: ModelConfig, work: Workload, lengths: Sequence[int] = ()
+) -> Timing:
+    """With the sampler loaded alone, without master weights. `lengths` replace the workload's one."""
     model = random_model(session, shape, train_config(arm, work), trainable=False)
-    sampler, runs = Sampler(model, work.prompts * work.group_size), []
+    count, runs = work.prompts * work.group_size, []
+    sampler, lengths = Sampler(model, count), lengths or [work.new_tokens] * count
+    # The warm-up passes through each batch size of the real run, so that no graph is captured in timed work.
+    places = {length: place for place, length in enumerate(sorted(set(lengths)), 1)}
+    short = [min(length, places[length] * _WARM_UP_TOKENS) for length in lengths]
     for step in range(session.config.repeats + 1):
         requests = group_requests(random_prompts(shape, work, step), work.group_size, 0, step)
         clock = Clock(session.device)
-        responses = sampler.generate(
-            requests, Sampling(work.new_tokens if step else min(_WARM_UP_TOKENS, work.new_tokens))
-        )
+        responses = _generate(sampler, requests, lengths if step else short)
         runs.append(clock.times())
         check(not sampler.preemptions, f"the sampler ran out of cache under {arm}")
-    _check_agreement(model, responses[:2], arm)
+    check(list(map(len, responses)) == list(lengths), f"a response has the wrong length under {arm}")
+    for response in (responses[0], max(reversed(responses), key=len)):
+        _check_agreement(model, [response], arm)
     details = {"weights_gb": model.weight_bytes() / 1e9} | _experts_touched(shape, responses, whole=False)
     return dataclasses.replace(_timings(arm, runs[1:], session, {})["step"], details=details)

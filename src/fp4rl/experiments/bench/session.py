@@ -8,7 +8,7 @@ from fp4rl.backends import BackendName, default_device, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError, require_at_least
 from fp4rl.models import ModelConfig
-from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, QWEN3_32B, SMOLLM2_135M, TINY_SHAPE
+from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, QWEN3_32B, SMOLLM2_135M, SMOLLM2_360M, TINY_SHAPE
 from fp4rl.recipes import get_recipe
 
 
@@ -34,6 +34,10 @@ class Sizes(NamedTuple):
     step_lora_moe: Workload
     lora_memory: Workload
     serve: Workload
+    rollout_ragged: Workload
+    """Its length is the longest that a response may have."""
+    small: dict[str, Any]
+    rollout_small: Workload
 
 
 _TINY_MOE = (
@@ -44,9 +48,11 @@ _TINY_MOE = (
 def _small_sizes(dense: dict[str, Any], work: Workload) -> Sizes:
     tokens = work.prompts * work.group_size * work.new_tokens
     serve = work._replace(prompts=work.prompts * work.group_size, group_size=1)
-    return Sizes(
-        dense, _TINY_MOE, work, work, work, work, work, tokens, tokens // 4, dense, work, work, work, serve
+    sizes: dict[str, Any] = dict.fromkeys(Sizes._fields, work) | dict.fromkeys(
+        ("dense", "large_dense", "small"), dense
     )
+    sizes |= {"moe": _TINY_MOE, "layer_tokens": tokens, "sequence_tokens": tokens // 4, "serve": serve}
+    return Sizes(**sizes)
 
 
 SIZES = {
@@ -65,6 +71,9 @@ SIZES = {
         step_lora_moe=Workload(4, 16, 128, 1024),
         lora_memory=Workload(1, 8, 128, 1024),
         serve=Workload(64, 1, 128, 1024),
+        rollout_ragged=Workload(8, 16, 128, 8192),
+        small=SMOLLM2_360M,
+        rollout_small=Workload(16, 16, 128, 256),
     ),
     "smollm2-135m": _small_sizes(SMOLLM2_135M, Workload(4, 8, 64, 32)),
     "tiny": _small_sizes(QWEN3_4B | TINY_SHAPE, Workload(2, 4, 8, 8)),
@@ -74,7 +83,7 @@ SIZES = {
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
     shapes: Literal["qwen3", "smollm2-135m", "tiny"] = "qwen3"
-    """`qwen3` is Qwen3-4B, Qwen3-32B and Qwen3-30B-A3B, and needs an 80 GB card. `tiny` only shows that a row runs."""
+    """`qwen3` is each row's real model, and needs an 80 GB card. `tiny` only shows that a row runs."""
     recipe: str | None = None
     """Our recipe, if not each row's own."""
     max_new_tokens: int | None = None

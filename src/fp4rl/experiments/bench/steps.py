@@ -15,7 +15,7 @@ from fp4rl.train.ranks.world import is_launched_by_torchrun
 _MOE_UPDATE_LAYERS = 4
 
 
-def _with_controls(session: Session, measure: Callable[[Arm], Timing]) -> dict[str, Any]:
+def with_controls(session: Session, measure: Callable[[Arm], Timing]) -> dict[str, Any]:
     ours, baseline = measure(Arm(session.recipe())), measure(BF16_ARM)
     return speedup(ours, baseline, [measure(arm) for arm in CONTROLS if session.config.controls])
 
@@ -30,7 +30,7 @@ def by_phase(ours: dict[str, Timing], baseline: dict[str, Timing]) -> dict[str, 
 
 
 def step(session: Session) -> dict[str, Any]:
-    row = _with_controls(session, lambda arm: _step_phases(session, arm)["step"])
+    row = with_controls(session, lambda arm: _step_phases(session, arm)["step"])
     ours, baseline = (_step_phases(session, arm) for arm in (Arm(session.recipe()), BF16_ARM))
     return row | {"phases": by_phase(ours, baseline)}
 
@@ -55,7 +55,7 @@ def _least_bf16_bytes(session: Session, work: Workload) -> int:
 
 
 def rollout(session: Session) -> dict[str, Any]:
-    row = _with_controls(session, lambda arm: _step_phases(session, arm)["rollout"])
+    row = with_controls(session, lambda arm: _step_phases(session, arm)["rollout"])
     floor = _least_bf16_bytes(session, session.workload(session.sizes.step)) / _copy_bandwidth(session.device)
     return row | {"baseline_bandwidth_share": floor / row["baseline"]["seconds"]}
 
@@ -120,4 +120,4 @@ def update_moe(session: Session) -> dict[str, Any]:
 
 def rollout_moe(session: Session) -> dict[str, Any]:
     work = session.workload(session.sizes.rollout_moe)
-    return _with_controls(session, lambda arm: time_rollouts(session, arm, session.moe, work))
+    return with_controls(session, lambda arm: time_rollouts(session, arm, session.moe, work))

@@ -75,10 +75,13 @@ def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Ite
     quantized = twin(get_recipe(after))
     if quantized.input_moments():
         quantized.set_input_moments({})
+        quantized.set_key_means(None)
         quantized.sync()
     yield "quantized_after", quantized
     responses = _own_responses(in_bf16, config, seed)
-    quantized.set_input_moments(measure_moments(in_bf16, responses[:CALIBRATION_PROBLEMS]).by_projection)
+    moments = measure_moments(in_bf16, responses[:CALIBRATION_PROBLEMS])
+    quantized.set_input_moments(moments.by_projection)
+    quantized.set_key_means(moments.key_means)
     quantized.sync()
     yield "calibrated_after", quantized
     # Last, because it moves the masters.

@@ -15,6 +15,10 @@ def describe_recipe(model: Decoder, role: str) -> list[str]:
         f"{role}: {model.recipe.name}, {model.recipe.kv_cache.upper()} KV cache; {coverage(model)}{calibrated}",
         f"Arithmetic: {model.backend.arithmetic(model.recipe)}",
     ]
+    if model.recipe.kv_cache == "nvfp4" and model.key_means is None:
+        lines.append(
+            "The model has no key means, so its cache loses more than it must. `fp4rl prepare` measures them."
+        )
     if model.lost_fp8_cores:
         lines.append(
             f"The checkpoint's codes are used as they are. In {model.lost_fp8_cores} projections its scales are not "
