@@ -8,9 +8,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from fp4rl.backends.cache import DecodeBatch, PagedCache
 from fp4rl.backends.kernels import (
     attention,
     attention_backward,
+    decoding,
     experts,
     library_attention,
     logprobs,
@@ -65,7 +67,6 @@ class KernelBackend:
     rotate = _ForTarget(rotary.rotate)
     rotate_backward = staticmethod(rotary.rotate_backward)
     attend_backward = _ForTarget(attention_backward.attend_backward)
-    attend_cached = _ForTarget(nvfp4_decoding.attend_cached)
     score = staticmethod(logprobs.score)
     sample = staticmethod(logprobs.sample)
     logits_gradient = staticmethod(logprobs.logits_gradient)
@@ -114,6 +115,10 @@ class KernelBackend:
                 f"kv_cache is 'nvfp4', but with this card and Triton {differences} outputs of decoding attention "
                 "differ from the full pass. Use --kv-cache fp8."
             )
+
+    def attend_cached(self, rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
+        attend = nvfp4_decoding.attend_cached if cache.is_nvfp4 else decoding.attend_cached
+        return attend(rotated, cache, layer, batch, self.target)
 
     def matmul(
         self,

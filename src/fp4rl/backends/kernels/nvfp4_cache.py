@@ -14,20 +14,18 @@ from fp4rl.backends.kernels.primitives import (
     await_inputs,
     cache_pointer,
     cdiv,
-    covering_exponent,
     e4m3_byte,
-    e8m0_value,
+    head_scale,
     magnitude_bits,
     round_e4m3,
 )
 from fp4rl.backends.kernels.target import Target
 from fp4rl.backends.records import Heads, NVFP4Caching
-from fp4rl.formats import fp8, nvfp4_heads
+from fp4rl.formats import nvfp4_heads
 
 HEAD_SIZES = (64, 128)
 PAGE_TOKENS, PAGE_ROWS = tl.constexpr(cache.PAGE_TOKENS), tl.constexpr(cache.NVFP4_ROWS)
 WIDE_POSITIONS = tl.constexpr(nvfp4_heads.WIDE_POSITIONS)
-_EXPONENT_FLOOR = tl.constexpr(fp8.HEAD_EXPONENT_FLOOR)
 _NARROW_FACTOR = tl.constexpr(2.0**cache.NVFP4_SHIFT)
 _SCALE_BYTE_OFFSET = tl.constexpr(cache.SCALE_BYTE_OFFSET)
 _HEADS_PER_PROGRAM = 8
@@ -67,8 +65,8 @@ def _caching_kernel(
             .to(tl.bfloat16)
             .to(tl.float32)
         )
-    exponent = tl.maximum(covering_exponent(tl.max(magnitude_bits(x), 1, keep_dims=True)), _EXPONENT_FLOOR)
-    scaled, scale = x * e8m0_value((254 - exponent) & 255) * 0.5, e8m0_value(exponent) * 2.0
+    scale, inverse = head_scale(magnitude_bits(x))
+    scaled, scale = x * inverse * 0.5, scale * 2.0
     is_wide = tl.load(positions + token) < WIDE_POSITIONS
     block_scales, divided = fp8_exact(tl.reshape(scaled, [block * dim // 16, 16]))
     elements, wide = round_e2m1(divided), round_e4m3(scaled, target.is_hopper)

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.cache import DecodeBatch, PagedCache
-from fp4rl.backends.kernels import decoding
 from fp4rl.backends.kernels.attention import KEY_TILE
 from fp4rl.backends.kernels.decoding import HEADS_PER_PROGRAM, bf16_product, widened
 from fp4rl.backends.kernels.launcher import Launcher
@@ -157,9 +156,6 @@ def _nvfp4_decoding_kernel(
 def attend_cached(
     rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch, target: Target = HOPPER
 ) -> Tensor:
-    """Over a cache of any format."""
-    if not cache.is_nvfp4:
-        return decoding.attend_cached(rotated, cache, layer, batch, target)
     heads = cache.heads
     out = rotated.new_empty(len(rotated), heads.query, heads.dim)
     # Each warp takes 16 channels of a quarter. The stages were chosen without timings.

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from fp4rl.formats.fp8 import HEAD_EXPONENT_FLOOR
+
 # Whether a multiply and an add fuse depends on the code around them, and changes the last bit.
 STABLE = {"enable_fp_fusion": False}
 
@@ -10,6 +12,7 @@ OVERLAPPED = STABLE | {"launch_pdl": True}  # A released name. Target.options() 
 
 FP32_MAX = tl.constexpr(3.4028234663852886e38)
 LOG2_E = tl.constexpr(1.4426950408889634)
+_HEAD_EXPONENT_FLOOR = tl.constexpr(HEAD_EXPONENT_FLOOR)
 
 
 def cdiv(numerator: int, denominator: int) -> int:
@@ -126,6 +129,13 @@ def cache_pointer(addresses: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def e8m0_value(exponent: tl.tensor) -> tl.tensor:
     special = (exponent == 0) | (exponent == 255)
     return as_float((exponent << 23) | tl.where(special, 0x400000, 0))
+
+
+@triton.jit
+def head_scale(magnitudes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A cache's power of two for each row of magnitude_bits(), and its inverse."""
+    exponent = tl.maximum(covering_exponent(tl.max(magnitudes, 1, keep_dims=True)), _HEAD_EXPONENT_FLOOR)
+    return e8m0_value(exponent), e8m0_value((254 - exponent) & 255)
 
 
 @triton.jit

@@ -16,19 +16,16 @@ from fp4rl.backends.kernels.primitives import (
     await_inputs,
     cache_pointer,
     cdiv,
-    covering_exponent,
     e4m3_byte,
-    e8m0_value,
+    head_scale,
     magnitude_bits,
     pair_sum,
     round_e4m3,
 )
 from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import Heads, RotaryInputs
-from fp4rl.formats import fp8
 
 PAGE_TOKENS = tl.constexpr(cache.PAGE_TOKENS)
-_EXPONENT_FLOOR = tl.constexpr(fp8.HEAD_EXPONENT_FLOOR)
 _HEADS_PER_PROGRAM = 16
 _TOKENS_PER_PROGRAM = 32
 
@@ -86,9 +83,7 @@ def _rotate_kernel(
     )
     stored_low, stored_high = low, high
     if round_to_fp8 or fp8_cache:
-        amax = tl.max(tl.maximum(magnitude_bits(low), magnitude_bits(high)), 1, keep_dims=True)
-        exponent = tl.maximum(covering_exponent(amax), _EXPONENT_FLOOR)
-        scale, inverse = e8m0_value(exponent), e8m0_value((254 - exponent) & 255)
+        scale, inverse = head_scale(tl.maximum(magnitude_bits(low), magnitude_bits(high)))
         stored_low = round_e4m3(low * inverse, target.is_hopper)
         stored_high = round_e4m3(high * inverse, target.is_hopper)
     if round_to_fp8:

@@ -54,6 +54,8 @@ def cache_heads(rotated: Tensor, heads: Heads, caching: NVFP4Caching, write: Cac
     if caching.key_means is not None:
         keys = heads.split(rotated)[1]
         keys.copy_(keys.float() - caching.key_means)
+    if write is None and not caching.rounds:
+        return
     keys_and_values = rotated[:, heads.query :]
     rounded = quantize_nvfp4_heads(keys_and_values, caching.positions)
     if write is not None:

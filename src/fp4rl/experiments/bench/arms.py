@@ -221,7 +221,8 @@ def _random_responses(shape: ModelConfig, work: Workload) -> list[Response]:
 
 def _check_agreement(model: Decoder, responses: Sequence[Response], arm: Arm) -> None:
     scored = Learner(model).run(responses).logprobs.cpu()
-    gap = (scored - torch.from_numpy(np.stack([response.sampler_logprobs for response in responses]))).abs()
+    pairs = zip(scored, responses, strict=True)
+    gap = torch.cat([row[: len(r)] - torch.from_numpy(r.sampler_logprobs) for row, r in pairs]).abs()
     check(gap.max() == 0 if arm.exact else gap.mean() < 1, f"the gap reaches {gap.max():.3g} under {arm}")
 
 
@@ -279,7 +280,6 @@ def time_rollouts(
         runs.append(clock.times())
         check(not sampler.preemptions, f"the sampler ran out of cache under {arm}")
     check(list(map(len, responses)) == list(lengths), f"a response has the wrong length under {arm}")
-    for response in (responses[0], max(reversed(responses), key=len)):
-        _check_agreement(model, [response], arm)
+    _check_agreement(model, [*responses[:2], max(reversed(responses), key=len)], arm)
     details = {"weights_gb": model.weight_bytes() / 1e9} | _experts_touched(shape, responses, whole=False)
     return dataclasses.replace(_timings(arm, runs[1:], session, {})["step"], details=details)

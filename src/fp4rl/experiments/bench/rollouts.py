@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fp4rl.experiments.bench.arms import (
-    time_rollouts,
-)
+from fp4rl.experiments.bench.arms import time_rollouts
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.steps import with_controls
 from fp4rl.models import ModelConfig

@@ -15,17 +15,16 @@ _TIMED_EVERY = 16
 
 
 class Card:
-    """With a `share` of 1 nothing is locked, and a run is timed as a whole."""
+    """One run's use of it. With a `share` of 1 nothing is locked, and the run is timed as a whole."""
 
     def __init__(self, share: float, device: torch.device, folder: Path) -> None:
         self.device, self.takes_turns, self._folder, self._name = device, share < 1, folder, "cpu"
         if self.takes_turns and device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(share, device)
             self._name = str(torch.cuda.get_device_properties(device).uuid)
-        self.was_shared = False
-        """During the last run."""
+        self.was_shared = self.takes_turns
         self.timed_steps: list[int] = []
-        """Those of the last run for which the other processes paused."""
+        """Those for which the other processes paused."""
 
     @contextlib.contextmanager
     def turn(self, alone: bool = False) -> Iterator[None]:
@@ -42,7 +41,7 @@ class Card:
 
     def steps(self, rows: Iterator[dict[str, Any]], done: int, total: int) -> Iterator[dict[str, Any]]:
         """The timed steps are spread over the run, since its responses grow or shrink."""
-        self.was_shared, self.timed_steps, period = self.takes_turns, [], min(_TIMED_EVERY, total)
+        period = min(_TIMED_EVERY, total)
         for step in itertools.count(done + 1):
             is_timed = self.takes_turns and step % period == (period // 2 + 1) % period
             with self.turn(alone=is_timed):

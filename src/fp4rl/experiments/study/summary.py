@@ -133,7 +133,7 @@ def summarize(study: Study) -> dict[str, Any]:
 
 def write_summary(study: Study) -> dict[str, Any]:
     """Writes summary.json, summary.md and summary.png, and with held-out problems accuracy.png."""
-    summary, out = summarize(study), study.plan.out
+    summary, by_arm, out = summarize(study), _by_arm(study), study.plan.out
     pages = [
         f"{title}\n\n"
         + "".join(f"| {' | '.join(cells)} |\n" for cells in (headers, ["---"] * len(headers), *lines))
@@ -141,7 +141,7 @@ def write_summary(study: Study) -> dict[str, Any]:
     ]
     write_atomically(out / "summary.md", "\n".join(pages))
     write_atomically(out / "summary.json", json_line(summary))
-    curves_figure(_by_arm(study)).savefig(out / "summary.png", dpi=110)
-    if figure := accuracy_figure(_by_arm(study), summary):
+    curves_figure(by_arm).savefig(out / "summary.png", dpi=110)
+    if figure := accuracy_figure(by_arm, summary):
         figure.savefig(out / "accuracy.png", dpi=110)
     return summary
