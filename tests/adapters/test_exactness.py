@@ -8,6 +8,7 @@ from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.learner import Learner
 from fp4rl.models import LoRA
 from fp4rl.models.frozen import bare_base
+from fp4rl.recipes import BF16
 from tests.support.adapters import adapted_decoder, adapter_gradient
 from tests.support.compare import BF16_ROUNDING, assert_same, on_cpu, relative_error
 from tests.support.responses import sample, sampler_logprobs
@@ -82,6 +83,26 @@ def test_an_added_rows_bits_do_not_depend_on_the_batch(hopper, device):
     for out in results:
         hopper.add_product(out, Quantized(x[: len(out)]), Quantized(weight), None)
         assert_same(out, results[0][: len(out)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda", 0)])
+def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, device):
+    gate_up = torch.randn(8, 16, 2 * 16384).to(device, torch.bfloat16)
+    weight, shrinker = (torch.randn(rows, 16384).to(device, torch.bfloat16) for rows in (256, 16))
+    graph = torch.cuda.CUDAGraph()
+
+    def layer(index):
+        x = hopper.swiglu(gate_up[index], BF16, False, False)[0]
+        output = hopper.matmul(x, Quantized(weight), torch.bfloat16, None, None)
+        return x, hopper.side_product(x.values, shrinker, None, output)
+
+    expected = [hopper.matmul(layer(i)[0], Quantized(shrinker), torch.bfloat16, None, None) for i in range(8)]
+    # In a graph the kernels follow closely, and each x lies where the last one lay.
+    with torch.cuda.graph(graph):
+        found = [layer(index)[1] for index in range(8)]
+    graph.replay()
+    assert_same(torch.stack(found), torch.stack(expected))
 
 
 def test_the_kernels_agree_with_each_other_and_with_the_reference(hopper, device):

@@ -1,7 +1,16 @@
 import pytest
 import torch
 
-from fp4rl.backends import PAGE_TOKENS, CacheWrite, DecodeBatch, Heads, PackedLayout, PagedCache, RotaryInputs
+from fp4rl.backends import (
+    PAGE_TOKENS,
+    CacheWrite,
+    DecodeBatch,
+    Heads,
+    NVFP4Caching,
+    PackedLayout,
+    PagedCache,
+    RotaryInputs,
+)
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.backends.self_check import decoding_differences
 from fp4rl.formats import quantize_fp8_heads
@@ -95,6 +104,55 @@ def test_decoding_after_a_shared_prefix_equals_the_full_pass(
         batch = DecodeBatch(pages.repeat(4, 1), torch.full_like(positions, prefix), positions)
         decoded = backend.attend_cached(rotated[positions], cache, 1, batch)
         assert_same(decoded, backend.attend(rotated, HEADS, layout)[0][positions])
+
+
+@pytest.mark.parametrize(("cache_format", "dim"), [("bf16", 64), ("fp8", 128), ("nvfp4", 64)])
+def test_sharing_a_sequence_among_programs_changes_no_bit(kernels, device, cache_format, dim, monkeypatch):
+    from fp4rl.backends.hopper import cached_attention
+    from fp4rl.backends.kernels import attention
+    from fp4rl.backends.kernels.decoding import attend_cached, choose_plan
+
+    if device.type == "cpu":
+        for module in ("attention", "decoding"):
+            monkeypatch.setattr(f"fp4rl.backends.kernels.{module}.KEY_SPAN", attention.KEY_TILE)
+    heads, span = Heads(query=1, kv=1, dim=dim, softmax_scale=0.2), attention.KEY_SPAN.value
+    # The full pass's last tile of queries lies on both sides of a span's end.
+    prefix, length = 2 * span - PAGE_TOKENS, 40
+    layout, pages = PackedLayout([(prefix, [length])], device), (prefix + length) // PAGE_TOKENS + 1
+    cache = PagedCache(1, heads, cache_format, device)
+    cache.allocate(pages)
+    angles = torch.randn(layout.rows, dim // 2).to(device)
+    nvfp4 = NVFP4Caching(layout.positions, None, True) if cache.is_nvfp4 else None
+    rotation = RotaryInputs(
+        layout.positions, angles.cos(), angles.sin(), None, None, 1e-6, cache.is_fp8, nvfp4
+    )
+    qkv = torch.randn(layout.rows, 3 * dim).bfloat16().to(device)
+    rotated = kernels.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
+    positions = torch.tensor([span - 1, span, 2 * span - 1, 2 * span + 9], device=device)
+    whole = kernels.attend(rotated, heads, layout)[0][positions]
+    expected = REFERENCE.attend(rotated.cpu(), heads, PackedLayout([(prefix, [length])], CPU))[0]
+    assert relative_error(whole, expected[positions.cpu()]) < BF16_ROUNDING
+    batch = DecodeBatch(torch.arange(pages).int().repeat(4, 1).to(device), positions * 0, positions)
+    for sharers, records in [(1, 1), (2, 4), (3, 2)]:
+        plan = choose_plan(4, cache_format, dim, 4)._replace(sharers=sharers, records=records)
+        assert_same(attend_cached(rotated[positions], cache, 0, batch, kernels.target, plan), whole)
+    if kernels.name == "hopper" and cached_attention.choose_plan(4, heads, cache_format, device):
+        for height, records in [(4, 1), (2, 4), (9, 2)]:
+            plan = cached_attention.Plan(height, records, slots=3)
+            assert_same(cached_attention.attend_cached(rotated[positions], cache, 0, batch, plan), whole)
+    assert not cache.arrivals.any()
+
+
+@pytest.mark.parametrize(("cache_format", "dim"), [("bf16", 128), ("fp8", 64), ("nvfp4", 128)])
+def test_the_cuda_kernel_compiles_with_the_shared_memory_that_it_is_given(cache_format, dim):
+    pytest.importorskip("triton")
+    pytest.importorskip("cuda.bindings")
+    from fp4rl.backends.hopper.cached_attention import kernel_source, shared_bytes
+    from fp4rl.backends.hopper.nvrtc import compile_for_hopper
+
+    has_size = f"static_assert(sizeof(Shared) == {shared_bytes(dim, cache_format, 3)});"
+    source = kernel_source(Heads(32, 8, dim, 0.088), cache_format, slots=3)
+    assert compile_for_hopper(source + has_size)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

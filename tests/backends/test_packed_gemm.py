@@ -35,7 +35,7 @@ def assert_packed_equals_expanded(backend, recipe, x, weight, bias, dispatch):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(
     ("rows", "columns", "depth"),
-    [(1, 64, 256), (16, 640, 9728), (13, 9728, 768), (30, 8512, 512), (150, 8512, 512)],
+    [(1, 64, 256), (16, 640, 9728), (60, 4096, 1280), (13, 9728, 768), (30, 8512, 512), (150, 8512, 512)],
 )
 @pytest.mark.parametrize("device", [CUDA])
 def test_dense(hopper, recipe, rows, columns, depth):
@@ -86,8 +86,9 @@ def test_it_compiles_without_serializing_the_tensor_cores(is_fp8):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
     from fp4rl.backends.hopper.nvrtc import compile_for_hopper
-    from fp4rl.backends.hopper.packed_gemm import kernel_source
+    from fp4rl.backends.hopper.packed_gemm import Plan, kernel_source, shared_bytes
 
-    cubin, log = compile_for_hopper(kernel_source(16, 8, is_fp8))
+    has_size = f"static_assert(sizeof(Shared) == {shared_bytes(Plan(16, 4, 2), 2 - is_fp8)});"
+    cubin, log = compile_for_hopper(kernel_source(16, 2, is_fp8, 4) + has_size)
     assert cubin.startswith(b"\x7fELF")
     assert "serialized" not in log

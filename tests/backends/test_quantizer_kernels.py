@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 from fp4rl.backends import Norm
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.formats.scale_rules import SCALE_RULES
-from fp4rl.recipes import BF16, Operand
+from fp4rl.recipes import BF16, Operand, get_recipe
 from tests.support.compare import BF16_ROUNDING, assert_same, heavy_tailed, on_cpu, relative_error
 
 REFERENCE = ReferenceBackend()
@@ -150,3 +150,11 @@ def test_columns_are_gathered_scaled_and_quantized(kernels, device, operand):
 def test_transpose(kernels, device, shape):
     quantized = kernels.quantize(torch.randn(shape).to(device), Operand("fp8"))
     assert_same(kernels.transpose(quantized), quantized.values.float().mT)
+
+
+@pytest.mark.parametrize(("recipe", "shape"), [("nvfp4-hopper", (2, 140, 272)), ("nvfp4", (5, 48))])
+def test_a_packed_weight_expands_to_its_values(kernels, device, recipe, shape):
+    weight = kernels.quantize(heavy_tailed(*shape).to(device), get_recipe(recipe).weight, pack=True)
+    assert_same(kernels.expand(weight.packed_only()), weight.values)
+    if get_recipe(recipe).weight.fits_e4m3:
+        assert_same(kernels.transpose(weight.packed_only()), weight.values.float().mT)

@@ -34,6 +34,17 @@ def test_every_recipe_has_a_zero_gap(device, recipe, architecture):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["bf16", "nvfp4-hopper-fast", "nvfp4-hopper-kv4"])
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+@pytest.mark.parametrize("device", [torch.device("cuda", 0)])
+def test_responses_that_several_programs_decode_have_a_zero_gap(device, recipe, backend):
+    model = random_decoder(
+        recipe, "qwen3", device, get_backend(backend, device), max_position_embeddings=4096
+    )
+    assert_zero_gap(model, group_size=2, max_new_tokens=2200, stop_ids=())
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_architecture_has_a_zero_gap(device, architecture):
     assert_zero_gap(random_decoder("nvfp4-hopper-fast", architecture, device))

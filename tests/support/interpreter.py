@@ -58,9 +58,9 @@ def _descriptor_add(builder, kind, descriptor, value, indices):
 
 
 def _inline_asm(builder, asm, constraints, arguments, types, *options):
-    """Waits do nothing here. Where a register packs several elements, each is computed alone in its lowest bits."""
+    """Waits and prefetches do nothing. Each of the elements that a register packs is computed in its lowest bits."""
     result = builder.get_int32(0)
-    if arguments:
+    if arguments and "prefetch" not in asm:
         dtype = types[0].scalar
         words = run_assembly(asm, [argument.data.astype(np.uint32) for argument in arguments])
         result = interpreter.TensorHandle(words.astype(interpreter._get_np_dtype(dtype)), dtype)

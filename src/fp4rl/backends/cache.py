@@ -13,6 +13,7 @@ from fp4rl.formats.nvfp4_heads import WIDE_POSITIONS
 from fp4rl.recipes import CacheFormat
 
 PAGE_TOKENS = 16
+_MOST_MULTIPROCESSORS = 1024
 NVFP4_ROWS = PAGE_TOKENS + WIDE_POSITIONS
 NVFP4_SHIFT = 8
 """Four-bit entries are read 2^8 too small, and their outer scales are stored as much too large."""
@@ -31,7 +32,7 @@ class PagedCache:
     """
 
     def __init__(self, layers: int, heads: Heads, cache_format: CacheFormat, device: torch.device) -> None:
-        self.heads = heads
+        self.heads, self.format = heads, cache_format
         self.is_fp8, self.is_nvfp4 = cache_format == "fp8", cache_format == "nvfp4"
         self.dtype = E4M3 if self.is_fp8 else torch.int16 if self.is_nvfp4 else torch.bfloat16
         self._entry_shape = (PAGE_TOKENS, heads.dim)
@@ -40,6 +41,8 @@ class PagedCache:
             self._entry_shape = (NVFP4_ROWS, heads.dim // 4)
             self._scale_shape = (1 + scale_words(heads.dim), PAGE_TOKENS)
         self.addresses = torch.zeros(layers, 2, dtype=torch.int64, device=device)
+        self.arrivals = torch.zeros(_MOST_MULTIPROCESSORS, dtype=torch.int32, device=device)
+        """For a kernel's programs that share a sequence, to find the last of them. Zero between launches."""
         self.entries: list[Tensor] = []
         """For each layer, [pages, key heads then value heads, PAGE_TOKENS, dim]."""
         self.scales: list[Tensor] = []

@@ -107,6 +107,9 @@ class Backend(Protocol):
     def add_product(self, out: Tensor, x: Quantized, weight: Quantized, dispatch: Dispatch | None) -> None:
         """Adds matmul()'s result to `out` in place, for a small K. `weight` may be a transposed view."""
 
+    def side_product(self, x: Tensor, weight: Tensor, dispatch: Dispatch | None, beside: Tensor) -> Tensor:
+        """matmul() of BF16 operands. It may run alongside the last call, a product of the same x that made `beside`."""
+
     def input_gradient(
         self, gradient: Quantized, weight: Quantized, dtype: torch.dtype, counts: Tensor | None
     ) -> Tensor:

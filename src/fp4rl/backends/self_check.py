@@ -22,7 +22,10 @@ def decoded_and_whole(
     tokens: int,
     nvfp4_cache: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attention at every position of a random sequence: decoded from the cache, and in one pass."""
+    """Attention at every position of a random sequence: decoded from the cache, and in one pass.
+
+    The last position comes again, decoded alone: kernels spread a small batch over the card in another way.
+    """
     generator = torch.Generator().manual_seed(0)
     qkv = torch.randn(tokens, heads.total * heads.dim, generator=generator).to(device, torch.bfloat16)
     angles = torch.randn(tokens, heads.dim // 2, generator=generator).to(device)
@@ -35,7 +38,10 @@ def decoded_and_whole(
     rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
     page_table = torch.arange(pages, dtype=torch.int32, device=device).repeat(tokens, 1)
     batch = DecodeBatch(page_table, torch.zeros_like(layout.positions), layout.positions)
-    return backend.attend_cached(rotated, cache, 0, batch), backend.attend(rotated, heads, layout)[0]
+    together = backend.attend_cached(rotated, cache, 0, batch)
+    alone = backend.attend_cached(rotated[-1:], cache, 0, DecodeBatch(*(part[-1:] for part in batch)))
+    whole = backend.attend(rotated, heads, layout)[0]
+    return torch.cat([together, alone]), torch.cat([whole, whole[-1:]])
 
 
 def decoding_differences(
@@ -43,7 +49,7 @@ def decoding_differences(
     heads: Heads,
     fp8_cache: bool,
     device: torch.device,
-    tokens: int = 600,
+    tokens: int = 1100,
     nvfp4_cache: bool = False,
 ) -> int:
     """How many of those outputs differ."""

@@ -14,12 +14,12 @@ from fp4rl.models import Decoder
 KINDS = ("quantization", "gemm", "attention", "other")
 _OPERATIONS = {
     "quantization": ("quantize", "quantize_columns", "transpose", "dequantize", "expand"),
-    "gemm": ("matmul", "input_gradient", "weight_gradient"),
+    "gemm": ("matmul", "side_product", "add_product", "input_gradient", "weight_gradient"),
     "attention": ("attend", "attend_backward", "attend_cached"),
 }
 _KERNELS = {
     "attention": r"_(full_pass|decoding|query_gradient|key_gradient)_kernel|flash|fmha|sdpa|attention",
-    "quantization": r"quantize|_(amax|transpose)_kernel",
+    "quantization": r"quantize|_(amax|transpose|expand|caching)_kernel",
     "gemm": r"gemm|nvjet|cutlass|cublas|xmma|_(expert_gradient|grouped)_kernel",
 }
 # Norms and SwiGLU write their results quantized, in one kernel that cannot be split.

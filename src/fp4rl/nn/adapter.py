@@ -75,12 +75,17 @@ class Adapter(torch.nn.Module):
         """What merging adds to the weight, in FP32. No pass forms it."""
         return self.expander.float() @ self.shrinker.float()
 
-    def shrink(self, x: Tensor, backend: Backend, dispatch: Dispatch | None) -> tuple[Tensor, Tensor]:
-        """`x` again, for the frozen product to read, and x·aᵀ. Both gradients of `x` then meet in one pass."""
-        passed, narrow = _Shrink.apply(
-            x, self.a, self.shrinker, backend, None if self.shared == "a" else dispatch
-        )
-        return passed if x.requires_grad else x, narrow
+    def shrink(
+        self, x: Tensor, project: Callable[[Tensor], Tensor], backend: Backend, dispatch: Dispatch | None
+    ) -> tuple[Tensor, Tensor]:
+        """The frozen layer's project(x), and x·aᵀ."""
+        dispatch = None if self.shared == "a" else dispatch
+        if not torch.is_grad_enabled():
+            output = project(x)
+            return output, backend.side_product(x, self.shrinker, dispatch, output)
+        # The frozen product reads x through the same node, so that both of its gradients meet in one pass.
+        passed, narrow = _Shrink.apply(x, self.a, self.shrinker, backend, dispatch)
+        return project(passed if x.requires_grad else x), narrow
 
     def expand(self, output: Tensor, narrow: Tensor, backend: Backend, dispatch: Dispatch | None) -> Tensor:
         """Adds to `output` in place."""

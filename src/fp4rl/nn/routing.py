@@ -69,7 +69,11 @@ def run_experts(
         rows = down(hidden.handle, in_order, quantized=hidden.quantized)
         return _Combine.apply(rows, gates, dispatch.places, backend)
     # A factor that all experts share expands once for each token, after their sum.
-    handle, narrow = adapter.shrink(hidden.handle, backend, in_order)
-    rows = down(handle, in_order, quantized=hidden.quantized, adapted=False)
+    rows, narrow = adapter.shrink(
+        hidden.handle,
+        lambda x: down(x, in_order, quantized=hidden.quantized, adapted=False),
+        backend,
+        in_order,
+    )
     summed, narrow = (_Combine.apply(part, gates, dispatch.places, backend) for part in (rows, narrow))
     return adapter.expand(summed, narrow, backend, None)

@@ -137,10 +137,10 @@ class QuantizedLayer(torch.nn.Module):
         if not adapted or (adapter := self.low_rank) is None:
             return self.project(Activation(input, quantized), dtype, dispatch)
         backend = self.backend_on(input.device)
-        input, narrow = adapter.shrink(input, backend, dispatch)
-        return adapter.expand(
-            self.project(Activation(input, quantized), dtype, dispatch), narrow, backend, dispatch
+        output, narrow = adapter.shrink(
+            input, lambda x: self.project(Activation(x, quantized), dtype, dispatch), backend, dispatch
         )
+        return adapter.expand(output, narrow, backend, dispatch)
 
     def feed(self, consumer: Callable[[Tensor], Result], x: Activation, recompute: bool) -> Result:
         """consumer(self(x)). With `recompute`, the one tensor that `consumer` saves, its input, is made again."""

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fp4rl.backends.hopper import nvrtc, products
+from fp4rl.backends.cache import DecodeBatch, PagedCache
+from fp4rl.backends.hopper import cached_attention, nvrtc, products
 from fp4rl.backends.kernels.backend import KernelBackend
 from fp4rl.backends.kernels.target import HOPPER
 from fp4rl.backends.records import Dispatch, Quantized
@@ -31,6 +32,11 @@ class HopperBackend(KernelBackend):
         dispatch: Dispatch | None,
     ) -> Tensor:
         return products.matmul(x, weight, dtype, bias, dispatch, self.exact)
+
+    def attend_cached(self, rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
+        if plan := cached_attention.choose_plan(len(rotated), cache.heads, cache.format, rotated.device):
+            return cached_attention.attend_cached(rotated, cache, layer, batch, plan)
+        return super().attend_cached(rotated, cache, layer, batch)
 
 
 keep_old_paths(__name__)

@@ -49,9 +49,13 @@ def compile_for_hopper(source: str) -> tuple[bytes, str]:
 class Kernel:
     """One function, loaded on the current device."""
 
-    def __init__(self, source: str, name: str, threads: int, shared_bytes: int) -> None:
+    def __init__(
+        self, source: str, name: str, threads: int, shared_bytes: int, overlapped: bool = False
+    ) -> None:
+        """An `overlapped` one may start before the last kernel has ended, and waits for it by itself."""
         from cuda.bindings import driver
 
+        self.overlapped, self._config = overlapped, functools.lru_cache(256)(self._new_config)
         self.driver, self.threads, self.shared_bytes = driver, threads, shared_bytes
         module = _checked(driver.cuModuleLoadData(compile_for_hopper(source)[0]))
         self.function = _checked(driver.cuModuleGetFunction(module, name.encode()))
@@ -64,8 +68,15 @@ class Kernel:
         """On torch's current stream. The function takes the pointers, then the 32-bit integers."""
         values = (*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), *integers)
         types = (ctypes.c_void_p,) * len(tensors) + (ctypes.c_int,) * len(integers)
-        stream = torch.cuda.current_stream().cuda_stream
-        shape = (*grid, 1, self.threads, 1, 1)
-        _checked(
-            self.driver.cuLaunchKernel(self.function, *shape, self.shared_bytes, stream, (values, types), 0)
-        )
+        config = self._config(grid, torch.cuda.current_stream().cuda_stream)
+        _checked(self.driver.cuLaunchKernelEx(config, self.function, (values, types), 0))
+
+    def _new_config(self, grid: tuple[int, int], stream: int) -> Any:
+        config, overlap = self.driver.CUlaunchConfig(), self.driver.CUlaunchAttribute()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes, config.hStream = self.shared_bytes, self.driver.CUstream(stream)
+        overlap.id = self.driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = int(self.overlapped)
+        config.attrs, config.numAttrs = [overlap], 1
+        return config

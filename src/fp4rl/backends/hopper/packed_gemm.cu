@@ -1,26 +1,41 @@
 // A few tokens times NVFP4 weights that stay packed, dense or by expert.
 //
-// One warpgroup computes outᵀ = W·Xᵀ for 64 weight rows and TOKENS tokens. It decodes the weights into wgmma's
+// A program computes outᵀ = W·Xᵀ for 64 weight rows and TOKENS tokens. It decodes the weights into wgmma's
 // register operand, and sums over ascending K in one chain: the same bits as gemm.py gives on expanded weights.
 //
-// The host defines TOKENS, STAGES, IS_FP8 and WGMMA(sums, fragment, descriptor).
+// Splitting K would change those bits, but decoding takes longer than multiplying. So GROUPS warpgroups decode
+// stages of K side by side, and pass the running sums from one to the next.
+//
+// The host defines TOKENS, GROUPS, SLOTS, IS_FP8 and WGMMA(sums, fragment, descriptor).
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-constexpr int DEPTH = 256;  // of one pipeline stage
+constexpr int DEPTH = 256;  // of one stage
 constexpr int X_ITEM = IS_FP8 ? 1 : 2;
-constexpr int X_CHUNKS = DEPTH * X_ITEM / 16;
-constexpr int CODE_BYTES = 64 * DEPTH / 2, SCALE_BYTES = 64 * DEPTH / 16, X_BYTES = TOKENS * DEPTH * X_ITEM;
-constexpr int STAGE_BYTES = CODE_BYTES + SCALE_BYTES + X_BYTES;
-constexpr int TABLE_BYTES = 1024;
-// A stage is multiplied in two halves, so that one is decoded while the tensor cores read the other.
-constexpr int HALF_STEPS = X_CHUNKS / 4;
+constexpr int X_CHUNKS = DEPTH * X_ITEM / 16, STEPS = X_CHUNKS / 2;
 
-template <int BYTES>
+// Chunks of 16 bytes. A warp fetches and decodes its own 16 rows.
+struct WarpStage {
+    uint4 codes[16 * 8], scales[16];
+};
+
+struct Shared {
+    uint2 table[128];
+    // wgmma's unswizzled layout: [group of 8 tokens][chunk][token], padded so that a token's chunks lie in different
+    // banks. Other warps may still read the last stage's.
+    uint4 tokens[GROUPS][2][TOKENS / 8][X_CHUNKS][9];
+    WarpStage weights[GROUPS * 4][SLOTS];
+    float factors[TOKENS];
+    float4 sums[GROUPS > 1 ? TOKENS / 8 * 128 : 1];
+};
+
 __device__ __forceinline__ void copy_async(u32 target, const char* source) {
-    if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source));
-    else asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source));
+}
+
+__device__ __forceinline__ void prefetch(const char* source, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
 __device__ __forceinline__ u32 permute(u32 low, u32 high, u32 selectors) {
@@ -34,47 +49,55 @@ __device__ __forceinline__ float round_bf16(float x, unsigned short& bits) {
     return __uint_as_float(u32(bits) << 16);
 }
 
-// Chunks of 16 bytes are swizzled by their row, so that eight rows never share a bank.
-__device__ __forceinline__ int code_offset(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
+// Chunks are swizzled by their row, so that eight rows never share a bank.
+__device__ __forceinline__ int code_index(int row, int chunk) { return row * 8 + (chunk ^ (row & 7)); }
+
+// The table's entry for one of a word's four scale bytes. A dot product finds its offset in one instruction.
+__device__ __forceinline__ uint2 table_entry(const Shared& shared, u32 scales, int byte) {
+    return *(const uint2*)((const char*)shared.table + __dp4a(scales, 8u << 8 * byte, 0u));
+}
 
 // FP8: a thread takes eight neighbouring codes, which share a scale, and looks them up among that scale's eight
 // products. That reorders the 32 terms of one wgmma step, whose sum does not depend on their order.
-__device__ __forceinline__ void decode_fp8(u32 (&fragments)[HALF_STEPS][4], const char* stage, const uint2* table, int half) {
-    const int lane = threadIdx.x & 31, first_row = threadIdx.x / 32 * 16;
+__device__ __forceinline__ void decode_fp8(u32 (&fragments)[STEPS][4], const WarpStage& stage, const Shared& shared) {
+    const int lane = threadIdx.x & 31;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-        const int row = first_row + 8 * lower;
-        const u32 at = __cvta_generic_to_shared(stage + code_offset(row + (lane & 7), 4 * half + lane / 8));
-        u32 words[4];
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(at));
-        const uint2 scales = *(const uint2*)(stage + CODE_BYTES + (row + lane / 4) * 16 + 8 * half);
+        const uint4 bytes = stage.scales[8 * lower + lane / 4];
+        const u32 scales[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
 #pragma unroll
-        for (int step = 0; step < 4; ++step) {
-            const u32 word = words[step], sizes = word & 0x77777777;
-            const uint2 products = table[permute(step < 2 ? scales.x : scales.y, 0, 0x4440 + step % 2 * 2 + (lane >> 1 & 1))];
-            fragments[step][lower] = permute(products.x, products.y, sizes) | (permute(word << 4, word, 0x5140) & 0x80808080);
-            fragments[step][lower + 2] = permute(products.x, products.y, sizes >> 16) | (permute(word << 4, word, 0x7362) & 0x80808080);
+        for (int first = 0; first < 8; first += 4) {
+            const u32 at = __cvta_generic_to_shared(stage.codes + code_index(8 * lower + (lane & 7), first + lane / 8));
+            u32 words[4];
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(at));
+#pragma unroll
+            for (int step = first; step < first + 4; ++step) {
+                const u32 word = words[step - first], sizes = word & 0x77777777;
+                const uint2 products = table_entry(shared, scales[step / 2], step % 2 * 2 + (lane >> 1 & 1));
+                fragments[step][lower] = permute(products.x, products.y, sizes) | (permute(word << 4, word, 0x5140) & 0x80808080);
+                fragments[step][lower + 2] = permute(products.x, products.y, sizes >> 16) | (permute(word << 4, word, 0x7362) & 0x80808080);
+            }
         }
     }
 }
 
 // BF16: with its sign at bit 15 and its other bits at 8..6, a code is its value times 2^-126. The table holds
 // scale * 2^119, and the epilogue restores the last 2^7.
-__device__ __forceinline__ void decode_bf16(u32 (&fragments)[HALF_STEPS][4], const char* stage, const uint2* table, int half) {
+__device__ __forceinline__ void decode_bf16(u32 (&fragments)[STEPS][4], const WarpStage& stage, const Shared& shared) {
     const int lane = threadIdx.x & 31;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-        const int row = threadIdx.x / 32 * 16 + 8 * lower + lane / 4;
-        const uint2 scales = *(const uint2*)(stage + CODE_BYTES + row * 16 + 8 * half);
+        const uint4 bytes = stage.scales[8 * lower + lane / 4];
+        const u32 scales[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
 #pragma unroll
-        for (int chunk = 0; chunk < HALF_STEPS / 2; ++chunk) {
-            const uint4 codes = *(const uint4*)(stage + code_offset(row, 4 * half + chunk));
+        for (int chunk = 0; chunk < STEPS / 2; ++chunk) {
+            const uint4 codes = stage.codes[code_index(8 * lower + lane / 4, chunk)];
             const u32 words[4] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
             for (int word = 0; word < 4; ++word) {
                 const int step = 2 * chunk + word / 2;
-                const u32 scale = table[permute(step < 4 ? scales.x : scales.y, 0, 0x4440 + step % 4)].x;
+                const u32 scale = table_entry(shared, scales[step / 4], step % 4).x;
                 const u32 nibbles = permute(words[word], 0, 0x4440 + (lane & 3)) * 0x1001 & 0x000f000f;
                 asm("mul.rn.bf16x2 %0, %1, %2;"
                     : "=r"(fragments[step][lower + word % 2 * 2]) : "r"(nibbles * 0x1040 & 0x81c081c0), "r"(scale));
@@ -83,30 +106,63 @@ __device__ __forceinline__ void decode_bf16(u32 (&fragments)[HALF_STEPS][4], con
     }
 }
 
-// Tokens lie in wgmma's unswizzled layout: [group of 8 tokens][chunk][token][16 bytes]. For FP8 a chunk takes
-// every other word of its 32 bytes, to match the weights' order.
-__device__ __forceinline__ void copy_tokens(u32 target, const char* const (&tokens)[TOKENS / 8], int offset) {
-    const int lane = threadIdx.x & 31, warp = threadIdx.x / 32;
+// For FP8 a chunk takes every other word of its step's 32 bytes, to match the weights' order.
+__device__ __forceinline__ void store_tokens(uint4 (&target)[TOKENS / 8][X_CHUNKS][9], const uint4 (&held)[TOKENS / 8][X_ITEM]) {
+    const int token = threadIdx.x / 16 & 7, chunk = threadIdx.x & 15;
 #pragma unroll
-    for (int group = 0; group < TOKENS / 8; ++group) {
-        if (tokens[group] == nullptr) continue;
-        const u32 at = target + group * X_CHUNKS * 128 + (lane & 7) * 16;
+    for (int eight = 0; eight < TOKENS / 8; ++eight) {
 #pragma unroll
-        for (int part = 0; part < (IS_FP8 ? 4 : 2); ++part) {
-            const int chunk = IS_FP8 ? 4 * part + warp : 16 * part + 4 * warp + lane / 8;
-            if (IS_FP8) copy_async<4>(at + chunk * 128 + lane / 8 * 4, tokens[group] + offset + chunk / 2 * 32 + lane / 8 * 8 + chunk % 2 * 4);
-            else copy_async<16>(at + chunk * 128, tokens[group] + offset + chunk * 16);
+        for (int part = 0; part < X_ITEM; ++part) {
+            const uint4 words = held[eight][part];
+            if (IS_FP8) {
+                ((uint2*)&target[eight][chunk & ~1][token])[chunk & 1] = make_uint2(words.x, words.z);
+                ((uint2*)&target[eight][chunk | 1][token])[chunk & 1] = make_uint2(words.y, words.w);
+            } else {
+                target[eight][16 * part + chunk][token] = words;
+            }
         }
+    }
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Waits for the group's own tokens too.
+__device__ __forceinline__ void receive_sums(float (&sums)[TOKENS / 2], const Shared& shared, int stage, int group) {
+    if (GROUPS == 1 || stage == 0) {
+        asm volatile("bar.sync %0, 128;" ::"n"(GROUPS == 1 ? 0 : GROUPS + 1) : "memory");
+        return;
+    }
+    asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+#pragma unroll
+    for (int i = 0; i < TOKENS / 2; i += 4) {
+        const float4 four = shared.sums[i * 32 + (threadIdx.x & 127)];
+        sums[i] = four.x, sums[i + 1] = four.y, sums[i + 2] = four.z, sums[i + 3] = four.w;
     }
 }
 
-extern "C" __global__ void __launch_bounds__(128) packed_gemm(
+__device__ __forceinline__ void send_sums(const float (&sums)[TOKENS / 2], Shared& shared, int group) {
+#pragma unroll
+    for (int i = 0; i < TOKENS / 2; i += 4)
+        shared.sums[i * 32 + (threadIdx.x & 127)] = make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+    asm volatile("bar.arrive %0, 256;" ::"r"(1 + (group + 1) % GROUPS) : "memory");
+}
+
+extern "C" __global__ void __launch_bounds__(128 * GROUPS) packed_gemm(
     const char* x, const float* x_scales, const char* codes, const char* block_scales, const float* weight_scales,
     const uint2* scale_table, const float* bias, const int* counts, const int* gather, unsigned short* out,
-    int rows, int columns, int depth) {
-    extern __shared__ __align__(128) char shared[];
-    const int lane = threadIdx.x & 31, expert = counts ? blockIdx.y : 0;
-    const uint2 table_entry = scale_table[threadIdx.x];
+    int rows, int columns, int depth, int prefetched_depth) {
+    extern __shared__ __align__(128) char memory[];
+    Shared& shared = *(Shared*)memory;
+    const int lane = threadIdx.x & 31, warp = threadIdx.x / 32 & 3, expert = counts ? blockIdx.y : 0;
+    const int group = GROUPS > 1 ? __shfl_sync(0xffffffff, threadIdx.x / 128, 0) : 0;
+    const long long first_row = (long long)expert * columns + blockIdx.x * 64;
+    // The kernel before may still be running, and even writing these weights. L2 stays true to it.
+    if (prefetched_depth && blockIdx.y == 0 && lane < 16 / GROUPS) {
+        if (threadIdx.x == 0) prefetch(block_scales + first_row * (depth / 16), 64 * (depth / 16));
+        prefetch(codes + (first_row + threadIdx.x / 32 * (16 / GROUPS) + lane) * (depth / 2), prefetched_depth / 2);
+    }
+    if (group == 0) shared.table[threadIdx.x] = scale_table[threadIdx.x];
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+
     int begin = blockIdx.y * TOKENS, end = min(begin + TOKENS, rows);
     if (counts) {
         int earlier = 0;
@@ -115,77 +171,84 @@ extern "C" __global__ void __launch_bounds__(128) packed_gemm(
         for (int other = lane; other < expert; other += 32) earlier += counts[other];
         begin = __reduce_add_sync(0xffffffff, earlier), end = min(begin + count, rows);
     }
-    const uint2* table = (const uint2*)shared;
-    ((uint2*)shared)[threadIdx.x] = table_entry;
-    const u32 ring = __cvta_generic_to_shared(shared) + TABLE_BYTES;
-    const long long first_row = (long long)expert * columns + blockIdx.x * 64;
-    const char* my_codes = codes + (first_row + threadIdx.x / 8) * (depth / 2) + threadIdx.x % 8 * 16;
-    const char* my_scales = block_scales + (first_row + threadIdx.x % 64) * (depth / 16);
+    const char* my_codes = codes + (first_row + 16 * warp + lane / 8) * (depth / 2) + lane % 8 * 16;
+    const char* my_scales = block_scales + (first_row + 16 * warp + lane % 16) * (depth / 16);
     const int stages = depth / DEPTH;
+    WarpStage* ring = shared.weights[threadIdx.x / 32];
+    u32 to_codes = __cvta_generic_to_shared(ring->codes + code_index(lane / 8, lane % 8));
+    u32 to_scales = __cvta_generic_to_shared(ring->scales + lane);
+    // Left alone, the compiler works these out anew for every stage.
+    asm volatile("" : "+l"(my_codes), "+l"(my_scales), "+r"(to_codes), "+r"(to_scales));
+    const auto fetch_weights = [&](u32 stage, int slot) {
+        if (stage < stages) {
+#pragma unroll
+            for (int part = 0; part < 4; ++part)
+                copy_async((to_codes ^ part % 2 * 64) + part * 512 + slot * sizeof(WarpStage), my_codes + (part * 2 * depth + stage * 128));
+            if (lane < 16) copy_async(to_scales + slot * sizeof(WarpStage), my_scales + stage * 16);
+        }
+        asm volatile("cp.async.commit_group;");
+    };
 
     for (int first = begin; first < end; first += TOKENS) {
-        const char* tokens[TOKENS / 8];
 #pragma unroll
-        for (int group = 0; group < TOKENS / 8; ++group) {
-            const int row = first + 8 * group + (lane & 7);
-            tokens[group] = row < end ? x + (long long)(gather ? gather[row] : row) * depth * X_ITEM : nullptr;
+        for (int slot = 0; slot < SLOTS; ++slot) fetch_weights(group + slot * GROUPS, slot);
+        // Past the end the last token repeats.
+        const auto source = [&](int token) { return gather ? gather[min(first + token, end - 1)] : min(first + token, end - 1); };
+        const uint4* tokens[TOKENS / 8];
+#pragma unroll
+        for (int eight = 0; eight < TOKENS / 8; ++eight) {
+            tokens[eight] = (const uint4*)(x + (long long)source(8 * eight + (threadIdx.x / 16 & 7)) * depth * X_ITEM) + (threadIdx.x & 15);
+            asm volatile("" : "+l"(tokens[eight]));
         }
-        const auto fetch = [&](int stage, int slot) {
-            if (stage < stages) {
-                const u32 at = ring + slot * STAGE_BYTES;
+        uint4 held[TOKENS / 8][X_ITEM];
+        const auto fetch_tokens = [&](int stage) {
 #pragma unroll
-                for (int part = 0; part < 4; ++part)
-                    copy_async<16>(at + code_offset(16 * part + threadIdx.x / 8, threadIdx.x % 8), my_codes + part * 8 * depth + stage * 128);
-                if (threadIdx.x < 64) copy_async<16>(at + CODE_BYTES + threadIdx.x * 16, my_scales + stage * 16);
-                copy_tokens(at + CODE_BYTES + SCALE_BYTES, tokens, stage * DEPTH * X_ITEM);
-            }
-            asm volatile("cp.async.commit_group;");
+            for (int i = 0; i < TOKENS / 8 * X_ITEM; ++i)
+                held[i / X_ITEM][i % X_ITEM] = __ldcg(tokens[i / X_ITEM] + min(stage, stages - 1) * X_CHUNKS + i % X_ITEM * 16);
         };
-#pragma unroll
-        for (int stage = 0; stage < STAGES - 2; ++stage) fetch(stage, stage);
+        fetch_tokens(group);
+        if (threadIdx.x < TOKENS)
+            shared.factors[threadIdx.x] = __fmul_rn(x_scales ? x_scales[source(threadIdx.x)] : 1.0f, weight_scales[expert]);
+        __syncthreads();
 
         float sums[TOKENS / 2] = {};
-        u32 fragments[2][HALF_STEPS][4];
-        for (int stage = 0, slot = 0; stage < stages; ++stage, slot = slot + 1 == STAGES ? 0 : slot + 1) {
-            asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(STAGES - 3) : "memory");
-            __syncthreads();
-            // The tensor cores may still be reading the last stage, but not the one before it.
-            fetch(stage + STAGES - 2, slot < 2 ? slot + STAGES - 2 : slot - 2);
-            const char* current = shared + TABLE_BYTES + slot * STAGE_BYTES;
-            const u32 token_start = ring + slot * STAGE_BYTES + CODE_BYTES + SCALE_BYTES;
+        for (int stage = group, slot = 0; stage < stages; stage += GROUPS, slot = slot + 1 == SLOTS ? 0 : slot + 1) {
+            asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 1) : "memory");
+            __syncwarp();
+            u32 fragments[STEPS][4];
+            if (IS_FP8) decode_fp8(fragments, ring[slot], shared);
+            else decode_bf16(fragments, ring[slot], shared);
+#pragma unroll
+            for (int i = 0; i < 4 * STEPS; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4]));
+            auto& stored = shared.tokens[group][stage / GROUPS & 1];
+            store_tokens(stored, held);
+            __syncwarp();
+            fetch_weights(stage + SLOTS * GROUPS, slot);
+            fetch_tokens(stage + GROUPS);
             // Start, then the strides between chunks and between groups of tokens, in units of 16 bytes.
-            const u64 descriptor = (token_start & 0x3ffff) / 16 | u64(8) << 16 | u64(X_CHUNKS * 8) << 32;
+            const u64 descriptor = (__cvta_generic_to_shared(stored) & 0x3ffff) / 16 | u64(9) << 16 | u64(X_CHUNKS * 9) << 32;
+            receive_sums(sums, shared, stage, group);
 #pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-                if (IS_FP8) decode_fp8(fragments[half], current, table, half);
-                else decode_bf16(fragments[half], current, table, half);
+            for (int i = 0; i < TOKENS / 2; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-                for (int i = 0; i < 4 * HALF_STEPS; ++i) asm volatile("" : "+r"(fragments[half][i / 4][i % 4]));
-                asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            for (int step = 0; step < STEPS; ++step) WGMMA(sums, fragments[step], descriptor + 18 * step);
+            asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
-                for (int step = 0; step < HALF_STEPS; ++step)
-                    WGMMA(sums, fragments[half][step], descriptor + 16 * (half * HALF_STEPS + step));
-                asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+            for (int i = 0; i < TOKENS / 2; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+            if (GROUPS > 1 && stage + 1 < stages) send_sums(sums, shared, group);
+        }
+        if (group == (stages - 1) % GROUPS) {
+#pragma unroll
+            for (int i = 0; i < TOKENS / 2; ++i) {
+                const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
+                const int column = blockIdx.x * 64 + warp * 16 + lane / 4 + i / 2 % 2 * 8;
+                unsigned short bits;
+                float result = __fmul_rn(__fmul_rn(sums[i], IS_FP8 ? 1.0f : 128.0f), shared.factors[token]);
+                if (bias) result = __fadd_rn(result, round_bf16(bias[column], bits));
+                round_bf16(result, bits);
+                if (first + token < end) out[(long long)(first + token) * columns + column] = bits;
             }
-        }
-        float factors[TOKENS / 4];
-#pragma unroll
-        for (int i = 0; i < TOKENS / 4; ++i) {
-            const int row = min(first + i / 2 * 8 + lane % 4 * 2 + i % 2, end - 1);
-            factors[i] = __fmul_rn(x_scales ? x_scales[gather ? gather[row] : row] : 1.0f, weight_scales[expert]);
-        }
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-        for (int i = 0; i < TOKENS / 2; ++i) {
-            asm volatile("" : "+f"(sums[i])::"memory");
-            const int row = first + i / 4 * 8 + lane % 4 * 2 + i % 2;
-            const int column = blockIdx.x * 64 + threadIdx.x / 32 * 16 + lane / 4 + i / 2 % 2 * 8;
-            unsigned short bits;
-            float result = __fmul_rn(__fmul_rn(sums[i], IS_FP8 ? 1.0f : 128.0f), factors[i / 4 * 2 + i % 2]);
-            if (bias) result = __fadd_rn(result, round_bf16(bias[column], bits));
-            round_bf16(result, bits);
-            if (row < end) out[(long long)row * columns + column] = bits;
         }
         __syncthreads();
     }

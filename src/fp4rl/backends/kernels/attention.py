@@ -1,7 +1,8 @@
 """Exact attention over packed sequences.
 
-Keys are walked in tiles of KEY_TILE counted from position 0. decoding.py repeats `absorb` operation for
-operation, which is what makes the two give the same bits.
+Keys are walked in tiles of KEY_TILE counted from position 0. Each span of KEY_SPAN keys starts afresh, and is then
+merged with those before it, so that decoding can take spans side by side. decoding.py repeats all of that operation
+for operation, which is what makes the two give the same bits.
 """
 
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from fp4rl.backends.layout import PackedLayout, runs, to_device
 from fp4rl.backends.records import Heads
 
 KEY_TILE = tl.constexpr(64)
+KEY_SPAN = tl.constexpr(1024)
+NO_SCORE = tl.constexpr(-(2.0**126))
+"""Finite, so that a span of which a query sees nothing changes nothing."""
 
 
 class Launch(NamedTuple):
@@ -45,6 +49,10 @@ def segment_tiles(layout: PackedLayout, rows: int) -> Tensor:
     )
 
 
+def _longest(layout: PackedLayout) -> int:
+    return max((segment.prefix_length + segment.length for segment in layout.segments), default=0)
+
+
 @triton.jit
 def read_tile(tiles: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
     at = tiles + index * 6
@@ -62,7 +70,7 @@ def key_offsets(
 
 @triton.jit
 def _start(rows: tl.constexpr, dim: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return tl.full([rows], float("-inf"), tl.float32), zeros(rows, 16), zeros(rows, dim)
+    return tl.full([rows], NO_SCORE, tl.float32), zeros(rows, 16), zeros(rows, dim)
 
 
 @triton.jit
@@ -78,6 +86,46 @@ def absorb(
     return new_top, total, tl.dot(weights.to(tl.bfloat16), v, weighted * decay)
 
 
+@triton.jit
+def merging_factors(earlier_top: tl.tensor, later_top: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top = tl.maximum(earlier_top, later_top)
+    return top, tl.exp2(earlier_top - top), tl.exp2(later_top - top)
+
+
+@triton.jit
+def _merged(earlier: tl.tuple, later: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top, earlier_factor, later_factor = merging_factors(earlier[0], later[0])
+    total = earlier[1] * earlier_factor + later[1] * later_factor
+    return top, total, earlier[2] * earlier_factor[:, None] + later[2] * later_factor[:, None]
+
+
+@triton.jit
+def _span_state(
+    q: tl.tensor,
+    keys: tl.tensor,
+    positions: tl.tensor,
+    limits: tl.tuple,
+    prefix_length: tl.tensor,
+    skip: tl.tensor,
+    heads: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`limits` are the first key, the first that some query may not see, and the end."""
+    start, visible_to_all, end = limits
+    values, ones = keys + heads.kv * heads.dim, tl.full([KEY_TILE, 16], 1.0, tl.bfloat16)
+    state = _start(q.shape[0], heads.dim)
+    for first in range(start, tl.minimum(visible_to_all, end), KEY_TILE):
+        at = key_offsets(first + tl.arange(0, KEY_TILE), prefix_length, skip, heads)
+        scores = tl.dot(q, tl.load(keys + at).T) * (heads.softmax_scale * LOG2_E)
+        state = absorb(state, scores, tl.load(values + at), ones)
+    for first in range(tl.maximum(visible_to_all, start), end, KEY_TILE):
+        key_positions = first + tl.arange(0, KEY_TILE)
+        at = key_offsets(tl.minimum(key_positions, end - 1), prefix_length, skip, heads)
+        scores = tl.dot(q, tl.load(keys + at).T) * (heads.softmax_scale * LOG2_E)
+        scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
+        state = absorb(state, scores, tl.load(values + at), ones)
+    return state[0], tl.max(state[1], 1), state[2]
+
+
 @Launcher
 @triton.jit(do_not_specialize=["tokens"])
 def _full_pass_kernel(
@@ -88,6 +136,7 @@ def _full_pass_kernel(
     tokens: tl.tensor,
     heads: tl.constexpr,
     block: tl.constexpr,
+    has_spans: tl.constexpr,
 ) -> None:
     stride: tl.constexpr = (heads.query + 2 * heads.kv) * heads.dim
     head = tl.program_id(0) % heads.query
@@ -102,24 +151,18 @@ def _full_pass_kernel(
         + prefix_start.to(tl.int64) * stride
         + (heads.query + head // (heads.query // heads.kv)) * heads.dim
     )
-    values = keys + heads.kv * heads.dim
-    skip = start - prefix_start - prefix_length
-    ones = tl.full([KEY_TILE, 16], 1.0, tl.bfloat16)
-    state = _start(block, heads.dim)
+    skip, positions = start - prefix_start - prefix_length, prefix_length + within
     visible_to_all = (prefix_length + offset + 1) // KEY_TILE * KEY_TILE
     end = prefix_length + tl.minimum(offset + block, length)
-    for first in range(0, visible_to_all, KEY_TILE):
-        at = key_offsets(first + tl.arange(0, KEY_TILE), prefix_length, skip, heads)
-        scores = tl.dot(q, tl.load(keys + at).T) * (heads.softmax_scale * LOG2_E)
-        state = absorb(state, scores, tl.load(values + at), ones)
-    for first in range(visible_to_all, end, KEY_TILE):
-        positions = first + tl.arange(0, KEY_TILE)
-        at = key_offsets(tl.minimum(positions, end - 1), prefix_length, skip, heads)
-        scores = tl.dot(q, tl.load(keys + at).T) * (heads.softmax_scale * LOG2_E)
-        scores = tl.where(positions[None, :] <= (prefix_length + within)[:, None], scores, float("-inf"))
-        state = absorb(state, scores, tl.load(values + at), ones)
-    top, totals, weighted = state
-    total = tl.max(totals, 1)
+    state = _span_state(
+        q, keys, positions, (0, visible_to_all, tl.minimum(end, KEY_SPAN)), prefix_length, skip, heads
+    )
+    # The second set of sums takes registers, which short sequences would rather spend on a second program.
+    if has_spans:
+        for first in range(KEY_SPAN, end, KEY_SPAN):
+            limits = (first, visible_to_all, tl.minimum(end, first + KEY_SPAN))
+            state = _merged(state, _span_state(q, keys, positions, limits, prefix_length, skip, heads))
+    top, total, weighted = state
     at = out + (rows[:, None] * heads.query + head) * heads.dim + channels
     tl.store(at, weighted * (1.0 / total)[:, None], (within < length)[:, None])
     tl.store(log_totals + head.to(tl.int64) * tokens + rows, top + tl.log2(total), within < length)
@@ -135,5 +178,8 @@ def attend(
     tiles = layout.derived(segment_tiles, rows)
     tensors = (rotated, tiles, out, log_totals)
     launch = target.options() | {"num_warps": warps, "num_stages": stages}
-    _full_pass_kernel[(len(tiles) * heads.query,)](*tensors, len(rotated), heads, rows, **launch, **STABLE)
+    has_spans = layout.derived(_longest) > KEY_SPAN.value
+    _full_pass_kernel[(len(tiles) * heads.query,)](
+        *tensors, len(rotated), heads, rows, has_spans, **launch, **STABLE
+    )
     return out, log_totals

@@ -1,7 +1,6 @@
 """What the GPU backends have in common: everything but the choice of a forward product."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +16,6 @@ from fp4rl.backends.kernels import (
     library_attention,
     logprobs,
     nvfp4_cache,
-    nvfp4_decoding,
     producers,
     products,
     quantizers,
@@ -109,7 +107,6 @@ class KernelBackend:
     def check_nvfp4_cache(self, heads: Heads, device: torch.device) -> None:
         rule = f"be one of {nvfp4_cache.HEAD_SIZES} for an NVFP4 cache on a GPU. Use --kv-cache fp8"
         require(heads.dim in nvfp4_cache.HEAD_SIZES, "head_dim", heads.dim, rule)
-        warnings.warn("the NVFP4 cache's kernels have never run on a GPU, and are now checked", stacklevel=1)
         if differences := decoding_differences(self, heads, False, device, nvfp4_cache=True):
             raise UsageError(
                 f"kv_cache is 'nvfp4', but with this card and Triton {differences} outputs of decoding attention "
@@ -117,8 +114,7 @@ class KernelBackend:
             )
 
     def attend_cached(self, rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
-        attend = nvfp4_decoding.attend_cached if cache.is_nvfp4 else decoding.attend_cached
-        return attend(rotated, cache, layer, batch, self.target)
+        return decoding.attend_cached(rotated, cache, layer, batch, self.target)
 
     def matmul(
         self,
@@ -130,6 +126,9 @@ class KernelBackend:
     ) -> Tensor:
         weight = quantizers.expanded(weight, self.target)
         return products.expanded_matmul(x, weight, dtype, bias, dispatch, self.exact, self.target)
+
+    def side_product(self, x: Tensor, weight: Tensor, dispatch: Dispatch | None, beside: Tensor) -> Tensor:
+        return products.side_product(x, weight, dispatch, beside, self.exact, self.target)
 
     def attend(
         self, rotated: Tensor, heads: Heads, layout: PackedLayout

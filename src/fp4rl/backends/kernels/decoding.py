@@ -1,8 +1,14 @@
 """Attention of one new token over the paged cache, bit-equal to the full pass in attention.py.
 
-Tiles are transposed, [keys, query heads], so that no warp repeats another's work. An FP8 cache is read as
-16-bit pairs of channels: Triton regroups the terms of a dot whose operand was loaded as 8 bits.
+Tiles are transposed, [keys, query heads], so that no warp repeats another's work. A state is a list: the greatest
+score, the weights' total, and the parts of the output.
+
+When few sequences are left, several programs share one. Each writes its spans' states as records, and the last to
+finish merges them in order.
 """
+
+import functools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,54 +16,156 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.cache import DecodeBatch, PagedCache
-from fp4rl.backends.kernels.attention import KEY_TILE
+from fp4rl.backends.kernels.attention import KEY_SPAN, KEY_TILE, NO_SCORE, merging_factors
+from fp4rl.backends.kernels.cache_reading import load_part, locate
 from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.nvfp4_cache import PAGE_TOKENS, WIDE_POSITIONS
 from fp4rl.backends.kernels.primitives import LOG2_E, STABLE, cache_pointer, cdiv, zeros
-from fp4rl.backends.kernels.rotary import PAGE_TOKENS
 from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.kernels.tiling import multiprocessors
+from fp4rl.recipes import CacheFormat
 
 HEADS_PER_PROGRAM = 8
-_WARPS = 2
+_MOST_RECORDS = 8192
+_RECORD_EXTRA = tl.constexpr(4)
+"""Rows after a record's output: the greatest score, the total, and padding to a cache line."""
 
 
-@triton.constexpr_function
-def bf16_product(is_hopper: bool) -> str:
-    """Older cards multiply BF16 only on the way to an addition, and adding -0 changes nothing."""
-    fused = "mov.b32 sign, 0x80008000; fma.rn.bf16x2 $0, bits, factor, sign; }"
-    return "mul.rn.bf16x2 $0, bits, factor; }" if is_hopper else fused
+class Plan(NamedTuple):
+    """It changes speed, never a result."""
+
+    sharers: int
+    """Programs for each sequence and KV head."""
+    records: int
+    warps: int
+    stages: int
+    registers: int | None
 
 
-@triton.constexpr_function
-def _widening(is_high: bool, is_hopper: bool) -> str:
-    """With an E4M3 byte's sign at bit 15 and its other bits at 10..4, it is a BF16 number 2^120 times too small."""
-    low = "shl.b32 sign, $1, 8; and.b32 sign, sign, 0x80008000; shl.b32 bits, $1, 4; "
-    high = "and.b32 sign, $1, 0x80008000; shr.b32 bits, $1, 4; "
-    return (
-        "{ .reg .b32 sign, bits, factor; "
-        + (high if is_high else low)
-        + "lop3.b32 bits, bits, 0x07f007f0, sign, 0xea; mov.b32 factor, 0x7b807b80; "
-        + bf16_product(is_hopper)
-    )
+class _Problem(NamedTuple):
+    form: CacheFormat
+    parts: int
+    width: int
+    """Of a part."""
+    block: int
+    total_rows: int
+    """Each warp takes the weights' total for itself."""
+    records: int
 
 
 @triton.jit
-def widened(pairs: tl.tensor, is_high: tl.constexpr, target: tl.constexpr) -> tl.tensor:
-    assembly: tl.constexpr = _widening(is_high, target.is_hopper)
-    return tl.inline_asm_elementwise(assembly, "=r,r", [pairs], tl.bfloat16, is_pure=True, pack=2)
+def _absorb(
+    state: list[tl.tensor],
+    queries: list[tl.tensor],
+    stored: list[tl.tensor],
+    first: tl.tensor,
+    has_wide: tl.constexpr,
+    problem: tl.constexpr,
+    heads: tl.constexpr,
+    target: tl.constexpr,
+) -> list[tl.tensor]:
+    form: tl.constexpr = problem.form
+    entries, all_scales, pages, kv_head, prefix_length, last = stored
+    keys, channels = first + tl.arange(0, KEY_TILE), tl.arange(0, problem.width)
+    # Past the end the last token repeats: unwritten memory may hold NaN, and zero times NaN is NaN.
+    position = tl.minimum(keys, last)
+    place = tl.where(position < prefix_length, position, position + (-prefix_length & (PAGE_TOKENS - 1)))
+    page_heads = tl.load(pages + place.to(tl.uint32) // PAGE_TOKENS) * (2 * heads.kv) + kv_head
+    rows, scales = locate(entries, all_scales, page_heads, place & (PAGE_TOKENS - 1), heads.dim, form)
+    is_wide = (position < WIDE_POSITIONS)[:, None] if has_wide else None
+    scores = zeros(KEY_TILE, problem.block)
+    for part in tl.static_range(tl.constexpr(problem.parts)):
+        tile = load_part(rows[:, None], scales[:, None], is_wide, channels[None, :], part, form, target)
+        scores = tl.dot(tile, queries[part], scores)
+    if form != "bf16":
+        scores *= tl.load(scales).to(tl.float32, bitcast=True)[:, None]
+    scores = tl.where((keys <= last)[:, None], scores * (heads.softmax_scale * LOG2_E), float("-inf"))
+    top = tl.maximum(state[0], tl.max(scores, 0))
+    decay, weights = tl.exp2(state[0] - top)[None, :], tl.exp2(scores - top[None, :])
+    ones = tl.full([tl.constexpr(problem.total_rows), KEY_TILE], 1.0, tl.bfloat16)
+    absorbed = [top, tl.dot(ones, weights.to(tl.bfloat16), state[1] * decay)]
+    rows, scales = locate(rows, scales, heads.kv, 0, heads.dim, form)
+    if form != "bf16":
+        weights *= tl.load(scales).to(tl.float32, bitcast=True)[:, None]
+    is_wide = (position < WIDE_POSITIONS)[None, :] if has_wide else None
+    for part in tl.static_range(tl.constexpr(problem.parts)):
+        tile = load_part(rows[None, :], scales[None, :], is_wide, channels[:, None], part, form, target)
+        absorbed += [tl.dot(tile, weights.to(tl.bfloat16), state[2 + part] * decay)]
+    return absorbed
 
 
 @triton.jit
-def _halves(
-    at: tl.tensor, half: tl.constexpr, is_fp8: tl.constexpr, target: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first and second half of the channels, in BF16. `at` points to the first half's."""
-    if is_fp8:
-        pairs = tl.load(at)
-        low, high = widened(pairs, False, target), widened(pairs, True, target)
-    else:
-        low, high = tl.load(at), tl.load(at + half)
-    return low, high
+def _empty(total_rows: tl.constexpr, problem: tl.constexpr) -> list[tl.tensor]:
+    state = [tl.full([tl.constexpr(problem.block)], NO_SCORE, tl.float32), zeros(total_rows, problem.block)]
+    for _ in tl.static_range(tl.constexpr(problem.parts)):
+        state += [zeros(problem.width, problem.block)]
+    return state
+
+
+@triton.jit
+def _merged(earlier: list[tl.tensor], later: list[tl.tensor], problem: tl.constexpr) -> list[tl.tensor]:
+    top, earlier_factor, later_factor = merging_factors(earlier[0], later[0])
+    state = [top]
+    for index in tl.static_range(1, tl.constexpr(2 + problem.parts)):
+        state += [earlier[index] * earlier_factor[None, :] + later[index] * later_factor[None, :]]
+    return state
+
+
+@triton.jit
+def _span_state(
+    span: tl.tensor,
+    queries: list[tl.tensor],
+    stored: list[tl.tensor],
+    problem: tl.constexpr,
+    heads: tl.constexpr,
+    target: tl.constexpr,
+) -> list[tl.tensor]:
+    state, start = _empty(problem.total_rows, problem), span * KEY_SPAN
+    end = tl.minimum(start + KEY_SPAN, stored[5] + 1)
+    if problem.form == "nvfp4":  # noqa: SIM102 (Triton decides this one when compiling)
+        if span == 0:
+            state = _absorb(state, queries, stored, 0, True, problem, heads, target)
+            start += KEY_TILE
+    for first in range(start, end, KEY_TILE):
+        state = _absorb(state, queries, stored, first, False, problem, heads, target)
+    return state
+
+
+@triton.jit
+def _record_pointers(records: tl.tensor, index: tl.tensor, problem: tl.constexpr) -> list[tl.tensor]:
+    """In a state's order."""
+    dim: tl.constexpr = problem.parts * problem.width
+    members = records + index * ((dim + _RECORD_EXTRA) * problem.block) + tl.arange(0, problem.block)
+    pointers = [members + dim * problem.block, members[None, :] + (dim + 1) * problem.block]
+    for part in tl.static_range(tl.constexpr(problem.parts)):
+        rows = part * problem.width + tl.arange(0, problem.width)[:, None]
+        pointers += [members[None, :] + rows * problem.block]
+    return pointers
+
+
+@triton.jit
+def _store_record(
+    state: list[tl.tensor], records: tl.tensor, index: tl.tensor, problem: tl.constexpr
+) -> None:
+    pointers = _record_pointers(records, index, problem)
+    for field in tl.static_range(tl.constexpr(2 + problem.parts)):
+        tl.store(pointers[field], tl.max(state[1], 0, keep_dims=True) if field == 1 else state[field])
+
+
+@triton.jit
+def _merged_records(records: tl.tensor, count: tl.tensor, problem: tl.constexpr) -> list[tl.tensor]:
+    state = _empty(1, problem)
+    for index in tl.range(count, num_stages=4):
+        record = [tl.load(at, cache_modifier=".cg") for at in _record_pointers(records, index, problem)]
+        state = _merged(state, record, problem)
+    return state
+
+
+@triton.jit
+def _store_result(state: list[tl.tensor], at: tl.tensor, present: tl.tensor, problem: tl.constexpr) -> None:
+    inverse = (1.0 / tl.max(state[1], 0))[None, :]
+    for part in tl.static_range(tl.constexpr(problem.parts)):
+        tl.store(at + part * problem.width, state[2 + part] * inverse, present)
 
 
 @Launcher
@@ -67,88 +175,105 @@ def _halves(
 )
 def _decoding_kernel(
     rotated: tl.tensor,
+    out: tl.tensor,
+    records: tl.tensor,
+    arrivals: tl.tensor,
     addresses: tl.tensor,
     layer: tl.tensor,
-    page_table: tl.tensor,
     table_stride: tl.tensor,
+    page_table: tl.tensor,
     prefix_lengths: tl.tensor,
     positions: tl.tensor,
-    out: tl.tensor,
-    is_fp8: tl.constexpr,
+    problem: tl.constexpr,
     heads: tl.constexpr,
-    block: tl.constexpr,
-    total_rows: tl.constexpr,
     target: tl.constexpr,
 ) -> None:
-    """One program for each sequence and KV head."""
     group: tl.constexpr = heads.query // heads.kv
-    half: tl.constexpr = heads.dim // 2
-    row_size: tl.constexpr = half if is_fp8 else heads.dim
-    to_values: tl.constexpr = heads.kv * PAGE_TOKENS
     sequence, kv_head = tl.program_id(0) // heads.kv, tl.program_id(0) % heads.kv
-    member = tl.program_id(1) * block + tl.arange(0, block)[None, :]
-    channels = (kv_head * group + member) * heads.dim + tl.arange(0, half)[:, None]
-    queries = rotated + sequence * ((heads.query + 2 * heads.kv) * heads.dim) + channels
-    q_low, q_high = tl.load(queries, member < group, 0.0), tl.load(queries + half, member < group, 0.0)
-    entries = cache_pointer(addresses + 2 * layer, tl.uint16 if is_fp8 else tl.bfloat16)
-    scales = cache_pointer(addresses + 2 * layer + 1, tl.float32)
+    member = tl.program_id(1) * problem.block + tl.arange(0, problem.block)[None, :]
+    channels = (kv_head * group + member) * heads.dim + tl.arange(0, problem.width)[:, None]
+    own = rotated + sequence * ((heads.query + 2 * heads.kv) * heads.dim) + channels
+    queries = []
+    for part in tl.static_range(tl.constexpr(problem.parts)):
+        queries += [tl.load(own + part * problem.width, member < group, 0.0)]
     last = tl.load(positions + sequence).to(tl.int32)
-    prefix_length = tl.load(prefix_lengths + sequence).to(tl.int32)
-    padding = -prefix_length & (PAGE_TOKENS - 1)
-    pages = page_table + sequence * table_stride
-    ones = tl.full([total_rows, KEY_TILE], 1.0, tl.bfloat16)
-    top = tl.full([block], float("-inf"), tl.float32)
-    totals, out_low, out_high = zeros(total_rows, block), zeros(half, block), zeros(half, block)
-    for first in range(0, last + 1, KEY_TILE):
-        keys = first + tl.arange(0, KEY_TILE)
-        # Past the end the last token repeats: unwritten memory may hold NaN, and zero times NaN is NaN.
-        place = tl.minimum(keys, last)
-        place = tl.where(place < prefix_length, place, place + padding).to(tl.uint32)
-        page = tl.load(pages + place // PAGE_TOKENS)
-        entry = (page * (2 * heads.kv) + kv_head) * PAGE_TOKENS + (place % PAGE_TOKENS).to(tl.int32)
-        rows = entries + entry.to(tl.int64) * row_size
-        low, high = _halves(rows[:, None] + tl.arange(0, half)[None, :], half, is_fp8, target)
-        scores = tl.dot(high, q_high, tl.dot(low, q_low))
-        if is_fp8:
-            scores *= tl.load(scales + entry)[:, None]
-        scores = tl.where((keys <= last)[:, None], scores * (heads.softmax_scale * LOG2_E), float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 0))
-        decay, weights = tl.exp2(top - new_top)[None, :], tl.exp2(scores - new_top[None, :])
-        top = new_top
-        totals = tl.dot(ones, weights.to(tl.bfloat16), totals * decay)
-        if is_fp8:
-            weights *= tl.load(scales + entry + to_values)[:, None]
-        low, high = _halves(
-            rows[None, :] + to_values * row_size + tl.arange(0, half)[:, None], half, is_fp8, target
-        )
-        out_low = tl.dot(low, weights.to(tl.bfloat16), out_low * decay)
-        out_high = tl.dot(high, weights.to(tl.bfloat16), out_high * decay)
-    inverse = (1.0 / tl.max(totals, 0))[None, :]
+    stored = [
+        cache_pointer(addresses + 2 * layer, tl.bfloat16 if problem.form == "bf16" else tl.uint16),
+        cache_pointer(addresses + 2 * layer + 1, tl.int32),
+        page_table + sequence * table_stride,
+        kv_head,
+        tl.load(prefix_lengths + sequence).to(tl.int32),
+        last,
+    ]
     results = out + sequence * (heads.query * heads.dim) + channels
-    tl.store(results, out_low * inverse, member < group)
-    tl.store(results + half, out_high * inverse, member < group)
+    spans = last // KEY_SPAN + 1
+    if records is None:
+        state = _empty(problem.total_rows, problem)
+        for span in range(spans):
+            state = _merged(state, _span_state(span, queries, stored, problem, heads, target), problem)
+        _store_result(state, results, member < group, problem)
+    else:
+        task = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        records += task * (problem.records * (heads.dim + _RECORD_EXTRA) * problem.block)
+        # The first record takes the spans for which there is no room.
+        count = tl.minimum(spans, problem.records)
+        for index in range(tl.program_id(2), count, tl.num_programs(2)):
+            state, final = _empty(problem.total_rows, problem), index + spans - count
+            for span in range(tl.where(index == 0, 0, final), final + 1):
+                state = _merged(state, _span_state(span, queries, stored, problem, heads, target), problem)
+            if count == 1:
+                _store_result(state, results, member < group, problem)
+            else:
+                _store_record(state, records, index, problem)
+        if count > 1 and tl.program_id(2) < count:
+            tl.debug_barrier()
+            if tl.atomic_add(arrivals + task, 1) == tl.minimum(count, tl.num_programs(2)) - 1:
+                tl.store(arrivals + task, 0)
+                _store_result(_merged_records(records, count, problem), results, member < group, problem)
+
+
+def most_records(tasks: int) -> int:
+    """For each task, so that all records together stay within a few dozen megabytes."""
+    return min(_MOST_RECORDS // tasks, 32)
+
+
+@functools.lru_cache(1024)
+def choose_plan(tasks: int, form: CacheFormat, dim: int, processors: int) -> Plan:
+    """From timings on an H200."""
+    sharers = 8 if tasks <= processors else 1
+    plan = Plan(sharers, most_records(tasks), warps=2, stages=5, registers=None)
+    if form == "nvfp4":
+        # Each warp takes 16 channels of a quarter.
+        plan = plan._replace(warps=dim // 64, stages=3)
+    if tasks <= 4 * processors:
+        # With a deep pipeline of BF16 tiles, only three programs fit on a multiprocessor.
+        return plan._replace(stages=3) if form == "bf16" and tasks > 3 * processors else plan
+    # Many programs hide latency better than a deep pipeline does, and both do not fit.
+    return plan._replace(stages=3 if form == "fp8" and dim > 64 else plan.stages, registers=128)
 
 
 def attend_cached(
-    rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch, target: Target = HOPPER
+    rotated: Tensor,
+    cache: PagedCache,
+    layer: int,
+    batch: DecodeBatch,
+    target: Target = HOPPER,
+    plan: Plan | None = None,
 ) -> Tensor:
-    heads = cache.heads
+    heads, block = cache.heads, HEADS_PER_PROGRAM
+    grid = (len(rotated) * heads.kv, cdiv(heads.query // heads.kv, block))
+    plan = plan or choose_plan(grid[0] * grid[1], cache.format, heads.dim, multiprocessors(rotated.device))
+    parts, is_shared = 4 if cache.is_nvfp4 else 2, plan.sharers > 1
+    problem = _Problem(
+        cache.format, parts, heads.dim // parts, block, 16 * plan.warps, plan.records * is_shared
+    )
     out = rotated.new_empty(len(rotated), heads.query, heads.dim, dtype=torch.bfloat16)
-    programs = len(rotated) * heads.kv
-    # Over an FP8 cache, many programs hide latency better than a deep pipeline does, and both do not fit.
-    stages = 3 if cache.is_fp8 and programs > 2 * multiprocessors(rotated.device) else 5
-    pages = (cache.addresses, layer, batch.page_table, batch.page_table.stride(0))
-    tensors = (rotated, *pages, batch.prefix_lengths, batch.positions, out)
-    _decoding_kernel[(programs, cdiv(heads.query // heads.kv, HEADS_PER_PROGRAM))](
-        *tensors,
-        cache.is_fp8,
-        heads,
-        HEADS_PER_PROGRAM,
-        16 * _WARPS,
-        target,
-        num_warps=_WARPS,
-        num_stages=stages,
-        **STABLE,
-        **target.options(),
+    record_shape = (*grid, plan.records, heads.dim + _RECORD_EXTRA.value, block)
+    records = rotated.new_empty(record_shape, dtype=torch.float32) if is_shared else None
+    pages = (cache.addresses, layer, batch.page_table.stride(0), *batch)
+    launch = STABLE | target.options() | {"num_warps": plan.warps, "num_stages": plan.stages}
+    launch["maxnreg"] = plan.registers
+    _decoding_kernel[(*grid, plan.sharers)](
+        rotated, out, records, cache.arrivals, *pages, problem, heads, target, **launch
     )
     return out

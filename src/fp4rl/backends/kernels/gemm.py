@@ -53,6 +53,26 @@ def _tile_position(
 
 
 @triton.jit
+def _prefetch(
+    weight: tl.tensor,
+    row_tiles: tl.tensor,
+    depth: tl.tensor,
+    column_tiles: tl.constexpr,
+    problem: tl.constexpr,
+    tiling: tl.constexpr,
+) -> None:
+    """The kernel before may still be running, and even writing this weight. L2 stays true to it."""
+    row_tile, column_tile = _tile_position(tl.program_id(0), row_tiles, column_tiles)
+    if row_tile == 0:
+        halves = tl.arange(0, 2 * tiling.columns)
+        rows = tl.minimum(column_tile * tiling.columns + halves // 2, problem.columns - 1)
+        at = (weight + rows.to(tl.int64) * depth).to(tl.int64) + halves % 2 * (tiling.prefetched // 2)
+        assembly: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
+        size = tl.full([], tl.constexpr(tiling.prefetched // 2), tl.int32)
+        tl.inline_asm_elementwise(assembly, "=r,l,r", [at, size], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _load_right(
     right: tl.tensor,
     expert: tl.tensor,
@@ -117,6 +137,7 @@ def _gemm_kernel(
     epilogue: _Epilogue,
     counts: tl.tensor,
     gather: tl.tensor,
+    prefetched: tl.tensor,
     total_rows: tl.tensor,
     depth: tl.tensor,
     dtype: tl.constexpr,
@@ -125,7 +146,10 @@ def _gemm_kernel(
     target: tl.constexpr,
 ) -> None:
     column_tiles: tl.constexpr = (problem.columns + tiling.columns - 1) // tiling.columns
-    await_inputs(target)
+    if prefetched is not None:
+        _prefetch(prefetched, tl.cdiv(total_rows, tiling.rows), depth, column_tiles, problem, tiling)
+    if not tiling.waits_late:
+        await_inputs(target)
     if counts is None:
         row_tiles = tl.cdiv(total_rows, tiling.rows)
     else:
@@ -168,6 +192,8 @@ def _gemm_kernel(
             else:
                 b = _load_right(right, expert, column, k, depth, problem, tiling)
             sums = tl.dot(b, a.T, sums) if tiling.swapped else tl.dot(a, b.T, sums)
+        if tiling.waits_late:
+            await_inputs(target)
         columns = column + tl.arange(0, tiling.columns)
         result = _finish(
             sums.T if tiling.swapped else sums, epilogue, sources, columns, expert, dtype, problem
@@ -247,6 +273,9 @@ def gemm(
         # A tile that ran past one expert's transposed matrix would read the next expert's.
         right_by_tma=tiling.right_by_tma and _suits_tma(stored) and not (transposed and depth % tiling.depth),
         out_by_tma=tiling.out_by_tma and not experts and _suits_tma(out),
+        prefetched=min(tiling.prefetched, depth * b.itemsize // 32 * 32)
+        if tiling.prefetched and not transposed and _suits_tma(stored)
+        else 0,
     )
     problem = _Problem(
         columns=columns,
@@ -271,6 +300,7 @@ def gemm(
         *operands,
         counts,
         gather,
+        stored if tiling.prefetched else None,
         rows,
         depth,
         _TRITON_TYPES[dtype],

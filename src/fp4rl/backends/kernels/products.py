@@ -9,7 +9,7 @@ from torch import Tensor
 from fp4rl.backends.kernels.expert_gradients import expert_gradients
 from fp4rl.backends.kernels.gemm import gemm
 from fp4rl.backends.kernels.target import HOPPER, Target
-from fp4rl.backends.kernels.tiling import SHORT_ROWS, shallow_tiling
+from fp4rl.backends.kernels.tiling import SHORT_ROWS, choose_tiling, shallow_tiling
 from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.formats.elements import E4M3
 
@@ -88,6 +88,10 @@ def sorted_rows(x: Quantized, dispatch: Dispatch | None) -> int:
     return len(x.expanded if dispatch is None or dispatch.sources is None else dispatch.sources)
 
 
+def _library_is_faster(rows: int, columns: int) -> bool:
+    return rows > (32 if columns >= _VOCABULARY_COLUMNS else _OUR_ROWS)
+
+
 def expanded_matmul(
     x: Quantized,
     weight: Quantized,
@@ -97,12 +101,29 @@ def expanded_matmul(
     exact: bool,
     target: Target,
 ) -> Tensor:
-    library_is_faster = len(x.expanded) > (32 if len(weight.expanded) >= _VOCABULARY_COLUMNS else _OUR_ROWS)
+    library_is_faster = _library_is_faster(len(x.expanded), len(weight.expanded))
     if dispatch is None and bias is None and library_is_faster and _has_library_product(x, weight, dtype):
         x = x._replace(values=x.expanded.contiguous())
         if not exact or _library_agrees(x, weight, target):
             return _library_product(x, weight)
     return gemm(x, weight, dtype, bias, dispatch, target=target)
+
+
+def side_product(
+    x: Tensor, weight: Tensor, dispatch: Dispatch | None, beside: Tensor, exact: bool, target: Target
+) -> Tensor:
+    """An adapter's first product has too few columns to fill the card, so it hides behind its layer's.
+
+    That is safe only behind a kernel of ours: those let the next one start once their own input, x, is complete.
+    """
+    follows_ours = dispatch is not None or not _library_is_faster(len(x), beside.shape[1])
+    needs_no_copy = x.is_contiguous() and weight.is_contiguous() and x.dtype == weight.dtype
+    if not (target.is_hopper and follows_ours and needs_no_copy):
+        return expanded_matmul(Quantized(x), Quantized(weight), torch.bfloat16, None, dispatch, exact, target)
+    rows, experts = sorted_rows(Quantized(x), dispatch), 0 if dispatch is None else len(dispatch.counts)
+    tiling = choose_tiling(rows, weight.shape[-2], 2, experts, 2, x.device)
+    tiling = tiling._replace(prefetched=0, waits_late=tiling.overlapped)
+    return gemm(Quantized(x), Quantized(weight), torch.bfloat16, None, dispatch, None, tiling)
 
 
 def add_product(

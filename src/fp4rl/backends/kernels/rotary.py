@@ -96,7 +96,7 @@ def _rotate_kernel(
         entry = (slot // PAGE_TOKENS * (2 * heads.kv) + head - heads.query) * PAGE_TOKENS + slot % PAGE_TOKENS
         cached = present & ~is_query
         if fp8_cache:
-            # Channels c and c + half share 16 bits; decoding.py says why.
+            # Channels c and c + half share 16 bits; cache_reading.py says why.
             pairs = e4m3_byte(stored_low) | (e4m3_byte(stored_high) << 8)
             tl.store(cache_pointer(addresses + 2 * layer, tl.uint16) + entry * half + channels, pairs, cached)
             tl.store(cache_pointer(addresses + 2 * layer + 1, tl.float32) + entry, scale, cached)

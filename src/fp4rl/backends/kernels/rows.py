@@ -27,7 +27,9 @@ from fp4rl.recipes import Operand
 
 MAX_ROW_WIDTH = 32768
 ELEMENTS_PER_WARP = (512, 1024)
-_FEW_ROWS = 512
+"""For most formats, and for NVFP4."""
+_FEW_ROWS, _SPREAD_ELEMENTS_PER_WARP = 512, 256
+_UNCROWDED_ROWS = 32
 
 
 class RowShape(NamedTuple):
@@ -39,18 +41,22 @@ class RowShape(NamedTuple):
 
 def _launch_options(rows: int, width: int, operand: Operand, target: Target) -> dict[str, Any]:
     """Few rows cannot fill the card, so each is spread over more warps."""
-    elements_per_warp = ELEMENTS_PER_WARP[rows > _FEW_ROWS] // (1 if operand.format == "nvfp4" else 2)
-    return _options(width, operand, elements_per_warp, target)
+    is_nvfp4 = operand.format == "nvfp4"
+    elements_per_warp = ELEMENTS_PER_WARP[is_nvfp4] if rows > _FEW_ROWS else _SPREAD_ELEMENTS_PER_WARP
+    # Programs that start early crowd onto the first free multiprocessors, and NVFP4's have too much to do for that.
+    return _options(width, operand, elements_per_warp, not is_nvfp4 or rows <= _UNCROWDED_ROWS, target)
 
 
 @functools.cache
-def _options(width: int, operand: Operand, elements_per_warp: int, target: Target) -> dict[str, Any]:
+def _options(
+    width: int, operand: Operand, elements_per_warp: int, overlapped: bool, target: Target
+) -> dict[str, Any]:
     form = encoding(operand, target)
     head = max(1 << (width.bit_length() - 1), form.block)
     tail = max(power_of_two(width - head), form.block) if width > head else 0
     warps = min(max(head // elements_per_warp, 1), 32)
     constants = {"shape": RowShape(width, head, tail), "form": form, "target": target}
-    return constants | STABLE | target.options(overlapped=True) | {"num_warps": warps}
+    return constants | STABLE | target.options(overlapped) | {"num_warps": warps}
 
 
 @triton.jit

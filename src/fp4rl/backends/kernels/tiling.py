@@ -10,6 +10,8 @@ from fp4rl.backends.kernels.primitives import cdiv, power_of_two
 SHORT_ROWS = 256
 """Up to here a product is bound by reading its weights."""
 
+PREFETCHED_BYTES = 6 << 20
+"""About what can be read of a weight while the small kernel before its product runs."""
 
 # For each number of rows in a short tile: bytes of depth in a pipeline stage, and stages.
 _ALONE = {16: (512, 4), 32: (512, 4), 64: (256, 6), 128: (256, 4)}
@@ -30,6 +32,10 @@ class Tiling(NamedTuple):
     out_columns: int = 64
     overlapped: bool = False
     """Start while the kernel before still runs."""
+    prefetched: int = 0
+    """Bytes of each row of a dense weight that are asked into L2 meanwhile."""
+    waits_late: bool = False
+    """Read at once, and wait for that kernel only before writing."""
 
 
 @functools.cache
@@ -44,8 +50,19 @@ def _short_tiling(rows: int, columns: int, itemsize: int, processors: int) -> Ti
     fitting = [size for size in _ALONE if size <= tallest and column_tiles * cdiv(rows, size) <= processors]
     size = fitting[0] if fitting else min(tallest, 128)
     depth_bytes, stages = (_ALONE if fitting else _SHARING)[size]
+    prefetched = PREFETCHED_BYTES // columns // 256 * 256
     return Tiling(
-        size, 64, depth_bytes // itemsize, 4, stages, True, False, True, True, overlapped=itemsize == 2
+        size,
+        64,
+        depth_bytes // itemsize,
+        4,
+        stages,
+        True,
+        False,
+        True,
+        True,
+        overlapped=True,
+        prefetched=prefetched,
     )
 
 

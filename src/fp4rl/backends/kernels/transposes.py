@@ -9,6 +9,7 @@ from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import STABLE, cdiv, encode_scale, round_e4m3
 from fp4rl.backends.kernels.quantizers import expanded, quantize
 from fp4rl.backends.kernels.target import HOPPER, Target
+from fp4rl.backends.kernels.unpacking import expand, is_packed_nvfp4
 from fp4rl.backends.records import Quantized
 from fp4rl.backends.reference.quantizers import columns
 from fp4rl.formats.elements import E4M3
@@ -73,6 +74,8 @@ def _launch(
 
 
 def transpose(quantized: Quantized, rows: Tensor | None = None, target: Target = HOPPER) -> Tensor:
+    if rows is None and is_packed_nvfp4(quantized):
+        return expand(quantized, E4M3 if target.has_e4m3 else torch.bfloat16, target, transposed=True)
     return _launch(expanded(quantized, target).expanded, rows, None, None, None, target)
 
 

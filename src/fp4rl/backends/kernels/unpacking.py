@@ -1,8 +1,9 @@
-"""Decoding a tile of NVFP4 weights inside a product, to the very values that expanding them would give.
+"""Decoding tiles of NVFP4 weights: inside a product, or to expand a whole matrix.
 
 A thread decodes whole 32-bit words of eight codes, by looking their sizes up in tables of eight bytes.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import cdiv
+from fp4rl.backends.kernels.target import Target
 from fp4rl.backends.records import Quantized
+
+# Rows, depth and warps: for the values as they lie, and transposed.
+_EXPANSION_TILES = [(32, 256, 4), (64, 256, 8)]
 
 
 class PackedWeight(NamedTuple):
@@ -100,3 +107,39 @@ def unpack(
     pack: tl.constexpr = 32 // dtype.primitive_bitwidth
     bits = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [bits], bits.dtype, is_pure=False, pack=pack)
     return bits.to(dtype, bitcast=True)
+
+
+@Launcher
+@triton.jit
+def _expand_kernel(
+    weight: PackedWeight,
+    out: tl.tensor,
+    height: tl.tensor,
+    depth: tl.constexpr,
+    tile: tl.constexpr,
+    transposed: tl.constexpr,
+) -> None:
+    steps: tl.constexpr = (depth + tile[1] - 1) // tile[1]
+    first, step = tl.program_id(1).to(tl.int64) * height, tl.program_id(0) % steps
+    rows = tl.program_id(0) // steps * tile[0] + tl.arange(0, tile[0])
+    values = unpack(weight, first + tl.minimum(rows, height - 1), step, depth, tile[1], out.dtype.element_ty)
+    down, across = rows.to(tl.int64)[:, None], step * tile[1] + tl.arange(0, tile[1])[None, :]
+    offsets = across.to(tl.int64) * height + down if transposed else down * depth + across
+    tl.store(out + first * depth + offsets, values, (down < height) & (across < depth))
+
+
+def is_packed_nvfp4(quantized: Quantized) -> bool:
+    return not quantized.is_expanded and quantized.codes is not None and quantized.codes.dtype == torch.uint8
+
+
+def expand(weight: Quantized, dtype: torch.dtype, target: Target, transposed: bool = False) -> Tensor:
+    """The values of a packed NVFP4 operand, without its outer scale."""
+    packed = PackedWeight.of(weight)
+    *leading, height, words = packed.words.shape
+    depth, (*tile, warps) = 8 * words, _EXPANSION_TILES[transposed]
+    out = packed.words.new_empty(*leading, *((depth, height) if transposed else (height, depth)), dtype=dtype)
+    grid = (cdiv(height, tile[0]) * cdiv(depth, tile[1]), math.prod(leading))
+    _expand_kernel[grid](
+        packed, out, height, depth, tuple(tile), transposed, num_warps=warps, **target.options()
+    )
+    return out

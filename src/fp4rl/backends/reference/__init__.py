@@ -74,6 +74,9 @@ class ReferenceBackend:
     def add_product(self, out: Tensor, x: Quantized, weight: Quantized, dispatch: Dispatch | None) -> None:
         out += self.matmul(x, weight, out.dtype, None, dispatch)
 
+    def side_product(self, x: Tensor, weight: Tensor, dispatch: Dispatch | None, beside: Tensor) -> Tensor:
+        return self.matmul(Quantized(x), Quantized(weight), torch.bfloat16, None, dispatch)
+
     def attend(
         self, rotated: Tensor, heads: Heads, layout: PackedLayout
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
