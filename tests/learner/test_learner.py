@@ -145,3 +145,12 @@ def test_running_out_of_memory_starts_over_aloud_and_counts_nothing_twice():
     with pytest.warns(UserWarning, match="smaller micro-batches"):
         Learner(model).run(responses, total)
     assert_same(flat_gradient(model), expected)
+
+
+def test_micro_batches_that_a_lack_of_memory_makes_tiny_are_reported(monkeypatch, recwarn):
+    model, responses = random_decoder(), random_responses([(1, 2), (3, 4)], [30, 30])
+    Learner(model, micro_batch_tokens=40).run(responses, total)
+    assert not recwarn
+    monkeypatch.setattr("fp4rl.learner.memory.CPU_TOKENS", 40)
+    with pytest.warns(UserWarning, match="many times slower"):
+        Learner(model).run(responses, total)

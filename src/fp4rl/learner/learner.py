@@ -23,6 +23,11 @@ from fp4rl.nn.divergence import TeacherRows
 from fp4rl.runs import Response
 
 _LEAST_TRUSTED_SHARE = 0.4
+_STARVED_TOKENS = 1024
+_STARVED = (
+    f"GPU memory is so short that micro-batches hold under {_STARVED_TOKENS:,} tokens, which makes updates many "
+    "times slower. Stop other programs on the card, or use --lora-rank"
+)
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 """Takes the indices [b] of some whole responses and their log-probs [b, t]; returns their part of the loss.
@@ -139,7 +144,10 @@ class Learner:
         budget = self.micro_batch_tokens or (
             default_budget(model, fitting) if choice == "auto" else fitting[choice]
         )
-        for families in plan_micro_batches(responses, indices, budget):
+        planned = list(plan_micro_batches(responses, indices, budget))
+        if self.micro_batch_tokens is None and budget < _STARVED_TOKENS and len(planned) > 1:
+            warnings.warn(_STARVED, stacklevel=1)
+        for families in planned:
             batch = build_micro_batch(
                 responses,
                 families,
