@@ -1,4 +1,4 @@
-# The recipe of arXiv 2609.20807 for a collapse, on a task that a 360M model can do. The noise is the only gap.
+# The recipe for a collapse in arXiv 2609.20807, on a task that a 360M model can do. The noise is the only gap.
 out: studies/collapse
 seeds: [0]
 quantize_after: bf16
@@ -21,15 +21,10 @@ base:
   max_batch: 512
   save_every: 0
 arms:
-  noiseless: {}
+  bf16: {}
+  # Each name ends in its noise, in percent. The published noise is the first.
   none-2: {sampler_noise: 0.02}
-  tis-2: {sampler_noise: 0.02, correction: tis}
-  triage-2: {sampler_noise: 0.02, correction: triage}
-  score-centering-2: {sampler_noise: 0.02, correction: score-centering}
   none-5: {sampler_noise: 0.05}
-  tis-5: {sampler_noise: 0.05, correction: tis}
-  triage-5: {sampler_noise: 0.05, correction: triage}
-  score-centering-5: {sampler_noise: 0.05, correction: score-centering}
   none-10: {sampler_noise: 0.1}
   tis-10: {sampler_noise: 0.1, correction: tis}
   triage-10: {sampler_noise: 0.1, correction: triage}

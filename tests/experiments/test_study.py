@@ -9,6 +9,7 @@ import yaml
 from fp4rl.cli.options import file_settings
 from fp4rl.experiments.study import read_plan
 from fp4rl.experiments.study.summary import outcome
+from fp4rl.experiments.study.tables import table
 from fp4rl.runs.atomic import taking_turns
 from fp4rl.train import TrainConfig
 from tests.support.commands import results, status
@@ -130,6 +131,18 @@ def test_stored_results_still_belong_to_their_study(tmp_path, plan, folder):
     stored = [json.loads(path.read_text()) for path in (folder / "results").iterdir()]
     shown = {(arm["arm"], run["seed"]): run["own"] for arm in summary["arms"] for run in arm["runs"]}
     assert shown == {(result["arm"], result["seed"]): result["accuracy"]["own"] for result in stored}
+
+
+def test_a_summary_states_no_impossible_accuracy_and_no_time_from_a_shared_card(tmp_path):
+    result = json.loads((CONFIGS.parent / "studies/collapse/results/none-2-seed0.json").read_text())
+    (tmp_path / "results").mkdir()
+    changed = result | {"right": {"own": [[1, 1, 1, 0]]}, "shared_card": True, "timed_steps": []}
+    (tmp_path / "results/none-2-seed0.json").write_text(json.dumps(changed))
+    command = ("study", CONFIGS / "study-collapse.yaml", "--out", tmp_path, "--no-train")
+    summary = results(tmp_path, *command)
+    assert summary["arms"][0]["own"]["interval"] == pytest.approx([0.26, 1], abs=1e-3)
+    headers, (line,) = table(summary)
+    assert line[headers.index("Minutes")] == "" and line[headers.index("Final reward")]
 
 
 def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tiny_model):

@@ -82,7 +82,11 @@ def _intervals(results: Sequence[Result], name: str, baseline: Sequence[Result])
         return {}
     are_paired = list(map(len, ours)) == list(map(len, theirs)) and (results, name) != (baseline, theirs_name)
     differences = [a - b for a, b in zip(ours, theirs, strict=True)] if are_paired else []
-    return _over_problems(ours) | ({"difference": _over_problems(differences)} if differences else {})
+    own = _over_problems(ours)
+    # Shares of right answers. A task's own rewards may lie anywhere.
+    if all(0 <= scores.min() <= scores.max() <= 1 for scores in ours):
+        own["interval"] = np.clip(own["interval"], 0, 1).tolist()
+    return own | ({"difference": _over_problems(differences)} if differences else {})
 
 
 def _seconds(result: Result) -> float:

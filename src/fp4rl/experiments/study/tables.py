@@ -41,13 +41,15 @@ def table(summary: dict[str, Any]) -> Table:
         "warned_while_healthy": "False alarms",
     }
     titles = [title.format(summary["measures"].capitalize()) for title, _ in _COLUMNS.values()]
+    # Runs that never had the card to themselves took an unknown share of it.
+    rows = [row | {"minutes": None} if row["seconds"] is None else row for row in summary["arms"]]
     lines = [
         [
             *(row["arm"], str(len(row["runs"]))),
             *(cell(row.get(name), form) for name, (_, form) in _COLUMNS.items()),
             *(str(row[name]) for name in counts),
         ]
-        for row in summary["arms"]
+        for row in rows
     ]
     return ["Arm", "Seeds", *titles, *counts.values()], lines
 
