@@ -57,6 +57,12 @@ def test_calibration_alone_needs_no_labels_and_keeps_the_masters(tiny_model, tmp
     assert not make(model=str(tmp_path / "once"), recipe="nvfp4-hopper").messages
 
 
+def test_a_cache_alone_is_prepared_without_blaming_a_projection(tiny_model, tmp_path, capsys):
+    chosen = {"recipe": "bf16", "kv_cache": "nvfp4", "distill_steps": 0, "problems": 16, "device": "cpu"}
+    report = results(tmp_path, "prepare", *flags(model=tiny_model, out=tmp_path / "out", **chosen))
+    assert report["projections"] == [] and "--recipe bf16 --kv-cache nvfp4." in capsys.readouterr().out
+
+
 def test_compensation_that_does_harm_is_undone(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(compensation, "compensated", lambda weights, *_: (-weights, weights[:, 0].abs()))
     for when in ("never", "always"):

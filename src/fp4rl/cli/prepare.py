@@ -67,5 +67,6 @@ def main(arguments: Sequence[str]) -> int:
         return status
     write_json(options.json, preparation.report)
     _show(preparation.report)
-    say(f"The prepared model is in {options.out}. Train it with --recipe {options.recipe}.")
+    cache = f" --kv-cache {options.kv_cache}" if options.kv_cache else ""
+    say(f"The prepared model is in {options.out}. Train it with --recipe {options.recipe}{cache}.")
     return 0

@@ -54,6 +54,9 @@ class Together:
         self.student.sync()
 
     def costs(self, held_out: Sequence[Response]) -> dict[str, Any]:
+        recipes = [layer.recipe for layer in self.student.projections().values()]
+        if all(recipe.weight.format == recipe.activation.format == "bf16" for recipe in recipes):
+            return {"projections": []}
         return costliest_projections(self.bf16, self.student, held_out)
 
 
