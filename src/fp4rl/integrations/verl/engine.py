@@ -65,7 +65,9 @@ class _Engine(BaseEngine):
             lines = [*banner.describe_model(model), banner.describe_backend(model)]
             print(*lines, banner.describe_exactness(model, model), sep="\n")
             if model.device.type == "cuda":
-                warnings.warn("fp4rl's verl engine has been tested on CPUs, but never on a GPU", stacklevel=2)
+                warnings.warn(
+                    "fp4rl's verl engine has run on one GPU, but never there under Ray", stacklevel=2
+                )
 
     def _load(self, source: Source, steps: int) -> None:
         self.tokenizer = Tokenizer.load(source.files)
