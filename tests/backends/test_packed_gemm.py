@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -92,3 +94,13 @@ def test_it_compiles_without_serializing_the_tensor_cores(is_fp8):
     cubin, log = compile_for_hopper(kernel_source(16, 2, is_fp8, 4) + has_size)
     assert cubin.startswith(b"\x7fELF")
     assert "serialized" not in log
+
+
+def test_every_plan_fits_in_shared_memory():
+    pytest.importorskip("triton")
+    from fp4rl.backends.hopper.packed_gemm import choose_plan, shared_bytes
+
+    for rows, columns, itemsize, experts in itertools.product(
+        range(1, 300), (64, 5120, 51200), (1, 2), (0, 8)
+    ):
+        assert shared_bytes(choose_plan(rows, columns, 2048, itemsize, experts, 132), itemsize) <= 227 << 10

@@ -7,13 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4rl.backends.cache import (
-    NVFP4_ROWS,
-    PAGE_TOKENS,
-    DecodeBatch,
-    PagedCache,
-    scale_words,
-)
+from fp4rl.backends.cache import NVFP4_ROWS, PAGE_TOKENS, DecodeBatch, PagedCache, scale_words
 from fp4rl.backends.hopper import nvrtc
 from fp4rl.backends.kernels.attention import KEY_SPAN, KEY_TILE
 from fp4rl.backends.kernels.decoding import HEADS_PER_PROGRAM, most_records

@@ -51,19 +51,8 @@ def _short_tiling(rows: int, columns: int, itemsize: int, processors: int) -> Ti
     size = fitting[0] if fitting else min(tallest, 128)
     depth_bytes, stages = (_ALONE if fitting else _SHARING)[size]
     prefetched = PREFETCHED_BYTES // columns // 256 * 256
-    return Tiling(
-        size,
-        64,
-        depth_bytes // itemsize,
-        4,
-        stages,
-        True,
-        False,
-        True,
-        True,
-        overlapped=True,
-        prefetched=prefetched,
-    )
+    tiling = Tiling(size, 64, depth_bytes // itemsize, 4, stages, swapped=True)
+    return tiling._replace(left_by_tma=True, right_by_tma=True, overlapped=True, prefetched=prefetched)
 
 
 def _busy_share(tiles: int, processors: int) -> float:
