@@ -12,6 +12,7 @@ from fp4rl.recipes import Recipe
 TESTED_TRITON = "3.6"
 TESTED_TORCH = f"torch 2.11, which brings Triton {TESTED_TRITON}"
 """Each torch pins its own Triton, so it is torch that a user must change."""
+_WITHIN_A_SPAN = 600
 
 
 def decoded_and_whole(
@@ -52,8 +53,10 @@ def decoding_differences(
     tokens: int = 1100,
     nvfp4_cache: bool = False,
 ) -> int:
-    """How many of those outputs differ."""
-    return int(torch.ne(*decoded_and_whole(backend, heads, fp8_cache, device, tokens, nvfp4_cache)).sum())
+    """How many of those outputs differ. The full pass has a kernel of its own for sequences within one span."""
+    lengths = {tokens, min(tokens, _WITHIN_A_SPAN)}
+    pairs = (decoded_and_whole(backend, heads, fp8_cache, device, n, nvfp4_cache) for n in lengths)
+    return sum(int(torch.ne(*pair).sum()) for pair in pairs)
 
 
 def product_error(backend: Backend, recipe: Recipe, device: torch.device, experts: int = 0) -> float:
