@@ -54,8 +54,8 @@ def accuracy_figure(by_arm: ByArm, summary: dict[str, Any]) -> Figure | None:
     figure = Figure(figsize=(10, max(3.0, 1 + 0.3 * len(bars))), layout="constrained")
     accuracy, rewards = figure.subplots(1, 2)
     for place, (_, shade, found, alpha) in enumerate(bars):
-        mean, high = 100 * found["mean"], 100 * found["interval"][1]
-        drawn = accuracy.barh(place, mean, xerr=high - mean, color=shade, alpha=alpha)
+        mean, low, high = (100 * share for share in (found["mean"], *found["interval"]))
+        drawn = accuracy.barh(place, mean, xerr=[[mean - low], [high - mean]], color=shade, alpha=alpha)
         accuracy.bar_label(drawn, fmt="%.1f", padding=3, fontsize=9)
     accuracy.set_yticks(range(len(bars)), [label for label, *_ in bars])
     accuracy.invert_yaxis()
