@@ -40,6 +40,10 @@ class Quantized(NamedTuple):
         return self.values is not None and not self.values.is_meta
 
     @property
+    def has_nvfp4_codes(self) -> bool:
+        return self.codes is not None and self.codes.dtype == torch.uint8
+
+    @property
     def stored_bytes(self) -> int:
         return sum(part.nbytes for part in self if part is not None and not part.is_meta)
 

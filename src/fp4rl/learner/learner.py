@@ -144,7 +144,7 @@ class Learner:
         budget = self.micro_batch_tokens or (
             default_budget(model, fitting) if choice == "auto" else fitting[choice]
         )
-        planned = list(plan_micro_batches(responses, indices, budget))
+        planned = plan_micro_batches(responses, indices, budget)
         if self.micro_batch_tokens is None and budget < _STARVED_TOKENS and len(planned) > 1:
             warnings.warn(_STARVED, stacklevel=1)
         for families in planned:

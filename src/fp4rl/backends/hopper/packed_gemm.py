@@ -81,14 +81,13 @@ def _scale_table(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def can_multiply(x: Quantized, weight: Quantized, dtype: torch.dtype) -> bool:
     a, b = x.expanded, weight.expanded
-    is_nvfp4 = weight.codes is not None and weight.codes.dtype == torch.uint8
     has_one_scale = weight.scale is not None and weight.scale.shape[-1] == 1
     scales_fit = has_one_scale and (x.scale is None or len(x.scale) == len(a))
     shapes_fit = (
         b.shape[-1] % _DEPTH == 0 and b.shape[-2] % _COLUMNS == 0 and len(a) > 0 and a.data_ptr() % 16 == 0
     )
     types_fit = a.dtype == b.dtype and dtype == torch.bfloat16
-    return is_nvfp4 and scales_fit and shapes_fit and types_fit and nvrtc.can_run(a.device)
+    return weight.has_nvfp4_codes and scales_fit and shapes_fit and types_fit and nvrtc.can_run(a.device)
 
 
 def packed_gemm(

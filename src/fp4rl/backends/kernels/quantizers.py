@@ -12,7 +12,7 @@ from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import STABLE, cdiv, e8m0_value, magnitude_bits, power_of_two, widen
 from fp4rl.backends.kernels.rows import MAX_ROW_WIDTH, quantize_rows
 from fp4rl.backends.kernels.target import HOPPER, Target
-from fp4rl.backends.kernels.unpacking import expand, is_packed_nvfp4
+from fp4rl.backends.kernels.unpacking import expand
 from fp4rl.backends.records import Quantized
 from fp4rl.backends.reference import quantizers as reference
 from fp4rl.recipes import Operand
@@ -207,6 +207,6 @@ def expanded(quantized: Quantized, target: Target = HOPPER) -> Quantized:
     if quantized.is_expanded:
         return quantized
     dtype = torch.bfloat16 if quantized.values is None else quantized.values.dtype
-    if is_packed_nvfp4(quantized):
+    if quantized.has_nvfp4_codes:
         return quantized._replace(values=expand(quantized, dtype, target))
     return quantized._replace(values=_decode(quantized._replace(scale=None), dtype, target))

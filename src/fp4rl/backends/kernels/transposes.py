@@ -9,7 +9,7 @@ from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import STABLE, cdiv, encode_scale, round_e4m3
 from fp4rl.backends.kernels.quantizers import expanded, quantize
 from fp4rl.backends.kernels.target import HOPPER, Target
-from fp4rl.backends.kernels.unpacking import expand, is_packed_nvfp4
+from fp4rl.backends.kernels.unpacking import expand
 from fp4rl.backends.records import Quantized
 from fp4rl.backends.reference.quantizers import columns
 from fp4rl.formats.elements import E4M3
@@ -74,7 +74,7 @@ def _launch(
 
 
 def transpose(quantized: Quantized, rows: Tensor | None = None, target: Target = HOPPER) -> Tensor:
-    if rows is None and is_packed_nvfp4(quantized):
+    if rows is None and quantized.has_nvfp4_codes and not quantized.is_expanded:
         return expand(quantized, E4M3 if target.has_e4m3 else torch.bfloat16, target, transposed=True)
     return _launch(expanded(quantized, target).expanded, rows, None, None, None, target)
 

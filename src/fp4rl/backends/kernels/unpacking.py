@@ -128,10 +128,6 @@ def _expand_kernel(
     tl.store(out + first * depth + offsets, values, (down < height) & (across < depth))
 
 
-def is_packed_nvfp4(quantized: Quantized) -> bool:
-    return not quantized.is_expanded and quantized.codes is not None and quantized.codes.dtype == torch.uint8
-
-
 def expand(weight: Quantized, dtype: torch.dtype, target: Target, transposed: bool = False) -> Tensor:
     """The values of a packed NVFP4 operand, without its outer scale."""
     packed = PackedWeight.of(weight)
