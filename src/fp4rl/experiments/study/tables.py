@@ -1,5 +1,6 @@
 """A study's summary as tables."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +34,7 @@ def table(summary: dict[str, Any]) -> Table:
 
     def cell(value: dict[str, Any] | None, form: str) -> str:
         spread = "" if not value or value["sd"] is None else f" ± {value['sd']:{form}}"
-        return f"{value['mean']:{form}}{spread}" if value else ""
+        return f"{value['mean']:{form}}{spread}" if value and not math.isnan(value["mean"]) else ""
 
     counts = {
         "declined": "Declined",
