@@ -41,7 +41,7 @@ class Options(JsonFlag):
     train: bool = True
     """--no-train only compares what is finished."""
     keep_weights: bool = True
-    """--no-keep-weights deletes each run's model and checkpoints once its result is stored, unless an arm starts from it."""
+    """--no-keep-weights deletes each finished run's model and checkpoints, unless an arm starts from it."""
     card_share: float = 1.0
     """The share of the card's memory to use, when other processes run other arms in this folder on the same card."""
 

@@ -85,7 +85,7 @@ def choose_tiling(
 def portable_tiling(
     rows: int, columns: int, itemsize: int, experts: int, is_packed: bool, device: torch.device
 ) -> Tiling:
-    """Within 99 KB of shared memory. These sizes have not been timed."""
+    """Within 99 KB of shared memory. Only the short tiles of packed experts have been timed, on an H200."""
     if rows > (32 * experts or SHORT_ROWS):
         if is_packed:
             return Tiling(128, 128, 128 // itemsize, warps=8, stages=3)
@@ -94,6 +94,8 @@ def portable_tiling(
     depth = 256 // itemsize
     if experts:
         size = min(max(power_of_two(cdiv(2 * rows, experts)), 8), 32)
+        if is_packed and (size, itemsize) == (8, 1):
+            return Tiling(size, 32, 128, warps=1, stages=3, swapped=True)
         return Tiling(size, 64, depth, warps=4, stages=3, swapped=True)
     size = min(max(power_of_two(rows), 16), 32 if is_packed else 64)
     if cdiv(rows, size) * cdiv(columns, 64) > multiprocessors(device):
@@ -104,7 +106,7 @@ def portable_tiling(
 
 def shallow_tiling(rows: int, depth: int, experts: int) -> Tiling:
     """For adding a product of few terms to a matrix. Its time goes into that matrix, so many small tiles share a
-    multiprocessor. It stores without TMA, which could only add atomically. These sizes have not been timed.
+    multiprocessor. It stores without TMA, which could only add atomically. From timings on an H200.
     """
     depth = min(max(power_of_two(depth), 16), 64)
     if rows <= (32 * experts or SHORT_ROWS):

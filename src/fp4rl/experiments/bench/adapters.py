@@ -4,26 +4,25 @@ from typing import Any
 
 import torch
 
-from fp4rl.experiments.bench.arms import BF16_ARM, Arm, time_rollouts, time_steps, train_config
-from fp4rl.experiments.bench.memory import NEEDS_A_GPU, one_step
+from fp4rl.experiments.bench.arms import BF16_ARM, LORA_RANK, Arm, time_rollouts, time_steps
+from fp4rl.experiments.bench.memory import NEEDS_A_GPU, estimate, one_step
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.steps import by_phase
 from fp4rl.experiments.bench.timing import Timing, release_memory, speedup
-from fp4rl.models import Decoder, LoRA, ModelConfig
-from fp4rl.models.lora import empty_adapters
-from fp4rl.train.ranks.estimate import GIB, estimate_memory
+from fp4rl.models import ModelConfig
+from fp4rl.train.ranks.estimate import GIB
 
-_RANK, _CAP_GIB = 16, 24
+_CAP_GIB = 24
 
 
 def _ours(session: Session) -> Arm:
-    return Arm(session.recipe(), lora_rank=_RANK)
+    return Arm(session.recipe(), lora_rank=LORA_RANK)
 
 
 def _step(session: Session, shape: ModelConfig, work: Workload) -> dict[str, Any]:
     arms = [_ours(session), BF16_ARM, *[Arm("fp8")] * session.config.controls]
     ours, baseline, *controls = (
-        time_steps(session, arm._replace(lora_rank=_RANK), session.workload(work), shape) for arm in arms
+        time_steps(session, arm._replace(lora_rank=LORA_RANK), session.workload(work), shape) for arm in arms
     )
     row = speedup(ours["step"], baseline["step"], [control["step"] for control in controls])
     return row | {"phases": by_phase(ours, baseline)}
@@ -45,13 +44,6 @@ def lora_cost(session: Session) -> dict[str, Any]:
     return speedup(ours, bare) | {"value": ours.seconds / bare.seconds}
 
 
-def _estimated_gib(session: Session, work: Workload) -> float:
-    config, lora = train_config(_ours(session), work), LoRA(_RANK)
-    model = Decoder(session.moe, config.recipes()[0], session.device)
-    model.set_adapters(lora, empty_adapters(model.config, model.projections(), lora, "meta"))
-    return estimate_memory([model], config, work.prompt_tokens, 1, _CAP_GIB).peak
-
-
 def _capped_step(session: Session, work: Workload) -> Timing:
     before = torch.cuda.get_per_process_memory_fraction(session.device)
     release_memory()
@@ -69,5 +61,9 @@ def lora_memory(session: Session) -> dict[str, Any]:
         return NEEDS_A_GPU
     work = session.workload(session.sizes.lora_memory)
     timing = _capped_step(session, work)
-    estimate = {"cap_gib": _CAP_GIB, "estimated_gib": _estimated_gib(session, work)}
-    return {"value": timing.peak_memory_gib, "ours": timing.report() | estimate}
+    # The cap leaves room for one response at a time, which is the least that --dry-run allows for.
+    limits = {
+        "cap_gib": _CAP_GIB,
+        "estimated_gib": estimate(session, session.moe, work, _ours(session)).least,
+    }
+    return {"value": timing.peak_memory_gib, "ours": timing.report() | limits}

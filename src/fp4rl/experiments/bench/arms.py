@@ -26,6 +26,7 @@ from fp4rl.train.loop.clock import Clock, peak_memory_gib
 from fp4rl.train.ranks.sharding import ShardedWeights
 from fp4rl.train.ranks.world import World
 
+LORA_RANK = 16
 _WARM_UP_TOKENS = 17
 _ADAPTER_DEVIATION = 0.01
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import torch
-
-from fp4rl.experiments.bench.arms import Arm, new_engine, run_step, time_steps, train_config
+from fp4rl.backends.memory import total_bytes
+from fp4rl.experiments.bench.arms import LORA_RANK, Arm, new_engine, run_step, time_steps, train_config
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory
 from fp4rl.models import Decoder, ModelConfig
+from fp4rl.models.lora import empty_adapters
 from fp4rl.train.loop.clock import peak_memory_gib
-from fp4rl.train.ranks.estimate import GIB, estimate_memory
+from fp4rl.train.ranks.estimate import GIB, MemoryEstimate, estimate_memory
 
 _GROWTH = 10
 _LAYERS = 4
@@ -50,20 +50,30 @@ def memory_growth(session: Session) -> dict[str, Any]:
     return {"value": max(growths), "ours": base.report(), "larger": listed}
 
 
-def _beside_its_estimate(session: Session, work: Workload, measured: Timing) -> dict[str, Any]:
-    config = train_config(Arm(session.recipe()), work)
-    model = Decoder(session.dense, config.recipes()[0], session.device)
-    card_gib = torch.cuda.mem_get_info(session.device)[1] / GIB
-    peak = estimate_memory([model], config, work.prompt_tokens, 1, card_gib).peak
+def estimate(session: Session, shape: ModelConfig, work: Workload, arm: Arm) -> MemoryEstimate:
+    config = train_config(arm, work)
+    model = Decoder(shape, config.recipes()[0], session.device)
+    if lora := config.lora():
+        model.set_adapters(lora, empty_adapters(shape, model.projections(), lora, "meta"))
+    return estimate_memory([model], config, work.prompt_tokens, 1, total_bytes(session.device) / GIB)
+
+
+def _beside_its_estimate(
+    session: Session, shape: ModelConfig, work: Workload, arm: Arm, measured: Timing | None = None
+) -> dict[str, Any]:
+    measured, peak = measured or one_step(session, shape, work, arm), estimate(session, shape, work, arm).peak
     return measured.report() | {"estimated_gib": peak, "value": peak / measured.peak_memory_gib}
 
 
 def memory_estimate(session: Session) -> dict[str, Any]:
-    """The value is the ratio further from 1, of a small step's and of the usual one's."""
+    """The value is the ratio furthest from 1: of a small step, the usual one, and a small one with adapters."""
     if session.device.type != "cuda":
         return NEEDS_A_GPU
-    usual = session.workload(session.sizes.step)
-    small = _beside_its_estimate(session, _SMALL_STEP, one_step(session, session.dense, _SMALL_STEP))
-    large = _beside_its_estimate(session, usual, time_steps(session, Arm(session.recipe()), usual)["step"])
-    value = max(small["value"], large["value"], key=lambda ratio: abs(ratio - 1))
-    return {"value": value, "ours": small, "larger": [large]}
+    arm, usual = Arm(session.recipe()), session.workload(session.sizes.step)
+    cases = [
+        _beside_its_estimate(session, session.dense, _SMALL_STEP, arm),
+        _beside_its_estimate(session, session.dense, usual, arm, time_steps(session, arm, usual)["step"]),
+        _beside_its_estimate(session, session.moe, _SMALL_STEP, arm._replace(lora_rank=LORA_RANK)),
+    ]
+    value = max((case["value"] for case in cases), key=lambda ratio: abs(ratio - 1))
+    return {"value": value, "ours": cases[0], "larger": cases[1:]}

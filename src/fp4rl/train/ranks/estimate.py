@@ -43,11 +43,20 @@ def _held_bytes(layer: QuantizedLayer, config: TrainConfig) -> float:
     return size * PACKED_BYTES if operand.format == "nvfp4" and config.weights != "expanded" else expanded
 
 
-def _expansion_bytes(model: Decoder, config: TrainConfig) -> float:
-    """A large product unpacks its weight, and the backward pass transposes that."""
-    packed = [q for q in model.projections().values() if q.recipe.weight.format == "nvfp4"]
-    largest = max((q.weight.numel() * (2 - q.recipe.weight.fits_e4m3) for q in packed), default=0)
-    return 2 * largest * (config.weights != "expanded")
+def _transposed_bytes(layer: QuantizedLayer) -> int:
+    """The backward pass transposes a weight's own values, or dequantizes them and perhaps quantizes again."""
+    weight, backward = layer.recipe.weight, layer.recipe.dgrad_weight
+    if backward.source == "reused":
+        return layer.weight.numel() * (2 - weight.fits_e4m3)
+    return layer.weight.numel() * 2 * sum(operand.format != "bf16" for operand in (weight, backward))
+
+
+def _workspace_bytes(model: Decoder, tokens: int) -> int:
+    if not model.lora:
+        return FIXED_BYTES
+    # A frozen layer has no gradient in flight, and the logits are gone by the time that it runs backward.
+    logits = min(2 * model.config.vocabulary * tokens, LOGITS_BYTES)
+    return max(logits, *map(_transposed_bytes, model.projections().values()))
 
 
 def estimate_memory(
@@ -70,12 +79,9 @@ def estimate_memory(
     ]
     copies = sum(_held_bytes(layer, config) for held in replicas for _, layer in held.quantized_layers())
     adam, in_flight = 2 * shard * (config.optimizer == "adamw"), 0
-    workspace: float = FIXED_BYTES
     if model.lora:
         copies += sum(buffer.nbytes for buffer in model.buffers())
         in_flight = shard * (ranks > 1)
-        # The logits are gone by the time that the layers run backward.
-        workspace += max(_expansion_bytes(model, config) - LOGITS_BYTES, 0)
     elif ranks > 1:
         layers = [layer for _, layer in model.quantized_layers()]
         copies += sum(2 * q.weight.numel() for q in layers if q.recipe.dgrad_weight.source == "original")
@@ -88,7 +94,7 @@ def estimate_memory(
         "Adam's state": adam,
         "quantized weights, embedding and head": copies,
         "gradients": shard + in_flight,
-        "logits and workspace": workspace,
+        "logits and workspace": _workspace_bytes(model, length),
         "activations of one response, recomputed": length * bytes_per_token(model, "layers"),
     }
     resident = shard + adam + copies
@@ -96,7 +102,7 @@ def estimate_memory(
     activations = micro_batch * bytes_per_token(
         model, "none" if config.recompute == "auto" else config.recompute
     )
-    learning = parts["gradients"] + workspace + activations
+    learning = parts["gradients"] + _workspace_bytes(model, micro_batch) + activations
     # The cache and the update take turns in the same memory.
     least = max(sum(parts.values()), resident + length * cache_token)
     wanted = resident + max(learning, min(config.cache_tokens or step_tokens, step_tokens) * cache_token)
