@@ -115,23 +115,6 @@ def test_prepared_arms_share_a_start_and_are_compared_problem_by_problem(tmp_pat
     assert "eval_fingerprint" in capsys.readouterr().err
 
 
-def test_an_arm_trains_on_from_the_final_model_of_another(tmp_path, tiny_model, capsys):
-    taught = {"teacher": str(tiny_model), "reward": "none", "steps": 1}
-    arms = {"taught": taught, "then": {"start_from": "taught", "steps": 1}}
-    plan, out = written(tmp_path, seeds=[0], arms=arms), tmp_path / "out"
-    command = ("study", plan, "--out", out, "--model", tiny_model, "--no-keep-weights")
-    assert status(*command, "--arms", "then") == 2 and "Run arm taught first" in capsys.readouterr().err
-    assert status(*command) == 0
-    assert list(out.glob("runs/*/model")) == [out / "runs/taught-seed0/model"]
-    assert str(out / "runs/taught-seed0") in (out / "runs/then-seed0/config.json").read_text()
-    assert json.loads((out / "results/taught-seed0.json").read_text())["curves"]["kl_to_teacher"][0] > 0
-    assert "nan" not in (out / "summary.md").read_text()
-
-    (out / "results/taught-seed0.json").unlink()
-    written(tmp_path, seeds=[0], arms=arms | {"taught": taught | {"steps": 2}})
-    assert status(*command) == 2 and "another start_from" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("plan", "folder"),
     [
@@ -183,8 +166,6 @@ def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tin
         {"arms": {"a": {"seeds": 1}}},
         {"arms": {"a": {"recipe": "bf16", "prepare": True}}},
         {"arms": {"a": {"prepare": {"steps": 1}}}},
-        {"arms": {"a": {"start_from": "a"}}},
-        {"arms": {"a": {}, "b": {"start_from": "a", "prepare": True}}},
         {"arm": 1},
     ],
 )

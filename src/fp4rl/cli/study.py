@@ -41,7 +41,7 @@ class Options(JsonFlag):
     train: bool = True
     """--no-train only compares what is finished."""
     keep_weights: bool = True
-    """--no-keep-weights deletes each finished run's model and checkpoints, unless an arm starts from it."""
+    """--no-keep-weights deletes each run's model and checkpoints once its result is stored."""
     card_share: float = 1.0
     """The share of the card's memory to use, when other processes run other arms in this folder on the same card."""
 
@@ -95,8 +95,7 @@ def main(arguments: Sequence[str]) -> int:
     for arm, seed in pending:
         release_memory()
         card = Card(options.card_share, study.plan.arms[arm].hardware()[0], study.plan.out)
-        keep_weights = options.keep_weights or arm in study.plan.earlier_arms.values()
-        if status := _run(study, card, arm, seed, keep_weights):
+        if status := _run(study, card, arm, seed, options.keep_weights):
             return status
     if not study.results:
         raise UsageError(f"{study.plan.out} holds no results yet. Remove --no-train.")

@@ -22,7 +22,7 @@ from fp4rl.train.loop.clock import Clock, peak_memory_gib
 from fp4rl.train.loop.experience import Collector
 from fp4rl.train.loop.inputs import Inputs
 from fp4rl.train.loop.loading import load_masters
-from fp4rl.train.loop.teacher import teacher_of
+from fp4rl.train.loop.teacher import load_teacher
 from fp4rl.train.ranks.world import World
 from fp4rl.train.record import hardware_name, resolved
 
@@ -80,7 +80,8 @@ def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict
     device, backend = config.hardware()
     release_memory()
     masters = load_masters(config, inputs, World(device))
-    engine = Engine(masters, config, stop_ids=(), teacher=teacher_of(config, inputs.teacher, masters))
+    teacher = load_teacher(inputs.teacher, config) if inputs.teacher else None
+    engine = Engine(masters, config, stop_ids=(), teacher=teacher)
     collector = Collector(engine, inputs.tokenizer, inputs.prompts, inputs.reward, inputs.dialogues)
     timed = [_step(collector, step) for step in range(1, config.steps + 2)][1:]
     arm = {

@@ -17,8 +17,6 @@ from fp4rl.tasks.reward_settings import RewardSettings
 from fp4rl.tasks.rewards import NO_REWARD
 from fp4rl.train.state.optimizer import OptimizerSettings
 
-OWN_MASTERS = "self"
-
 
 @dataclass(frozen=True, kw_only=True)
 class _RunSettings:

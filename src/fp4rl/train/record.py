@@ -23,7 +23,7 @@ from fp4rl.runs import RunFolder
 from fp4rl.runs.moving import with_moved_paths
 from fp4rl.tasks import Problem
 from fp4rl.tasks.columns import UNMARKED_COLUMN
-from fp4rl.train.config import OWN_MASTERS, TrainConfig
+from fp4rl.train.config import TrainConfig
 from fp4rl.train.ranks.world import rank_device
 from fp4rl.train.settings_file import typed_settings
 from fp4rl.train.state.optimizer import chosen_rate
@@ -84,7 +84,7 @@ def resolved(config: TrainConfig) -> TrainConfig:
         "model": _absolute(config.model),
         "adapter": _absolute(config.adapter),
         "lr": chosen_rate(config.lr, bool(config.lora_rank or config.adapter or names_adapter(config.model))),
-        "teacher": config.teacher if config.teacher == OWN_MASTERS else _absolute(config.teacher),
+        "teacher": _absolute(config.teacher),
         "data": _absolute(config.data),
         "eval_data": tuple(map(_absolute, config.eval_data)),
         "reward": rewards[0] if len(rewards) == 1 else rewards,

@@ -14,7 +14,6 @@ from fp4rl.train import TrainConfig, WarmStartConfig
 from fp4rl.train.settings_file import read_yaml, typed_settings
 
 _KEYS = ("out", "seeds", "warmstart", "prepare", "base", "arms", "quantize_after")
-_NOT_OF_TRAINING = ("prepare", "seeds", "start_from")
 _SET_BY_THE_STUDY = ("out", "seed", "resume", "resume_if_exists", "allow_changes", "model", "adapter")
 _PREPARED_LIKE_THE_ARM = ("model", "data", "max_new_tokens", "kv_cache", "weights", "backend", "device")
 
@@ -31,8 +30,6 @@ class Plan:
     """For the arms that start from a prepared model. Each still lacks its `out`."""
     own_seeds: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For the arms that do not run on the study's seeds."""
-    earlier_arms: dict[str, str] = field(default_factory=dict)
-    """For the arms that start from another's final model, of the same seed."""
 
 
 def _section(value: Any, where: str) -> Mapping[str, Any]:
@@ -71,7 +68,7 @@ def _arm(name: Any, changes: Mapping[str, Any], base: dict[str, Any], path: str)
     require(
         bool(is_plain), "an arm's name", name, "be letters, digits and . + - _ alone, as it names a folder"
     )
-    of_training = {key: value for key, value in changes.items() if key not in _NOT_OF_TRAINING}
+    of_training = {key: value for key, value in changes.items() if key not in ("prepare", "seeds")}
     settings = typed_settings(TrainConfig, of_training, f"{path}, arm {name},")
     for key in _SET_BY_THE_STUDY:
         require(key not in settings, f"{key} of arm {name}", settings.get(key), "be left to the study")
@@ -79,15 +76,6 @@ def _arm(name: Any, changes: Mapping[str, Any], base: dict[str, Any], path: str)
         return TrainConfig(**base | settings)
     except UsageError as error:
         raise UsageError(f"in {path}, arm {name}: {error}") from None
-
-
-def _earlier_arms(listed: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    found = {name: arm["start_from"] for name, arm in listed.items() if "start_from" in arm}
-    for name, earlier in found.items():
-        where, above = f"start_from of arm {name}", list(listed)[: list(listed).index(name)]
-        require(earlier in above, where, earlier, "name an arm above it")
-        require(listed[name].get("prepare", False) is False, where, earlier, "not come with prepare")
-    return found
 
 
 def read_plan(
@@ -132,6 +120,4 @@ def read_plan(
     own_seeds = {
         name: _seeds(arm["seeds"], f"seeds of arm {name}") for name, arm in listed.items() if "seeds" in arm
     }
-    return Plan(
-        folder, seeds, arms, warm_start, quantize_after, preparations, own_seeds, _earlier_arms(listed)
-    )
+    return Plan(folder, seeds, arms, warm_start, quantize_after, preparations, own_seeds)

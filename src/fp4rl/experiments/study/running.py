@@ -31,7 +31,6 @@ _CURVES = (
     "asymmetry_per_length",
     "gate_share",
     "entropy",
-    "kl_to_teacher",
     "response_length",
     "time_sync",
     "time_step",
@@ -77,15 +76,8 @@ class Study:
             self._admit(path)
 
     def _settings_of(self, arm: str) -> dict[str, Any]:
-        settings = _settings(self.plan.arms[arm])
-        if prepared := self.plan.preparations.get(arm):
-            settings["prepare"] = _settings(prepared)
-        if earlier := self.plan.earlier_arms.get(arm):
-            settings["start_from"] = self._settings_of(earlier)
-        return settings
-
-    def _run_folder(self, arm: str, seed: int) -> RunFolder:
-        return RunFolder(self.plan.out / "runs" / f"{arm}-seed{seed}")
+        prepared = self.plan.preparations.get(arm)
+        return _settings(self.plan.arms[arm]) | ({"prepare": _settings(prepared)} if prepared else {})
 
     def _admit(self, path: Path) -> Result | None:
         """The result, if it is new and belongs to one of the arms."""
@@ -143,17 +135,7 @@ class Study:
             for arm, own in listed.items()
             if seed in own or (seeds and arm not in plan.own_seeds)
         ]
-        pending = [run for run in dict.fromkeys(wanted) if run not in self.results]
-        for place, (arm, seed) in enumerate(pending):
-            if (earlier := plan.earlier_arms.get(arm)) and (earlier, seed) not in pending[:place]:
-                self._require_final_model(earlier, seed, arm)
-        return pending
-
-    def _require_final_model(self, arm: str, seed: int, later: str) -> None:
-        folder = self._run_folder(arm, seed)
-        if not any(folder.result(has_adapters).exists() for has_adapters in (False, True)):
-            advice = "Copy it there" if (arm, seed) in self.results else f"Run arm {arm} first"
-            raise UsageError(f"arm {later} starts from {folder.path}, which holds no final model. {advice}.")
+        return [run for run in dict.fromkeys(wanted) if run not in self.results]
 
     def warm_start(self) -> WarmStart | None:
         """The warm start, if it has yet to be made."""
@@ -199,7 +181,7 @@ class Study:
 
     def trainer(self, arm: str, seed: int) -> Trainer:
         """Resumes a run that was interrupted."""
-        config, out = self.plan.arms[arm], self._run_folder(arm, seed).path
+        config, out = self.plan.arms[arm], self.plan.out / "runs" / f"{arm}-seed{seed}"
         self._require_same_start({"start_hash": self._start_hash}, required("model", config.model))
         final_sets = {"eval_fingerprint": fingerprint_of_sets(config)}
         self._require_same_start(final_sets, ", ".join(config.eval_data))
@@ -207,8 +189,7 @@ class Study:
             preparation.prepare()
             del preparation
         eval_data, resume = config.eval_data if config.eval_every else (), RunFolder(out).exists()
-        earlier = self.plan.earlier_arms.get(arm)
-        model = str(self._run_folder(earlier, seed).path if earlier else self._prepared(arm) or config.model)
+        model = str(self._prepared(arm) or config.model)
         own = dataclasses.replace(
             config, model=model, out=str(out), seed=seed, resume=resume, eval_data=eval_data
         )

@@ -20,7 +20,7 @@ from fp4rl.tasks.prompts import describe_prompts
 from fp4rl.tasks.rewards import NO_REWARD
 from fp4rl.tasks.set_names import set_names
 from fp4rl.tasks.task import Task
-from fp4rl.train.config import OWN_MASTERS, TrainConfig
+from fp4rl.train.config import TrainConfig
 from fp4rl.train.loop.teacher import find_teacher
 from fp4rl.train.record import require_same_run, run_record, start_time
 from fp4rl.train.state.checkpoints import Progress, last_checkpoint, read_progress
@@ -59,15 +59,12 @@ class Inputs:
         self.has_adapters = bool(config.lora_rank or self.origin.adapter)
         if self.has_adapters:
             require_setting(config, "sampler_noise", not config.sampler_noise, "be 0 with adapters")
-            require_setting(
-                config, "teacher", config.teacher != OWN_MASTERS, "be another model with adapters"
-            )
         room = prompt_room(self.origin.base, config.max_new_tokens)
         self._compare_recipes(config, notify)
         if (self.source / SCALES_FILE).exists() and not config.static_scales:
             notify("The model was trained with static scales. Without --static-scales, this run drops them.")
         self.teacher = None
-        if config.teacher and config.teacher != OWN_MASTERS:
+        if config.teacher:
             self.teacher = find_teacher(config.teacher, self.tokenizer, weights)
             room = min(room, prompt_room(self.teacher.base, config.max_new_tokens))
         self.prompts = load_prompts(

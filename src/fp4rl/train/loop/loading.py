@@ -10,7 +10,7 @@ from fp4rl.sampler.stops import stop_texts
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.loop.engine import Engine
 from fp4rl.train.loop.inputs import Inputs
-from fp4rl.train.loop.teacher import teacher_of
+from fp4rl.train.loop.teacher import load_teacher
 from fp4rl.train.ranks.replicas import ReplicatedAdapters
 from fp4rl.train.ranks.sharding import load_sharded
 from fp4rl.train.ranks.world import World
@@ -58,7 +58,7 @@ def load_engine(config: TrainConfig, inputs: Inputs, world: World) -> Engine:
     masters = load_masters(config, inputs, world)
     if config.kl_weight and inputs.has_adapters:
         reference = _start_over_the_same_base(config, masters.model)
-    teacher = teacher_of(config, inputs.teacher, masters)
+    teacher = load_teacher(inputs.teacher, config) if inputs.teacher else None
     engine = Engine(masters, config, inputs.tokenizer.stop_ids, world, reference, teacher)
     engine.sampling = dataclasses.replace(
         engine.sampling, stop_texts=stop_texts(config.stop_texts(), inputs.tokenizer)

@@ -3,8 +3,7 @@
 from fp4rl.backends import get_backend
 from fp4rl.errors import UsageError
 from fp4rl.models import Decoder, Source, Tokenizer, load_model, locate
-from fp4rl.train.config import OWN_MASTERS, TrainConfig
-from fp4rl.train.state.masters import MasterWeights
+from fp4rl.train.config import TrainConfig
 
 
 def find_teacher(name: str, student: Tokenizer, weights: bool = True) -> Source:
@@ -28,9 +27,3 @@ def load_teacher(source: Source, config: TrainConfig) -> Decoder:
     """In BF16, and outside exact mode: nothing samples from it, so it has no gap to close."""
     device, _ = config.hardware()
     return load_model(source, "bf16", device, get_backend(config.backend, device, exact=False), False)
-
-
-def teacher_of(config: TrainConfig, source: Source | None, masters: MasterWeights) -> Decoder | None:
-    if config.teacher == OWN_MASTERS:
-        return masters.in_bf16()
-    return None if source is None else load_teacher(source, config)

@@ -17,7 +17,7 @@ from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS, SAMPLES
 from fp4rl.runs.sinks import open_sinks
 from fp4rl.tasks import RewardError
 from fp4rl.train.callbacks import CallbackLike, as_callbacks
-from fp4rl.train.config import OWN_MASTERS, TrainConfig
+from fp4rl.train.config import TrainConfig
 from fp4rl.train.loop import banner
 from fp4rl.train.loop.batch import Sample
 from fp4rl.train.loop.clock import Clock
@@ -58,9 +58,6 @@ class Trainer:
         self.stop_signal: int | None = None
         if self.world.is_distributed:
             require_setting(config, "sampler_noise", not config.sampler_noise, "be 0 under torchrun")
-            require_setting(
-                config, "teacher", config.teacher != OWN_MASTERS, "be another model under torchrun"
-            )
         if not config.resume:
             self.folder.require_new()
         self.inputs = inputs = Inputs(config, self.notify)
