@@ -35,9 +35,7 @@ arms:
   bf16-learner-triage: {<<: *bf16-learner, correction: triage}
   # Tries at closing W4A4's distance from BF16. All are to be reported, and none chooses a setting.
   on-policy-no-rl: {seeds: [0], prepare: true, teacher: HuggingFaceTB/SmolLM2-1.7B-Instruct, reward: none, steps: 32}
-  w4a4-on-policy: {seeds: [0], start_from: on-policy-no-rl}
   w4a4-teacher: {seeds: [0], prepare: true, teacher: HuggingFaceTB/SmolLM2-1.7B-Instruct, teacher_weight: 0.1}
-  w4a4-self-taught: {seeds: [0], prepare: true, teacher: self}
   w4a4-spared:
     seeds: [0]
     prepare: true

@@ -1,4 +1,5 @@
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -143,6 +144,14 @@ def test_a_summary_states_no_impossible_accuracy_and_no_time_from_a_shared_card(
     assert summary["arms"][0]["own"]["interval"] == pytest.approx([0.26, 1], abs=1e-3)
     headers, (line,) = table(summary)
     assert line[headers.index("Minutes")] == "" and line[headers.index("Final reward")]
+
+
+def test_an_arm_without_a_reward_has_no_figures_for_one(tmp_path):
+    command = ("study", CONFIGS / "study-gsm8k.yaml", "--out", tmp_path, "--no-train")
+    (tmp_path / "results").mkdir()
+    shutil.copy(CONFIGS.parent / "studies/gsm8k/results/on-policy-no-rl-seed0.json", tmp_path / "results")
+    assert status(*command) == 0
+    assert "| on-policy-no-rl | 1 |  |  | 0.000 |" in (tmp_path / "summary.md").read_text()
 
 
 def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tiny_model):

@@ -31,6 +31,7 @@ _CURVES = (
     "asymmetry_per_length",
     "gate_share",
     "entropy",
+    "kl_to_teacher",
     "response_length",
     "time_sync",
     "time_step",
