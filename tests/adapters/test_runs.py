@@ -150,6 +150,13 @@ def test_a_model_that_is_too_large_gets_the_lora_command_that_fits(tiny_model, t
     ]
     memory = results(tmp_path, *command, "--card-gib", 32, "--dry-run")["memory_gib"]["1"]
     assert memory["fits"] and memory["parts"]["adapters"] * 2**30 == 4 * 48 * 16 * (128 * 2304 + 6144 + 17408)
+    # As `bench lora-memory`, which runs in 24 GiB. A BF16 backward pass unpacks each weight to twice the bytes.
+    small = (*command, "--max-new-tokens", 1024, "--card-gib", 24, "--dry-run", "--recipe")
+    fast, wide = (
+        results(tmp_path, *small, recipe)["memory_gib"]["1"]
+        for recipe in ("nvfp4-hopper-fast", "nvfp4-hopper")
+    )
+    assert fast["fits"] and wide["parts"]["logits and workspace"] == 2 * fast["parts"]["logits and workspace"]
 
     monkeypatch.setattr("fp4rl.train.loop.room.total_bytes", lambda _: 79 << 30)
     monkeypatch.setattr("fp4rl.train.loop.trainer.World", lambda *_: type("Card", (), CARD))
