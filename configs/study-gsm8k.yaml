@@ -27,7 +27,7 @@ arms:
   w4a4: {prepare: true}
   w4a8: {prepare: true, recipe: nvfp4-hopper-w4a8}
   kv4: {seeds: [0], prepare: true, recipe: nvfp4-hopper-kv4}
-  w4a4-lora: {seeds: [0], prepare: true, lora_rank: 16, lr: 1e-4}
+  w4a8-lora: {seeds: [0], prepare: true, recipe: nvfp4-hopper-w4a8, lora_rank: 16, lr: 1e-4}
   w4a4-unprepared: {seeds: [0]}
   inexact-none: {seeds: [0], prepare: true, exact: false}
   inexact-triage: {seeds: [0], prepare: true, exact: false, correction: triage}

@@ -205,7 +205,7 @@ def test_every_benchmark_runs_at_tiny_shapes(tmp_path, monkeypatch):
     assert served["value"] == pytest.approx(rates[0] / rates[1])
     step = rows["step"]
     assert step["value"] == step["baseline"]["seconds"] / step["ours"]["seconds"]
-    assert step["ours"]["gap_max_abs"] == 0 and len(step["controls"]) == 2 and "CPU" in step["hardware"]
+    assert step["ours"]["gap_max_abs"] == 0 and len(step["controls"]) == 3 and "CPU" in step["hardware"]
     assert status("bench", "step", "--device", "cpu") == status("bench", "stpe", "--shapes", "tiny") == 2
 
 

@@ -20,8 +20,9 @@ def _ours(session: Session) -> Arm:
 
 
 def _step(session: Session, shape: ModelConfig, work: Workload) -> dict[str, Any]:
-    arms = [_ours(session), BF16_ARM, *[Arm("fp8")] * session.config.controls]
-    ours, baseline, *controls = (
+    # BF16 goes first, since it only just fits.
+    arms = [BF16_ARM, _ours(session), *[Arm("fp8")] * session.config.controls]
+    baseline, ours, *controls = (
         time_steps(session, arm._replace(lora_rank=LORA_RANK), session.workload(work), shape) for arm in arms
     )
     row = speedup(ours["step"], baseline["step"], [control["step"] for control in controls])

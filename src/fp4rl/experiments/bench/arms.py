@@ -51,7 +51,7 @@ class Arm(NamedTuple):
 
 
 BF16_ARM = Arm("bf16", exact=False)
-CONTROLS = (Arm("bf16", exact=False, kv_cache="fp8"), Arm("fp8"))
+CONTROLS = (Arm("bf16", exact=False, kv_cache="fp8"), Arm("fp8"), Arm("nvfp4-hopper-kv4"))
 
 
 def train_config(arm: Arm, work: Workload) -> TrainConfig:

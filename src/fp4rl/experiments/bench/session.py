@@ -91,9 +91,9 @@ class BenchConfig:
     repeats: int = 2
     """Timed runs of each rollout and update, after a warm-up."""
     controls: bool = True
-    """Also time BF16 with an FP8 cache, and the fp8 recipe."""
+    """Also time BF16 with an FP8 cache, the fp8 recipe, and a 4-bit cache."""
     backend: BackendName = "auto"
-    """For our arms and the fp8 control. BF16 baselines always get the card's own, which is its fastest."""
+    """For all quantized arms. BF16 baselines always get the card's own, which is its fastest."""
     device: str = "auto"
 
     def __post_init__(self) -> None:
