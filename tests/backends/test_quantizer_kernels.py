@@ -137,6 +137,18 @@ def test_swiglu_is_fused_with_quantization(kernels, device, operand):
 
 
 @pytest.mark.parametrize(
+    "operand", [BF16, FP8_EXACT, Operand("fp8", "tensor"), Operand("mxfp8")], ids=Operand.describe
+)
+def test_a_few_wide_rows_of_swiglu_are_those_of_a_large_batch(kernels, device, operand):
+    gate_up = torch.randn(2, 2 * 8224).mul(3).bfloat16()
+    quantized, product = kernels.swiglu(gate_up.to(device), operand, True, True)
+    assert relative_error(product, REFERENCE.swiglu(gate_up, operand, True, True)[1]) < BF16_ROUNDING / 10
+    assert_same_operand(quantized, REFERENCE.quantize(product.cpu(), operand, pack=True))
+    if device.type == "cuda":
+        assert_same(product, kernels.swiglu(gate_up.repeat(64, 1).to(device), operand, True, True)[1][:2])
+
+
+@pytest.mark.parametrize(
     "operand", [Operand("fp8"), Operand("mxfp8"), Operand("nvfp4", hadamard=True)], ids=Operand.describe
 )
 def test_columns_are_gathered_scaled_and_quantized(kernels, device, operand):

@@ -8,7 +8,7 @@ from fp4rl.cli.inherited import settings_of_run
 from fp4rl.cli.options import parse, peek
 from fp4rl.cli.terminal import plain
 from fp4rl.models import Decoder, Tokenizer
-from fp4rl.serving.settings import UNTESTED_ON_GPUS, ChatSettings
+from fp4rl.serving.settings import ChatSettings
 from fp4rl.train.loop import banner
 
 Options = TypeVar("Options", bound=ChatSettings)
@@ -39,6 +39,4 @@ def load_and_describe(settings: ChatSettings) -> tuple[Decoder, Tokenizer]:
         note("Exact mode is off, so a reply and its log-probs may depend on what else is being decoded.")
     if settings.chat_template and not tokenizer.has_chat_template:
         note("The model has no chat template, so a conversation is its messages joined by blank lines.")
-    if model.device.type == "cuda":
-        note(UNTESTED_ON_GPUS)
     return model, tokenizer

@@ -27,6 +27,8 @@ def bytes_per_token(model: Decoder, recompute: Recompute) -> int:
     in_bf16 += (experts.top_k + 1) * config.width if experts else 0
     mixed = recipe.overrides or recipe.bf16_first or recipe.bf16_last or recipe.bf16_attention
     keeps_bf16 = mixed or recipe.activation.format == "bf16" or recipe.wgrad_activation.source == "original"
+    # Adapters read the inputs as they were before rounding.
+    keeps_bf16 = keeps_bf16 or model.lora is not None
     inputs = 2 * (2 * config.width + hidden) if keeps_bf16 else 2 * config.width + attended + hidden
     # Padded heads are copied without their padding.
     inputs += 2 * config.heads.query * config.head_dim if keeps_bf16 and config.family.respaced_heads else 0

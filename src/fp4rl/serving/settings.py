@@ -13,8 +13,6 @@ from fp4rl.tasks.reward_settings import RewardSettings
 from fp4rl.tasks.tool_calls import Message
 from fp4rl.tasks.tool_formats import ChatFormat, Schema
 
-UNTESTED_ON_GPUS = "Streaming and serving have been tested on CPUs, but have never run on a GPU."
-
 
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings(TrainedModelSettings):

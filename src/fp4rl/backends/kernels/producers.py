@@ -14,6 +14,7 @@ from fp4rl.backends.kernels.primitives import cdiv, power_of_two
 from fp4rl.backends.kernels.quantizers import quantize
 from fp4rl.backends.kernels.rows import norm_rows, swiglu_rows
 from fp4rl.backends.kernels.target import HOPPER, Target
+from fp4rl.backends.kernels.wide_swiglu import is_wide, swiglu_spans
 from fp4rl.backends.records import Norm, Quantized
 from fp4rl.recipes import BF16, Operand
 
@@ -66,10 +67,13 @@ def norm(
 def swiglu(
     gate_up: Tensor, operand: Operand, pack: bool, keep: bool, target: Target = HOPPER
 ) -> tuple[Quantized, Tensor | None]:
-    def launch(out: Quantized, original: Tensor | None, operand: Operand) -> None:
-        swiglu_rows(gate_up.contiguous(), out, original, operand, target)
+    width = gate_up.shape[1] // 2
 
-    return _produce(launch, gate_up, gate_up.shape[1] // 2, operand, pack, keep, target)[:2]
+    def launch(out: Quantized, original: Tensor | None, operand: Operand) -> None:
+        kernel = swiglu_spans if is_wide(len(gate_up), width) else swiglu_rows
+        kernel(gate_up.contiguous(), out, original, operand, target)
+
+    return _produce(launch, gate_up, width, operand, pack, keep, target)[:2]
 
 
 @Launcher

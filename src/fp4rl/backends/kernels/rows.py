@@ -60,7 +60,7 @@ def _options(
 
 
 @triton.jit
-def _columns(start: tl.constexpr, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+def block_columns(start: tl.constexpr, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
     return start + tl.arange(0, size // block)[:, None] * block + tl.arange(0, block)[None, :]
 
 
@@ -87,10 +87,10 @@ def _store_row(
     row = tl.program_id(0).to(tl.int64)
     origin = row * shape.width
     if original is not None:
-        columns = _columns(0, shape.head, form.block)
+        columns = block_columns(0, shape.head, form.block)
         tl.store(original + origin + columns, head, columns < shape.width)
         if shape.tail > 0:
-            tail_columns = _columns(shape.head, shape.tail, form.block)
+            tail_columns = block_columns(shape.head, shape.tail, form.block)
             tl.store(original + origin + tail_columns, tail, tail_columns < shape.width)
     amax = 0.0
     if out.amax is not None:
@@ -114,15 +114,15 @@ def _quantize_rows_kernel(
 ) -> None:
     await_inputs(target)
     row = x + tl.program_id(0).to(tl.int64) * shape.width
-    head = _load(row, _columns(0, shape.head, form.block), shape.width)
+    head = _load(row, block_columns(0, shape.head, form.block), shape.width)
     tail = head
     if shape.tail > 0:
-        tail = _load(row, _columns(shape.head, shape.tail, form.block), shape.width)
+        tail = _load(row, block_columns(shape.head, shape.tail, form.block), shape.width)
     _store_row(head, tail, out, None, shape, form)
 
 
 @triton.jit
-def _swiglu_piece(row: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl.tensor:
+def swiglu_piece(row: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl.tensor:
     gate = _load(row, columns, width)
     return _rounded(gate * tl.sigmoid(gate) * _load(row + width, columns, width), row)
 
@@ -139,10 +139,10 @@ def _swiglu_kernel(
 ) -> None:
     await_inputs(target)
     row = gate_up + tl.program_id(0).to(tl.int64) * (2 * shape.width)
-    head = _swiglu_piece(row, _columns(0, shape.head, form.block), shape.width)
+    head = swiglu_piece(row, block_columns(0, shape.head, form.block), shape.width)
     tail = head
     if shape.tail > 0:
-        tail = _swiglu_piece(row, _columns(shape.head, shape.tail, form.block), shape.width)
+        tail = swiglu_piece(row, block_columns(shape.head, shape.tail, form.block), shape.width)
     _store_row(head, tail, out, original, shape, form)
 
 
@@ -198,11 +198,11 @@ def _norm_kernel(
     target: tl.constexpr,
 ) -> None:
     await_inputs(target)
-    head_columns = _columns(0, shape.head, form.block)
+    head_columns = block_columns(0, shape.head, form.block)
     head = _stream_piece(x, residual, stream, head_columns, shape.width)
     tail_columns, tail = head_columns, head
     if shape.tail > 0:
-        tail_columns = _columns(shape.head, shape.tail, form.block)
+        tail_columns = block_columns(shape.head, shape.tail, form.block)
         tail = _stream_piece(x, residual, stream, tail_columns, shape.width)
     if centered:
         mean = _row_mean(head, tail, shape)

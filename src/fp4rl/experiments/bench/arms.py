@@ -169,7 +169,8 @@ def run_step(engine: Engine, arm: Arm, work: Workload, step: int) -> tuple[dict[
 def _warm_up(session: Session, engine: Engine, arm: Arm, work: Workload) -> None:
     """Compiles the kernels, and gives the arm its own fastest recomputation setting."""
     shape = engine.model.config
-    responses = _random_responses(shape, work._replace(prompts=1))
+    # With experts each micro-batch costs the host much, and one group's last, half-empty one would mislead.
+    responses = _random_responses(shape, work if shape.experts else work._replace(prompts=1))
 
     def seconds(recompute: RecomputeChoice) -> float:
         engine.learner.recompute = recompute

@@ -5,7 +5,6 @@ import secrets
 import subprocess
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.sampler.decoding import graph_batch_size
 from fp4rl.serving.listening import MISSING_EXTRA, has_extra, listen
 from fp4rl.serving.service import Service
-from fp4rl.serving.settings import UNTESTED_ON_GPUS, ServerSettings
+from fp4rl.serving.settings import ServerSettings
 from fp4rl.train import TrainConfig
 from fp4rl.train.loop.clock import peak_memory_gib
 
@@ -53,8 +52,6 @@ def serve(session: Session) -> dict[str, Any]:
         return {"value": None, "note": MISSING_EXTRA}
     from fp4rl.serving.server import Server
 
-    if session.device.type == "cuda":
-        warnings.warn(UNTESTED_ON_GPUS, stacklevel=1)
     shape, work = session.dense, session.workload(session.sizes.serve)
     model = random_model(session, shape, TrainConfig(recipe=session.recipe()), trainable=False)
     settings = ServerSettings(api_key=secrets.token_hex())
