@@ -50,11 +50,11 @@ def test_other_cards_get_the_portable_backend_with_a_warning_and_a_check(start_o
     assert arithmetic in line and "emulated" in line and "never on a card" in line
 
 
-@pytest.mark.parametrize("version", ["3.6.0", "3.8.0", "3.60.0"])
+@pytest.mark.parametrize("version", ["3.6.0", "3.7.1", "3.8.0", "3.60.0"])
 def test_hopper_checks_itself_only_under_an_untested_triton(start_on, version):
     backend, said, checked = start_on((9, 0), version=version)
-    assert backend.name == "hopper" and checked == bool(said) == (version != "3.6.0")
-    assert not said or (f"never with Triton {version}" in said and "torch 2.11" in said)
+    assert backend.name == "hopper" and checked == bool(said) == (version in ("3.7.1", "3.60.0"))
+    assert not said or f"3.6 and 3.8, but never with Triton {version}" in said
 
 
 @pytest.mark.parametrize("lack", ["an old card", "ROCm", "Triton"])

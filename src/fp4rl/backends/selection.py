@@ -9,7 +9,7 @@ import torch
 
 from fp4rl.backends.protocol import Backend, BackendName
 from fp4rl.backends.reference import ReferenceBackend
-from fp4rl.backends.self_check import TESTED_TORCH, TESTED_TRITON
+from fp4rl.backends.self_check import PASSING_TRITONS
 from fp4rl.backends.start_check import check_before_start
 from fp4rl.errors import UsageError, require, require_choice
 
@@ -67,11 +67,9 @@ def _automatic(device: torch.device) -> str:
 def _checked_with_a_new_triton(backend: Backend, device: torch.device) -> Backend:
     import triton
 
-    if not triton.__version__.startswith(f"{TESTED_TRITON}."):
-        never = f"never with Triton {triton.__version__}"
-        check_before_start(
-            backend, device, f"the {backend.name} backend has run with {TESTED_TORCH}, but {never}"
-        )
+    if ".".join(triton.__version__.split(".")[:2]) not in PASSING_TRITONS:
+        tried = f"the {backend.name} backend has run with Triton {' and '.join(PASSING_TRITONS)}"
+        check_before_start(backend, device, f"{tried}, but never with Triton {triton.__version__}")
     return backend
 
 

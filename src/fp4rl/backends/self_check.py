@@ -12,6 +12,8 @@ from fp4rl.recipes import Recipe
 TESTED_TRITON = "3.6"
 TESTED_TORCH = f"torch 2.11, which brings Triton {TESTED_TRITON}"
 """Each torch pins its own Triton, so it is torch that a user must change."""
+PASSING_TRITONS = (TESTED_TRITON, "3.8")
+"""The GPU tests have passed with these."""
 _WITHIN_A_SPAN = 600
 
 
