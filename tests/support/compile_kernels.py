@@ -76,7 +76,9 @@ def launch_linear_kernels(backend, recipe, width=2560, mlp_width=9728):
         False,
         False,
     )[0]
-    backend.swiglu(bf16(2, 2 * mlp_width), recipe.activation, True, False)
+    # A few wide rows have a kernel of their own.
+    for rows in (2, 64):
+        backend.swiglu(bf16(rows, 2 * mlp_width), recipe.activation, True, False)
     weight = backend.quantize(torch.zeros(256, width), recipe.weight, pack=True)
     changed = torch.zeros((), dtype=torch.int64)
     backend.quantize(
