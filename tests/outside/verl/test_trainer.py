@@ -87,6 +87,8 @@ def test_adapters_over_a_calibrated_base_with_a_reference_and_validation(model, 
         "fp4rl.recipe": "nvfp4-hopper-w4a8",
         f"{MODEL}.lora_rank": 4,
         f"{ACTOR}.optim.lr": 1e-2,
+        # The first step's rate is 0, so both of its updates still see the reference itself.
+        f"{ACTOR}.optim.lr_warmup_steps": 1,
         f"{ACTOR}.use_kl_loss": True,
         f"{ACTOR}.ppo_mini_batch_size": PROMPTS // 2,
         "trainer.save_freq": 3,
@@ -94,7 +96,7 @@ def test_adapters_over_a_calibrated_base_with_a_reference_and_validation(model, 
     }
     metrics = train(tmp_path / "run", tmp_path / "base", data, "engine", 2, 3, settings)
     require_no_gap(metrics)
-    assert metrics[-1]["actor/kl_loss"] > metrics[0]["actor/kl_loss"] > 0
+    assert metrics[-1]["actor/kl_loss"] > metrics[0]["actor/kl_loss"] == 0
     assert any(name.startswith("val-core") for name in metrics[-1])
     saved = tmp_path / "run" / "global_step_3" / "actor"
     assert (saved / CALIBRATION_FILE).exists() and not (saved / "config.json").exists()
