@@ -87,8 +87,9 @@ def test_an_added_rows_bits_do_not_depend_on_the_batch(hopper, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda", 0)])
-def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, device):
-    gate_up = torch.randn(8, 16, 2 * 16384).to(device, torch.bfloat16)
+@pytest.mark.parametrize("tokens", [16, 40], ids=["in-spans", "in-slow-whole-rows"])
+def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, device, tokens):
+    gate_up = torch.randn(8, tokens, 2 * 16384).to(device, torch.bfloat16)
     weight, shrinker = (torch.randn(rows, 16384).to(device, torch.bfloat16) for rows in (256, 16))
     graph = torch.cuda.CUDAGraph()
 
