@@ -8,7 +8,6 @@ from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.learner import Learner
 from fp4rl.models import LoRA
 from fp4rl.models.frozen import bare_base
-from fp4rl.recipes import BF16
 from tests.support.adapters import adapted_decoder, adapter_gradient
 from tests.support.compare import BF16_ROUNDING, assert_same, on_cpu, relative_error
 from tests.support.responses import sample, sampler_logprobs
@@ -87,23 +86,26 @@ def test_an_added_rows_bits_do_not_depend_on_the_batch(hopper, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda", 0)])
-@pytest.mark.parametrize("tokens", [16, 40], ids=["in-spans", "in-slow-whole-rows"])
-def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, device, tokens):
-    gate_up = torch.randn(8, tokens, 2 * 16384).to(device, torch.bfloat16)
-    weight, shrinker = (torch.randn(rows, 16384).to(device, torch.bfloat16) for rows in (256, 16))
-    graph = torch.cuda.CUDAGraph()
+def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, device):
+    from tests.support.late_copy import late_copy
 
-    def layer(index):
-        x = hopper.swiglu(gate_up[index], BF16, False, False)[0]
-        output = hopper.matmul(x, Quantized(weight), torch.bfloat16, None, None)
-        return x, hopper.side_product(x.values, shrinker, None, output)
+    inputs = torch.randn(8, 16, 1024).to(device, torch.bfloat16)
+    weight, shrinker = (torch.randn(rows, 1024).to(device, torch.bfloat16) for rows in (256, 16))
+    x, graph = torch.zeros_like(inputs[0]), torch.cuda.CUDAGraph()
 
-    expected = [hopper.matmul(layer(i)[0], Quantized(shrinker), torch.bfloat16, None, None) for i in range(8)]
-    # In a graph the kernels follow closely, and each x lies where the last one lay.
+    def product(left, right):
+        return hopper.matmul(Quantized(left), Quantized(right), torch.bfloat16, None, None)
+
+    def layer(source):
+        late_copy(source, x)
+        return hopper.side_product(x, shrinker, None, product(x, weight))
+
+    layer(inputs[-1])
+    # Only in a graph do the kernels follow closely.
     with torch.cuda.graph(graph):
-        found = [layer(index)[1] for index in range(8)]
+        found = [layer(source) for source in inputs]
     graph.replay()
-    assert_same(torch.stack(found), torch.stack(expected))
+    assert_same(torch.stack(found), torch.stack([product(source, shrinker) for source in inputs]))
 
 
 def test_the_kernels_agree_with_each_other_and_with_the_reference(hopper, device):
