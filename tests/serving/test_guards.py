@@ -1,7 +1,9 @@
 """Limits, departing clients and a failing sampler."""
 
+import gc
 import json
 import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -155,3 +157,12 @@ def test_a_servers_own_stop_text_a_small_cache_and_shutting_down(served, start):
         small.server.should_exit = True
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
+
+
+def test_a_stopped_server_frees_its_model(start):
+    with start() as served:
+        assert complete(served).choices and served.http.get("/health").status_code == 200
+        model = weakref.ref(served.model)
+    del served
+    gc.collect()
+    assert model() is None

@@ -89,6 +89,12 @@ async def _read(request: Request, limit_mib: int) -> bytes:
     return bytes(raw)
 
 
+def _service(request: Request) -> Service:
+    """FastAPI caches its routes' functions for good, so one that held the service would never free the model."""
+    service: Service = request.app.state.service
+    return service
+
+
 def build_app(service: Service) -> FastAPI:
     settings = service.settings
     card = {"id": settings.served_name, "object": "model", "created": int(time.time()), "owned_by": "fp4rl"}
@@ -103,9 +109,10 @@ def build_app(service: Service) -> FastAPI:
 
     async def exchange(kind: type[Body], request: Request) -> Response:
         body = kind.parse(await _read(request, settings.max_body_mib))
-        return _Exchange(service.answer(body), body.stream)
+        return _Exchange(_service(request).answer(body), body.stream)
 
     app, v1 = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
+    app.state.service = service
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
@@ -125,7 +132,8 @@ def build_app(service: Service) -> FastAPI:
         return _json(card)
 
     @app.get("/health")
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
+        service = _service(request)
         if not service.worker.is_healthy:
             raise Refusal(503, "the sampler keeps failing. The server's log has the details.")
         return _json({"status": "ok", "responses": service.responses})
