@@ -16,7 +16,7 @@ from fp4rl.diagnostics.diagnosis import diagnose
 from fp4rl.errors import UsageError
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.models import load_model
-from fp4rl.models.checkpoint import stored_recipe
+from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import load_problems
 from fp4rl.train import TrainConfig, Trainer

@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
-from fp4rl.models import LoRA, Tokenizer, load_model, locate, save_model
+from fp4rl.models import LoRA, load_model, locate, save_model
 from tests.models.test_against_transformers import their_logprobs, with_their_routes
 from tests.support.adapters import with_random_b
 from tests.support.compare import assert_same, relative_error

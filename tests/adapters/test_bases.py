@@ -7,12 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
-from fp4rl.models import LoRA, Tokenizer, load_model, save_model
-from fp4rl.models.frozen import _StreamedStore
+from fp4rl.models import LoRA, load_model, save_model
+from fp4rl.models.adapters.frozen import _StreamedStore
+from fp4rl.policy.banner import describe_model
 from fp4rl.preparation import Preparation, PrepareConfig
-from fp4rl.train.loop.banner import describe_model
 from tests.support.adapters import adapter_gradient, with_random_b
 from tests.support.commands import results, status
 from tests.support.compare import assert_same

@@ -7,7 +7,7 @@ from fp4rl.backends import Dispatch, Quantized, get_backend
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.learner import Learner
 from fp4rl.models import LoRA
-from fp4rl.models.frozen import bare_base
+from fp4rl.models.adapters.frozen import bare_base
 from tests.support.adapters import adapted_decoder, adapter_gradient
 from tests.support.compare import BF16_ROUNDING, assert_same, on_cpu, relative_error
 from tests.support.responses import sample, sampler_logprobs
@@ -90,7 +90,7 @@ def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, devic
     from tests.support.late_copy import late_copy
 
     inputs = torch.randn(8, 16, 1024).to(device, torch.bfloat16)
-    weight, shrinker = (torch.randn(rows, 1024).to(device, torch.bfloat16) for rows in (256, 16))
+    weight, lora_a = (torch.randn(rows, 1024).to(device, torch.bfloat16) for rows in (256, 16))
     x, graph = torch.zeros_like(inputs[0]), torch.cuda.CUDAGraph()
 
     def product(left, right):
@@ -98,14 +98,14 @@ def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, devic
 
     def layer(source):
         late_copy(source, x)
-        return hopper.side_product(x, shrinker, None, product(x, weight))
+        return hopper.side_product(x, lora_a, None, product(x, weight))
 
     layer(inputs[-1])
     # Only in a graph do the kernels follow closely.
     with torch.cuda.graph(graph):
         found = [layer(source) for source in inputs]
     graph.replay()
-    assert_same(torch.stack(found), torch.stack([product(source, shrinker) for source in inputs]))
+    assert_same(torch.stack(found), torch.stack([product(source, lora_a) for source in inputs]))
 
 
 def test_the_kernels_agree_with_each_other_and_with_the_reference(hopper, device):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from fp4rl.errors import UsageError
 from fp4rl.models import load_model
-from fp4rl.models.fresh import QWEN3_30B_A3B
+from fp4rl.models.architecture.presets import QWEN3_30B_A3B
 from fp4rl.train import TrainConfig
 from tests.support.commands import results, status
 from tests.support.compare import assert_same
@@ -158,7 +158,7 @@ def test_a_model_that_is_too_large_gets_the_lora_command_that_fits(tiny_model, t
     )
     assert fast["fits"] and wide["parts"]["logits and workspace"] == 2 * fast["parts"]["logits and workspace"]
 
-    monkeypatch.setattr("fp4rl.train.loop.room.total_bytes", lambda _: 79 << 30)
+    monkeypatch.setattr("fp4rl.train.loop.memory_check.total_bytes", lambda _: 79 << 30)
     monkeypatch.setattr("fp4rl.train.loop.trainer.World", lambda *_: type("Card", (), CARD))
     assert status(*typed) == 2 and re.search(
         "needs 455 GiB.*fp4rl train .* --lora-rank 16", capsys.readouterr().err

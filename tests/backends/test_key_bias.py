@@ -8,8 +8,8 @@ import torch
 from fp4rl.backends import Heads, PackedLayout, RotaryInputs
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.models import load_model
-from fp4rl.models.key_bias import LARGE_KEY_BIAS
-from fp4rl.train.loop.banner import describe_recipe
+from fp4rl.models.network.key_bias import LARGE_KEY_BIAS
+from fp4rl.policy.banner import describe_recipe
 from tests.support.compare import relative_error
 from tests.support.models import CPU, transformers_model
 

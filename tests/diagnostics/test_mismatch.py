@@ -2,7 +2,7 @@ import pytest
 import torch
 import yaml
 
-from fp4rl.diagnostics.damage import head_inputs, kl_sums, layer_harm
+from fp4rl.diagnostics.kl import head_inputs, kl_sums, layer_harm
 from fp4rl.diagnostics.layer_statistics import operand_statistics
 from fp4rl.models import load_model
 from fp4rl.recipes import get_recipe

@@ -2,7 +2,8 @@
 
 import pytest
 
-from fp4rl.models import Tokenizer, load_model
+from fp4rl.chat import Tokenizer
+from fp4rl.models import load_model
 from tests.support.commands import results, status, write_rows
 from tests.support.models import CPU
 from tests.support.responses import sample

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from fp4rl.diagnostics.damage import head_inputs, kl_sums
+from fp4rl.chat import Tokenizer
+from fp4rl.diagnostics.kl import head_inputs, kl_sums
 from fp4rl.export.calibration import calibrate
-from fp4rl.models import Tokenizer, load_model, locate
+from fp4rl.models import load_model, locate
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import PromptSettings, load_prompts
 from tests.support.commands import write_rows

@@ -4,15 +4,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.export.calibration import calibrate
 from fp4rl.export.layouts import write_layout
 from fp4rl.formats import quantize_nvfp4
 from fp4rl.learner import Learner
-from fp4rl.models import Tokenizer, load_model
-from fp4rl.models.checkpoint import split_parameters, stored_recipe
-from fp4rl.models.nvfp4_files import DIALECTS, StoredWeight
+from fp4rl.models import load_model
+from fp4rl.models.files.checkpoint import split_parameters, stored_recipe
+from fp4rl.models.files.nvfp4 import DIALECTS, StoredWeight
 from tests.support.commands import results, status
 from tests.support.compare import relative_error
 from tests.support.models import CPU, random_decoder, save_with_tokenizer, transformers_model

@@ -8,12 +8,13 @@ import torch
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 from transformers import Qwen2Tokenizer
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.export.gguf_file import check_gguf, read_gguf, write_gguf
 from fp4rl.export.gguf_vocabulary import SPLITTINGS, Splitting, read_vocabulary
 from fp4rl.learner import Learner
-from fp4rl.models import Decoder, LoRA, ModelConfig, Tokenizer, load_model, save_model
-from fp4rl.models.checkpoint import split_parameters
+from fp4rl.models import Decoder, LoRA, ModelConfig, load_model, save_model
+from fp4rl.models.files.checkpoint import split_parameters
 from tests.support.commands import results, status
 from tests.support.gguf_models import CHATML, WIDTHS, splitting_tokenizer, wide_decoder
 from tests.support.models import ARCHITECTURES, CPU, YARN

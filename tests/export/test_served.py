@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from fp4rl.chat import Tokenizer
 from fp4rl.export.layouts import write_layout
 from fp4rl.export.readers import reader_warnings
 from fp4rl.learner import Learner
-from fp4rl.models import Tokenizer, load_model, save_model
-from fp4rl.models.checkpoint import stored_recipe
-from fp4rl.models.nvfp4_files import DIALECTS
-from fp4rl.models.static_scales import set_static_amax
+from fp4rl.models import load_model, save_model
+from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.nvfp4 import DIALECTS
+from fp4rl.models.files.static_scales import set_static_amax
 from tests.support.commands import results
 from tests.support.compare import relative_error
 from tests.support.models import CPU, random_decoder

@@ -7,7 +7,7 @@ import torch
 
 from fp4rl import Linear, convert
 from fp4rl.errors import UsageError
-from fp4rl.models.checkpoint import stored_recipe
+from fp4rl.models.files.checkpoint import stored_recipe
 from tests.support.commands import results
 from tests.support.rewards import varied
 

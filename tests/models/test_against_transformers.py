@@ -4,9 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from fp4rl.chat import Tokenizer
 from fp4rl.learner import Learner
-from fp4rl.models import Tokenizer, find_model, load_model, save_model
-from fp4rl.models.checkpoint import split_parameters
+from fp4rl.models import find_model, load_model, save_model
+from fp4rl.models.files.checkpoint import split_parameters
 from tests.support.compare import assert_same, relative_error
 from tests.support.models import ARCHITECTURES, save_with_tokenizer, transformers_model
 from tests.support.responses import gradients, random_responses

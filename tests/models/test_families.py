@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, LoRA, ModelConfig, load_model
-from fp4rl.models.fresh import train_tokenizer
+from fp4rl.models.initialization import train_tokenizer
 from tests.models.test_against_transformers import their_logprobs
 from tests.support.commands import results
 from tests.support.models import (

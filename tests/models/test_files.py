@@ -6,10 +6,11 @@ import pytest
 import torch
 from tokenizers import processors
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.formats import quantize_nvfp4
-from fp4rl.models import ModelConfig, Tokenizer, load_model
-from fp4rl.models.fresh import train_tokenizer
+from fp4rl.models import ModelConfig, load_model
+from fp4rl.models.initialization import train_tokenizer
 from tests.support.compare import assert_same
 from tests.support.models import ARCHITECTURES, CPU, save_with_tokenizer, transformers_model
 from tests.support.responses import sample, transcripts

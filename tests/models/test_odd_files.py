@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
-from fp4rl.models import Tokenizer, load_model, save_model
-from fp4rl.models.checkpoint import stored_recipe
+from fp4rl.models import load_model, save_model
+from fp4rl.models.files.checkpoint import stored_recipe
 from tests.support.chat import chatml_tokenizer
 from tests.support.commands import status
 from tests.support.models import CPU, save_with_tokenizer, transformers_model

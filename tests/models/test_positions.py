@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
 from fp4rl.models import ModelConfig, load_model, prompt_room
-from fp4rl.models.checkpoint import write_config
-from fp4rl.models.rotary import rotary_tables
+from fp4rl.models.files.checkpoint import write_config
+from fp4rl.models.network.rotary import rotary_tables
 from tests.models.test_against_transformers import their_logprobs
 from tests.support.compare import assert_same
 from tests.support.models import ARCHITECTURES, CPU, YARN, transformers_model

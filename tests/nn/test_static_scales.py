@@ -4,7 +4,7 @@ import torch
 from fp4rl.backends import Quantized, get_backend
 from fp4rl.formats import quantize_nvfp4
 from fp4rl.formats.scale_rules import SCALE_RULES
-from fp4rl.models.nvfp4_files import DIALECTS, INPUT_PEAK
+from fp4rl.models.files.nvfp4 import DIALECTS, INPUT_PEAK
 from fp4rl.nn import GroupedLinear, Linear
 from fp4rl.nn.static_scales import covering_amax, make_invertible
 from tests.support.compare import relative_error

@@ -10,7 +10,7 @@ from fp4rl.errors import UsageError
 from fp4rl.formats import quantize_nvfp4
 from fp4rl.learner import Learner
 from fp4rl.models import load_model
-from fp4rl.models.calibration_file import CALIBRATION_FILE
+from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.preparation.moments import FEW_TOKENS, measure_moments
 from tests.support.calibration import calibrated_copy
 from tests.support.commands import status

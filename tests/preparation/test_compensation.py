@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fp4rl.backends import get_backend
-from fp4rl.diagnostics.damage import mean_kl
+from fp4rl.diagnostics.kl import mean_kl
 from fp4rl.formats import quantize_nvfp4
 from fp4rl.models import load_model
 from fp4rl.preparation.compensation import compensate, compensated

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from fp4rl.errors import UsageError
 from fp4rl.models import load_model
-from fp4rl.models.calibration_file import CALIBRATION_FILE
+from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.preparation import Preparation, PrepareConfig, compensation, read_report
 from fp4rl.recipes import get_recipe
 from tests.support.commands import results, status, write_rows

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from fp4rl.dialogues.runner import Dialogues, GaveUp
 from fp4rl.errors import UsageError
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.sampler import Request, Sampling
-from fp4rl.sampler.dialogues import Dialogues, GaveUp
 from fp4rl.tasks import Problem, Prompt, PromptSettings
-from fp4rl.tasks.reward_settings import RewardSettings
+from fp4rl.tasks.rewards.settings import RewardSettings
 from fp4rl.tasks.task import Task
 from fp4rl.tasks.tools import host
 from tests.support.chat import chatml_tokenizer

@@ -8,7 +8,7 @@ import torch
 
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from tests.support.compare import assert_same
 from tests.support.models import random_decoder

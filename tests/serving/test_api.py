@@ -7,7 +7,7 @@ import pytest
 
 from fp4rl.learner import Learner
 from fp4rl.models import load_model
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 
 openai = pytest.importorskip("openai")

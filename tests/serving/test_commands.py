@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from fp4rl.chat import Tokenizer
 from fp4rl.cli.terminal import plain
-from fp4rl.models import Tokenizer
 from fp4rl.sampler import Sampler
 from tests.support.commands import status
 

@@ -5,7 +5,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from fp4rl.models import Tokenizer
+from fp4rl.chat import Tokenizer
 from fp4rl.serving.text import TextRules, TextStream, Vocabulary
 from tests.support.chat import chatml_tokenizer
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from transformers.utils import get_json_schema
 
+from fp4rl.chat.formats import ChatFormat
+from fp4rl.chat.tool_calls import Call, Reply
 from fp4rl.sampler.decoding import Decoded
-from fp4rl.tasks.tool_calls import Call, Reply
-from fp4rl.tasks.tool_formats import ChatFormat
 
 
 def add(a: int, b: int) -> int:

@@ -3,7 +3,7 @@ import shutil
 import torch
 
 from fp4rl.models import Decoder, read_config
-from fp4rl.models.calibration_file import write_calibration
+from fp4rl.models.files.calibration import write_calibration
 from tests.support.models import CPU
 
 

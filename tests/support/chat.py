@@ -1,7 +1,7 @@
 """A tokenizer with ChatML's template and reasoning tags, whose files name only another end of text."""
 
-from fp4rl.models import Tokenizer
-from fp4rl.models.fresh import train_tokenizer
+from fp4rl.chat import Tokenizer
+from fp4rl.models.initialization import train_tokenizer
 
 CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from fp4rl.backends import get_backend
+from fp4rl.chat import Tokenizer
 from fp4rl.learner import Learner
-from fp4rl.models import Tokenizer, find_model, load_model
+from fp4rl.models import find_model, load_model
 from fp4rl.sampler import Sampler, Sampling, group_requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,7 +13,7 @@ import torch
 import fp4rl
 from fp4rl import convert
 from fp4rl.backends import get_backend
-from fp4rl.diagnostics.damage import layer_harm
+from fp4rl.diagnostics.kl import layer_harm
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, ModelConfig

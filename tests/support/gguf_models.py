@@ -5,7 +5,7 @@ import torch
 from tokenizers import decoders, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from fp4rl.models import Tokenizer
+from fp4rl.chat import Tokenizer
 from tests.support.models import random_decoder
 
 WIDTHS = {

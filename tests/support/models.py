@@ -5,7 +5,7 @@ import copy
 import torch
 
 from fp4rl.models import Decoder, ModelConfig
-from fp4rl.models.fresh import train_tokenizer
+from fp4rl.models.initialization import train_tokenizer
 
 _SMALL = {
     "vocab_size": 272,

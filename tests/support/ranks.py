@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from fp4rl.models.static_scales import static_amax
+from fp4rl.models.files.static_scales import static_amax
 from fp4rl.train import TrainConfig, Trainer
 
 COLLECTIVES = (

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 
 PROMPTS = [tuple(range(5, 40)), (7,), tuple(range(100, 117))]

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fp4rl.tasks import Problem, grade, judge
-from fp4rl.tasks.rewards import Attempt, math_reward
+from fp4rl.tasks.rewards.attempts import Attempt
+from fp4rl.tasks.rewards.sums import math_reward
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_comparison_is_made_once_and_slow_ones_do_not_wait_for_each_other(monk
         asked.append(answer)
         all_started.wait()
 
-    monkeypatch.setattr("fp4rl.tasks.symbolic._WORKERS.compare", time_out)
+    monkeypatch.setattr("fp4rl.tasks.grading.symbolic._WORKERS.compare", time_out)
     problem = Problem([], "5")
     attempts = [Attempt(problem, rf"\boxed{{2^{{2^{{10{i % 3}}}}}}}", [], True) for i in range(12)]
     assert math_reward(attempts, 0, 1).metrics["grader_timeouts"] == 12 and len(asked) == 3

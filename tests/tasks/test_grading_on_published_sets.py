@@ -3,7 +3,7 @@ import re
 import pytest
 
 from fp4rl.tasks import grade, load_problems
-from fp4rl.tasks.grading import judge_strictly
+from fp4rl.tasks.grading.grader import judge_strictly
 
 
 def problems(shared, *names):

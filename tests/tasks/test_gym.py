@@ -2,9 +2,9 @@ import pytest
 
 from fp4rl.errors import UsageError
 from fp4rl.tasks import RewardSum, load_problems
-from fp4rl.tasks.rewards import Attempt
+from fp4rl.tasks.data.fingerprints import column_fingerprints
+from fp4rl.tasks.rewards.attempts import Attempt
 from fp4rl.train import TrainConfig
-from fp4rl.train.record import column_fingerprints
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,8 @@ import pytest
 
 from fp4rl.errors import UsageError
 from fp4rl.tasks import Problem, RewardError, load_reward
-from fp4rl.tasks.rewards import Attempt, FunctionReward
+from fp4rl.tasks.rewards.attempts import Attempt
+from fp4rl.tasks.rewards.functions import FunctionReward
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ATTEMPTS = [

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp4rl.chat import Tokenizer
+from fp4rl.chat.formats import ChatFormat
+from fp4rl.chat.tool_calls import Call, Reply, parse_reply
 from fp4rl.errors import UsageError
-from fp4rl.models import Tokenizer
-from fp4rl.models.fresh import train_tokenizer
-from fp4rl.tasks.tool_calls import Call, Reply, parse_reply
-from fp4rl.tasks.tool_formats import ChatFormat
+from fp4rl.models.initialization import train_tokenizer
 from tests.support.chat import chatml_tokenizer
 
 ADD = Call("add", {"a": 1, "b": 2})

@@ -54,7 +54,7 @@ def test_a_full_disk_is_explained_and_keeps_the_last_checkpoint(make, tmp_path, 
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patched:
-        patched.setattr("fp4rl.train.state.checkpoints.write_json", full)
+        patched.setattr("fp4rl.policy.checkpoints.write_json", full)
         assert status("train", "--out", tmp_path / "run", "--resume", "--steps", 3) == 1
     assert "free some space" in capsys.readouterr().err
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from fp4rl.errors import UsageError
+from fp4rl.json_files import write_json
 from fp4rl.learner import Learner
-from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, train_tokenizer
-from fp4rl.models.tensor_files import write_json
+from fp4rl.models.architecture.presets import QWEN3_4B, QWEN3_30B_A3B
+from fp4rl.models.initialization import train_tokenizer
 from tests.support.commands import results
 from tests.support.models import save_with_tokenizer, transformers_model
 from tests.support.responses import sample

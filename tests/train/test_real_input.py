@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from fp4rl.chat import Tokenizer
 from fp4rl.learner import Learner
-from fp4rl.models import Tokenizer, find_model, load_model
+from fp4rl.models import find_model, load_model
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import load_problems
 from fp4rl.train import TrainConfig, Trainer

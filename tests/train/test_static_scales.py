@@ -11,10 +11,10 @@ from fp4rl.experiments.study.scoring import final_scores
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.learner import Learner
 from fp4rl.models import load_model
-from fp4rl.models.checkpoint import stored_recipe
-from fp4rl.models.nvfp4_files import DIALECTS
+from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.nvfp4 import DIALECTS
+from fp4rl.models.files.static_scales import SCALES_FILE, scaled_layers, set_static_amax, static_amax
 from fp4rl.models.settings import TrainedModelSettings
-from fp4rl.models.static_scales import SCALES_FILE, scaled_layers, set_static_amax, static_amax
 from fp4rl.nn.static_scales import covering_amax
 from fp4rl.train import TrainConfig
 from tests.support.calibration import calibrated_copy

@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 from fp4rl.formats.elements import count_changed_codes
+from fp4rl.policy.ranks.world import RankError, World
 from fp4rl.train import Engine, Sample, TrainConfig
-from fp4rl.train.ranks.world import RankError, World
 from tests.support.commands import status
 from tests.support.models import CPU, random_decoder
 from tests.support.responses import PROMPTS

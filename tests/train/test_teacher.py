@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from fp4rl.backends import get_backend
-from fp4rl.diagnostics.damage import head_inputs, kl_sums
+from fp4rl.diagnostics.kl import head_inputs, kl_sums
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner, Teacher
 from fp4rl.models import load_model
-from fp4rl.models.fresh import train_tokenizer
+from fp4rl.models.initialization import train_tokenizer
 from fp4rl.nn.divergence import TeacherRows
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from tests.support.compare import BF16_ROUNDING, relative_error
 from tests.support.models import CPU, random_decoder
 from tests.support.runs import stored

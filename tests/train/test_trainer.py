@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from fp4rl.errors import Fp4rlError, UsageError
+from fp4rl.policy.masters import MasterWeights
+from fp4rl.policy.optimizer import MOMENTS, Optimizer, OptimizerSettings
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import RewardError
-from fp4rl.train.state.masters import MasterWeights
-from fp4rl.train.state.optimizer import MOMENTS, Optimizer, OptimizerSettings
 from tests.support.compare import assert_same
 from tests.support.models import random_decoder
 from tests.support.responses import transcripts

@@ -7,11 +7,12 @@ import pytest
 import torch
 from transformers.utils import get_json_schema
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
-from fp4rl.models import Tokenizer, find_model
+from fp4rl.models import find_model
 from fp4rl.sampler import Sampling, group_requests
 from fp4rl.tasks import DataSet, PromptSettings
-from fp4rl.tasks.transcripts import load_supervised
+from fp4rl.tasks.data.transcripts import load_supervised
 from fp4rl.train import TrainConfig, Trainer, WarmStart, WarmStartConfig
 from fp4rl.train.transcript_tokens import TranscriptEncoder, before_last_turn
 from tests.support.chat import chatml_tokenizer

@@ -10,10 +10,10 @@ from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.errors import UsageError
 from fp4rl.tasks import DataSet, PromptSettings, load_data
-from fp4rl.tasks.columns import LabelError
-from fp4rl.tasks.overlap import find_overlap
+from fp4rl.tasks.data.columns import LabelError
+from fp4rl.tasks.data.overlap import find_overlap
 from fp4rl.tasks.prompts import USUAL_TURN_TOKENS, encoded_prompts, is_templated, templated_notice
-from fp4rl.tasks.rewards import GRADERS, reward_names
+from fp4rl.tasks.rewards.sums import GRADERS, reward_names
 
 _MOST_LISTED, _MOST_COUNTED_TOKENS = 20, 1 << 18
 
@@ -54,7 +54,8 @@ def _as_seen(options: Options, data: DataSet) -> dict[str, Any]:
     for_math, first = any(name in GRADERS for name in reward_names(options.reward)), data.problems[0]
     tokenizer = None
     if options.model:
-        from fp4rl.models import Tokenizer, locate
+        from fp4rl.chat import Tokenizer
+        from fp4rl.models import locate
 
         tokenizer = Tokenizer.load(locate(options.model, weights=False).files)
     turn_tokens = USUAL_TURN_TOKENS if tokenizer is None else tokenizer.turn_tokens

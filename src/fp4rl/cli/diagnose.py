@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tyro
 
+from fp4rl.chat import Tokenizer
 from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.report import check_page, write_page
 from fp4rl.cli.terminal import say, show_table
@@ -17,7 +18,7 @@ from fp4rl.diagnostics.logprob_files import rollouts_file
 from fp4rl.diagnostics.report import diagnosis_page
 from fp4rl.diagnostics.scoring import unscored_rows, write_scored
 from fp4rl.errors import UsageError, require_setting
-from fp4rl.models import Tokenizer, find_model, read_config
+from fp4rl.models import find_model, read_config
 from fp4rl.models.settings import ModelSettings, TrainedModelSettings
 
 

@@ -8,7 +8,7 @@ import yaml
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.errors import required
 from fp4rl.train import TrainConfig
-from fp4rl.train.loop import room
+from fp4rl.train.loop import memory_check as room
 from fp4rl.train.loop.inputs import Inputs
 from fp4rl.train.record import resolved
 

@@ -20,12 +20,12 @@ from fp4rl.cli.options import (
 from fp4rl.cli.terminal import progress_bar, say, show_table, with_interval
 from fp4rl.errors import require_setting
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
+from fp4rl.policy import banner
 from fp4rl.runs.folder import json_line
+from fp4rl.tasks.data.fingerprints import set_names
 from fp4rl.tasks.prompts import describe_prompts
-from fp4rl.tasks.reward_settings import RewardSettings
-from fp4rl.tasks.rewards import NO_REWARD
-from fp4rl.tasks.set_names import set_names
-from fp4rl.train.loop import banner
+from fp4rl.tasks.rewards.settings import RewardSettings
+from fp4rl.tasks.rewards.sums import NO_REWARD
 
 _COUNTS = ("correct", "wrong", "missing", "truncated", "timeout")
 _PROMPTING = ("system_prompt", "instruction", "last_number", "chat_template", "template_options")

@@ -4,12 +4,13 @@ import sys
 from collections.abc import Sequence
 from typing import TypeVar
 
+from fp4rl.chat import Tokenizer
 from fp4rl.cli.inherited import settings_of_run
 from fp4rl.cli.options import parse, peek
 from fp4rl.cli.terminal import plain
-from fp4rl.models import Decoder, Tokenizer
+from fp4rl.models import Decoder
+from fp4rl.policy import banner
 from fp4rl.serving.settings import ChatSettings
-from fp4rl.train.loop import banner
 
 Options = TypeVar("Options", bound=ChatSettings)
 

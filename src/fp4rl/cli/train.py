@@ -20,13 +20,13 @@ from fp4rl.cli.terminal import follow, say
 from fp4rl.errors import UsageError, require_setting
 from fp4rl.models.settings import LoRASettings
 from fp4rl.objectives import LossSettings
+from fp4rl.policy.optimizer import OptimizerSettings
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import PromptSettings
-from fp4rl.tasks.reward_settings import DialogueSettings, RewardSettings
+from fp4rl.tasks.rewards.settings import DialogueSettings, RewardSettings
 from fp4rl.train import TrainConfig, Trainer
-from fp4rl.train.loop.room import NoRoomError, advice
+from fp4rl.train.loop.memory_check import NoRoomError, advice
 from fp4rl.train.record import stored_settings
-from fp4rl.train.state.optimizer import OptimizerSettings
 
 _GROUPS = {
     "start_here": ["model", "data", "out", "recipe", "steps", "lr", "reward", "config", "resume", "dry_run"],

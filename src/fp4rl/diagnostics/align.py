@@ -14,7 +14,7 @@ from fp4rl.diagnostics.recording import Place, Record, Recorder
 from fp4rl.errors import UsageError, require, require_setting
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, load_model, locate, read_config
-from fp4rl.models.frozen import in_other_precision
+from fp4rl.models.adapters.frozen import in_other_precision
 from fp4rl.recipes import get_recipe
 from fp4rl.sampler import Request, Sampler, Sampling
 

@@ -11,7 +11,7 @@ from fp4rl.backends.self_check import product_error
 from fp4rl.errors import Fp4rlError
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, ModelConfig
-from fp4rl.models.fresh import QWEN3_4B, TINY_SHAPE
+from fp4rl.models.architecture.presets import QWEN3_4B, TINY_SHAPE
 from fp4rl.recipes import Recipe
 from fp4rl.sampler import Sampler, Sampling, group_requests
 

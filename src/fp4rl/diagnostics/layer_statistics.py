@@ -13,10 +13,10 @@ from fp4rl.formats.elements import E2M1_MAX
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder
-from fp4rl.models.hooks import observing_projections
+from fp4rl.models.network.hooks import observing_projections
 from fp4rl.nn import QuantizedLayer
 from fp4rl.recipes import Operand
-from fp4rl.runs import Response
+from fp4rl.response import Response
 
 # Rounding in the outer scale must not make a block's own maximum look clipped.
 _ROUNDING = 1 + 2.0**-20

@@ -12,8 +12,8 @@ from fp4rl.diagnostics.placeholders import placeholders
 from fp4rl.errors import UsageError, require, require_choice, suggestion
 from fp4rl.objectives.statistics import Floats
 from fp4rl.runs.folder import ROLLOUTS
-from fp4rl.tasks.cells import lookup
-from fp4rl.tasks.files import explained_read_errors, jsonl_rows, parquet_rows
+from fp4rl.tasks.data.cells import lookup
+from fp4rl.tasks.data.files import explained_read_errors, jsonl_rows, parquet_rows
 
 _RESPONSE_MASK = "sample_loss_mask"
 FIELDS = {

@@ -9,14 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from fp4rl.backends import get_backend
-from fp4rl.diagnostics.damage import head_inputs, kl_sums, layer_harm, sparing_recipe
+from fp4rl.diagnostics.kl import head_inputs, kl_sums, layer_harm, sparing_recipe
 from fp4rl.diagnostics.probe import ProbeSettings
 from fp4rl.errors import require_at_least, require_setting
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, load_model, read_config
 from fp4rl.objectives.statistics import gap_statistics, padded_tokens
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.sampler import Sampler, Sampling
 
 _RESAMPLES = 2000

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import require_at_least, require_setting, required
-from fp4rl.models import Source, Tokenizer, prompt_room
+from fp4rl.models import Source, prompt_room
 from fp4rl.models.settings import ModelSettings
 from fp4rl.sampler import Request, group_requests
 from fp4rl.tasks import PromptSettings, load_prompts

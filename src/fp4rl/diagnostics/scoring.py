@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from fp4rl.chat import Tokenizer
 from fp4rl.diagnostics.logprob_files import field_names, file_rows, read_rollout
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
-from fp4rl.models import Decoder, ModelConfig, Tokenizer
-from fp4rl.runs import Response
-from fp4rl.tasks.cells import lookup
+from fp4rl.models import Decoder, ModelConfig
+from fp4rl.response import Response
+from fp4rl.tasks.data.cells import lookup
 
 Row = dict[str, Any]
 _ROWS_AT_ONCE = 64

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.models import Tokenizer
-from fp4rl.runs import Response
+from fp4rl.chat import Tokenizer
+from fp4rl.response import Response
 from fp4rl.sampler import Generator, Request, Sampling, group_requests
 from fp4rl.tasks import Grade, Prompt
-from fp4rl.tasks.answers import is_reasoning
-from fp4rl.tasks.rewards import Attempt, Rewards, grade_attempts, mean_of_known
+from fp4rl.tasks.grading.answers import is_reasoning
+from fp4rl.tasks.rewards.attempts import Attempt, Rewards
+from fp4rl.tasks.rewards.sums import grade_attempts, mean_of_known
 
 Z_95 = 1.959964
 # No training step has this number, so evaluation never shares a random stream with one.

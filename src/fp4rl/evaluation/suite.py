@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fp4rl.arguments import TextOrObject, TextsOrObjects, named_sets
+from fp4rl.chat import Tokenizer
+from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
 from fp4rl.evaluation.accuracy import (
     Evaluation,
@@ -14,15 +17,14 @@ from fp4rl.evaluation.accuracy import (
     mean_with_interval,
     sampled_attempts,
 )
-from fp4rl.given import TextOrObject, TextsOrObjects, named_sets
-from fp4rl.models import Decoder, Tokenizer, prompt_room
+from fp4rl.models import Decoder, prompt_room
 from fp4rl.models.settings import TrainedModelSettings
 from fp4rl.sampler import Sampler, Sampling
-from fp4rl.sampler.dialogues import Dialogues
 from fp4rl.sampler.stops import stop_texts
 from fp4rl.tasks import Prompt, PromptSettings, load_prompts
-from fp4rl.tasks.reward_settings import AUTO, RewardSettings
-from fp4rl.tasks.rewards import GRADERS, NO_REWARD, Attempt, Rewards
+from fp4rl.tasks.rewards.attempts import Attempt, Rewards
+from fp4rl.tasks.rewards.settings import AUTO, RewardSettings
+from fp4rl.tasks.rewards.sums import GRADERS, NO_REWARD
 from fp4rl.tasks.task import Task
 
 _RESPONSES_AT_ONCE = 256

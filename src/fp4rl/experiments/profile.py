@@ -15,16 +15,17 @@ from torch.profiler import ProfilerActivity
 from fp4rl.errors import require_setting, required
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.trace import Labeller, split_trace
+from fp4rl.policy.ranks.world import World
+from fp4rl.policy.teacher import load_teacher
+from fp4rl.runs.clock import Clock, peak_memory_gib
 from fp4rl.runs.folder import PHASES
+from fp4rl.runs.provenance import hardware_name
 from fp4rl.train import Engine, TrainConfig
 from fp4rl.train.loop.batch import Sample
-from fp4rl.train.loop.clock import Clock, peak_memory_gib
 from fp4rl.train.loop.experience import Collector
 from fp4rl.train.loop.inputs import Inputs
 from fp4rl.train.loop.loading import load_masters
-from fp4rl.train.loop.teacher import load_teacher
-from fp4rl.train.ranks.world import World
-from fp4rl.train.record import hardware_name, resolved
+from fp4rl.train.record import resolved
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,10 +10,10 @@ from fp4rl.backends import Dispatch
 from fp4rl.errors import Fp4rlError
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder
-from fp4rl.models.hooks import observing_projections
-from fp4rl.models.static_scales import static_amax
+from fp4rl.models.files.static_scales import static_amax
+from fp4rl.models.network.hooks import observing_projections
 from fp4rl.nn import QuantizedLayer
-from fp4rl.runs import Response
+from fp4rl.response import Response
 
 
 class Calibration(NamedTuple):

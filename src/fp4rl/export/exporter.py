@@ -10,24 +10,25 @@ import numpy as np
 import torch
 
 from fp4rl.backends import Backend
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError, require, require_at_least, require_choice, require_setting, required
 from fp4rl.export.calibration import Calibration, calibrate
 from fp4rl.export.gguf_file import check_gguf, read_gguf, write_gguf
 from fp4rl.export.layouts import EXPORT_VERSION, as_held, quantizes_inputs, write_layout
 from fp4rl.export.merging import Merger
 from fp4rl.export.readers import reader_warnings, served_as
+from fp4rl.json_files import write_json
 from fp4rl.learner import Learner
-from fp4rl.models import Decoder, Source, Tokenizer, load_model, locate, prompt_room, read_config, save_model
-from fp4rl.models.base_identity import identify
-from fp4rl.models.calibration_file import write_calibration
-from fp4rl.models.checkpoint import stored_recipe
-from fp4rl.models.decoder import WeightStorage
-from fp4rl.models.nvfp4_files import DIALECTS
+from fp4rl.models import Decoder, Source, load_model, locate, prompt_room, read_config, save_model
+from fp4rl.models.files.calibration import write_calibration
+from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.identity import identify
+from fp4rl.models.files.nvfp4 import DIALECTS
+from fp4rl.models.files.static_scales import read_static_scales, static_amax
+from fp4rl.models.network.decoder import WeightStorage
 from fp4rl.models.settings import ModelSettings
-from fp4rl.models.static_scales import read_static_scales, static_amax
-from fp4rl.models.tensor_files import write_json
 from fp4rl.recipes import BF16, Recipe, get_recipe
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import PromptSettings, load_prompts

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fp4rl.errors import UsageError
 from fp4rl.models import Decoder, ModelConfig
-from fp4rl.models.rope_settings import ORIGINAL, SHARE
-from fp4rl.models.rotary import rotary_tables
+from fp4rl.models.architecture.rope_settings import ORIGINAL, SHARE
+from fp4rl.models.network.rotary import rotary_tables
 
 SUPERBLOCK = 64
 """The weights that share one record of four block scales."""

@@ -3,8 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
-from fp4rl.models import Tokenizer
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

@@ -13,12 +13,13 @@ from fp4rl.errors import UsageError
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.nvfp4 import NVFP4Tensor
 from fp4rl.formats.scale_rules import BLOCK
+from fp4rl.json_files import write_json
 from fp4rl.models import Decoder
-from fp4rl.models.checkpoint import write_config
-from fp4rl.models.layers import ExpertMLP
-from fp4rl.models.naming import pieces
-from fp4rl.models.nvfp4_files import DIALECTS, FP8_EXACT_LIFT, MODELOPT_FILE
-from fp4rl.models.tensor_files import write_json, write_tensors
+from fp4rl.models.files.checkpoint import write_config
+from fp4rl.models.files.naming import pieces
+from fp4rl.models.files.nvfp4 import DIALECTS, FP8_EXACT_LIFT, MODELOPT_FILE
+from fp4rl.models.files.tensors import write_tensors
+from fp4rl.models.network.layers import ExpertMLP
 from fp4rl.nn import QuantizedLayer
 
 EXPORT_VERSION = 1

@@ -4,9 +4,9 @@ import torch
 
 from fp4rl.backends import Quantized
 from fp4rl.models import Decoder
-from fp4rl.models.frozen import base_folder
-from fp4rl.models.nvfp4_files import open_weights
-from fp4rl.models.parameters import read_parameter
+from fp4rl.models.adapters.frozen import base_folder
+from fp4rl.models.files.nvfp4 import open_weights
+from fp4rl.models.files.parameters import read_parameter
 from fp4rl.nn import QuantizedLayer
 
 

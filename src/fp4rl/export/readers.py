@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from fp4rl.models import Decoder
-from fp4rl.models.layers import ExpertMLP
-from fp4rl.models.nvfp4_files import DIALECTS
+from fp4rl.models.files.nvfp4 import DIALECTS
+from fp4rl.models.network.layers import ExpertMLP
 
 
 class Served(NamedTuple):

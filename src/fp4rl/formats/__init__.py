@@ -6,7 +6,6 @@ from fp4rl.formats.mxfp8 import MXFP8Tensor, quantize_mxfp8
 from fp4rl.formats.nvfp4 import NVFP4Tensor, quantize_nvfp4, swizzle_scales
 from fp4rl.formats.scale_rules import FP8_EXACT_SCALES
 from fp4rl.formats.statistics import QuantizationStatistics, quantization_statistics
-from fp4rl.old_paths import keep_old_paths
 
 __all__ = [
     "FP8_EXACT_SCALES",
@@ -22,4 +21,3 @@ __all__ = [
     "quantize_nvfp4",
     "swizzle_scales",
 ]
-keep_old_paths(__name__)

@@ -20,7 +20,7 @@ from fp4rl.learner.packing import Chunk, MicroBatch, build_micro_batch, plan_mic
 from fp4rl.learner.teacher import Teacher
 from fp4rl.models import Decoder, Pass, Recompute, Routes
 from fp4rl.nn.divergence import TeacherRows
-from fp4rl.runs import Response
+from fp4rl.response import Response
 
 _LEAST_TRUSTED_SHARE = 0.4
 _STARVED_TOKENS = 1024

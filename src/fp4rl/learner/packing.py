@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp4rl.backends import PackedLayout
 from fp4rl.backends.layout import Segment, runs, to_device
-from fp4rl.runs import Response
+from fp4rl.response import Response
 
 Family = list[int]
 """Indices of responses that share a prompt."""

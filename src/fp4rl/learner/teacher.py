@@ -11,7 +11,7 @@ from fp4rl.backends.layout import to_device
 from fp4rl.learner.packing import MicroBatch
 from fp4rl.models import Decoder, Pass
 from fp4rl.nn.divergence import Direction, TeacherRows
-from fp4rl.runs import Response
+from fp4rl.response import Response
 
 
 class Recording(NamedTuple):

@@ -1,14 +1,12 @@
 """One decoder for learner and sampler, and its Hugging Face files."""
 
-from fp4rl.models.checkpoint import load_model, save_model
-from fp4rl.models.config import ModelConfig
-from fp4rl.models.decoder import Decoder
-from fp4rl.models.finding import find_model, prompt_room, read_config
-from fp4rl.models.layers import Pass, Recompute, Routes
-from fp4rl.models.lora import LoRA
-from fp4rl.models.source import Source, locate
-from fp4rl.models.tokenizer import Tokenizer
-from fp4rl.old_paths import keep_old_paths
+from fp4rl.models.adapters.lora import LoRA
+from fp4rl.models.architecture.config import ModelConfig
+from fp4rl.models.files.checkpoint import load_model, save_model
+from fp4rl.models.files.hub import find_model, prompt_room, read_config
+from fp4rl.models.files.source import Source, locate
+from fp4rl.models.network.decoder import Decoder
+from fp4rl.models.network.layers import Pass, Recompute, Routes
 
 __all__ = [
     "Decoder",
@@ -18,7 +16,6 @@ __all__ = [
     "Recompute",
     "Routes",
     "Source",
-    "Tokenizer",
     "find_model",
     "load_model",
     "locate",
@@ -26,4 +23,3 @@ __all__ = [
     "read_config",
     "save_model",
 ]
-keep_old_paths(__name__)

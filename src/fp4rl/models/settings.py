@@ -6,13 +6,13 @@ from typing import get_args
 
 import torch
 
+from fp4rl.arguments import TextOrObject, plain_values
 from fp4rl.backends import Backend, BackendName, default_device, get_backend
 from fp4rl.errors import UsageError, require_choice, require_setting
-from fp4rl.given import TextOrObject, plain_values
-from fp4rl.models.checkpoint import load_model, stored_recipe
-from fp4rl.models.decoder import Decoder, WeightStorage
-from fp4rl.models.lora import ExpertAdapters, LoRA
-from fp4rl.models.source import Source, locate
+from fp4rl.models.adapters.lora import ExpertAdapters, LoRA
+from fp4rl.models.files.checkpoint import load_model, stored_recipe
+from fp4rl.models.files.source import Source, locate
+from fp4rl.models.network.decoder import Decoder, WeightStorage
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe, register_recipe
 
 

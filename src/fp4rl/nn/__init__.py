@@ -6,7 +6,6 @@ from fp4rl.nn.coverage import Coverage, coverage
 from fp4rl.nn.grouped import GroupedLinear
 from fp4rl.nn.linear import Linear, NormLinear, SwiGLULinear
 from fp4rl.nn.weight import QuantizedLayer, sync_weights
-from fp4rl.old_paths import keep_old_paths
 
 __all__ = [
     "Activation",
@@ -20,4 +19,3 @@ __all__ = [
     "coverage",
     "sync_weights",
 ]
-keep_old_paths(__name__)

@@ -30,8 +30,8 @@ class Adapter(torch.nn.Module):
     which `b` is scaled and block-diagonal, so that all spans take two products together.
     """
 
-    shrinker: Tensor
-    expander: Tensor
+    lora_a: Tensor
+    lora_b: Tensor
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Adapter(torch.nn.Module):
         self.a = torch.nn.Parameter(torch.zeros(*of_a, len(spans) * rank, inputs, device=device))
         self.b = torch.nn.Parameter(torch.zeros(*of_b, sum(map(len, spans)), rank, device=device))
         width = len(spans) * rank + -len(spans) * rank % _WIDTH_MULTIPLE
-        for name, size in (("shrinker", (*of_a, width, inputs)), ("expander", (*of_b, outputs, width))):
+        for name, size in (("lora_a", (*of_a, width, inputs)), ("lora_b", (*of_b, outputs, width))):
             self.register_buffer(name, torch.zeros(size, dtype=torch.bfloat16, device=device), False)
 
     def factors(self) -> list[tuple[Tensor, Tensor]]:
@@ -58,22 +58,22 @@ class Adapter(torch.nn.Module):
         rows = self.b.detach().split(list(map(len, self.spans)), dim=-2)
         return list(zip(self.a.detach().split(self.rank, dim=-2), rows, strict=True))
 
-    def diagonal_blocks(self, expander: Tensor) -> list[Tensor]:
+    def diagonal_blocks(self, lora_b: Tensor) -> list[Tensor]:
         return [
-            expander[..., span.start : span.stop, index * self.rank : (index + 1) * self.rank]
+            lora_b[..., span.start : span.stop, index * self.rank : (index + 1) * self.rank]
             for index, span in enumerate(self.spans)
         ]
 
     @torch.no_grad()
     def sync(self) -> None:
         """In place, so that CUDA graphs stay valid."""
-        self.shrinker[..., : self.a.shape[-2], :] = self.a
-        for block, (_, b) in zip(self.diagonal_blocks(self.expander), self.factors(), strict=True):
+        self.lora_a[..., : self.a.shape[-2], :] = self.a
+        for block, (_, b) in zip(self.diagonal_blocks(self.lora_b), self.factors(), strict=True):
             block.copy_(b * self.scale)
 
     def delta(self) -> Tensor:
         """What merging adds to the weight, in FP32. No pass forms it."""
-        return self.expander.float() @ self.shrinker.float()
+        return self.lora_b.float() @ self.lora_a.float()
 
     def shrink(
         self, x: Tensor, project: Callable[[Tensor], Tensor], backend: Backend, dispatch: Dispatch | None
@@ -82,9 +82,9 @@ class Adapter(torch.nn.Module):
         dispatch = None if self.shared == "a" else dispatch
         if not torch.is_grad_enabled():
             output = project(x)
-            return output, backend.side_product(x, self.shrinker, dispatch, output)
+            return output, backend.side_product(x, self.lora_a, dispatch, output)
         # The frozen product reads x through the same node, so that both of its gradients meet in one pass.
-        passed, narrow = _Shrink.apply(x, self.a, self.shrinker, backend, dispatch)
+        passed, narrow = _Shrink.apply(x, self.a, self.lora_a, backend, dispatch)
         return project(passed if x.requires_grad else x), narrow
 
     def expand(self, output: Tensor, narrow: Tensor, backend: Backend, dispatch: Dispatch | None) -> Tensor:
@@ -100,7 +100,7 @@ class Adapter(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self.shrinker, self.expander = self.shrinker.bfloat16(), self.expander.bfloat16()
+        self.lora_a, self.lora_b = self.lora_a.bfloat16(), self.lora_b.bfloat16()
         self.sync()
         return self
 
@@ -111,25 +111,25 @@ class Adapter(torch.nn.Module):
 class _Shrink(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, a: Tensor, shrinker: Tensor, backend: Backend, dispatch: Dispatch | None
+        ctx: Any, x: Tensor, a: Tensor, lora_a: Tensor, backend: Backend, dispatch: Dispatch | None
     ) -> tuple[Tensor, Tensor]:
-        ctx.setting = (shrinker, a.shape[-2], backend, dispatch)
+        ctx.setting = (lora_a, a.shape[-2], backend, dispatch)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x)
-        return x, backend.matmul(Quantized(x), Quantized(shrinker), torch.bfloat16, None, dispatch)
+        return x, backend.matmul(Quantized(x), Quantized(lora_a), torch.bfloat16, None, dispatch)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_x: Tensor | None, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (shrinker, used, backend, dispatch), (x,) = ctx.setting, ctx.saved_tensors
+        (lora_a, used, backend, dispatch), (x,) = ctx.setting, ctx.saved_tensors
         of_a, narrow = None, Quantized(gradient.contiguous())
         if ctx.needs_input_grad[1]:
             padded = weight_gradient(narrow.expanded, None, Quantized(x), _PLAIN, backend, dispatch, None)
             of_a = padded[..., :used, :]
         if of_x is not None and dispatch is not None and dispatch.sources is not None:
-            of_x += input_gradient(narrow, Quantized(shrinker), _PLAIN, backend, dispatch, x.dtype)
+            of_x += input_gradient(narrow, Quantized(lora_a), _PLAIN, backend, dispatch, x.dtype)
         elif of_x is not None:
-            backend.add_product(of_x, narrow, Quantized(shrinker.mT), dispatch)
+            backend.add_product(of_x, narrow, Quantized(lora_a.mT), dispatch)
         return of_x, of_a, None, None, None
 
 
@@ -147,15 +147,15 @@ class _Expand(Function):
         ctx.setting = (adapter, backend, dispatch)
         ctx.mark_dirty(output)
         ctx.save_for_backward(narrow)
-        backend.add_product(output, Quantized(narrow), Quantized(adapter.expander), dispatch)
+        backend.add_product(output, Quantized(narrow), Quantized(adapter.lora_b), dispatch)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (adapter, backend, dispatch), (narrow,) = ctx.setting, ctx.saved_tensors
-        gradient, expander, of_b = gradient.contiguous(), Quantized(adapter.expander), None
-        of_narrow = input_gradient(Quantized(gradient), expander, _PLAIN, backend, dispatch, narrow.dtype)
+        gradient, lora_b, of_b = gradient.contiguous(), Quantized(adapter.lora_b), None
+        of_narrow = input_gradient(Quantized(gradient), lora_b, _PLAIN, backend, dispatch, narrow.dtype)
         if ctx.needs_input_grad[2]:
             whole = weight_gradient(gradient, None, Quantized(narrow), _PLAIN, backend, dispatch, None)
             of_b = torch.cat(adapter.diagonal_blocks(whole), dim=-2).mul_(adapter.scale)

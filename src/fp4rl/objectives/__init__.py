@@ -5,7 +5,6 @@ from fp4rl.objectives.loss import correction_weights, loss_metrics, policy_loss,
 from fp4rl.objectives.settings import Correction, LossSettings, Reduction
 from fp4rl.objectives.statistics import GapStatistics, gap_statistics
 from fp4rl.objectives.tokens import Tokens, Totals
-from fp4rl.old_paths import keep_old_paths
 
 __all__ = [
     "Correction",
@@ -22,4 +21,3 @@ __all__ = [
     "policy_loss",
     "triage_loss",
 ]
-keep_old_paths(__name__)

@@ -20,7 +20,7 @@ from fp4rl.nn import QuantizedLayer
 from fp4rl.preparation.moments import observe_inputs
 from fp4rl.preparation.smoothing import smooth
 from fp4rl.recipes import Operand
-from fp4rl.runs import Response
+from fp4rl.response import Response
 
 COMPENSATION_PROBLEMS = 768
 # Matrices of one shape go through the columns together, since a GPU would wait for the launches of one.

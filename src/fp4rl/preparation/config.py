@@ -7,11 +7,11 @@ from typing import Literal, get_args
 from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, ModelSettings
+from fp4rl.policy.optimizer import DEFAULT_DISTILLATION_LR
 from fp4rl.recipes import get_recipe
 from fp4rl.tasks import PromptSettings
-from fp4rl.tasks.rewards import NO_REWARD
+from fp4rl.tasks.rewards.sums import NO_REWARD
 from fp4rl.train import TrainConfig
-from fp4rl.train.state.optimizer import DEFAULT_DISTILLATION_LR
 
 When = Literal["auto", "always", "never"]
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from fp4rl.diagnostics.damage import layer_harm, mean_kl, sparing_recipe
+from fp4rl.diagnostics.kl import layer_harm, mean_kl, sparing_recipe
 from fp4rl.models import Decoder
-from fp4rl.runs import Response
+from fp4rl.response import Response
 
 _MOST_LISTED, _WEIGHED_RESPONSES = 8, 32
 

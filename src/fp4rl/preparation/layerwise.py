@@ -8,8 +8,8 @@ from torch import Tensor
 from fp4rl.backends.memory import free_bytes
 from fp4rl.learner.packing import MicroBatch, build_micro_batch, plan_micro_batches
 from fp4rl.models import Decoder, Pass
-from fp4rl.models.frozen import resident
-from fp4rl.runs import Response
+from fp4rl.models.adapters.frozen import resident
+from fp4rl.response import Response
 
 _TOKENS_AT_ONCE = 8192
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from fp4rl.backends import Dispatch
 from fp4rl.errors import Fp4rlError
 from fp4rl.models import Decoder
-from fp4rl.models.hooks import Observer, observing_projections
-from fp4rl.models.layers import Attention
+from fp4rl.models.network.hooks import Observer, observing_projections
+from fp4rl.models.network.layers import Attention
 from fp4rl.nn import QuantizedLayer
 from fp4rl.preparation.layerwise import pass_by_layer
-from fp4rl.runs import Response
+from fp4rl.response import Response
 
 CALIBRATION_PROBLEMS = 256
 FEW_TOKENS = 64

@@ -15,16 +15,16 @@ from fp4rl.errors import UsageError
 from fp4rl.learner import Recording
 from fp4rl.learner.memory import FIXED_BYTES
 from fp4rl.models import Decoder, Source, load_model, locate
-from fp4rl.models.frozen import streamed_bf16
-from fp4rl.models.lora import empty_adapters
-from fp4rl.models.nvfp4_files import NVFP4Reader, open_weights
-from fp4rl.models.parameters import config_of_weights, read_parameter
+from fp4rl.models.adapters.frozen import streamed_bf16
+from fp4rl.models.adapters.lora import empty_adapters
+from fp4rl.models.files.nvfp4 import NVFP4Reader, open_weights
+from fp4rl.models.files.parameters import config_of_weights, read_parameter
+from fp4rl.policy import banner
+from fp4rl.policy.teacher import load_teacher
 from fp4rl.preparation.costs import costliest_projections
 from fp4rl.preparation.recording import open_recording, record
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.train import TrainConfig
-from fp4rl.train.loop import banner
-from fp4rl.train.loop.teacher import load_teacher
 
 # The recipes that the teacher may sample in, best first, with their bytes for each weight.
 _SAMPLING_RECIPES = {"bf16": 2, "fp8": 1, "nvfp4-w4a16": 0}

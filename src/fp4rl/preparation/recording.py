@@ -14,7 +14,7 @@ from fp4rl.errors import UsageError
 from fp4rl.learner import Recording
 from fp4rl.models import Decoder
 from fp4rl.preparation.layerwise import pass_by_layer
-from fp4rl.runs import Response
+from fp4rl.response import Response
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -10,11 +10,12 @@ from fp4rl.errors import UsageError
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS
-from fp4rl.runs import Response, RunFolder
+from fp4rl.response import Response
+from fp4rl.runs import RunFolder
 from fp4rl.runs.folder import ROLLOUTS
 from fp4rl.sampler import Request, group_requests
 from fp4rl.tasks import Prompt
-from fp4rl.train.loop.experience import DataOrder
+from fp4rl.tasks.data.order import DataOrder
 
 _MOST_HELD_OUT = 256
 

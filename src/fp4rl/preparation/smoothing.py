@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.models import Decoder
-from fp4rl.models.layers import ExpertMLP, Layer
+from fp4rl.models.network.layers import ExpertMLP, Layer
 
 _MOST_FACTOR = 16.0
 

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fp4rl.diagnostics.damage import mean_kl
+from fp4rl.chat import Tokenizer
+from fp4rl.diagnostics.kl import mean_kl
 from fp4rl.errors import Fp4rlError, UsageError, require, required
-from fp4rl.models import Decoder, Tokenizer, prompt_room, read_config, save_model
-from fp4rl.models.nvfp4_files import open_weights
-from fp4rl.models.parameters import read_parameters
-from fp4rl.models.tensor_files import read_json, write_json
+from fp4rl.json_files import read_json, write_json
+from fp4rl.models import Decoder, prompt_room, read_config, save_model
+from fp4rl.models.files.nvfp4 import open_weights
+from fp4rl.models.files.parameters import read_parameters
+from fp4rl.policy.checkpoints import Progress, read_progress, restore_engine, save_checkpoint
+from fp4rl.policy.ranks.world import is_launched_by_torchrun
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, FEW_TOKENS, measure_moments
@@ -26,19 +29,17 @@ from fp4rl.preparation.samples import (
     without_logprobs,
 )
 from fp4rl.preparation.work import WorkFolder
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.runs.atomic import building_folder, require_unused
+from fp4rl.runs.clock import Clock
 from fp4rl.runs.folder import METRICS
+from fp4rl.runs.interrupts import deferred_stop
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.tasks import load_prompts
+from fp4rl.tasks.data.order import DataOrder
 from fp4rl.train import Engine, Sample
-from fp4rl.train.loop.clock import Clock
 from fp4rl.train.loop.engine import seeded
-from fp4rl.train.loop.experience import DataOrder
-from fp4rl.train.loop.interrupts import deferred_stop
-from fp4rl.train.ranks.world import is_launched_by_torchrun
 from fp4rl.train.record import resolved, run_record
-from fp4rl.train.state.checkpoints import Progress, read_progress, restore_engine, save_checkpoint
 
 REPORT_FILE, _REPORT_VERSION = "fp4rl_preparation.json", 1
 KL_BY_STAGE = ("kl_rounded", "kl_calibrated", "kl_compensated", "kl_distilled")

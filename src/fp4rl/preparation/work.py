@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError
+from fp4rl.policy.checkpoints import Progress, last_checkpoint
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.runs import RunFolder
 from fp4rl.train.record import FREE_TO_CHANGE
-from fp4rl.train.state.checkpoints import Progress, last_checkpoint
 
 
 def work_path(out: Path) -> Path:

@@ -2,7 +2,6 @@
 
 from fp4rl.errors import require_supported_system
 from fp4rl.runs.folder import FORMAT_VERSION, RunFolder
-from fp4rl.runs.response import Response
 
-__all__ = ["FORMAT_VERSION", "Response", "RunFolder"]
+__all__ = ["FORMAT_VERSION", "RunFolder"]
 require_supported_system()

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PagedCache
 from fp4rl.models import Decoder, Pass
-from fp4rl.models.static_scales import static_amax
+from fp4rl.models.files.static_scales import static_amax
 from fp4rl.nn.vocabulary import logprobs_at
 from fp4rl.sampler.choosing import RowSettings, choose_tokens
-from fp4rl.sampler.scheduler import Draft, Indices, pages_for, slots_at
+from fp4rl.sampler.scheduler import Indices, slots_at
+from fp4rl.sampler.sequence import Draft, pages_for
 from fp4rl.sampler.settings import Sampling, stream_uniforms
 
 _MOST_GRAPHS = 64

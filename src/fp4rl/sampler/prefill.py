@@ -8,8 +8,8 @@ import torch
 from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PackedLayout, PagedCache
 from fp4rl.backends.layout import to_device
 from fp4rl.models import Decoder, Pass
-from fp4rl.sampler.draft import Draft
 from fp4rl.sampler.scheduler import Indices, slots_at
+from fp4rl.sampler.sequence import Draft
 
 PREFILL_TOKENS = 8192
 # Each of these rows has a page table of its own.

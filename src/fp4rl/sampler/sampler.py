@@ -10,10 +10,11 @@ from fp4rl.backends import PAGE_TOKENS
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError, require
 from fp4rl.models import Decoder
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.sampler.decoding import Burst, DecodingRunner
 from fp4rl.sampler.prefill import prefill
-from fp4rl.sampler.scheduler import Scheduler, pages_for
+from fp4rl.sampler.scheduler import Scheduler
+from fp4rl.sampler.sequence import pages_for
 from fp4rl.sampler.settings import Request, Sampling
 
 # Left free beside the cache, for a prefill's activations and the graphs.

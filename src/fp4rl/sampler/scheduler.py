@@ -12,10 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp4rl.backends import PAGE_TOKENS
-from fp4rl.sampler.draft import SCRATCH_PAGE as SCRATCH_PAGE
-from fp4rl.sampler.draft import Draft as Draft
-from fp4rl.sampler.draft import Prefix as Prefix
-from fp4rl.sampler.draft import pages_for as pages_for
+from fp4rl.sampler.sequence import SCRATCH_PAGE, Draft, Prefix, pages_for
 from fp4rl.sampler.settings import Request, Sampling
 
 Indices = NDArray[np.int64]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fp4rl.models import Tokenizer
+from fp4rl.chat import Tokenizer
 
 
 class StopTexts:

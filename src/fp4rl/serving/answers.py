@@ -6,12 +6,12 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from fp4rl.chat.tool_calls import parse_reply
 from fp4rl.serving.bodies import Body, ChatBody
-from fp4rl.serving.orders import Order
+from fp4rl.serving.requests import Order
 from fp4rl.serving.text import TextStream, Vocabulary
 from fp4rl.serving.worker import Tokens
-from fp4rl.tasks.answers import is_reasoning
-from fp4rl.tasks.tool_calls import parse_reply
+from fp4rl.tasks.grading.answers import is_reasoning
 
 Json = dict[str, Any]
 Ranking = list[tuple[int, float]]

@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError, require
-from fp4rl.models import Decoder, Tokenizer
+from fp4rl.models import Decoder
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.serving.settings import ChatSettings
 from fp4rl.serving.text import FinishReason, TextRules, TextStream, Vocabulary

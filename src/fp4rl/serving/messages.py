@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from fp4rl.tasks.tool_calls import Call, Reply
+from fp4rl.chat.tool_calls import Call, Reply
 
 
 class Strict(BaseModel):

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
-from fp4rl.models import Decoder, Tokenizer
+from fp4rl.chat import Tokenizer
+from fp4rl.models import Decoder
 from fp4rl.sampler import Sampler
 from fp4rl.serving.answers import Json, Piece, form_for
 from fp4rl.serving.bodies import Body
-from fp4rl.serving.orders import choice_count, order_for
 from fp4rl.serving.refusals import Refusal, require_field
+from fp4rl.serving.requests import choice_count, order_for
 from fp4rl.serving.settings import ServerSettings
 from fp4rl.serving.text import Vocabulary
 from fp4rl.serving.worker import Job, Worker

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fp4rl.chat import Tokenizer
+from fp4rl.chat.formats import ChatFormat, Schema
+from fp4rl.chat.tool_calls import Message
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
-from fp4rl.models import Decoder, Tokenizer
+from fp4rl.models import Decoder
 from fp4rl.models.settings import TrainedModelSettings
 from fp4rl.serving.refusals import Refusal
 from fp4rl.tasks import PromptSettings
-from fp4rl.tasks.reward_settings import RewardSettings
-from fp4rl.tasks.tool_calls import Message
-from fp4rl.tasks.tool_formats import ChatFormat, Schema
+from fp4rl.tasks.rewards.settings import RewardSettings
 
 
 @dataclass(frozen=True, kw_only=True)

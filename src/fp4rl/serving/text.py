@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal, NamedTuple
 
-from fp4rl.models import Tokenizer
+from fp4rl.chat import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from fp4rl.errors import UsageError
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.sampler import Request, Sampler, Sampling
 from fp4rl.serving.refusals import Refusal
 

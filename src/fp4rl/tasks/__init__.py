@@ -1,10 +1,11 @@
 """Problems, prompts, grading and rewards."""
 
-from fp4rl.tasks.grading import Grade, Verdict, grade, judge
-from fp4rl.tasks.loading import DataSet, load_data, load_problems
+from fp4rl.tasks.data.loading import DataSet, load_data, load_problems
+from fp4rl.tasks.grading.grader import Grade, Verdict, grade, judge
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.prompts import Prompt, PromptSettings, load_prompts
-from fp4rl.tasks.rewards import Reward, RewardError, RewardSum, load_reward
+from fp4rl.tasks.rewards.attempts import Reward, RewardError
+from fp4rl.tasks.rewards.sums import RewardSum, load_reward
 
 __all__ = [
     "DataSet",

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
+from fp4rl.chat.formats import ChatFormat, Schema
 from fp4rl.errors import UsageError, require, require_at_least
-from fp4rl.tasks.columns import Columns
-from fp4rl.tasks.loading import DataSet, load_data
+from fp4rl.tasks.data.columns import Columns
+from fp4rl.tasks.data.loading import DataSet, load_data
+from fp4rl.tasks.data.turns import with_user_text
 from fp4rl.tasks.problem import Problem
-from fp4rl.tasks.tool_formats import ChatFormat, Schema
-from fp4rl.tasks.turns import with_user_text
 
 if TYPE_CHECKING:
-    from fp4rl.models import Tokenizer
+    from fp4rl.chat import Tokenizer
 
 USUAL_TURN_TOKENS = (
     "<|im_start|>",

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fp4rl.errors import UsageError, require_setting, suggestion
-from fp4rl.tasks.loading import DataSet
+from fp4rl.tasks.data.loading import DataSet
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.prompts import PromptSettings
-from fp4rl.tasks.reward_settings import AUTO, RewardSettings
-from fp4rl.tasks.rewards import NO_REWARD, RewardSum
+from fp4rl.tasks.rewards.settings import AUTO, RewardSettings
+from fp4rl.tasks.rewards.sums import NO_REWARD, RewardSum
 from fp4rl.tasks.tools.host import ToolHost
 from fp4rl.tasks.tools.toolbox import Sources
 from fp4rl.tasks.user_code import Importer, can_leave

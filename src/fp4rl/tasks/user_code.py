@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fp4rl.arguments import Given, require_present
 from fp4rl.errors import UsageError, suggestion
-from fp4rl.given import Given, require_present
 
 _SECONDS_BETWEEN_ALARMS = 0.1
 

@@ -1,6 +1,5 @@
 """The training loops, their optimizer and their checkpoints."""
 
-from fp4rl.old_paths import keep_old_paths
 from fp4rl.train.callbacks import Callback
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.loop.batch import Sample
@@ -9,4 +8,3 @@ from fp4rl.train.loop.trainer import Trainer
 from fp4rl.train.warmstart import WarmStart, WarmStartConfig
 
 __all__ = ["Callback", "Engine", "Sample", "TrainConfig", "Trainer", "WarmStart", "WarmStartConfig"]
-keep_old_paths(__name__)

@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from typing import get_args
 
+from fp4rl.arguments import TextOrObject, TextsOrObjects, named_rows, named_sets
 from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
-from fp4rl.given import TextOrObject, TextsOrObjects, named_rows, named_sets
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, ModelSettings
 from fp4rl.nn.divergence import Direction
 from fp4rl.nn.static_scales import obstacle_to_static_scales
 from fp4rl.objectives import LossSettings
+from fp4rl.policy.optimizer import OptimizerSettings
 from fp4rl.recipes import BF16, Recipe, get_recipe
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
-from fp4rl.tasks.reward_settings import RewardSettings
-from fp4rl.tasks.rewards import NO_REWARD
-from fp4rl.train.state.optimizer import OptimizerSettings
+from fp4rl.tasks.rewards.settings import RewardSettings
+from fp4rl.tasks.rewards.sums import NO_REWARD
 
 
 @dataclass(frozen=True, kw_only=True)

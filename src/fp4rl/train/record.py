@@ -2,31 +2,27 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import json
-import platform
-from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import fp4rl
 from fp4rl.errors import UsageError, require
-from fp4rl.models.finding import holds_adapter
-from fp4rl.models.source import names_adapter
+from fp4rl.models.files.hub import holds_adapter
+from fp4rl.models.files.source import names_adapter
+from fp4rl.policy.optimizer import chosen_rate
+from fp4rl.policy.ranks.world import rank_device
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.moving import with_moved_paths
+from fp4rl.runs.provenance import hardware_name, versions
 from fp4rl.tasks import Problem
-from fp4rl.tasks.columns import UNMARKED_COLUMN
+from fp4rl.tasks.data.columns import UNMARKED_COLUMN
+from fp4rl.tasks.data.fingerprints import column_fingerprints, data_fingerprint
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.ranks.world import rank_device
 from fp4rl.train.settings_file import typed_settings
-from fp4rl.train.state.optimizer import chosen_rate
 
 _NOT_SETTINGS: tuple[str, ...] = ("format_version", "recipes", "data_fingerprint", "versions", "hardware")
 _NOT_SETTINGS += ("column_fingerprints", "started", "folder")
@@ -50,19 +46,6 @@ FREE_TO_CHANGE = {
     *("eval_data", "eval_every", "eval_samples", "eval_temperature"),
     *("layer_stats_every", "sinks", "rank_timeout"),
 }
-
-
-def versions() -> dict[str, str]:
-    found = {"fp4rl": fp4rl.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("triton", "transformers"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
-
-
-def hardware_name(device: torch.device) -> str:
-    is_gpu = device.type == "cuda"
-    return torch.cuda.get_device_name(device) if is_gpu else f"CPU, {torch.get_num_threads()} threads"
 
 
 def _absolute(place: str | None) -> str | None:
@@ -96,24 +79,6 @@ def resolved(config: TrainConfig) -> TrainConfig:
         "device": str(device),
     }
     return dataclasses.replace(config, **changes)
-
-
-def data_fingerprint(problems: Sequence[Problem]) -> str:
-    """That of one JSON list of all prompts and labels, which is never held whole."""
-    digest = hashlib.sha256(b"[")
-    for index, problem in enumerate(problems):
-        digest.update((", " * bool(index) + json.dumps((problem.key, problem.label))).encode())
-    digest.update(b"]")
-    return digest.hexdigest()
-
-
-def column_fingerprints(problems: Sequence[Problem]) -> dict[str, str]:
-    digests = defaultdict[str, Any](hashlib.sha256)
-    for index, problem in enumerate(problems):
-        for name, value in problem.columns.items():
-            if value is not None:
-                digests[name].update(json.dumps([index, value], sort_keys=True, default=repr).encode())
-    return {name: digest.hexdigest()[:16] for name, digest in digests.items()}
 
 
 def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import yaml
 
 from fp4rl.errors import UsageError, require, require_choice, suggestion
 from fp4rl.recipes import register_recipe
-from fp4rl.tasks.files import MOST_NESTING
+from fp4rl.tasks.data.files import MOST_NESTING
 
 _MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
 _RECIPE_FIELDS = ("recipe", "sampler_recipe")

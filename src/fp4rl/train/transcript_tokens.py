@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fp4rl.chat import Tokenizer
+from fp4rl.chat.formats import ChatFormat
+from fp4rl.chat.tool_calls import Message
 from fp4rl.errors import UsageError
-from fp4rl.models import Tokenizer
-from fp4rl.models.fresh import train_tokenizer
-from fp4rl.runs import Response
+from fp4rl.models.initialization import train_tokenizer
+from fp4rl.response import Response
 from fp4rl.tasks import PromptSettings
-from fp4rl.tasks.tool_calls import Message
-from fp4rl.tasks.tool_formats import ChatFormat
-from fp4rl.tasks.transcripts import Transcript
+from fp4rl.tasks.data.transcripts import Transcript
 
 _QUESTION: Message = {"role": "user", "content": "?"}
 

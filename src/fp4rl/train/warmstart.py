@@ -10,24 +10,25 @@ from typing import Any
 
 import numpy as np
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import Fp4rlError, UsageError, require_at_least, require_setting, required
 from fp4rl.evaluation import evaluate
 from fp4rl.learner import Learner
-from fp4rl.models import Decoder, Tokenizer, load_model, save_model
-from fp4rl.models.fresh import small_qwen3, train_tokenizer
+from fp4rl.models import Decoder, load_model, save_model
+from fp4rl.models.initialization import small_qwen3, train_tokenizer
 from fp4rl.models.settings import LoRASettings, ModelSettings
-from fp4rl.runs import Response
+from fp4rl.policy import banner
+from fp4rl.policy.masters import MasterWeights
+from fp4rl.policy.optimizer import Optimizer, OptimizerSettings
+from fp4rl.response import Response
 from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.folder import json_line
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.tasks import DataSet, Problem, Prompt, PromptSettings, load_prompts
-from fp4rl.tasks.columns import UNMARKED_COLUMN
-from fp4rl.tasks.transcripts import Transcript, load_supervised
-from fp4rl.train.loop import banner
+from fp4rl.tasks.data.columns import UNMARKED_COLUMN
+from fp4rl.tasks.data.order import DataOrder
+from fp4rl.tasks.data.transcripts import Transcript, load_supervised
 from fp4rl.train.loop.engine import seeded
-from fp4rl.train.loop.experience import DataOrder
-from fp4rl.train.state.masters import MasterWeights
-from fp4rl.train.state.optimizer import Optimizer, OptimizerSettings
 from fp4rl.train.transcript_tokens import (
     TranscriptEncoder,
     before_last_turn,

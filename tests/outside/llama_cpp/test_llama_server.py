@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from tokenizers.processors import TemplateProcessing
 
+from fp4rl.chat import Tokenizer
 from fp4rl.export.gguf_file import check_gguf, write_gguf
 from fp4rl.export.gguf_layout import ARCHITECTURES
 from fp4rl.export.gguf_vocabulary import SPLITTINGS, read_vocabulary
 from fp4rl.learner import Learner
-from fp4rl.models import Tokenizer, find_model
-from fp4rl.runs import Response
+from fp4rl.models import find_model
+from fp4rl.response import Response
 from tests.outside.llama_cpp.server import UNFILTERED, serving
 from tests.support.commands import results, write_rows
 from tests.support.gguf_models import CHATML, TEXTS, splitting_tokenizer, wide_decoder

@@ -4,7 +4,7 @@ from importlib import metadata
 import pytest
 from packaging.version import Version
 
-from fp4rl.models import Tokenizer
+from fp4rl.chat import Tokenizer
 from tests.outside.transformers_floor.floors import floors
 from tests.support.models import save_with_tokenizer, transformers_model
 

@@ -4,7 +4,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from fp4rl.tasks.arithmetic import arithmetic_problems
+from fp4rl.tasks.data.arithmetic import arithmetic_problems
 
 
 @pytest.fixture(scope="session")

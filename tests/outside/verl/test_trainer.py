@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from fp4rl.models.calibration_file import CALIBRATION_FILE
+from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.objectives import LossSettings, Tokens, policy_loss
 from tests.outside.verl.jobs import ACTOR, GROUP, MODEL, PROMPTS, ROLLOUT, rollouts, train
 from tests.support.calibration import calibrated_copy

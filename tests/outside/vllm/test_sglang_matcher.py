@@ -10,7 +10,7 @@ import types
 import pytest
 
 from fp4rl.export.layouts import write_layout
-from fp4rl.models.nvfp4_files import DIALECTS
+from fp4rl.models.files.nvfp4 import DIALECTS
 from tests.support.models import random_decoder
 
 MATCHERS = {

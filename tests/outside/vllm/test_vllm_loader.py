@@ -22,8 +22,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.models import load_model
-from fp4rl.models.checkpoint import stored_recipe
-from fp4rl.models.nvfp4_files import DIALECTS
+from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.nvfp4 import DIALECTS
 from tests.support.compare import relative_error
 from tests.support.gguf_models import WIDTHS
 from tests.support.models import CPU, save_with_tokenizer, transformers_model

@@ -8,7 +8,6 @@ from fp4rl.backends.hopper import cached_attention, nvrtc, products
 from fp4rl.backends.kernels.backend import KernelBackend
 from fp4rl.backends.kernels.target import HOPPER
 from fp4rl.backends.records import Dispatch, Quantized
-from fp4rl.old_paths import keep_old_paths
 from fp4rl.recipes import Recipe
 
 
@@ -37,6 +36,3 @@ class HopperBackend(KernelBackend):
         if plan := cached_attention.choose_plan(len(rotated), cache.heads, cache.format, rotated.device):
             return cached_attention.attend_cached(rotated, cache, layer, batch, plan)
         return super().attend_cached(rotated, cache, layer, batch)
-
-
-keep_old_paths(__name__)

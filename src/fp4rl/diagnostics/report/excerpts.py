@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fp4rl.chat import Tokenizer
 from fp4rl.diagnostics.logprob_files import Rollout
 from fp4rl.errors import UsageError
-from fp4rl.models import Tokenizer, find_model
+from fp4rl.models import find_model
 from fp4rl.runs import RunFolder
 
 _BEFORE, _AFTER = 60, 20

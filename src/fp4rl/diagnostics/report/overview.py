@@ -6,8 +6,8 @@ import numpy as np
 
 from fp4rl.diagnostics.report.charts import known_values
 from fp4rl.diagnostics.report.logged_run import LoggedRun, mean
-from fp4rl.models.finding import holds_adapter
-from fp4rl.tasks.set_names import set_names
+from fp4rl.models.files.hub import holds_adapter
+from fp4rl.tasks.data.fingerprints import set_names
 
 _MAIN_SETTINGS = (
     "model",

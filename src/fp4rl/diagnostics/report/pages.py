@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from fp4rl.chat import Tokenizer
 from fp4rl.diagnostics.diagnosis import Diagnosis, statistics_table
 from fp4rl.diagnostics.evidence import Evidence
 from fp4rl.diagnostics.logprob_files import read_rollouts
@@ -16,7 +17,6 @@ from fp4rl.diagnostics.report.logged_run import LoggedRun, read_runs
 from fp4rl.diagnostics.report.overview import gap_sentences, results_table, shared_settings, warnings
 from fp4rl.diagnostics.report.sections import REGION_LABELS, sections
 from fp4rl.errors import UsageError, require
-from fp4rl.models import Tokenizer
 from fp4rl.runs.folder import ROLLOUTS
 
 

@@ -10,7 +10,7 @@ from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.steps import by_phase
 from fp4rl.experiments.bench.timing import Timing, release_memory, speedup
 from fp4rl.models import ModelConfig
-from fp4rl.train.ranks.estimate import GIB
+from fp4rl.policy.estimate import GIB
 
 _CAP_GIB = 24
 

@@ -17,14 +17,14 @@ from fp4rl.learner import Learner, RecomputeChoice
 from fp4rl.learner.memory import tokens_that_fit
 from fp4rl.models import Decoder, ModelConfig, Pass, Recompute
 from fp4rl.objectives import group_advantages
+from fp4rl.policy.ranks.sharding import ShardedWeights
+from fp4rl.policy.ranks.world import World
 from fp4rl.recipes import CacheFormat
-from fp4rl.runs import Response
+from fp4rl.response import Response
+from fp4rl.runs.clock import Clock, peak_memory_gib
 from fp4rl.sampler import Request, Sampler, Sampling, group_requests
 from fp4rl.train import Engine, TrainConfig
 from fp4rl.train.loop.batch import Sample
-from fp4rl.train.loop.clock import Clock, peak_memory_gib
-from fp4rl.train.ranks.sharding import ShardedWeights
-from fp4rl.train.ranks.world import World
 
 LORA_RANK = 16
 _WARM_UP_TOKENS = 17

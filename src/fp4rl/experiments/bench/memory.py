@@ -7,9 +7,9 @@ from fp4rl.experiments.bench.arms import LORA_RANK, Arm, new_engine, run_step, t
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory
 from fp4rl.models import Decoder, ModelConfig
-from fp4rl.models.lora import empty_adapters
-from fp4rl.train.loop.clock import peak_memory_gib
-from fp4rl.train.ranks.estimate import GIB, MemoryEstimate, estimate_memory
+from fp4rl.models.adapters.lora import empty_adapters
+from fp4rl.policy.estimate import GIB, MemoryEstimate, estimate_memory
+from fp4rl.runs.clock import peak_memory_gib
 
 _GROWTH = 10
 _LAYERS = 4

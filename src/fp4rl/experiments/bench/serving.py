@@ -9,19 +9,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fp4rl.chat import Tokenizer
 from fp4rl.experiments.bench.arms import random_model, random_prompts
 from fp4rl.experiments.bench.session import Session
 from fp4rl.experiments.bench.timing import Timing, check, speedup
 from fp4rl.experiments.bench.transformers_baselines import numbered_tokenizer
-from fp4rl.models import Tokenizer
-from fp4rl.runs import Response
+from fp4rl.response import Response
+from fp4rl.runs.clock import peak_memory_gib
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.sampler.decoding import graph_batch_size
 from fp4rl.serving.listening import MISSING_EXTRA, has_extra, listen
 from fp4rl.serving.service import Service
 from fp4rl.serving.settings import ServerSettings
 from fp4rl.train import TrainConfig
-from fp4rl.train.loop.clock import peak_memory_gib
 
 _CLIENTS = Path(__file__).with_name("serving_clients.py")
 _WARM_UP_TOKENS = 17

@@ -8,7 +8,14 @@ from fp4rl.backends import BackendName, default_device, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError, require_at_least
 from fp4rl.models import ModelConfig
-from fp4rl.models.fresh import QWEN3_4B, QWEN3_30B_A3B, QWEN3_32B, SMOLLM2_135M, SMOLLM2_360M, TINY_SHAPE
+from fp4rl.models.architecture.presets import (
+    QWEN3_4B,
+    QWEN3_30B_A3B,
+    QWEN3_32B,
+    SMOLLM2_135M,
+    SMOLLM2_360M,
+    TINY_SHAPE,
+)
 from fp4rl.recipes import get_recipe
 
 

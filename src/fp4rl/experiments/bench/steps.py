@@ -10,7 +10,7 @@ from fp4rl.experiments.bench.arms import BF16_ARM, CONTROLS, Arm, time_rollouts,
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, speedup, time_alternately
 from fp4rl.models import Decoder, ModelConfig
-from fp4rl.train.ranks.world import is_launched_by_torchrun
+from fp4rl.policy.ranks.world import is_launched_by_torchrun
 
 _MOE_UPDATE_LAYERS = 4
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.errors import Fp4rlError
-from fp4rl.train.loop.clock import peak_memory_gib, reset_peak_memory
+from fp4rl.runs.clock import peak_memory_gib, reset_peak_memory
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory, speedup, time_alternately
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder
-from fp4rl.models.parameters import split_parameters
-from fp4rl.runs import Response
-from fp4rl.train.loop.clock import Clock, peak_memory_gib
+from fp4rl.models.files.parameters import split_parameters
+from fp4rl.response import Response
+from fp4rl.runs.clock import Clock, peak_memory_gib
 
 
 def _transformers_model(session: Session) -> Any:

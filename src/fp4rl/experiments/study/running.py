@@ -11,16 +11,17 @@ from typing import Any
 from fp4rl.errors import UsageError, require, require_choice, required
 from fp4rl.experiments.study.plan import Plan
 from fp4rl.experiments.study.scoring import final_scores, fingerprint_of_sets
+from fp4rl.json_files import read_json
 from fp4rl.models import Decoder, load_model, locate
-from fp4rl.models.static_scales import read_static_scales
-from fp4rl.models.tensor_files import read_json
+from fp4rl.models.files.static_scales import read_static_scales
 from fp4rl.preparation import KL_BY_STAGE, REPORT_FILE, Preparation, PrepareConfig, read_report
 from fp4rl.preparation.work import work_path
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import remove_folder, write_atomically
 from fp4rl.runs.folder import METRICS, json_line
+from fp4rl.tasks.data.fingerprints import data_fingerprint
 from fp4rl.train import TrainConfig, Trainer, WarmStart
-from fp4rl.train.record import FREE_TO_CHANGE, data_fingerprint
+from fp4rl.train.record import FREE_TO_CHANGE
 
 RESULT_VERSION = 1
 Result = dict[str, Any]

@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from fp4rl.backends import get_backend
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import required
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
-from fp4rl.models import Decoder, Tokenizer, find_model, prompt_room
-from fp4rl.models.frozen import in_other_precision
-from fp4rl.models.static_scales import set_static_amax, static_amax
+from fp4rl.models import Decoder, find_model, prompt_room
+from fp4rl.models.adapters.frozen import in_other_precision
+from fp4rl.models.files.static_scales import set_static_amax, static_amax
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, measure_moments
 from fp4rl.recipes import Recipe, get_recipe
-from fp4rl.runs import Response
+from fp4rl.response import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import DataSet, PromptSettings, load_prompts
-from fp4rl.tasks.reward_settings import RewardSettings
+from fp4rl.tasks.data.fingerprints import data_fingerprint
+from fp4rl.tasks.data.order import DataOrder
+from fp4rl.tasks.rewards.settings import RewardSettings
 from fp4rl.train import TrainConfig
-from fp4rl.train.loop.experience import DataOrder
-from fp4rl.train.record import data_fingerprint
 
 _MOST_RECALLED_PROBLEMS = 2048
 GREEDY = "greedy_"

@@ -10,7 +10,6 @@ from fp4rl.evaluation.accuracy import Z_95
 from fp4rl.experiments.study.plots import accuracy_figure, curves_figure
 from fp4rl.experiments.study.running import Result, Study
 from fp4rl.experiments.study.scoring import GREEDY
-from fp4rl.experiments.study.tables import table as table
 from fp4rl.experiments.study.tables import tables
 from fp4rl.runs.atomic import write_atomically
 from fp4rl.runs.folder import json_line

@@ -15,22 +15,23 @@ from verl.utils.device import get_device_name
 from verl.workers.engine import BaseEngine, EngineRegistry
 from verl.workers.engine.base import BaseEngineCtx
 
+from fp4rl.chat import Tokenizer
 from fp4rl.integrations.verl.job import ACTOR, NAME, Job
 from fp4rl.integrations.verl.scoring import Scoring
 from fp4rl.integrations.verl.state import rate_schedule, source_of_checkpoint
 from fp4rl.integrations.verl.updates import WholeUpdates
 from fp4rl.learner import Learner
-from fp4rl.models import Tokenizer, load_model
-from fp4rl.models.frozen import bare_base
-from fp4rl.models.source import Source
-from fp4rl.models.static_scales import SCALES_FILE
+from fp4rl.models import load_model
+from fp4rl.models.adapters.frozen import bare_base
+from fp4rl.models.files.source import Source
+from fp4rl.models.files.static_scales import SCALES_FILE
+from fp4rl.policy import banner
+from fp4rl.policy.checkpoints import Progress, read_progress, restore_engine, write_checkpoint
+from fp4rl.policy.ranks.world import World
 from fp4rl.runs.atomic import remove_folder
-from fp4rl.train.loop import banner
 from fp4rl.train.loop.engine import Engine as StepEngine
 from fp4rl.train.loop.engine import seeded
 from fp4rl.train.loop.loading import masters_from
-from fp4rl.train.ranks.world import World
-from fp4rl.train.state.checkpoints import Progress, read_progress, restore_engine, write_checkpoint
 
 
 class _Engine(BaseEngine):

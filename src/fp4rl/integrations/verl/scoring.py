@@ -11,8 +11,8 @@ from verl.utils import tensordict_utils
 from verl.utils.metric import AggregationType, Metric
 
 from fp4rl.learner import Learner
-from fp4rl.runs import Response
-from fp4rl.train.ranks.world import World
+from fp4rl.policy.ranks.world import World
+from fp4rl.response import Response
 
 _READ_BY_LOSSES = (
     *("prompts", "responses", "response_mask", "advantages", "rollout_is_weights"),

@@ -9,11 +9,11 @@ import torch
 from verl.utils.torch_functional import get_constant_schedule_with_warmup, get_cosine_schedule_with_warmup
 
 from fp4rl.errors import UsageError, require
-from fp4rl.models.checkpoint import stored_recipe
-from fp4rl.models.finding import holds_adapter
-from fp4rl.models.source import Source, locate
+from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.hub import holds_adapter
+from fp4rl.models.files.source import Source, locate
+from fp4rl.policy.checkpoints import damaged_file
 from fp4rl.train import TrainConfig
-from fp4rl.train.state.checkpoints import damaged_file
 
 
 def rate_schedule(optim: Any) -> Callable[[int], float]:

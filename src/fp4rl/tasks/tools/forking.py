@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
 from fp4rl.errors import UsageError
+from fp4rl.processes import ending_if_orphaned, ignore_stop_signals, kill_group, reply
 from fp4rl.tasks.tools.session import answer_questions
 from fp4rl.tasks.tools.toolbox import Toolbox
-from fp4rl.tasks.workers import ending_if_orphaned, ignore_stop_signals, kill_group, reply
 
 
 def _seed(seed: int) -> None:

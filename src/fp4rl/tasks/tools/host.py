@@ -11,11 +11,11 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from fp4rl.errors import UsageError
-from fp4rl.tasks.attempts import RewardError
+from fp4rl.processes import Worker, kill_group
+from fp4rl.tasks.rewards.attempts import RewardError
 from fp4rl.tasks.tools.session import answer_questions
 from fp4rl.tasks.tools.toolbox import Sources, Toolbox
 from fp4rl.tasks.user_code import Importer
-from fp4rl.tasks.workers import Worker, kill_group
 
 # A call that is overdue interrupts itself, and keeps its environment. Only one that cannot is killed.
 _SECONDS_TO_GIVE_UP = 3.0

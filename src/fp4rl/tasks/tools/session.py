@@ -8,11 +8,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from fp4rl.errors import UsageError, suggestion
-from fp4rl.tasks.attempts import Attempt, Rewards
+from fp4rl.processes import reply
+from fp4rl.tasks.rewards.attempts import Attempt, Rewards
 from fp4rl.tasks.tools.toolbox import Toolbox
 from fp4rl.tasks.tools.waiting import awaited
 from fp4rl.tasks.user_code import Overdue, alarm, as_json, failure
-from fp4rl.tasks.workers import reply
 
 # Far more than any token holds. The trainer cuts to whole tokens.
 _CHARACTERS_A_TOKEN = 200

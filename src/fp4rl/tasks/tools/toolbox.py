@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from fp4rl.arguments import Given
 from fp4rl.errors import UsageError
-from fp4rl.given import Given
-from fp4rl.tasks.function_reward import load_functions
+from fp4rl.tasks.rewards.functions import load_functions
 from fp4rl.tasks.tools.signatures import Signature
 from fp4rl.tasks.tools.waiting import awaited
 from fp4rl.tasks.user_code import Importer

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fp4rl.backends.layout import to_device
-from fp4rl.runs import Response
-from fp4rl.tasks.attempts import Attempt
+from fp4rl.response import Response
+from fp4rl.tasks.rewards.attempts import Attempt
 from fp4rl.train.config import TrainConfig
 
 

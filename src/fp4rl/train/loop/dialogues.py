@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fp4rl.runs import Response
+from fp4rl.dialogues.dialogue import Played
+from fp4rl.dialogues.runner import Dialogues, GaveUp
+from fp4rl.response import Response
+from fp4rl.runs.interrupts import Abandoned
 from fp4rl.sampler import Request, Sampling
-from fp4rl.sampler.dialogue import Played
-from fp4rl.sampler.dialogues import Dialogues, GaveUp
 from fp4rl.tasks import Prompt, RewardError
-from fp4rl.tasks.attempts import Attempt, Rewards
+from fp4rl.tasks.rewards.attempts import Attempt, Rewards
 from fp4rl.train.loop.engine import Engine
-from fp4rl.train.loop.interrupts import Abandoned
 
 
 def _as_json(played: Played) -> dict[str, Any]:

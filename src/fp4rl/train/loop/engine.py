@@ -19,16 +19,16 @@ from fp4rl.objectives import Tokens, Totals, loss_metrics, policy_loss
 from fp4rl.objectives.corrections import reference_kl
 from fp4rl.objectives.loss import reduced_within
 from fp4rl.objectives.triage import GateCalibration, Ramp
-from fp4rl.runs import Response
+from fp4rl.policy.masters import MasterWeights
+from fp4rl.policy.optimizer import Optimizer
+from fp4rl.policy.ranks.shared_sampler import SharedSampler
+from fp4rl.policy.ranks.world import World
+from fp4rl.policy.static_scales import StaticScales
+from fp4rl.response import Response
+from fp4rl.runs.clock import Clock, peak_memory_gib
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.loop.batch import Batch, Sample
-from fp4rl.train.loop.clock import Clock, peak_memory_gib
-from fp4rl.train.loop.static_scales import StaticScales
-from fp4rl.train.ranks.shared_sampler import SharedSampler
-from fp4rl.train.ranks.world import World
-from fp4rl.train.state.masters import MasterWeights
-from fp4rl.train.state.optimizer import Optimizer
 
 
 @contextlib.contextmanager

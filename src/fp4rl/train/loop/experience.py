@@ -7,46 +7,27 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
+from fp4rl.chat import Tokenizer
+from fp4rl.dialogues.dialogue import COUNTS, Played
+from fp4rl.dialogues.runner import Dialogues
 from fp4rl.evaluation import attempts_of
 from fp4rl.evaluation.accuracy import evaluation_requests, judged, sampled_attempts
-from fp4rl.models import Tokenizer
 from fp4rl.objectives import group_advantages, overlong_penalty
+from fp4rl.runs.clock import Clock
+from fp4rl.runs.interrupts import Abandoned, OutOfTime, time_limit
 from fp4rl.sampler import Request, Sampling, group_requests
-from fp4rl.sampler.dialogue import COUNTS, Played
-from fp4rl.sampler.dialogues import Dialogues
 from fp4rl.tasks import Prompt, Reward, RewardError
-from fp4rl.tasks.reward_process import out_of_time
-from fp4rl.tasks.rewards import Attempt, Rewards, mean_of_known
+from fp4rl.tasks.data.order import DataOrder
+from fp4rl.tasks.rewards.attempts import Attempt, Rewards
+from fp4rl.tasks.rewards.process import out_of_time
+from fp4rl.tasks.rewards.sums import mean_of_known
 from fp4rl.train.loop.batch import Sample
-from fp4rl.train.loop.clock import Clock
 from fp4rl.train.loop.dialogues import play_shared
 from fp4rl.train.loop.engine import Engine, seeded
-from fp4rl.train.loop.interrupts import Abandoned, OutOfTime, time_limit
 
 _SCALING_PROMPTS = 32
-
-
-class DataOrder:
-    """A fresh shuffle for each epoch. The seed and `position` are its whole state."""
-
-    def __init__(self, size: int, seed: int, position: int = 0) -> None:
-        self.size, self.seed, self.position = size, seed, position
-        self._epoch, self._shuffle = -1, np.arange(0)
-
-    def take(self, count: int) -> list[int]:
-        taken = []
-        for position in range(self.position, self.position + count):
-            epoch, place = divmod(position, self.size)
-            if epoch != self._epoch:
-                # NumPy keeps a bit generator's raw stream stable across versions, but not Generator's shuffles.
-                keys = np.random.PCG64([self.seed, epoch]).random_raw(self.size)
-                self._epoch, self._shuffle = epoch, np.argsort(keys, kind="stable")
-            taken.append(int(self._shuffle[place]))
-        self.position += count
-        return taken
 
 
 def _has_signal(group: Sequence[Sample]) -> bool:

@@ -5,25 +5,26 @@ from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
+from fp4rl.chat import Tokenizer
+from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError, require_setting, required
-from fp4rl.models import Source, Tokenizer, locate, prompt_room
-from fp4rl.models.calibration_file import CALIBRATION_FILE
-from fp4rl.models.checkpoint import stored_recipe
-from fp4rl.models.finding import holds_adapter
-from fp4rl.models.source import names_adapter
-from fp4rl.models.static_scales import SCALES_FILE
+from fp4rl.models import Source, locate, prompt_room
+from fp4rl.models.files.calibration import CALIBRATION_FILE
+from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.hub import holds_adapter
+from fp4rl.models.files.source import names_adapter
+from fp4rl.models.files.static_scales import SCALES_FILE
+from fp4rl.policy.checkpoints import Progress, last_checkpoint, read_progress
+from fp4rl.policy.teacher import find_teacher
 from fp4rl.runs import RunFolder
 from fp4rl.runs.sinks import require_installed
-from fp4rl.sampler.dialogues import Dialogues
 from fp4rl.tasks import RewardSum, load_prompts
+from fp4rl.tasks.data.fingerprints import set_names
 from fp4rl.tasks.prompts import describe_prompts
-from fp4rl.tasks.rewards import NO_REWARD
-from fp4rl.tasks.set_names import set_names
+from fp4rl.tasks.rewards.sums import NO_REWARD
 from fp4rl.tasks.task import Task
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.loop.teacher import find_teacher
 from fp4rl.train.record import require_same_run, run_record, start_time
-from fp4rl.train.state.checkpoints import Progress, last_checkpoint, read_progress
 
 
 class Inputs:

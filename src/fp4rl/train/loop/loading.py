@@ -3,19 +3,18 @@
 import dataclasses
 
 from fp4rl.models import Decoder, Source, load_model
-from fp4rl.models.adapter_files import read_adapter
-from fp4rl.models.frozen import bare_base
-from fp4rl.models.static_scales import read_static_scales
+from fp4rl.models.adapters.files import read_adapter
+from fp4rl.models.adapters.frozen import bare_base
+from fp4rl.models.files.static_scales import read_static_scales
+from fp4rl.policy.masters import MasterWeights, NoisyWeights
+from fp4rl.policy.ranks.replicas import ReplicatedAdapters
+from fp4rl.policy.ranks.sharding import load_sharded
+from fp4rl.policy.ranks.world import World
+from fp4rl.policy.teacher import load_teacher
 from fp4rl.sampler.stops import stop_texts
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.loop.engine import Engine
 from fp4rl.train.loop.inputs import Inputs
-from fp4rl.train.loop.teacher import load_teacher
-from fp4rl.train.ranks.replicas import ReplicatedAdapters
-from fp4rl.train.ranks.sharding import load_sharded
-from fp4rl.train.ranks.world import World
-from fp4rl.train.state.masters import MasterWeights
-from fp4rl.train.state.noise import NoisyWeights
 
 
 def load_masters(config: TrainConfig, inputs: Inputs, world: World) -> MasterWeights:

@@ -10,28 +10,28 @@ import torch
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
 from fp4rl.objectives.drift import DriftWatch
+from fp4rl.policy import banner
+from fp4rl.policy.checkpoints import Progress, restore_engine, save_checkpoint, save_final_model
+from fp4rl.policy.ranks.world import World
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import remove_folder
+from fp4rl.runs.clock import Clock
 from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS, SAMPLES
+from fp4rl.runs.interrupts import Abandoned, deferred_stop
 from fp4rl.runs.sinks import open_sinks
 from fp4rl.tasks import RewardError
 from fp4rl.train.callbacks import CallbackLike, as_callbacks
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.loop import banner
 from fp4rl.train.loop.batch import Sample
-from fp4rl.train.loop.clock import Clock
-from fp4rl.train.loop.damage import describe_damage, kl_from_bf16
 from fp4rl.train.loop.engine import Update, seeded
 from fp4rl.train.loop.experience import Collector
 from fp4rl.train.loop.inputs import Inputs
-from fp4rl.train.loop.interrupts import Abandoned, deferred_stop
+from fp4rl.train.loop.kl import describe_damage, kl_from_bf16
 from fp4rl.train.loop.loading import load_engine
 from fp4rl.train.loop.logs import rollout_rows, sample_rows
-from fp4rl.train.loop.room import require_room
-from fp4rl.train.ranks.world import World
+from fp4rl.train.loop.memory_check import require_room
 from fp4rl.train.record import resolved
-from fp4rl.train.state.checkpoints import Progress, restore_engine, save_checkpoint, save_final_model
 
 _MOST_SKIPS_IN_A_ROW = 3
 _LAYER_STATISTICS_RESPONSES = 2

@@ -1,0 +1,1 @@
+"""LoRA on a frozen base, and PEFT's files."""

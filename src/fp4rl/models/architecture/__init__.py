@@ -1,0 +1,1 @@
+"""What a config.json says of a model, as a list of layer specifications."""

@@ -1,0 +1,53 @@
+"""The file of input moments and key means that travels with a calibrated model."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fp4rl.errors import UsageError, require
+from fp4rl.models.network.decoder import Decoder
+
+# It is a safetensors file. Under that suffix, serving engines would take it for weights.
+CALIBRATION_FILE = "fp4rl_calibration.tensors"
+_VERSION, _KEY_MEANS = "1", "key_means"
+_FIX = "Run `fp4rl prepare` again, or delete the file to round without calibration."
+
+
+def _checksum(moments: Mapping[str, Tensor]) -> str:
+    return hashlib.sha256(safetensors.torch.save(dict(moments))).hexdigest()
+
+
+def write_calibration(folder: Path, model: Decoder) -> None:
+    """Writes nothing for a model that is not calibrated."""
+    held = model.input_moments() | ({} if model.key_means is None else {_KEY_MEANS: model.key_means})
+    if moments := {name: tensor.to("cpu", copy=True) for name, tensor in held.items()}:
+        metadata = {"format_version": _VERSION, "sha256": _checksum(moments)}
+        (folder / CALIBRATION_FILE).write_bytes(safetensors.torch.save(moments, metadata))
+
+
+def read_calibration(folder: Path, model: Decoder) -> None:
+    """Gives the model the folder's moments, if it has any. Call this before its weights are installed."""
+    path = folder / CALIBRATION_FILE
+    # A link whose target is gone must not pass for a model without calibration.
+    if not (path.exists() or path.is_symlink()):
+        return
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            moments = {name: file.get_tensor(name) for name in names}
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"the calibration in {path} is damaged ({error}). {_FIX}") from None
+    version = metadata.get("format_version")
+    require(version == _VERSION, f"the format_version of {path}", version, f"be {_VERSION}. Upgrade fp4rl")
+    if not moments or metadata.get("sha256") != _checksum(moments):
+        raise UsageError(f"the calibration in {path} is damaged: it does not match its checksum. {_FIX}")
+    try:
+        key_means = moments.pop(_KEY_MEANS, None)
+        model.set_input_moments(moments)
+        model.set_key_means(key_means)
+    except UsageError as error:
+        raise UsageError(f"the calibration in {path} belongs to another model: {error} {_FIX}") from None

@@ -1,0 +1,157 @@
+"""Reading and writing Hugging Face model folders."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4rl.backends import Backend, default_device
+from fp4rl.chat import Tokenizer
+from fp4rl.errors import require
+from fp4rl.json_files import read_json, write_json
+from fp4rl.models.adapters.files import read_adapter, write_adapter
+from fp4rl.models.adapters.lora import LoRA
+from fp4rl.models.architecture.config import ModelConfig
+from fp4rl.models.files.calibration import CALIBRATION_FILE, read_calibration, write_calibration
+from fp4rl.models.files.hub import ADAPTER_FILE, read_config, warn_of_bound
+from fp4rl.models.files.naming import projection_names
+from fp4rl.models.files.nvfp4 import NVFP4Reader, open_weights
+from fp4rl.models.files.parameters import (
+    config_of_weights,
+    read_parameter,
+    refuse_unused_tensors,
+    split_parameters,
+)
+from fp4rl.models.files.source import Source, locate
+from fp4rl.models.files.static_scales import read_static_scales, write_static_scales
+from fp4rl.models.files.stored_codes import hold_stored_codes, is_stored_in_nvfp4, layers_to_keep
+from fp4rl.models.files.tensors import write_tensors
+from fp4rl.models.network.decoder import Decoder, WeightStorage
+from fp4rl.models.network.key_bias import warn_of_key_bias
+from fp4rl.recipes import Recipe, RecipeLike, get_recipe
+
+_RECIPE_FILE, _RECIPE_VERSION = "fp4rl_recipe.json", 1
+
+
+def stored_recipe(folder: Path) -> Recipe | None:
+    """The precision of an NVFP4 checkpoint, or the one that a model of ours last sampled in."""
+    reader = None if (folder / ADAPTER_FILE).exists() else open_weights(folder)
+    if isinstance(reader, NVFP4Reader):
+        model = Decoder(read_config(folder), "bf16", torch.device("cpu"))
+        kept = {
+            part: "bf16"
+            for name, layer in model.quantized_layers()
+            for part in projection_names(name, layer)
+            if not is_stored_in_nvfp4(model, name, reader)
+        }
+        base = "nvfp4" if reader.quantizes_inputs else "nvfp4-w4a16"
+        cache = "fp8" if reader.fp8_cache else "bf16"
+        return get_recipe({"base": base, "name": f"{base}-as-stored", "overrides": kept, "kv_cache": cache})
+    if not (folder / _RECIPE_FILE).exists():
+        return None
+    stored = read_json(folder / _RECIPE_FILE)
+    version = stored.get("format_version")
+    field = f"the format_version of {folder / _RECIPE_FILE}"
+    require(version == _RECIPE_VERSION, field, version, "be 1. Upgrade fp4rl")
+    return get_recipe(stored.get("recipe", ""))
+
+
+def write_recipe(folder: Path, recipe: Recipe) -> None:
+    write_json(
+        folder / _RECIPE_FILE, {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe)}
+    )
+
+
+def read_weights(
+    folder: Path, model: Decoder, trainable: bool, storage: WeightStorage, static_scales: bool = False
+) -> None:
+    """Fills an empty decoder, a tensor at a time. The weights under adapters are frozen, and packed by default."""
+    trainable &= model.lora is None
+    model.choose_storage("packed" if model.lora and storage == "auto" else storage, trainable)
+    reader, kept = open_weights(folder), []
+    refuse_unused_tensors(reader, model)
+    if isinstance(reader, NVFP4Reader) and not trainable:
+        kept = layers_to_keep(model, reader, whatever_the_rule=model.lora is not None)
+        for name in kept:
+            hold_stored_codes(model, name, reader, static_scales)
+    for name in list(model.base_parameters()):
+        if name.removesuffix(".weight") not in kept:
+            model.set_parameter(name, read_parameter(reader, model, name), trainable)
+
+
+def load_model(
+    model: str | Path | Source,
+    recipe: RecipeLike = "nvfp4",
+    device: torch.device | None = None,
+    backend: Backend | None = None,
+    trainable: bool = True,
+    storage: WeightStorage = "auto",
+    *,
+    static_scales: bool = False,
+    lora: LoRA | None = None,
+    seed: int = 0,
+    trained_scales: bool = True,
+) -> Decoder:
+    """Unless `trainable`, each tensor is quantized as it is read and no master weights are kept.
+
+    An NVFP4 checkpoint's decoded weights become the masters. Its activation scales apply with `static_scales`.
+    Those that a model was trained with apply unless it is `trainable`, or `trained_scales` is false.
+    A model that has an adapter, or gets a new one from `lora` and `seed`, trains nothing else.
+    """
+    require(
+        not (trainable and static_scales), "static_scales", static_scales, "be false for a trainable model"
+    )
+    source = model if isinstance(model, Source) else locate(model)
+    decoder = Decoder(config_of_weights(source.base), recipe, device or default_device(), backend)
+    warn_of_bound(decoder.config)
+    if source.adapter:
+        read_adapter(source.adapter, decoder, lora)
+    elif lora:
+        decoder.add_adapters(lora, seed)
+    if decoder.lora:
+        decoder.base = source.identified()
+        decoder.requires_grad_(trainable)
+    read_calibration(source.files if (source.files / CALIBRATION_FILE).exists() else source.base, decoder)
+    read_weights(source.base, decoder, trainable, storage, static_scales)
+    if trained_scales and not trainable:
+        read_static_scales(source.files, decoder)
+    warn_of_key_bias(decoder)
+    return decoder
+
+
+def write_config(folder: Path, config: ModelConfig, **changes: Any) -> None:
+    outdated = ("torch_dtype", "auto_map", "quantization_config")
+    kept = {key: value for key, value in config.source.items() if key not in outdated}
+    write_json(folder / "config.json", kept | config.older_spellings() | changes)
+
+
+def save_model(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    folder: Path,
+    masters: Iterable[tuple[str, Tensor]] | None = None,
+    recipe: Recipe | None = None,
+    *,
+    compact: bool = False,
+) -> None:
+    """Writes the master weights in FP32: BF16 would lose small updates and change their FP4 codes.
+
+    `masters` and `recipe` replace the model's own, where those are sharded or its sampler has another.
+    Of a model with adapters it writes those alone, for PEFT unless `compact`.
+    """
+    if model.lora is None:
+        model.require_masters("saving the model")
+    folder.mkdir(parents=True, exist_ok=True)
+    if model.lora is None:
+        whole = model.named_parameters() if masters is None else masters
+        write_tensors(folder, split_parameters(model.config, whole))
+        write_config(folder, model.config, dtype="float32")
+    else:
+        write_adapter(folder, model, compact)
+    write_recipe(folder, recipe or model.recipe)
+    write_calibration(folder, model)
+    write_static_scales(folder, model)
+    tokenizer.save(folder)

@@ -1,0 +1,48 @@
+"""Naming the frozen model under an adapter by what its files hold."""
+
+import functools
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+_DECIDING_FILES = ("model*.safetensors", "config.json", "hf_quant_config.json", "fp4rl_calibration.tensors")
+
+
+class Base(NamedTuple):
+    name: str
+    """A hub id, or a path. A relative one starts at the adapter's folder."""
+    folder: Path
+    files: dict[str, str]
+    """The SHA-256 of each file that decides its outputs."""
+
+
+def identify(name: str, folder: Path) -> Base:
+    paths = (path for pattern in _DECIDING_FILES for path in sorted(folder.glob(pattern)))
+    return Base(name, folder, checksums(folder, paths))
+
+
+def difference(now: dict[str, str], before: dict[str, str]) -> str | None:
+    name = next((name for name in sorted({*now, *before}) if now.get(name) != before.get(name)), None)
+    return name and f"{name} {'is missing' if name not in now else 'differs' if name in before else 'is new'}"
+
+
+@functools.cache
+def _digest(path: Path, *_state: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checksum(path: Path) -> str:
+    state = path.stat()
+    return _digest(path.resolve(), state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+
+
+def checksums(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
+    """By each file's path within `folder`. One that has not changed is read once in a process."""
+    files = [path for path in paths if path.is_file()]
+    with ThreadPoolExecutor(8) as pool:
+        return dict(
+            zip((str(path.relative_to(folder)) for path in files), pool.map(_checksum, files), strict=True)
+        )

@@ -1,0 +1,76 @@
+"""Between a checkpoint's tensors and the decoder's fused parameters."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fp4rl.errors import UsageError
+from fp4rl.models.architecture.config import ModelConfig
+from fp4rl.models.files.hub import read_config
+from fp4rl.models.files.naming import pieces
+from fp4rl.models.files.nvfp4 import open_weights
+from fp4rl.models.files.tensors import TensorReader
+from fp4rl.models.network.decoder import Decoder
+
+
+def config_of_weights(folder: Path) -> ModelConfig:
+    """config.json, but untied if the weights hold a head of their own. transformers keeps both too."""
+    config, reader = read_config(folder), open_weights(folder)
+    if not config.tied or "lm_head.weight" not in reader.files:
+        return config
+    names, shape = ("lm_head.weight", "model.embed_tokens.weight"), (config.vocabulary, config.width)
+    if torch.equal(*(reader.read(name, shape).bfloat16() for name in names)):
+        return config
+    warnings.warn(
+        f"{folder} says tie_word_embeddings, but its lm_head.weight is unlike its embedding. Both are kept, and "
+        "the model is saved as untied",
+        stacklevel=2,
+    )
+    return ModelConfig.from_dict({**config.source, "tie_word_embeddings": False})
+
+
+def read_parameter(
+    reader: TensorReader, model: Decoder, name: str, suffix: str = "", dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """On the model's device, fused as the decoder holds it."""
+    fused = torch.empty(model.get_parameter(name).shape, dtype=dtype, device=model.device)
+    for piece in pieces(model.config, name, fused.shape, reader.files):
+        stored = reader.read(piece.name + suffix, fused[piece.place].shape)
+        if stored.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            raise UsageError(
+                f"{piece.name} in {reader.folder} is {stored.dtype}, but comes without its scales."
+            )
+        fused[piece.place] = stored.to(model.device)
+    if not fused.isfinite().all():
+        raise UsageError(f"{name}{suffix} in {reader.folder} holds NaN or infinity. Use another checkpoint.")
+    return fused
+
+
+def read_parameters(reader: TensorReader, model: Decoder, suffix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """One FP32 tensor at a time, for each of the model's parameters but its adapters'."""
+    return ((name, read_parameter(reader, model, name, suffix)) for name in list(model.base_parameters()))
+
+
+def split_parameters(
+    config: ModelConfig, tensors: Iterable[tuple[str, Tensor]], suffix: str = ""
+) -> Iterator[tuple[str, Tensor]]:
+    """The inverse of read_parameters."""
+    for name, tensor in tensors:
+        for piece in pieces(config, name, tensor.shape):
+            yield piece.name + suffix, tensor[piece.place]
+
+
+def refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
+    shapes = {name: parameter.shape for name, parameter in model.base_parameters().items()}
+    used = {piece.name for name in shapes for piece in pieces(model.config, name, shapes[name], reader.files)}
+    # Some checkpoints repeat a tied head, and old ones store the rotary frequencies.
+    harmless = ("lm_head.weight", "inv_freq")
+    unused = [name for name in reader.files if name not in used and not name.endswith(harmless)]
+    if unused:
+        raise UsageError(
+            f"{reader.folder} holds {len(unused)} tensors that a {model.config.model_type} model with its "
+            f"config.json does not have, such as {unused[0]}."
+        )

@@ -1,0 +1,100 @@
+"""Sharded safetensors, read and written a tensor at a time."""
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fp4rl.errors import UsageError
+from fp4rl.json_files import read_json, write_json
+
+
+class TensorReader:
+    """The tensors of `stem`.safetensors, or of the shards that its index lists."""
+
+    def __init__(self, folder: Path, stem: str = "model") -> None:
+        self.folder = folder
+        self.files: dict[str, Path] = {}
+        # A shard of experts lists thousands of tensors, which each opening would parse again.
+        self._last_opened = functools.lru_cache(1)(self._open)
+        for path in self._shards(stem):
+            with self._open(path) as shard:
+                self.files.update(dict.fromkeys(shard.keys(), path))
+
+    def _shards(self, stem: str) -> list[Path]:
+        single, index = self.folder / f"{stem}.safetensors", self.folder / f"{stem}.safetensors.index.json"
+        if single.exists():
+            return [single]
+        if not index.exists():
+            raise UsageError(
+                f"{self.folder} holds no {single.name}. Pickled weights (.bin, .pt) are never loaded: "
+                "save the model with safetensors."
+            )
+        names = read_json(index).get("weight_map")
+        if not isinstance(names, dict) or not all(
+            isinstance(n, str) and Path(n).name == n for n in names.values()
+        ):
+            raise UsageError(f"{index} must have a weight_map from tensors to files in the same folder.")
+        return [self.folder / name for name in sorted(set(names.values()))]
+
+    @staticmethod
+    def _open(path: Path) -> Any:
+        try:
+            return safe_open(path, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise UsageError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if name not in self.files:
+            raise UsageError(f"{self.folder} lacks the tensor {name}, which its config.json calls for.")
+        shard = self._last_opened(self.files[name])
+        try:
+            tensor: Tensor = shard.get_tensor(name)
+        except (SafetensorError, RuntimeError, ValueError) as error:
+            raise UsageError(f"{name} in {self.files[name]} is damaged ({error}).") from None
+        if shape is not None and tensor.shape != shape:
+            raise UsageError(
+                f"{name} in {self.folder} has shape {tuple(tensor.shape)}, but config.json calls for {tuple(shape)}."
+            )
+        return tensor
+
+
+def write_tensors(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], stem: str = "model", shard_bytes: int = 2 << 30
+) -> None:
+    """Holds one shard in memory at a time."""
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total = flushed = 0
+
+    def flush() -> None:
+        # safetensors ignores the umask, so an empty file shows which mode it would give.
+        (path := folder / f"{stem}-{len(shards)}.partial").touch()
+        mode = path.stat().st_mode
+        try:
+            save_file(pending, path, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write to {folder}: {error}") from error
+        path.chmod(mode)
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and total - flushed + tensor.nbytes > shard_bytes:
+            flush()
+            flushed = total
+        pending[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        total += tensor.nbytes
+    flush()
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        numbering = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        path = (folder / f"{stem}-{index}.partial").rename(folder / f"{stem}{numbering}.safetensors")
+        weight_map.update(dict.fromkeys(names, path.name))
+    if len(shards) > 1:
+        listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_json(folder / f"{stem}.safetensors.index.json", listing)

@@ -1,0 +1,1 @@
+"""The decoder that learner and sampler share."""

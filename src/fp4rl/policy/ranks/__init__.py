@@ -1,0 +1,1 @@
+"""One policy spread over several processes."""

@@ -1,0 +1,1 @@
+"""From files, the hub and generators to problems and conversations."""

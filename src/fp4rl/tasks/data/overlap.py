@@ -1,0 +1,37 @@
+"""Problems that two sets share."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from fp4rl.tasks.data.loading import DataSet
+from fp4rl.tasks.grading.grader import same_label
+
+# A paragraph in this share of a set's prompts, and in this many, is its template and no part of a problem.
+_TEMPLATE_SHARE, _TEMPLATE_COUNT = 0.5, 3
+
+
+class Overlap(NamedTuple):
+    row: int
+    other_row: int
+    same_label: bool
+
+
+def _fingerprints(data: DataSet) -> list[str]:
+    paragraphs = [problem.messages[-1]["content"].strip().split("\n\n") for problem in data.problems]
+    counts = Counter(paragraph for parts in paragraphs for paragraph in set(parts))
+    most = max(_TEMPLATE_SHARE * len(paragraphs), _TEMPLATE_COUNT - 1)
+    texts = ("".join(part for part in parts if counts[part] <= most) for parts in paragraphs)
+    return [re.sub(r"[\W_]", "", text.lower()) for text in texts]
+
+
+def find_overlap(data: DataSet, other: DataSet) -> list[Overlap]:
+    """Equal prompts, comparing letters and digits alone. It misses rewordings, and ignores a changed sign."""
+    places = {text: index for index, text in reversed(list(enumerate(_fingerprints(data)))) if text}
+    return [
+        Overlap(
+            data.first_rows[places[text]], row, same_label(data.problems[places[text]].label, problem.label)
+        )
+        for text, row, problem in zip(_fingerprints(other), other.first_rows, other.problems, strict=True)
+        if text in places
+    ]

@@ -1,0 +1,1 @@
+"""The math grader: finding a response's answer, and comparing it with the label."""

@@ -1,0 +1,1 @@
+"""Rewards: the graders, users' functions, and sums of them."""

@@ -1,1 +1,0 @@
-"""What training changes and a checkpoint keeps: the master weights and their optimizer."""
