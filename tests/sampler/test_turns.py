@@ -53,7 +53,7 @@ def test_a_dialogue_has_the_same_bits_whenever_it_resumes_and_whatever_was_evict
         assert response.token_ids[~response.loss_mask].tolist() == [t for ids in INSERTIONS for t in ids]
         assert not response.sampler_logprobs[~response.loss_mask].any()
     scores = Learner(model, 0.9, micro_batch_tokens=150).run(responses)
-    own = [Response((), r.token_ids, r.sampler_logprobs[r.loss_mask]) for r in responses]
+    own = [Response((), r.token_ids[r.loss_mask], r.sampler_logprobs[r.loss_mask]) for r in responses]
     assert_same(scores.logprobs, sampler_logprobs(own))
     assert scores.flipped is None or not scores.flipped.any()
 

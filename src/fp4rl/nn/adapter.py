@@ -46,6 +46,8 @@ class Adapter(torch.nn.Module):
         super().__init__()
         *experts, outputs, inputs = shape
         self.spans, self.rank, self.scale, self.shared = tuple(spans), rank, scale, shared
+        self.revision = object()
+        """Replaced by each sync. Several decoders may read one adapter, so it has its own."""
         of_a, of_b = (() if shared == factor else experts for factor in "ab")
         self.a = torch.nn.Parameter(torch.zeros(*of_a, len(spans) * rank, inputs, device=device))
         self.b = torch.nn.Parameter(torch.zeros(*of_b, sum(map(len, spans)), rank, device=device))
@@ -67,6 +69,7 @@ class Adapter(torch.nn.Module):
     @torch.no_grad()
     def sync(self) -> None:
         """In place, so that CUDA graphs stay valid."""
+        self.revision = object()
         self.lora_a[..., : self.a.shape[-2], :] = self.a
         for block, (_, b) in zip(self.diagonal_blocks(self.lora_b), self.factors(), strict=True):
             block.copy_(b * self.scale)

@@ -33,8 +33,8 @@ class WeightStore:
     """How a 4-bit weight is kept. A packed one is expanded for each large product."""
     buffers: Quantized | None = None
     """What refresh() writes. Until it has run, the master is quantized at each read."""
-    version: int = 0
-    """How often the buffers were written."""
+    revision: object = field(default_factory=object)
+    """Replaced by each refresh, so that a reader can tell that the weight may have changed."""
     gather: Callable[["WeightStore"], Quantized] | None = None
     """For a master that is spread over ranks: quantizes the parts where they lie, and joins them."""
     siblings: "Siblings | None" = None
@@ -86,6 +86,8 @@ class WeightStore:
     @torch.no_grad()
     def refresh(self, master: Tensor, changed: Tensor | None = None) -> None:
         """Writes in place, so that CUDA graphs stay valid, and adds the FP4 codes that change to `changed`."""
+        # Also for a frozen weight, since a sync follows changes to any of the model's parameters.
+        self.revision = object()
         operand, held = self.recipe.weight, self.buffers
         if held is not None and self.is_outdated:
             # The buffers may have moved to a backend that holds values in another type.
@@ -103,7 +105,7 @@ class WeightStore:
             self.hold(self.quantize(master, pack=pack, amax=self.shared_amax(), out=held, changed=counted))
         if self.input_amax is not None and self.buffers is not None and self.has_master(master):
             make_invertible(self.buffers, operand.peak)
-        self.version, self.replacements_seen = self.version + 1, self.replacements.count
+        self.replacements_seen = self.replacements.count
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -115,7 +117,7 @@ class WeightStore:
             self.input_amax = amax.clone()
             if self.buffers is not None:
                 make_invertible(self.buffers, self.recipe.weight.peak)
-        self.version += 1
+        self.revision = object()
 
     def hold(self, quantized: Quantized | None) -> None:
         """Takes buffers that were made elsewhere, such as a checkpoint's own codes."""

@@ -82,6 +82,13 @@ class QuantizedLayer(torch.nn.Module):
         if self.low_rank is not None:
             self.low_rank.sync()
 
+    def revision(self) -> tuple[object, object]:
+        """Equal to an earlier result only if the layer has been neither synced nor given another adapter since."""
+        if self.store.is_outdated:
+            self.sync()
+        adapter = self.low_rank
+        return self.store.revision, None if adapter is None else adapter.revision
+
     def drop_master(self) -> None:
         """Keep only the quantized weight, as of its last sync. It then has no gradient, and a sync skips it."""
         if self.synced is None:

@@ -49,8 +49,8 @@ class Sampler:
         """How often the cache ran out since the sampler was last idle."""
         self._scheduler, self._tickets = Scheduler(), itertools.count()
         self._ended: dict[int, Response] = {}
-        self._stores = [layer.store for _, layer in model.quantized_layers()]
-        self._versions: list[int] = []
+        self._layers = [layer for _, layer in model.quantized_layers()]
+        self._revisions: list[tuple[object, object]] = []
         self._affordable_pages, self._has_newcomers = 0, False
 
     @property
@@ -99,7 +99,7 @@ class Sampler:
         if draft is None or ticket in self._scheduler.paused:
             return None
         start = max(start, draft.turn_start)
-        return draft.since(start, self.model.version) if draft.generated > start else None
+        return draft.since(start) if draft.generated > start else None
 
     def abort(self, ticket: int) -> None:
         """Drop a request and free its cache. If it has been returned already, nothing happens."""
@@ -129,7 +129,7 @@ class Sampler:
                 self.abort(ticket)
 
     def _wake(self) -> None:
-        self._scheduler, self.preemptions, self._versions = Scheduler(max_running=self.max_batch), 0, []
+        self._scheduler, self.preemptions, self._revisions = Scheduler(max_running=self.max_batch), 0, []
         if self.cache_tokens is None:
             free = free_bytes(self.model.device)
             self._affordable_pages = max(free - _WORKING_BYTES, free // 2) // self.cache.page_bytes
@@ -159,16 +159,15 @@ class Sampler:
 
     def _follow_weights(self) -> None:
         """No response mixes two versions of the weights: those under way start over with the new ones."""
-        # An outdated store is counted at the version that its refresh will give it.
-        versions = [self.model.version, *(store.version + store.is_outdated for store in self._stores)]
-        if versions != self._versions:
+        revisions = [layer.revision() for layer in self._layers]
+        if revisions != self._revisions:
             if self._scheduler.paused or any(draft.turn_start for draft in self._scheduler.drafts.values()):
                 raise UsageError(
                     "the weights have changed during a dialogue, which cannot start over. Abort it."
                 )
             self.runner.follow_weights()
             self._scheduler.start_over()
-            self._versions = versions
+            self._revisions = revisions
 
     def _grow_cache(self) -> None:
         scheduler = self._scheduler
@@ -201,7 +200,7 @@ class Sampler:
             raise
         outputs, tokens = decoded.extras | {"logprobs": decoded.logprobs}, decoded.tokens.T.tolist()
         ended = [t for at, t in enumerate(scheduler.running) if drafts[t].extend(tokens[at], outputs, at)]
-        self._ended |= {ticket: drafts[ticket].response(self.model.version) for ticket in ended}
+        self._ended |= {ticket: drafts[ticket].response() for ticket in ended}
         self.preemptions = scheduler.preemptions
         for ticket in ended:
             if drafts[ticket].pauses:

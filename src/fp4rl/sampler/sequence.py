@@ -98,7 +98,7 @@ class Draft:
             for name in last[0][0]
         }
 
-    def since(self, start: int, weight_version: int) -> Response:
+    def since(self, start: int) -> Response:
         """Without routes. Only the last bursts are read, so that streaming a long response stays cheap."""
         tokens, first, held = np.array(self.inputs[1 + start :], np.int64), len(self._bursts), 0
         while held < len(tokens):
@@ -107,11 +107,9 @@ class Draft:
         parts: dict[str, Any] = {
             name: part[-len(tokens) :] for name, part in self._outputs(first).items() if name != "routes"
         }
-        return Response(
-            self.request.prompt_ids, tokens, parts.pop("logprobs"), False, weight_version, **parts
-        )
+        return Response(self.request.prompt_ids, tokens, parts.pop("logprobs"), False, **parts)
 
-    def response(self, weight_version: int) -> Response:
+    def response(self) -> Response:
         parts: dict[str, Any] = self._outputs()
         if self.prefix.routes is not None:
             parts["routes"] = np.concatenate([self.prefix.routes, parts["routes"]])
@@ -120,4 +118,4 @@ class Draft:
             for inserted in self._insertions:
                 parts["loss_mask"][inserted] = False
         tokens, logprobs = np.array(self.inputs[1:], np.int64), parts.pop("logprobs")
-        return Response(self.request.prompt_ids, tokens, logprobs, self.finished, weight_version, **parts)
+        return Response(self.request.prompt_ids, tokens, logprobs, self.finished, **parts)

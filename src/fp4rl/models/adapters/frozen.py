@@ -47,7 +47,7 @@ def in_other_precision(
     other = Decoder(model.config, recipe, model.device, backend or model.backend)
     other.set_adapters(model.lora, model.adapters())
     other.calibrate_like(model)
-    other.base, other.version = model.base, model.version
+    other.base = model.base
     read_weights(base_folder(model), other, False, storage)
     return other
 

@@ -45,8 +45,6 @@ class Decoder(torch.nn.Module):
         super().__init__()
         self.config, self.recipe, self.device = config, get_recipe(recipe), device
         self.backend = backend or get_backend("auto", device)
-        self.version = 0
-        """How many times the weights have been synced."""
         self.lora: LoRA | None = None
         self.base: Base | None = None
         """Where the frozen weights under the adapters were read from."""
@@ -236,7 +234,6 @@ class Decoder(torch.nn.Module):
         twin.calibrate_like(self)
         if sync:
             sync_weights(twin)
-        twin.version = self.version
         return twin
 
     def master_parameters(self) -> dict[str, Tensor]:
@@ -263,7 +260,6 @@ class Decoder(torch.nn.Module):
         """Quantize the master weights in place. Returns the share of changing_codes() that changed."""
         changed = torch.zeros((), dtype=torch.int64, device=self.device)
         sync_weights(self, changed)
-        self.version += 1
         return changed.double() / max(2 * sum(codes.numel() for codes in self.changing_codes()), 1)
 
     def set_backend(self, backend: Backend) -> None:

@@ -44,7 +44,7 @@ class SharedSampler:
             parts for data in self.world.gather_bytes(_packed(own), "samples") for parts in _unpacked(data)
         ]
         responses = [
-            Response(request.prompt_ids, *parts, self.sampler.model.version, is_remote=True)
+            Response(request.prompt_ids, *parts, is_remote=True)
             for request, parts in zip(requests, everyones, strict=True)
         ]
         responses[share.start : share.stop] = own

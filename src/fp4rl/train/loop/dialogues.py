@@ -64,7 +64,7 @@ def play_shared(
 
     if None in (parts := world.each(play, RewardError)):
         raise Abandoned
-    sent, version = (each for part in parts for each in part), engine.sampler_model.version
+    sent, version = (each for part in parts for each in part), step - 1
     everyones = [_from_json(each, prompts[at // size], version) for at, each in enumerate(sent)]
     everyones[share] = own
     return everyones

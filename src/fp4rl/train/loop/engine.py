@@ -249,5 +249,4 @@ class Engine:
             changed = self.masters.sync()
         if self.scales:
             self.scales.advance()
-        self.sampler_model.version = self.model.version = step
         return float(changed)

@@ -26,7 +26,7 @@ def rollout_rows(step: int, samples: Sequence[Sample], update: Update) -> Iterat
             "reward": sample.reward,
             "text": sample.text,
             "finished": response.finished,
-            "weight_version": response.weight_version,
+            "weight_version": step - 1,
         }
         row |= {} if response.loss_mask is None else {"loss_mask": response.loss_mask.astype(int).tolist()}
         yield row | ({"extras": sample.extras} if sample.extras else {})
