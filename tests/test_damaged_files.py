@@ -101,7 +101,11 @@ def test_configs(tmp_path, data):
     (tmp_path / "a.yaml").write_bytes(damaged(data, CONFIG))
     with contextlib.suppress(UsageError):
         config = TrainConfig(**file_settings(TrainConfig, ["--config", str(tmp_path / "a.yaml")]))
-        assert type(config.lr) is float and type(config.steps) is int and config.steps >= 1
+        assert (
+            type(config.schedule(has_adapters=False).peak) is float
+            and type(config.steps) is int
+            and config.steps >= 1
+        )
 
 
 @pytest.mark.parametrize(
@@ -123,7 +127,7 @@ def test_checkpoints(tmp_path, name, data):
     damage_file(data, run.path / name)
     with contextlib.suppress(UsageError):
         trainer = Trainer(TrainConfig(**stored_settings(run), resume=True), lambda _: None)
-        assert all(parameter.isfinite().all() for parameter in trainer.engine.model.parameters())
+        assert all(parameter.isfinite().all() for parameter in trainer.policy.model.parameters())
 
 
 @pytest.fixture(scope="module", params=["compressed-tensors", "modelopt"])

@@ -60,3 +60,12 @@ def test_the_calculator_example_teaches_the_calls_that_training_then_answers(run
     assert json.dumps(shown[0]["function"]) == json.dumps(
         Signature(module["calculator"], "calculator").schema
     )
+
+
+def test_the_own_loop_learns_with_a_zero_gap(capsys):
+    runpy.run_path(str(EXAMPLES / "own_loop.py"), run_name="__main__")
+    steps = re.findall(r"reward (\S+)  gap (\S+)", capsys.readouterr().out)
+    rewards = [float(reward) for reward, _ in steps]
+    assert {gap for _, gap in steps} == {"0"}
+    # The gain depends on the processor's last bits. A mean over ten steps has a standard error under 0.02.
+    assert sum(rewards[-10:]) / 10 > sum(rewards[:10]) / 10 + 0.15

@@ -47,6 +47,8 @@ class Response:
     """False for tokens that are only context, such as those inserted between turns. Their log-probs are 0."""
     text: str = ""
     """The tokens as text, without a closing EOS. Policy.sample() fills it in."""
+    temperature: float = 1.0
+    """The one that a Policy scores it at."""
 
     def __post_init__(self) -> None:
         # The sampler's own prompts are tuples, which a group shares.

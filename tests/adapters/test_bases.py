@@ -100,8 +100,8 @@ def preparation(model, out, **changes):
 
 def test_prepare_reads_the_bf16_model_by_layer_and_distils_into_the_adapter(tiny_moe, tmp_path, make):
     own, held = preparation(tiny_moe, tmp_path / "prepared"), []
-    stores = [layer.store for layer in own.pair.bf16.projections().values()]
-    for layer in own.pair.bf16.layers:
+    stores = [layer.store for layer in own.models.bf16.projections().values()]
+    for layer in own.models.bf16.layers:
         layer.register_forward_pre_hook(
             lambda *_: held.append(sum(store.buffers is not None for store in stores))
         )
@@ -112,12 +112,12 @@ def test_prepare_reads_the_bf16_model_by_layer_and_distils_into_the_adapter(tiny
     for stage in ("kl_rounded", "kl_calibrated"):
         assert report[stage] == pytest.approx(whole[stage], rel=0.02)
     assert report["kl_distilled"] < report["kl_calibrated"] and report["sampled_in"] == "bf16"
-    loaded = make(model=str(tmp_path / "prepared"), recipe="nvfp4-hopper-w4a8").engine.model
+    loaded = make(model=str(tmp_path / "prepared"), recipe="nvfp4-hopper-w4a8").policy.model
     assert_same(*(Learner(model).run(RESPONSES).logprobs for model in (loaded, own.student)))
 
 
 def test_such_a_preparation_resumes_and_needs_no_room_for_bf16(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("fp4rl.preparation.pairs.free_bytes", lambda _: 0)
+    monkeypatch.setattr("fp4rl.preparation.teachers.free_bytes", lambda _: 0)
     assert (
         preparation(tiny_model, tmp_path / "whole", distill_steps=3).prepare()["sampled_in"] == "nvfp4-w4a16"
     )

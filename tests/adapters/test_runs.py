@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import pickle
 import re
 import shlex
 import shutil
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from safetensors.torch import load_file
 from fp4rl.errors import UsageError
 from fp4rl.models import load_model
 from fp4rl.models.architecture.presets import QWEN3_30B_A3B
+from fp4rl.preparation import PrepareConfig
 from fp4rl.train import TrainConfig
 from tests.support.commands import results, status
 from tests.support.compare import assert_same
@@ -33,16 +36,16 @@ def outcome(trainer):
 def test_a_run_holds_its_base_once_and_resumes_bit_for_bit(make, tiny_moe, device):
     settings = {"model": str(tiny_moe), "device": str(device), "lora_rank": 4, "kl_weight": 0.1, "steps": 3}
     whole = make("whole", **settings, layer_stats_every=3)
-    rows, engine = whole.train(), whole.engine
+    rows, policy = whole.train(), whole.policy
     assert {row["gap_max_abs"] for row in rows} == {0} and rows[0]["kl_to_start"] == 0 < rows[-1][
         "kl_to_start"
     ]
-    assert rows[0]["kl_from_bf16"] > 0 and len(engine.optimizer.inner.state) == 2 * 4 * 2
-    for name, layer in engine.model.projections().items():
+    assert rows[0]["kl_from_bf16"] > 0 and len(policy.optimizer.inner.state) == 2 * 4 * 2
+    for name, layer in policy.model.projections().items():
         assert not layer.has_master and not layer.quantized_weight().is_expanded
-        assert engine.reference.model.get_submodule(name).store is layer.store
+        assert policy.reference.model.get_submodule(name).store is layer.store
     stored = load_file(whole.folder.checkpoints()[-1] / "lora.safetensors")
-    assert stored.keys() == engine.model.adapter_parameters().keys()
+    assert stored.keys() == policy.model.adapter_parameters().keys()
     assert not [*whole.folder.path.rglob("model*")]
     make("parts", **settings | {"steps": 1}).train()
     (parts := make("parts", **settings, resume=True)).train()
@@ -78,10 +81,10 @@ def test_an_adapter_is_continued_and_is_the_start_of_a_kl_penalty(make, tiny_mod
     assert status("warmstart", *flags, *SMALL[:2], *SMALL[4:], "--out", start) == 0
     stored = load_model(start, device=CPU).adapter_parameters()
     for index, names in enumerate(({"model": str(start)}, {"model": None, "adapter": str(start)})):
-        trainer = make(f"run{index}", **names, kl_weight=0.1, lr=TrainConfig.lr)
-        assert trainer.config.lr == 1e-5 and stored.keys() == trainer.engine.masters.parameters.keys()
+        trainer = make(f"run{index}", **names, kl_weight=0.1, lr=None)
+        assert trainer.config.lr == 1e-5 and stored.keys() == trainer.policy.masters.parameters.keys()
         for name, parameter in stored.items():
-            assert_same(trainer.engine.masters.parameters[name], parameter)
+            assert_same(trainer.policy.masters.parameters[name], parameter)
             assert parameter.any()
         assert trainer.train()[0]["kl_to_start"] == 0
     with pytest.raises(UsageError, match="lora_rank is 8, but must be 2 or left out"):
@@ -158,11 +161,30 @@ def test_a_model_that_is_too_large_gets_the_lora_command_that_fits(tiny_model, t
     )
     assert fast["fits"] and wide["parts"]["logits and workspace"] == 2 * fast["parts"]["logits and workspace"]
 
-    monkeypatch.setattr("fp4rl.train.loop.memory_check.total_bytes", lambda _: 79 << 30)
-    monkeypatch.setattr("fp4rl.train.loop.trainer.World", lambda *_: type("Card", (), CARD))
+    monkeypatch.setattr("fp4rl.train.memory_check.total_bytes", lambda _: 79 << 30)
+    monkeypatch.setattr("fp4rl.train.trainer.World", lambda *_: type("Card", (), CARD))
     assert status(*typed) == 2 and re.search(
         "needs 455 GiB.*fp4rl train .* --lora-rank 16", capsys.readouterr().err
     )
+
+
+def test_the_default_rate_does_not_depend_on_how_the_settings_were_copied():
+    for kind, full in ((TrainConfig, 1e-6), (PrepareConfig, 1e-5)):
+
+        def rate(config):
+            return (
+                config.schedule(has_adapters=True).peak
+                if type(config) is TrainConfig
+                else config.schedule().peak
+            )
+
+        for config, wanted in ((kind(lora_rank=8), 10 * full), (kind(lora_rank=8, lr=full), full)):
+            copies = [
+                config,
+                pickle.loads(pickle.dumps(config)),
+                kind(**json.loads(json.dumps(asdict(config)))),
+            ]
+            assert [rate(copy) for copy in copies] == pytest.approx([wanted] * 3)
 
 
 CARD = {"device": torch.device("cuda"), "size": 1, "is_writer": True, "is_distributed": False}

@@ -256,7 +256,7 @@ def test_a_run_exports_its_samplers_weights_and_commands_take_the_result(make, t
     for trainable in (False, True):
         loaded = load_model(out, "bf16" if trainable else "nvfp4", device, trainable=trainable)
         torch.testing.assert_close(
-            sampler_weights(loaded), sampler_weights(trainer.engine.sampler_model), rtol=0, atol=0
+            sampler_weights(loaded), sampler_weights(trainer.policy.sampler_model), rtol=0, atol=0
         )
     assert make("again", model=str(out), device=str(device)).train()[-1]["gap_max_abs"] == 0
     assert "quantization_config" not in json.loads((tmp_path / "again/model/config.json").read_text())

@@ -67,7 +67,7 @@ def test_key_means_centre_an_nvfp4_cache_wherever_the_model_goes(make, tiny_mode
     assert [row["gap_max_abs"] for row in trainer.train()] == [0, 0]
     assert "no key means" not in "".join(trainer.describe())
     assert "no key means" in "".join(make(out="plain", recipe=KV4).describe())
-    masters, responses = trainer.engine.model, random_texts(2, 12)
+    masters, responses = trainer.policy.model, random_texts(2, 12)
     stored = [
         load_model(at, KV4, CPU, trainable=False)
         for at in (trainer.folder.model, trainer.folder.checkpoint(2))
@@ -99,7 +99,7 @@ def test_moments_reach_every_sync_checkpoint_and_export_and_the_gap_stays_zero(
     moments = calibrated_copy(tiny_model, tmp_path / "start")
     trainer = make(model=str(tmp_path / "start"), recipe=FAST, device=str(device), layer_stats_every=1)
     assert [row["gap_max_abs"] for row in trainer.train()] == [0, 0]
-    masters = trainer.engine.model
+    masters = trainer.policy.model
     assert "calibrated block scales" in "".join(trainer.describe()) and not stale_weights(masters, masters)
     stored = (trainer.folder.model, trainer.folder.checkpoint(2))
     for model in (

@@ -1,6 +1,6 @@
 """Digests of what a version computes: python -m tests.support.fingerprints [recorded|all] > FILE
 
-It uses only names that the first release has, so any checkout's `src` can be put on PYTHONPATH.
+A release's checkout has a copy of its own, whose output this one's must equal.
 """
 
 import hashlib
@@ -18,10 +18,14 @@ from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, ModelConfig
 from fp4rl.nn import sync_weights
+from fp4rl.policy import Models, Policy
+from fp4rl.policy.masters import MasterWeights
 from fp4rl.recipes import get_recipe
 from fp4rl.recipes.builtin import BUILTIN_RECIPES
+from fp4rl.runs.reproducibility import seeded
 from fp4rl.sampler import Sampler, Sampling, group_requests
-from fp4rl.train import Engine, TrainConfig
+from fp4rl.train import TrainConfig
+from fp4rl.train.step import Sample, run_step
 from tests.support.models import ARCHITECTURES, CPU, RELEASED_ARCHITECTURES, transformers_model
 from tests.support.responses import PROMPTS, STOP_IDS
 
@@ -116,6 +120,22 @@ def long_head():
         yield f"head, {name}", digest(logprobs, entropy, hidden.grad, model.head.weight.grad)
 
 
+def training_step(policy, config, step):
+    with seeded(config.seed, step, "rollout"):
+        responses = policy.sample(PROMPTS, config.group_size, config.max_new_tokens)
+    samples = list(map(Sample, responses, [0.0] * 6, [1.0, -1.0, 0.0, 0.0, -2.0, 2.0]))
+    _, update, row = run_step(policy, config, step, lambda *_: (samples, {}))
+    # In the release's order.
+    last = ("loss", "grad_norm", "entropy", "micro_batches", "kl_to_start")
+    metrics = {
+        name: value for name, value in update.metrics.items() if name not in (*last, "time_statistics")
+    }
+    metrics |= {name: update.metrics[name] for name in last if name in update.metrics}
+    # With several updates, the first release counted the last one's codes alone.
+    changed = row["codes_changed_share"] if config.updates_per_rollout == 1 else 0.0
+    return [sampled(responses), repr(metrics), changed, weight_bytes(policy.sampler_model)]
+
+
 def training():
     options = [{"recipe": name, "exact": not get_recipe(name).obstacle_to_exactness} for name in RECIPES]
     options += [
@@ -127,14 +147,12 @@ def training():
         for settings in options:
             config = TrainConfig(prompts_per_step=3, group_size=2, max_new_tokens=8, lr=1e-3, **settings)
             model, start = (decoder(config.recipes()[0], architecture, config.exact) for _ in range(2))
-            engine, steps = Engine(model, config, STOP_IDS, reference=start if config.kl_weight else None), []
-            for step in (1, 2):
-                responses = engine.rollout(PROMPTS, step)
-                metrics = engine.update(responses, torch.tensor([1.0, -1, 0, 0, -2, 2]), step).metrics
-                del metrics["time_statistics"]
-                # With several updates, the first release counted the last one's codes alone.
-                changed = engine.sync(step) * (config.updates_per_rollout == 1)
-                steps.append([sampled(responses), repr(metrics), changed, weight_bytes(engine.sampler_model)])
+            masters = MasterWeights.sampling_in(config.recipes()[1], model, config.weights)
+            policy = Policy(
+                Models(masters, reference=start if config.kl_weight else None), config.policy_settings()
+            )
+            policy.stop_ids = STOP_IDS
+            steps = [training_step(policy, config, step) for step in (1, 2)]
             yield f"training {architecture} {settings}", [steps, digest(*model.parameters())]
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from fp4rl.models.files.static_scales import static_amax
+from fp4rl.runs.reproducibility import seeded
 from fp4rl.train import TrainConfig, Trainer
 
 COLLECTIVES = (
@@ -34,25 +35,26 @@ def comparable(field, part):
 def replica(trainer):
     return {
         f"{role}.{name}.{field}": comparable(field, part)
-        for role, model in {"learner": trainer.engine.model, "sampler": trainer.engine.sampler_model}.items()
+        for role, model in {"learner": trainer.policy.model, "sampler": trainer.policy.sampler_model}.items()
         for name, layer in model.quantized_layers()
-        for field, part in layer.synced._asdict().items()
+        for field, part in layer.quantized_weight()._asdict().items()
         if part is not None and not part.is_meta
     } | {
-        f"input.{name}": amax.to("cpu", copy=True) for name, amax in static_amax(trainer.engine.model).items()
+        f"input.{name}": amax.to("cpu", copy=True) for name, amax in static_amax(trainer.policy.model).items()
     }
 
 
 def observed_run(settings):
     """The quantized bytes after a sync at the start and at the end, and the first gradients and last weights."""
     trainer = Trainer(TrainConfig(**settings), lambda _: None)
-    masters, optimizer = trainer.engine.masters, trainer.engine.optimizer
-    trainer.engine.sync(trainer.progress.step)
+    masters, optimizer = trainer.policy.masters, trainer.policy.optimizer
+    with seeded(trainer.config.seed, trainer.progress.step, "sync"):
+        masters.sync()
     seen, step = {f"start.{name}": part for name, part in replica(trainer).items()}, optimizer.step
     seen["held"] = torch.tensor(
         sum(
             p.untyped_storage().nbytes()
-            for p in {*masters.parameters.values(), *trainer.engine.model.parameters()}
+            for p in {*masters.parameters.values(), *trainer.policy.model.parameters()}
         )
     )
 

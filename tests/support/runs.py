@@ -5,7 +5,7 @@ REWARDS = "tests.support.rewards"
 
 
 def weights(trainer):
-    return torch.cat([parameter.detach().flatten() for parameter in trainer.engine.model.parameters()])
+    return torch.cat([parameter.detach().flatten() for parameter in trainer.policy.model.parameters()])
 
 
 def stored(run):

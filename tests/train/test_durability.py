@@ -54,7 +54,7 @@ def test_a_full_disk_is_explained_and_keeps_the_last_checkpoint(make, tmp_path, 
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patched:
-        patched.setattr("fp4rl.policy.checkpoints.write_json", full)
+        patched.setattr("fp4rl.runs.progress.write_json", full)
         assert status("train", "--out", tmp_path / "run", "--resume", "--steps", 3) == 1
     assert "free some space" in capsys.readouterr().err
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
@@ -75,10 +75,10 @@ def test_resuming_without_a_checkpoint_keeps_the_only_copy_of_the_weights(make, 
 def test_running_out_of_memory_says_what_to_change(make, tmp_path, monkeypatch, capsys):
     make().train()
 
-    def exhausted(*arguments):
+    def exhausted(*arguments, **options):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("fp4rl.train.loop.engine.Engine.update", exhausted)
+    monkeypatch.setattr("fp4rl.policy.Policy.forward_backward", exhausted)
     assert status("train", "--out", tmp_path / "run", "--resume", "--steps", 3) == 1
     assert "--micro-batch-tokens" in capsys.readouterr().err
 

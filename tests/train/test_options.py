@@ -35,7 +35,7 @@ def test_each_option_changes_the_run_and_survives_a_resume(make, settings, devic
     make("halves", **shared | {"steps": 2}, **settings).train()
     resumed = make("halves", **shared, **settings, resume=True)
     resumed.train()
-    assert torch.equal(resumed.engine.calibration.depths, whole.engine.calibration.depths)
+    assert torch.equal(resumed.policy.calibration.depths, whole.policy.calibration.depths)
     if device.type == "cpu":
         assert stored(resumed.folder) == stored(whole.folder)
 
@@ -74,14 +74,14 @@ def test_top_tokens_and_their_gradient_agree_with_transformers(tmp_path):
 
 def test_a_nan_from_the_sampler_is_counted_and_skips_the_step(make, monkeypatch):
     trainer = make(steps=1)
-    before, rollout = weights(trainer).clone(), trainer.engine.rollout
+    before, rollout = weights(trainer).clone(), trainer.policy.sample
 
-    def spoiled(*arguments):
-        responses = rollout(*arguments)
+    def spoiled(*arguments, **options):
+        responses = rollout(*arguments, **options)
         responses[0].sampler_logprobs[0] = float("nan")
         return responses
 
-    monkeypatch.setattr(trainer.engine, "rollout", spoiled)
+    monkeypatch.setattr(trainer.policy, "sample", spoiled)
     assert trainer.train()[0]["skipped_steps"] == 1 and torch.equal(weights(trainer), before)
     assert any("1 of the sampler's log-probs are not finite" in message for message in trainer.messages)
 
@@ -159,16 +159,16 @@ def test_sgd_moves_by_the_decaying_rate_and_the_samplers_noise_stays_fixed(make,
     settings |= {"steps": 3, "decay_steps": 2, "sampler_noise": 0.05, "device": str(device)}
     trainer = make(**settings)
 
-    def error(engine):
-        return torch.cat([p.detach().flatten() for p in engine.sampler_model.parameters()]) - weights(trainer)
+    def error(policy):
+        return torch.cat([p.detach().flatten() for p in policy.sampler_model.parameters()]) - weights(trainer)
 
-    before, first_error, rates = weights(trainer), error(trainer.engine), []
+    before, first_error, rates = weights(trainer), error(trainer.policy), []
     assert float((first_error / before).std()) == pytest.approx(0.05, rel=0.02)
     for row in trainer.run():
         rates.append(float((weights(trainer) - before).norm()) / row["grad_norm"])
         before = weights(trainer)
-        assert row["gap_mean_abs"] > 0 and torch.allclose(error(trainer.engine), first_error, atol=1e-6)
+        assert row["gap_mean_abs"] > 0 and torch.allclose(error(trainer.policy), first_error, atol=1e-6)
     assert rates == pytest.approx([0.1, 0.1, 0.05], rel=1e-3)
-    assert torch.equal(error(make(resume=True, **settings).engine), error(trainer.engine))
+    assert torch.equal(error(make(resume=True, **settings).policy), error(trainer.policy))
     with pytest.raises(UsageError, match="decay"):
         make(resume=True, **settings | {"steps": 4})

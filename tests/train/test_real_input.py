@@ -41,26 +41,40 @@ def test_a_short_run_has_a_zero_gap_while_codes_change(shared, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("data", [GSM8K, DAPO])
-@pytest.mark.parametrize("reward", ["math", "tests.support.rewards:varied"])
-def test_the_gap_is_zero_at_every_step(shared, tmp_path, data, reward):
-    rows = trainer(shared, tmp_path, data, reward=reward).train()
-    print([(row["gap_max_abs"], row["codes_changed_share"], row["time_step"]) for row in rows])
+def test_the_gap_is_zero_at_every_step(shared, tmp_path, data):
+    rows = trainer(shared, tmp_path, data).train()
     assert [row["gap_max_abs"] for row in rows] == [0, 0, 0]
-    assert reward == "math" or all(row["codes_changed_share"] > 0 for row in rows)
+    assert all(row["codes_changed_share"] > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_the_math_reward_moves_the_weights_and_the_gap_stays_zero(tmp_path):
+    # On published problems this model is never right in so few tokens, and no weight would move.
+    sums = [{"prompt": f"What is {number} + 7?", "answer": number + 7} for number in range(6)]
+    sizes = {"steps": 3, "prompts_per_step": 2, "group_size": 8, "max_new_tokens": 16}
+    config = TrainConfig(
+        model=SMOLLM, data=sums, reward="math", last_number=True, out=tmp_path, device="cpu", **sizes
+    )
+    rows = Trainer(config).train()
+    assert [row["gap_max_abs"] for row in rows] == [0, 0, 0]
+    moved = [row["codes_changed_share"] > 0 for row in rows]
+    assert moved == [row["groups_with_signal"] > 0 for row in rows]
+    assert any(moved[:-1]), "a later step must sample from weights that have moved"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"exact": False}, {"recipe": "bf16", "sampler_recipe": "nvfp4"}], ids=str
 )
-def test_with_a_gap_triage_acts_and_micro_batches_do_not_matter(shared, tmp_path, settings, monkeypatch):
+def test_with_a_gap_triage_acts_and_micro_batches_do_not_matter(shared, tmp_path, settings):
     run = trainer(shared, tmp_path, GSM8K, prompts_per_step=4, group_size=8, max_new_tokens=12, **settings)
-    engine, gradients = run.engine, []
-    responses = engine.rollout([prompt.ids for prompt in run.collector.prompts[:4]], 1)
-    monkeypatch.setattr(engine.optimizer, "step", lambda *_: gradients.append(flat_gradient(engine.model)))
-    whole = engine.update(responses, torch.tensor([1.0, -1.0] * 16), 1).metrics
-    engine.learner.micro_batch_tokens = max(len(response.prompt_ids) for response in responses) + 8 * 12
-    split = engine.update(responses, torch.tensor([1.0, -1.0] * 16), 1).metrics
+    policy, advantages = run.policy, [1.0, -1.0] * 16
+    responses = policy.sample([prompt.ids for prompt in run.collector.prompts[:4]], 8, 12)
+    whole = policy.forward_backward(responses, advantages)
+    gradients = [flat_gradient(policy.model)]
+    policy.learner.micro_batch_tokens = max(len(response.prompt_ids) for response in responses) + 8 * 12
+    split = policy.forward_backward(responses, advantages)
+    gradients.append(flat_gradient(policy.model))
     print(whole, split, relative_error(*gradients))
     assert (whole["micro_batches"], split["micro_batches"]) == (1, 4)
     assert min(whole["gap_mean_abs"], whole["gate_share"], whole["repair_share"]) > 0

@@ -76,7 +76,7 @@ def test_the_templates_date_is_the_runs_first(make, tiny_model, tmp_path, monkey
 
     def on(day, out, **settings):
         clock = type("Clock", (datetime.datetime,), {"now": lambda: datetime.datetime(2031, 5, day)})
-        monkeypatch.setattr("fp4rl.train.loop.inputs.datetime", clock)
+        monkeypatch.setattr("fp4rl.train.inputs.datetime", clock)
         (trainer := make(out, model=str(dated), **settings)).train()
         return trainer
 

@@ -48,8 +48,8 @@ def export(source, out, form, device=CPU):
 
 def check_served_as_trained(trainer, tmp_path, device):
     assert [row["gap_max_abs"] for row in trainer.train()] == [0, 0]
-    assert trainer.engine.optimizer.updates
-    trained = transcripts(sample(trainer.engine.model, PROMPTS, 2, 6))
+    assert trainer.policy.optimizer.updates
+    trained = transcripts(sample(trainer.policy.model, PROMPTS, 2, 6))
     folders = [trainer.folder.path]
     for form in DIALECTS:
         assert export(folders[0], tmp_path / form, form, device)["gap_max_abs"] == 0
@@ -61,9 +61,9 @@ def check_served_as_trained(trainer, tmp_path, device):
         # As eval, generate and serve load it.
         settings = TrainedModelSettings(model=str(folder), device=str(device))
         served = settings.load_frozen(settings.origin())
-        assert maxima(served) == maxima(trainer.engine.model)
+        assert maxima(served) == maxima(trainer.policy.model)
         # A scale's last bit seldom shows in so few tokens.
-        assert weight_scales(served) == weight_scales(trainer.engine.model)
+        assert weight_scales(served) == weight_scales(trainer.policy.model)
         assert transcripts(sample(served, PROMPTS, 2, 6)) == trained
 
 
@@ -106,7 +106,7 @@ def test_so_does_an_adapter_over_a_checkpoints_own_codes(make, tiny_model, tmp_p
 def test_scales_move_between_steps_and_in_place(make, device):
     """On a GPU, the later rollouts replay the first one's graphs."""
     trainer = make(static_scales=True, steps=3, updates_per_rollout=2, device=str(device))
-    model, steps, used = trainer.engine.model, trainer.run(), []
+    model, steps, used = trainer.policy.model, trainer.run(), []
     addresses = [amax.data_ptr() for amax in static_amax(model).values()]
     model.layers[0].register_forward_pre_hook(
         lambda *_: used.append(maxima(model)) if device == CPU else None
@@ -125,14 +125,14 @@ def test_scales_move_between_steps_and_in_place(make, device):
 
 
 def test_an_input_that_is_not_finite_moves_no_scale(make):
-    engine = make(static_scales=True).engine
-    before, layer = maxima(engine.model), engine.model.layers[0].mlp.down_proj
+    policy = make(static_scales=True).policy
+    before, layer = maxima(policy.model), policy.model.layers[0].mlp.down_proj
     for value, wanted in ((torch.inf, before), (torch.nan, before), (1000.0, None)):
-        with engine.scales.observing():
+        with policy.scales.observing():
             layer(torch.full((1, layer.in_features), value), dtype=torch.bfloat16)
-        engine.sync(0)
+        policy.sync()
         grown = {"layers.0.mlp.down_proj": float(covering_amax(torch.tensor([1000.0])))}
-        assert maxima(engine.model) == (wanted or before | grown)
+        assert maxima(policy.model) == (wanted or before | grown)
 
 
 @pytest.mark.parametrize("lora_rank", [0, pytest.param(2, marks=pytest.mark.slow)])
@@ -143,13 +143,13 @@ def test_a_resumed_run_equals_an_unbroken_one(make, lora_rank):
     unbroken, broken = trainer("unbroken"), trainer("broken", steps=1)
     for each in (unbroken, broken):
         # Scales that a fresh calibration would not find again.
-        rescale(each.engine.model, 4)
+        rescale(each.policy.model, 4)
         each.train()
     (resumed := trainer("broken", resume=True)).train()
-    assert maxima(resumed.engine.model) == maxima(unbroken.engine.model)
+    assert maxima(resumed.policy.model) == maxima(unbroken.policy.model)
     assert list(resumed.folder.rows("rollouts.jsonl")) == list(unbroken.folder.rows("rollouts.jsonl"))
-    for name, parameter in unbroken.engine.masters.parameters.items():
-        assert torch.equal(parameter, resumed.engine.masters.parameters[name])
+    for name, parameter in unbroken.policy.masters.parameters.items():
+        assert torch.equal(parameter, resumed.policy.masters.parameters[name])
     assert lora_rank or stored(resumed.folder) == stored(unbroken.folder)
     assert next(unbroken.folder.rows("metrics.jsonl"))["kl_to_start"] == 0
     with pytest.raises(UsageError, match="static_scales was True and is now False"):
@@ -221,7 +221,7 @@ def test_generate_says_that_it_uses_them(trained, capsys):
 def test_a_study_and_the_layer_statistics_see_the_scales(make):
     trainer = make(static_scales=True, eval_temperature=0.0, reward="math", data="arithmetic:0-4")
     trainer.train()
-    model, responses = trainer.engine.model, sample(trainer.engine.model, PROMPTS, 1, 4)
+    model, responses = trainer.policy.model, sample(trainer.policy.model, PROMPTS, 1, 4)
 
     def measured():
         saturation = max(row["input_saturation"] for row in layer_statistics(model, (), responses))

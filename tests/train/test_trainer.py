@@ -45,7 +45,7 @@ def test_a_run_writes_its_records(make, device):
     )
     config = trainer.folder.read_config()
     assert (config["backend"], config["kv_cache"], config["format_version"]) == (
-        trainer.engine.model.backend.name,
+        trainer.policy.model.backend.name,
         "bf16",
         1,
     )
@@ -79,16 +79,16 @@ def test_the_restored_state_and_next_rollout_are_bit_equal(make, device, request
     first = make(**shared)
     first.train()
     resumed = make(**shared, steps=3, resume=True)
-    assert resumed.engine.optimizer.updates == first.engine.optimizer.updates == 2
+    assert resumed.policy.optimizer.updates == first.policy.optimizer.updates == 2
     assert resumed.collector.order.position == first.collector.order.position
     assert_same(weights(resumed), weights(first))
     for kind in MOMENTS:
         for (_, ours), (_, theirs) in zip(
-            *(t.engine.optimizer.moments(kind) for t in (resumed, first)), strict=True
+            *(t.policy.optimizer.moments(kind) for t in (resumed, first)), strict=True
         ):
             assert_same(ours, theirs)
     ours, theirs = (
-        t.engine.rollout([prompt.ids for prompt in t.collector.prompts[:4]], 3) for t in (resumed, first)
+        t.policy.sample([prompt.ids for prompt in t.collector.prompts[:4]], 4, 4) for t in (resumed, first)
     )
     assert transcripts(ours) == transcripts(theirs)
 
@@ -180,7 +180,7 @@ def test_another_sampler_recipe_has_a_gap_and_follows_the_weights(make):
     assert all(row["gap_mean_abs"] > 0 and row["codes_changed_share"] > 0 for row in trainer.train())
     synced, fresh = (
         model.layers[0].mlp.down_proj.synced
-        for model in (trainer.engine.sampler_model, trainer.engine.model.twin("nvfp4"))
+        for model in (trainer.policy.sampler_model, trainer.policy.model.twin("nvfp4"))
     )
     assert_same(synced.codes, fresh.codes)
 
@@ -205,7 +205,7 @@ def test_long_prompts_are_skipped_aloud(make, tmp_path):
 def test_a_non_finite_gradient_never_reaches_the_weights(make):
     trainer = make(steps=9)
     before = weights(trainer)
-    trainer.engine.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
+    trainer.policy.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
     with pytest.raises(Fp4rlError, match="3 steps in a row"):
         trainer.train()
     assert_same(weights(trainer), before)
@@ -229,10 +229,10 @@ def test_small_updates_add_up_in_the_master_weights(device):
     model = random_decoder(device=device, num_hidden_layers=1)
     weight = model.layers[0].mlp.down_proj.weight
     weight.data.fill_(0.02)
-    optimizer = Optimizer(model, OptimizerSettings(lr=1e-6, weight_decay=0))
-    for step in range(1, 101):
+    optimizer = Optimizer(model.master_parameters(), OptimizerSettings(weight_decay=0))
+    for _ in range(100):
         weight.grad = -torch.ones_like(weight)
-        optimizer.step(MasterWeights(model).gradient_norm(), step)
+        optimizer.step(MasterWeights(model).gradient_norm(), 1e-6)
     assert float(weight.detach().mean()) - 0.02 == pytest.approx(1e-4, rel=0.01)
-    first_moment = optimizer.adam.state[weight]["exp_avg"]
+    first_moment = optimizer.inner.state[weight]["exp_avg"]
     assert float(first_moment.norm()) == pytest.approx(1.0, rel=0.01), "the gradient is clipped to norm 1"

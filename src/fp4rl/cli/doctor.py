@@ -10,7 +10,7 @@ from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.diagnostics.doctor import RecipeCheck, check_recipe, missing_pieces
 from fp4rl.recipes import get_recipe, recipe_names
-from fp4rl.runs.provenance import hardware_name, versions
+from fp4rl.runs.reproducibility import hardware_name, versions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

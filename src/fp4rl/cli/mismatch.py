@@ -9,7 +9,7 @@ import yaml
 from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
 from fp4rl.cli.terminal import follow, say, show_table, with_interval
 from fp4rl.diagnostics.mismatch import Mismatch, MismatchConfig
-from fp4rl.runs.provenance import hardware_name
+from fp4rl.runs.reproducibility import hardware_name
 
 
 @dataclass(frozen=True, kw_only=True)

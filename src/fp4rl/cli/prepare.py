@@ -37,7 +37,10 @@ def _show(report: dict[str, Any]) -> None:
     undone = "" if report["is_compensated"] else "kl_compensated"
     show_table(
         ["Stage", "KL a token"],
-        [(name, f"{report[name]:.4g}" + " (undone)" * (name == undone)) for name in names],
+        [
+            (name, f"{report[name]:.4g} (undone)" if name == undone else f"{report[name]:.4g}")
+            for name in names
+        ],
         f"From the BF16 model, on {report['held_out_tokens']:,} tokens of its responses to held-out prompts",
     )
     if not report["projections"]:

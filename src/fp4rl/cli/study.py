@@ -62,7 +62,7 @@ def _run(study: Study, card: Card, arm: str, seed: int, keep_weights: bool) -> i
         trainer = study.trainer(arm, seed)
     steps, folder = trainer.config.steps, trainer.folder
     say(f"Arm {arm}, seed {seed}", *trainer.describe())
-    masters, done = trainer.engine.model, trainer.progress.step
+    masters, done = trainer.policy.model, trainer.progress.step
 
     def line(row: dict[str, Any]) -> str | None:
         return None if row["step"] % max(steps // 10, 1) else step_line(row)

@@ -25,7 +25,7 @@ from fp4rl.runs import RunFolder
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.settings import DialogueSettings, RewardSettings
 from fp4rl.train import TrainConfig, Trainer
-from fp4rl.train.loop.memory_check import NoRoomError, advice
+from fp4rl.train.memory_check import NotEnoughMemoryError, advice
 from fp4rl.train.record import stored_settings
 
 _GROUPS = {
@@ -43,7 +43,7 @@ _GROUPS = {
     "adapters": [*LoRASettings.__annotations__, "adapter"],
     "teacher": ["teacher", "teacher_weight", "teacher_kl"],
     "loss": list(LossSettings.__annotations__),
-    "optimizer": [*OptimizerSettings.__annotations__, "updates_per_rollout"],
+    "optimizer": ["warmup_steps", "decay_steps", *OptimizerSettings.__annotations__, "updates_per_rollout"],
     "precision": ["static_scales", "sampler_recipe", "sampler_noise", "kv_cache", "exact", "routing_replay"],
     "memory": ["weights", "micro_batch_tokens", "recompute", "max_batch", "cache_tokens"],
     "hardware": ["backend", "device", "rank_timeout"],
@@ -108,11 +108,13 @@ def exit_status(trainer: Trainer) -> int:
 
 def _command(arguments: Sequence[str]) -> list[str]:
     """As typed, but without the flags of a dry run."""
-    kept, is_dropped = ["fp4rl", "train"], False
+    kept = ["fp4rl", "train"]
+    is_dropped = False
     for word in arguments:
         if word.startswith("--"):
             is_dropped = word[2:].partition("=")[0].replace("-", "_") in ("dry_run", *_GROUPS["dry_run"])
-        kept += [] if is_dropped else [word]
+        if not is_dropped:
+            kept.append(word)
     return kept
 
 
@@ -141,7 +143,7 @@ def main(arguments: Sequence[str]) -> int:
     require_setting(options, "json", options.json is None, "come with --dry-run. A run writes metrics.jsonl")
     try:
         trainer, _ = run_training(config)
-    except NoRoomError as error:
+    except NotEnoughMemoryError as error:
         raise UsageError(f"{error.fault} {advice(error.changes, _command(arguments))}") from None
     trainer.world.close()
     return exit_status(trainer)

@@ -16,16 +16,14 @@ from fp4rl.errors import require_setting, required
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.trace import Labeller, split_trace
 from fp4rl.policy.ranks.world import World
-from fp4rl.policy.teacher import load_teacher
 from fp4rl.runs.clock import Clock, peak_memory_gib
 from fp4rl.runs.folder import PHASES
-from fp4rl.runs.provenance import hardware_name
-from fp4rl.train import Engine, TrainConfig
-from fp4rl.train.loop.batch import Sample
-from fp4rl.train.loop.experience import Collector
-from fp4rl.train.loop.inputs import Inputs
-from fp4rl.train.loop.loading import load_masters
+from fp4rl.runs.reproducibility import hardware_name
+from fp4rl.train import TrainConfig
+from fp4rl.train.inputs import Inputs
 from fp4rl.train.record import resolved
+from fp4rl.train.rollouts import Collector
+from fp4rl.train.step import Sample, run_step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,19 +52,21 @@ class ProfileConfig(TrainConfig):
 
 
 def _step(collector: Collector, step: int) -> dict[str, Any]:
-    def generate(step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
+    def collect(step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
         samples, metrics = collector.collect(step, clock)
         # Real advantages would often be zero here, and the backward pass would then be skipped.
         return [dataclasses.replace(s, advantage=(-1.0) ** index) for index, s in enumerate(samples)], metrics
 
-    return collector.engine.step(step, generate).metrics
+    return run_step(collector.policy, collector.config, step, collect).metrics
 
 
 def _traced_step(collector: Collector, step: int, trace: str | None) -> dict[str, dict[str, float]]:
-    engine = collector.engine
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (engine.model.device.type == "cuda")]
+    policy = collector.policy
+    activities = [ProfilerActivity.CPU]
+    if policy.model.device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
     with contextlib.ExitStack() as stack:
-        for model in {engine.model, engine.sampler_model}:
+        for model in {policy.model, policy.sampler_model}:
             stack.enter_context(Labeller(model).attached())
         profiler = stack.enter_context(torch.profiler.profile(activities=activities))
         _step(collector, step)
@@ -74,27 +74,29 @@ def _traced_step(collector: Collector, step: int, trace: str | None) -> dict[str
         path = Path(trace or Path(scratch) / "trace.json")
         profiler.export_chrome_trace(str(path))
         events = json.loads(path.read_bytes())["traceEvents"]
-    return split_trace(events, engine.model.recipe.activation.format != "bf16")
+    return split_trace(events, policy.model.recipe.activation.format != "bf16")
 
 
 def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict[str, Any]:
     device, backend = config.hardware()
     release_memory()
-    masters = load_masters(config, inputs, World(device))
-    teacher = load_teacher(inputs.teacher, config) if inputs.teacher else None
-    engine = Engine(masters, config, stop_ids=(), teacher=teacher)
-    collector = Collector(engine, inputs.tokenizer, inputs.prompts, inputs.reward, inputs.dialogues)
+    policy = inputs.load_policy(config, World(device))
+    # Nothing ends a response early, so that both arms do the same work.
+    policy.stop_ids = ()
+    collector = Collector(policy, dataclasses.replace(config, stop=()), inputs)
     timed = [_step(collector, step) for step in range(1, config.steps + 2)][1:]
-    arm = {
+    arm: dict[str, Any] = {
         "recipe": config.recipe,
         "exact": config.exact,
-        "arithmetic": backend.arithmetic(masters.model.recipe),
+        "arithmetic": backend.arithmetic(policy.model.recipe),
         "seconds": {
             name: sum(times[f"time_{name}"] for times in timed) / len(timed) for name in (*PHASES, "step")
         },
         "peak_memory_gib": peak_memory_gib(device),
     }
-    return arm | ({"traced": _traced_step(collector, config.steps + 2, config.trace)} if is_traced else {})
+    if is_traced:
+        arm["traced"] = _traced_step(collector, config.steps + 2, config.trace)
+    return arm
 
 
 def profile(config: ProfileConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:

@@ -165,11 +165,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         means = {"entropy": entropies}
         if self.beta:
             means["kl"] = kl = reference_kl(tokens, inputs["ref_per_token_logps"])
-            kl = (
-                kl * (tokens.logprobs - tokens.old_logprobs).exp() if self.args.use_bias_correction_kl else kl
-            )
+            if self.args.use_bias_correction_kl:
+                kl = kl * (tokens.logprobs - tokens.old_logprobs).exp()
             loss = loss + self.beta * reduced(
-                kl, tokens.mask.to(kl.dtype), tokens, self.loss_settings, totals
+                kl, tokens.mask.to(kl.dtype), tokens.mask, self.loss_settings, totals
             )
         if self.aux_loss_enabled:
             accumulated = self.current_gradient_accumulation_steps if mode == "train" else 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import get_args
 
 import torch
@@ -14,6 +15,13 @@ from fp4rl.models.files.checkpoint import load_model, stored_recipe
 from fp4rl.models.files.source import Source, locate
 from fp4rl.models.network.decoder import Decoder, WeightStorage
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe, register_recipe
+
+
+def absolute(place: str | None) -> str | None:
+    """A path that exists, so that it holds from any folder. Anything else, such as a hub id, stays as it is."""
+    if place and Path(place).expanduser().exists():
+        return str(Path(place).expanduser().resolve())
+    return place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,11 +96,10 @@ class TrainedModelSettings(ModelSettings):
 
     def load_frozen(self, source: Source) -> Decoder:
         is_own = self.recipe == "auto"
-        recipe = self.with_cache((stored_recipe(source.files) or "bf16") if is_own else None)
-        hardware = (
-            replace(self, exact=False) if is_own and recipe.obstacle_to_exactness else self
-        ).hardware()
-        return load_model(source, recipe, *hardware, False, self.weights, static_scales=is_own)
+        recipe = self.with_cache(stored_recipe(source.files) or "bf16") if is_own else self.with_cache()
+        settings = replace(self, exact=False) if is_own and recipe.obstacle_to_exactness else self
+        device, backend = settings.hardware()
+        return load_model(source, recipe, device, backend, False, self.weights, static_scales=is_own)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,22 +53,18 @@ def token_emphasis(tokens: Tokens, settings: LossSettings, ramp: Ramp | None = N
     )
 
 
-def reduced(
-    losses: Tensor, weights: Tensor, tokens: Tokens, settings: LossSettings, totals: Totals
-) -> Tensor:
+def reduced(losses: Tensor, weights: Tensor, mask: Tensor, settings: LossSettings, totals: Totals) -> Tensor:
     """The reduction that the settings choose. `weights` shift emphasis within a response, not between them."""
-    return reduced_within(tokens.mask, losses, weights, settings, totals)
-
-
-def reduced_within(
-    mask: Tensor, losses: Tensor, weights: Tensor, settings: LossSettings, totals: Totals
-) -> Tensor:
-    """reduced(), for a loss that has only the tokens' mask."""
     weight_sums = weights.sum(1)
     means = (weights * losses).sum(1) / weight_sums.masked_fill(weight_sums == 0, 1)
     if settings.reduction == "response":
         return means.sum() / totals.responses.clamp(min=1)
     return (means * mask.sum(1)).sum() / totals.tokens.clamp(min=1)
+
+
+def kl_penalty(tokens: Tokens, reference_logprobs: Tensor, settings: LossSettings, totals: Totals) -> Tensor:
+    kl = reference_kl(tokens, reference_logprobs)
+    return settings.kl_weight * reduced(kl, tokens.mask.to(kl.dtype), tokens.mask, settings, totals)
 
 
 def policy_loss(
@@ -85,7 +81,7 @@ def policy_loss(
     A calibrated gate needs `ramp`, score centering the learner's and the sampler's `top_logprobs`, and a KL
     penalty `reference_logprobs`.
     """
-    totals, evenly = totals or Totals.of(tokens.mask), tokens.mask.to(tokens.logprobs.dtype)
+    totals = totals or Totals.of(tokens.mask)
     require(not settings.calibrate_gate or ramp is not None, "ramp", ramp, "be given for a calibrated gate")
     if settings.correction == "score-centering":
         if top_logprobs is None:
@@ -95,16 +91,14 @@ def policy_loss(
         )
     else:
         losses = clipped_losses(tokens, settings) * correction_weights(tokens, settings)
-    loss = reduced(losses, token_emphasis(tokens, settings, ramp), tokens, settings, totals)
+    loss = reduced(losses, token_emphasis(tokens, settings, ramp), tokens.mask, settings, totals)
     if settings.correction == "triage" and settings.repair_weight:
-        loss = loss + settings.repair_weight * repair_penalties(tokens).sum() / totals.repair_segments.clamp(
-            min=1
-        )
+        segments = totals.repair_segments.clamp(min=1)
+        loss = loss + settings.repair_weight * repair_penalties(tokens).sum() / segments
     if settings.kl_weight:
         if reference_logprobs is None:
             raise UsageError(f"kl_weight is {settings.kl_weight}, but that needs reference_logprobs.")
-        kl = reference_kl(tokens, reference_logprobs)
-        loss = loss + settings.kl_weight * reduced(kl, evenly, tokens, settings, totals)
+        loss = loss + kl_penalty(tokens, reference_logprobs, settings, totals)
     return loss
 
 

@@ -3,8 +3,8 @@
 from fp4rl.models import Decoder
 from fp4rl.models.network.key_bias import warn_of_key_bias
 from fp4rl.nn import coverage
-from fp4rl.runs.provenance import hardware_name
-from fp4rl.train.config import TrainConfig
+from fp4rl.policy.settings import PolicySettings
+from fp4rl.runs.reproducibility import hardware_name
 
 
 def describe_recipe(model: Decoder, role: str) -> list[str]:
@@ -31,9 +31,8 @@ def _describe_adapters(model: Decoder) -> list[str]:
     if (lora := model.lora) is None:
         return []
     count = sum(parameter.numel() for parameter in model.adapter_parameters().values())
-    experts = (
-        f", {lora.experts} among experts" if any(a.b.dim() == 3 for a in model.adapters().values()) else ""
-    )
+    adapts_experts = any(adapter.b.dim() == 3 for adapter in model.adapters().values())
+    experts = f", {lora.experts} among experts" if adapts_experts else ""
     size = f"rank {lora.rank}, alpha {lora.scale * lora.rank:g}{experts}; {count:,} weights"
     return [f"Adapters: {size}, over a frozen base of {model.weight_bytes() / 2**30:.3g} GiB"]
 
@@ -46,9 +45,8 @@ def describe_backend(model: Decoder) -> str:
     return f"Backend: {model.backend.name} on {hardware_name(model.device)}"
 
 
-def describe_teacher(config: TrainConfig) -> list[str]:
-    loss = f"{config.teacher_kl} KL with weight {config.teacher_weight:g}"
-    return [f"Teacher: {config.teacher} in BF16, {loss}"] if config.teacher else []
+def describe_teacher(settings: PolicySettings) -> str:
+    return f"Teacher: {settings.teacher} in BF16, {settings.teacher_kl} KL with weight {settings.teacher_weight:g}"
 
 
 def describe_exactness(learner: Decoder, sampler: Decoder) -> str:

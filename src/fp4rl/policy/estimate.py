@@ -10,9 +10,10 @@ from fp4rl.models.network.decoder import PACKED_BYTES
 from fp4rl.nn import QuantizedLayer
 from fp4rl.nn.vocabulary import LOGITS_BYTES
 from fp4rl.policy.ranks.sharding import shard_length, whole_gradient_bytes
-from fp4rl.train.config import TrainConfig
+from fp4rl.policy.settings import PolicySettings
 
 GIB = 2**30
+MASTER_BYTES, GRADIENT_BYTES, ADAM_BYTES = 4, 4, 8
 # The CUDA context, libraries and graphs, which torch's own count of its peak leaves out.
 _OUTSIDE_TORCH = 1.5 * GIB
 
@@ -36,19 +37,31 @@ class MemoryEstimate(NamedTuple):
         return max(min(self.wanted, self.available), self.least)
 
 
-def _held_bytes(layer: QuantizedLayer, config: TrainConfig) -> float:
-    operand, size = layer.recipe.weight, layer.weight.numel()
-    expanded = size * (1 if operand.fits_e4m3 else 2)
+class StepSize(NamedTuple):
+    prompts: int
+    group_size: int
+    prompt_tokens: int
+    response_tokens: int
+
+
+def _expanded_bytes(layer: QuantizedLayer) -> int:
+    return layer.weight.numel() * (1 if layer.recipe.weight.fits_e4m3 else 2)
+
+
+def _held_bytes(layer: QuantizedLayer, settings: PolicySettings) -> float:
     # `auto` packs when it must, so what it needs at least is the packed size.
-    return size * PACKED_BYTES if operand.format == "nvfp4" and config.weights != "expanded" else expanded
+    if layer.recipe.weight.format == "nvfp4" and settings.weights != "expanded":
+        return layer.weight.numel() * PACKED_BYTES
+    return _expanded_bytes(layer)
 
 
 def _transposed_bytes(layer: QuantizedLayer) -> int:
     """The backward pass transposes a weight's own values, or dequantizes them and perhaps quantizes again."""
-    weight, backward = layer.recipe.weight, layer.recipe.dgrad_weight
-    if backward.source == "reused":
-        return layer.weight.numel() * (2 - weight.fits_e4m3)
-    return layer.weight.numel() * 2 * sum(operand.format != "bf16" for operand in (weight, backward))
+    recipe = layer.recipe
+    if recipe.dgrad_weight.source == "reused":
+        return _expanded_bytes(layer)
+    copies = [operand for operand in (recipe.weight, recipe.dgrad_weight) if operand.format != "bf16"]
+    return 2 * layer.weight.numel() * len(copies)
 
 
 def _workspace_bytes(model: Decoder, tokens: int) -> int:
@@ -59,52 +72,80 @@ def _workspace_bytes(model: Decoder, tokens: int) -> int:
     return max(logits, *map(_transposed_bytes, model.projections().values()))
 
 
+def _trained_parameters(model: Decoder, ranks: int) -> int:
+    """Those whose masters one rank holds."""
+    if model.lora:
+        return sum(parameter.numel() for parameter in model.adapter_parameters().values())
+    count = 0
+    for parameter in model.parameters():
+        rows = len(parameter) if parameter.dim() == 1 else shard_length(parameter.shape, ranks)
+        count += rows * math.prod(parameter.shape[1:])
+    return count
+
+
+def _replica_bytes(
+    models: list[Decoder], settings: PolicySettings, ranks: int, teacher: Decoder | None
+) -> float:
+    """The weights that passes read, which every rank holds whole."""
+    model = models[0]
+    replicas = list(models)
+    if settings.kl_weight and not model.lora:
+        replicas.append(model)
+    if teacher:
+        replicas.append(teacher)
+    total = sum(
+        _held_bytes(layer, settings) for replica in replicas for _, layer in replica.quantized_layers()
+    )
+    if model.lora:
+        total += sum(buffer.nbytes for buffer in model.buffers())
+    elif ranks > 1:
+        for _, layer in model.quantized_layers():
+            if layer.recipe.dgrad_weight.source == "original":
+                total += 2 * layer.weight.numel()
+    return total
+
+
 def estimate_memory(
     models: list[Decoder],
-    config: TrainConfig,
-    prompt_tokens: int,
+    settings: PolicySettings,
+    step: StepSize,
     ranks: int,
     card_gib: float,
     teacher: Decoder | None = None,
 ) -> MemoryEstimate:
     """`models` are the learner's decoder and, if it differs, the sampler's. Their weights need not be loaded."""
-    model, shapes = models[0], [parameter.shape for parameter in models[0].parameters()]
-    shard = 4 * sum(shard_length(s, ranks) * math.prod(s[1:]) if len(s) > 1 else s[0] for s in shapes)
-    if model.lora:
-        shard = sum(parameter.nbytes for parameter in model.adapter_parameters().values())
-    replicas = [
-        *models,
-        *models[: bool(config.kl_weight and not model.lora)],
-        *([teacher] if teacher else []),
-    ]
-    copies = sum(_held_bytes(layer, config) for held in replicas for _, layer in held.quantized_layers())
-    adam, in_flight = 2 * shard * (config.optimizer == "adamw"), 0
-    if model.lora:
-        copies += sum(buffer.nbytes for buffer in model.buffers())
-        in_flight = shard * (ranks > 1)
-    elif ranks > 1:
-        layers = [layer for _, layer in model.quantized_layers()]
-        copies += sum(2 * q.weight.numel() for q in layers if q.recipe.dgrad_weight.source == "original")
-        in_flight = whole_gradient_bytes(model)
-    groups, length = -(-config.prompts_per_step // ranks), prompt_tokens + config.longest_response
-    step_tokens = groups * (prompt_tokens + config.group_size * config.longest_response)
-    cache_token = models[-1].new_cache().page_bytes / PAGE_TOKENS
+    model = models[0]
+    trained = _trained_parameters(model, ranks)
+    masters = trained * MASTER_BYTES
+    adam = trained * ADAM_BYTES if settings.optimizer == "adamw" else 0
+    replicas = _replica_bytes(models, settings, ranks, teacher)
+    gradients = trained * GRADIENT_BYTES
+    if ranks > 1:
+        # Those on their way to other ranks.
+        gradients += gradients if model.lora else whole_gradient_bytes(model)
+    length = step.prompt_tokens + step.response_tokens
     parts = {
-        "adapters" if model.lora else "master weights": shard,
+        "adapters" if model.lora else "master weights": masters,
         "Adam's state": adam,
-        "quantized weights, embedding and head": copies,
-        "gradients": shard + in_flight,
+        "quantized weights, embedding and head": replicas,
+        "gradients": gradients,
         "logits and workspace": _workspace_bytes(model, length),
         "activations of one response, recomputed": length * bytes_per_token(model, "layers"),
     }
-    resident = shard + adam + copies
-    micro_batch = min(config.micro_batch_tokens or step_tokens, step_tokens)
-    activations = micro_batch * bytes_per_token(
-        model, "none" if config.recompute == "auto" else config.recompute
+
+    groups = math.ceil(step.prompts / ranks)
+    step_tokens = groups * (step.prompt_tokens + step.group_size * step.response_tokens)
+    micro_batch = min(settings.micro_batch_tokens or step_tokens, step_tokens)
+    recompute = "none" if settings.recompute == "auto" else settings.recompute
+    learning = (
+        gradients + _workspace_bytes(model, micro_batch) + micro_batch * bytes_per_token(model, recompute)
     )
-    learning = parts["gradients"] + _workspace_bytes(model, micro_batch) + activations
+    cache_bytes_per_token = models[-1].new_cache().page_bytes / PAGE_TOKENS
+    cache = min(settings.cache_tokens or step_tokens, step_tokens) * cache_bytes_per_token
+
     # The cache and the update take turns in the same memory.
-    least = max(sum(parts.values()), resident + length * cache_token)
-    wanted = resident + max(learning, min(config.cache_tokens or step_tokens, step_tokens) * cache_token)
+    resident = masters + adam + replicas
+    least = max(sum(parts.values()), resident + length * cache_bytes_per_token)
+    wanted = resident + max(learning, cache)
     in_gib = {name: size / GIB for name, size in parts.items()}
     return MemoryEstimate(in_gib, least / GIB, wanted / GIB, card_gib - _OUTSIDE_TORCH / GIB)

@@ -14,17 +14,19 @@ from fp4rl.models.adapters.frozen import base_folder, in_other_precision, stream
 from fp4rl.models.files.nvfp4 import open_weights
 from fp4rl.models.files.parameters import read_parameters
 from fp4rl.models.network.decoder import WeightStorage
+from fp4rl.policy.ranks.world import World
 from fp4rl.recipes import Recipe
 
 
 class MasterWeights:
     """`model` is the learner's decoder, and `sampler_model` the same one unless its recipe differs."""
 
-    is_writer = True
-    """Whether this process is the one to save them."""
-
-    def __init__(self, model: Decoder, sampler_model: Decoder | None = None) -> None:
-        self.model, self.sampler_model = model, sampler_model or model
+    def __init__(
+        self, model: Decoder, sampler_model: Decoder | None = None, world: World | None = None
+    ) -> None:
+        self.model = model
+        self.sampler_model = sampler_model or model
+        self.world = world or World(model.device)
         self.parameters = model.master_parameters()
         """What the optimizer updates."""
         self._sampled_codes: list[Tensor] = []
@@ -57,8 +59,11 @@ class MasterWeights:
                 # On the host, because the update has filled the GPU.
                 self._sampled_codes = [codes.to("cpu", copy=True) for codes in self.model.changing_codes()]
             return self.model.sync()
-        changed, *_ = [model.sync() for model in dict.fromkeys([self.sampler_model, self.model])]
-        sampled, self._sampled_codes = self._sampled_codes, []
+        changed = self.sampler_model.sync()
+        if self.sampler_model is not self.model:
+            self.model.sync()
+        sampled = self._sampled_codes
+        self._sampled_codes = []
         if sampled:
             pairs = zip(sampled, self.model.changing_codes(), strict=True)
             counts = torch.stack([count_changed_codes(before.to(now.device), now) for before, now in pairs])
@@ -86,7 +91,10 @@ class MasterWeights:
 
 
 class NoisyWeights(MasterWeights):
-    """The sampler's weights are W + size · W₀ · N(0, 1), drawn once for each element. W₀ is in `start`."""
+    """A sampler whose weights are off by a fixed error: the published way to provoke a collapse.
+
+    They are W + size · W₀ · N(0, 1), drawn once for each element. W₀ is in `start`.
+    """
 
     def __init__(self, model: Decoder, sampler_model: Decoder, start: Path, size: float, seed: int) -> None:
         """`sampler_model` has master weights of its own, which are overwritten."""
@@ -96,6 +104,7 @@ class NoisyWeights(MasterWeights):
             name: first.mul_(torch.randn(first.shape, generator=generator).to(first.device)).mul_(size)
             for name, first in read_parameters(open_weights(start), model)
         }
+        self.sync()
 
     @torch.no_grad()
     def sync(self, learner_only: bool = False) -> Tensor:

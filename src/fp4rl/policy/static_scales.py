@@ -25,9 +25,11 @@ _MOST_HEADROOM = 8
 class StaticScales:
     """Every rank makes the same calls. The scales in the model's stores are the whole state."""
 
-    def __init__(self, model: Decoder, world: World, followers: Sequence[Decoder] = ()) -> None:
-        """`followers` have the model's recipe, and take its scales."""
-        self.model, self.world, self.followers = model, world, followers
+    def __init__(self, model: Decoder, world: World, reference: Decoder | None = None) -> None:
+        """A `reference` has the model's recipe, and takes its scales."""
+        self.model = model
+        self.world = world
+        self._models = [model] if reference is None else [model, reference]
         self._layers = scaled_layers(model)
         if not self._layers:
             raise UsageError(
@@ -41,8 +43,6 @@ class StaticScales:
                 )
         self._seen = torch.zeros(len(self._layers), device=model.device)
         self._has_started = False
-        self.metrics: dict[str, float] = {}
-        """Of the last advance()."""
 
     def start(self, prompts: Sequence[tuple[int, ...]]) -> None:
         """A model that has no scales yet takes its first from these prompts, which are the same on all ranks."""
@@ -54,9 +54,9 @@ class StaticScales:
     def _covering(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
         own = self.world.share(len(prompts))
         # The learner reads all of a prompt to score one token after it.
-        token, logprob = np.zeros(1, np.int64), np.zeros(1, np.float32)
+        token = np.zeros(1, np.int64)
         with self.observing():
-            Learner(self.model).run([Response(prompts[index] or (0,), token, logprob) for index in own])
+            Learner(self.model).run([Response(prompts[index] or (0,), token) for index in own])
         seen = self._take_seen()
         for name, largest in zip(self._layers, seen.tolist(), strict=True):
             if not np.isfinite(largest):
@@ -75,19 +75,20 @@ class StaticScales:
         with observing_projections(self.model, observe):
             yield
 
-    def advance(self) -> None:
-        """Between steps: covers what was observed. A layer that saw nothing finite keeps its scale."""
+    def advance(self) -> dict[str, float]:
+        """Covers what was observed, and returns metrics. A layer that saw nothing finite keeps its scale."""
         if not self._has_started:
             raise UsageError("the static scales have no first values. Call start() before the first step.")
-        seen, held = self._take_seen(), self._held()
+        seen = self._take_seen()
+        held = self._held()
         needed = covering_amax(seen)
         is_usable = seen.isfinite() & needed.isfinite() & (seen > 0)
         moved = torch.where(is_usable, held.clamp(needed, needed * _MOST_HEADROOM), held)
-        self.metrics = {
+        self._set(moved)
+        return {
             "static_scales_changed": int((moved != held).sum()),
             "static_input_peak": float((seen / held).max()),
         }
-        self._set(moved)
 
     def _held(self) -> Tensor:
         return torch.cat(list(static_amax(self.model).values()))
@@ -98,5 +99,5 @@ class StaticScales:
         return self.world.gather(seen, "sync").amax(0) if self.world.is_distributed else seen
 
     def _set(self, maxima: Tensor) -> None:
-        for model in (self.model, *self.followers):
+        for model in self._models:
             set_static_amax(model, dict(zip(self._layers, maxima.split(1), strict=True)))

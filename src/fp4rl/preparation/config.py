@@ -7,13 +7,13 @@ from typing import Literal, get_args
 from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, ModelSettings
-from fp4rl.policy.optimizer import DEFAULT_DISTILLATION_LR
+from fp4rl.policy import PolicySettings
+from fp4rl.policy.optimizer import Schedule, adapter_rate
 from fp4rl.recipes import get_recipe
 from fp4rl.tasks import PromptSettings
-from fp4rl.tasks.rewards.sums import NO_REWARD
-from fp4rl.train import TrainConfig
 
 When = Literal["auto", "always", "never"]
+DEFAULT_LR = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +35,8 @@ class PrepareConfig(PromptSettings, LoRASettings, ModelSettings):
     """Move the weights so that their rounding errors cancel, without training. `auto` does so before distilling."""
     batch_size: int = 64
     """Responses in a step of distillation."""
-    lr: float = DEFAULT_DISTILLATION_LR
-    """The highest learning rate: 1e-4 for adapters. It rises over a twentieth of the steps, then falls to 0."""
+    lr: float | None = None
+    """The highest learning rate: by default 1e-5, or 1e-4 for adapters. It rises briefly, then falls to 0."""
     seed: int = 0
     micro_batch_tokens: int | None = None
     """Tokens in a micro-batch. By default 4,096 on a CPU, and as many as fit on a GPU."""
@@ -54,8 +54,8 @@ class PrepareConfig(PromptSettings, LoRASettings, ModelSettings):
     def __post_init__(self) -> None:
         for part in (ModelSettings, LoRASettings, PromptSettings):
             part.__post_init__(self)
-        require_at_least(self, 1, "problems", "samples", "batch_size")
-        require_at_least(self, 0, "distill_steps")
+        require_at_least(self, 1, "problems", "samples", "batch_size", "max_new_tokens")
+        require_at_least(self, 0, "distill_steps", "lr", "save_every")
         require_choice("compensate", self.compensate, get_args(When))
         rule = "be a quantized one: in bf16 there is nothing to prepare for"
         require_setting(self, "recipe", self.with_cache() != get_recipe("bf16"), rule)
@@ -65,27 +65,27 @@ class PrepareConfig(PromptSettings, LoRASettings, ModelSettings):
 
     @property
     def compensates(self) -> bool:
-        return self.compensate == "always" or (
-            self.compensate == "auto" and self.distill_steps > 0 and not self.lora_rank
-        )
+        if self.compensate == "auto":
+            return self.distill_steps > 0 and not self.lora_rank
+        return self.compensate == "always"
 
-    def distillation(self) -> TrainConfig:
-        """Distillation is an ordinary run, on the teacher's responses and with its KL as the only loss."""
-        shared = {field.name for field in dataclasses.fields(TrainConfig)} & vars(self).keys()
-        warmup = self.distill_steps // 20
-        return TrainConfig(
+    def distillation(self) -> PolicySettings:
+        """The student's. Its only loss is the KL from the teacher, on the teacher's responses."""
+        shared = {field.name for field in dataclasses.fields(PolicySettings)} & vars(self).keys()
+        settings = PolicySettings(
             **{name: getattr(self, name) for name in shared},
-            steps=max(self.distill_steps, 1),
-            prompts_per_step=self.batch_size,
-            group_size=1,
-            reward=NO_REWARD,
             teacher=self.model or "the model",
             teacher_kl="forward",
             correction="none",
             reduction="token",
-            warmup_steps=warmup,
-            decay_steps=self.distill_steps - warmup,
             beta2=0.95,
             weight_decay=0.0,
-            keep_checkpoints=1,
         )
+        # The student never samples, so its sampler needs no buffers.
+        return dataclasses.replace(settings, max_batch=1)
+
+    def schedule(self) -> Schedule:
+        default = adapter_rate(DEFAULT_LR) if self.lora_rank else DEFAULT_LR
+        peak = default if self.lr is None else self.lr
+        warmup = self.distill_steps // 20
+        return Schedule(peak, self.distill_steps, warmup, self.distill_steps - warmup)

@@ -21,14 +21,16 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 def record(path: Path, model: Decoder, responses: Sequence[Response]) -> Iterator[int]:
     """Writes BF16 rows, one for each token, and then their SHA-256. Yields how many responses are done."""
-    digest, done = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    done = 0
     with path.open("wb") as file:
         for batch, hidden in pass_by_layer(model, responses):
             rows = torch.cat([hidden[part.start :][: part.length] for part in batch.layout.continuations])
             stored = rows.view(torch.int16).cpu().numpy().tobytes()
             digest.update(stored)
             file.write(stored)
-            yield (done := done + len(batch.responses))
+            done += len(batch.responses)
+            yield done
         file.write(digest.digest())
         file.flush()
         os.fsync(file.fileno())
@@ -36,13 +38,14 @@ def record(path: Path, model: Decoder, responses: Sequence[Response]) -> Iterato
 
 def open_recording(path: Path, model: Decoder, responses: Sequence[Response]) -> Recording:
     """It serves these very response objects. `model` lends its head."""
-    starts, width = [0, *itertools.accumulate(map(len, responses))], model.config.width
-    is_whole = path.is_file() and path.stat().st_size == 2 * width * starts[-1] + _DIGEST_BYTES
-    stored = np.memmap(path, np.uint8, "r") if is_whole else None
-    if stored is None or hashlib.sha256(stored[:-_DIGEST_BYTES].data).digest() != bytes(
-        stored[-_DIGEST_BYTES:]
-    ):
-        raise UsageError(f"{path} is missing or damaged. Delete {path.parent} to start again.")
+    starts = [0, *itertools.accumulate(map(len, responses))]
+    width = model.config.width
+    damaged = UsageError(f"{path} is missing or damaged. Delete {path.parent} to start again.")
+    if not path.is_file() or path.stat().st_size != 2 * width * starts[-1] + _DIGEST_BYTES:
+        raise damaged
+    stored = np.memmap(path, np.uint8, "r")
+    if hashlib.sha256(stored[:-_DIGEST_BYTES].data).digest() != bytes(stored[-_DIGEST_BYTES:]):
+        raise damaged
     rows = stored[:-_DIGEST_BYTES].view(np.int16).reshape(-1, width)
     places = {id(response): start for response, start in zip(responses, starts, strict=False)}
 

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fp4rl.errors import UsageError
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS
 from fp4rl.preparation.config import PrepareConfig
@@ -52,13 +50,9 @@ def plan_requests(prompts: Sequence[Prompt], config: PrepareConfig) -> tuple[Spl
     wanted = max(config.distill_steps * groups_per_step(config), observed)
     learned = order[held_out:][: min(config.problems, wanted)]
     split = Split(held_out, len(learned), config.samples if config.distill_steps else 1)
-    parts = ((order[:held_out], 1), (learned, split.group_size))
-    return split, [request for some, size in parts for request in group_requests(some, size, config.seed, 0)]
-
-
-def without_logprobs(prompt_ids: Sequence[int], token_ids: Sequence[int] | np.ndarray) -> Response:
-    """Distillation does not read the sampler's log-probs, so they are neither kept nor stored."""
-    return Response(tuple(prompt_ids), np.array(token_ids, np.int64), np.zeros(len(token_ids), np.float32))
+    requests = group_requests(order[:held_out], 1, config.seed, 0)
+    requests += group_requests(learned, split.group_size, config.seed, 0)
+    return split, requests
 
 
 def store_samples(work: RunFolder, responses: Sequence[Response]) -> None:
@@ -77,4 +71,4 @@ def stored_samples(work: RunFolder, count: int, vocabulary: int) -> list[Respons
     pairs: list[Any] = [(row.get("prompt_ids"), row.get("token_ids")) for row in work.rows(ROLLOUTS)]
     if len(pairs) != count or not all(map(are_tokens, itertools.chain(*pairs))):
         raise UsageError(f"{work.path / ROLLOUTS} is damaged. Delete {work.path} to start again.")
-    return list(itertools.starmap(without_logprobs, pairs))
+    return list(itertools.starmap(Response, pairs))

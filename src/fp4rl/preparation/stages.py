@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
-import math
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from fp4rl.chat import Tokenizer
 from fp4rl.diagnostics.kl import mean_kl
@@ -15,36 +16,37 @@ from fp4rl.json_files import read_json, write_json
 from fp4rl.models import Decoder, prompt_room, read_config, save_model
 from fp4rl.models.files.nvfp4 import open_weights
 from fp4rl.models.files.parameters import read_parameters
-from fp4rl.policy.checkpoints import Progress, read_progress, restore_engine, save_checkpoint
+from fp4rl.policy import Models, NotFiniteError, Policy
+from fp4rl.policy.checkpoints import add_checkpoint
+from fp4rl.policy.masters import MasterWeights
 from fp4rl.policy.ranks.world import is_launched_by_torchrun
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, FEW_TOKENS, measure_moments
-from fp4rl.preparation.pairs import InTurns, Together
 from fp4rl.preparation.samples import (
     groups_per_step,
     plan_requests,
     store_samples,
     stored_samples,
-    without_logprobs,
 )
+from fp4rl.preparation.teachers import ResidentTeacher, StreamedTeacher
 from fp4rl.preparation.work import WorkFolder
 from fp4rl.response import Response
 from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.clock import Clock
 from fp4rl.runs.folder import METRICS
 from fp4rl.runs.interrupts import deferred_stop
+from fp4rl.runs.progress import Progress, read_progress
+from fp4rl.runs.reproducibility import hardware_name, seeded, versions
 from fp4rl.sampler import Sampler, Sampling
 from fp4rl.tasks import load_prompts
+from fp4rl.tasks.data.fingerprints import data_fingerprint
 from fp4rl.tasks.data.order import DataOrder
-from fp4rl.train import Engine, Sample
-from fp4rl.train.loop.engine import seeded
-from fp4rl.train.record import resolved, run_record
 
-REPORT_FILE, _REPORT_VERSION = "fp4rl_preparation.json", 1
+REPORT_FILE = "fp4rl_preparation.json"
+_REPORT_VERSION = 1
 KL_BY_STAGE = ("kl_rounded", "kl_calibrated", "kl_compensated", "kl_distilled")
 _RECORDING_FILE = "teacher.states"
-_LOGGED = ("kl_to_teacher", "grad_norm", "tokens", "time_step")
 
 
 class Tick(NamedTuple):
@@ -57,7 +59,8 @@ class Tick(NamedTuple):
 
 def read_report(folder: Path) -> dict[str, Any]:
     report = read_json(folder / REPORT_FILE)
-    version, field = report.get("format_version"), f"the format_version of {folder / REPORT_FILE}"
+    version = report.get("format_version")
+    field = f"the format_version of {folder / REPORT_FILE}"
     require(version == _REPORT_VERSION, field, version, f"be {_REPORT_VERSION}. Upgrade fp4rl")
     return report
 
@@ -68,13 +71,14 @@ class Preparation:
     def __init__(self, config: PrepareConfig, notify: Callable[[str], None] = print) -> None:
         if is_launched_by_torchrun():
             raise UsageError("prepare runs in one process. Start it without torchrun.")
-        self.config, self.notify = config, notify
+        self.config = config
+        self.notify = notify
         required("model", config.model)
         self.out = Path(required("out", config.out)).expanduser().resolve()
         require_unused(self.out)
         data = config.load(required("data", config.data), False, notify)
-        self.training = training = resolved(config.distillation())
-        self.work = WorkFolder(self.out, config, run_record(training, data.problems))
+        self.data_fingerprint = data_fingerprint(data.problems)
+        self.work = WorkFolder(self.out, config, self.data_fingerprint)
         self.checkpoint = self.work.checkpoint_to_resume(notify)
         self.start = start = config.origin()
         if start.adapter:
@@ -82,36 +86,38 @@ class Preparation:
                 f"{start.adapter} is an adapter, but prepare starts from a whole model. Merge it first, with "
                 "`fp4rl export --merge --format bf16`."
             )
-        self.tokenizer, room = Tokenizer.load(start.base), prompt_room(start.base, config.max_new_tokens)
+        self.tokenizer = Tokenizer.load(start.base)
+        room = prompt_room(start.base, config.max_new_tokens)
         has_labels = any(problem.label for problem in data.problems)
         prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=has_labels)
         self.split, self.requests = plan_requests(prompts, config)
-        self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
-        sizes = (len(self.requests), read_config(start.base).vocabulary)
-        self.responses = stored_samples(self.work, *sizes) if self.checkpoint else []
-        self.report: dict[str, Any] = (
-            self.work.stored_report()
-            if self.checkpoint
-            else dict.fromkeys(KL_BY_STAGE) | {"is_compensated": False, "seconds": {}}
-        )
+        self.progress = Progress()
+        self.responses: list[Response] = []
+        self.report: dict[str, Any] = dict.fromkeys(KL_BY_STAGE) | {"is_compensated": False, "seconds": {}}
         """What is known so far. In the end, what fp4rl_preparation.json holds."""
+        if self.checkpoint:
+            self.progress = read_progress(self.checkpoint)
+            self.responses = stored_samples(self.work, len(self.requests), read_config(start.base).vocabulary)
+            self.report = self.work.stored_report()
+        self.models: ResidentTeacher | StreamedTeacher
         with seeded(config.seed, "start"):
-            self.pair = (
-                InTurns(training, start, self.checkpoint, self.work.path / _RECORDING_FILE)
-                if config.lora_rank
-                else Together(training, start, self.checkpoint)
-            )
+            if config.lora_rank:
+                self.models = StreamedTeacher(
+                    config, start, self.checkpoint, self.work.path / _RECORDING_FILE
+                )
+            else:
+                self.models = ResidentTeacher(config, start, self.checkpoint)
         self.stop_signal: int | None = None
 
     @property
     def student(self) -> Decoder:
-        return self.pair.student
+        return self.models.student
 
     def describe(self) -> list[str]:
         data = f"Data: {self.split.groups:,} prompts to learn from, and {self.split.held_out:,} held out"
         first = self.tokenizer.decode([self.requests[0].prompt_ids], special_tokens=True)[0]
         resumed = [f"Resuming after step {self.progress.step}"] if self.checkpoint else []
-        return [*self.pair.describe(), data, f"First prompt: {first!r}", *resumed]
+        return [*self.models.describe(), data, f"First prompt: {first!r}", *resumed]
 
     def run(self) -> Iterator[Tick]:
         """Ctrl-C or SIGTERM during distillation finishes the step, saves, and sets `stop_signal`."""
@@ -119,7 +125,7 @@ class Preparation:
             if not self.checkpoint:
                 yield from self._sample()
                 with self._timed("record"):
-                    for done in self.pair.record(self.responses):
+                    for done in self.models.record(self.responses):
                         yield Tick("Recording the BF16 model", done, len(self.responses))
                 yield from self._calibrate()
                 if self.config.compensates and self.student.has_nvfp4_weights:
@@ -141,14 +147,15 @@ class Preparation:
 
     @contextlib.contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
-        clock = Clock(self.pair.bf16.device)
+        clock = Clock(self.models.bf16.device)
         with seeded(self.config.seed, stage):
             yield
-        self.report["seconds"][stage] = self.report["seconds"].get(stage, 0) + clock.times()["time_step"]
+        self.report["seconds"][stage] = self.report["seconds"].get(stage, 0) + clock.elapsed()
 
     def _sample(self) -> Iterator[Tick]:
-        config, ended = self.config, dict[int, Response]()
-        model = self.pair.sampling_model()
+        config = self.config
+        ended: dict[int, Response] = {}
+        model = self.models.sampling_model()
         if (recipe := model.recipe.name) != "bf16":
             self.notify(f"The BF16 model does not fit here, so its responses are sampled in {recipe}.")
         self.report["sampled_in"] = recipe
@@ -159,28 +166,30 @@ class Preparation:
             while sampler.busy:
                 yield Tick(f"Sampling in {recipe.upper()}", len(ended), len(tickets))
                 ended |= sampler.step()
-        self.responses = [without_logprobs(ended[at].prompt_ids, ended[at].token_ids) for at in tickets]
+        # Distillation does not read the sampler's log-probs, so they are neither kept nor stored.
+        self.responses = [Response(ended[at].prompt_ids, ended[at].token_ids) for at in tickets]
         store_samples(self.work, self.responses)
 
     def _measure(self, name: str) -> None:
         with self._timed("measure"):
             held_out = self.responses[: self.split.held_out]
             kl = self.report[f"kl_{name}"] = mean_kl(
-                self.pair.teacher(self.responses), self.student, held_out, self.config.micro_batch_tokens
+                self.models.teacher(self.responses), self.student, held_out, self.config.micro_batch_tokens
             )
         self.notify(f"KL from BF16 on held-out prompts, {name}: {kl:.4g}")
 
     def _calibrate(self) -> Iterator[Tick]:
-        student, split = self.student, self.split
+        student = self.student
+        split = self.split
         yield Tick("Calibrating", 0, 3)
         if student.input_moments():
-            self.pair.quantize_by({})
+            self.models.quantize_by({})
         student.set_key_means(None)
         self._measure("rounded")
         yield Tick("Calibrating", 1, 3)
         with self._timed("calibrate"):
-            moments = measure_moments(self.pair.bf16, split.firsts(self.responses, CALIBRATION_PROBLEMS))
-            self.pair.quantize_by(moments.by_projection)
+            moments = measure_moments(self.models.bf16, split.firsts(self.responses, CALIBRATION_PROBLEMS))
+            self.models.quantize_by(moments.by_projection)
             student.set_key_means(moments.key_means)
         for layer, experts in moments.pooled_experts.items():
             self.notify(
@@ -189,18 +198,19 @@ class Preparation:
         self._measure("calibrated")
         yield Tick("Calibrating", 2, 3)
         with self._timed("measure"):
-            costs = self.pair.costs(self.responses[: split.held_out])
+            costs = self.models.costs(self.responses[: split.held_out])
         self.report |= costs | {
             "calibration_tokens": moments.tokens,
             "pooled_experts": moments.pooled_experts,
         }
 
     def _compensate(self) -> Iterator[Tick]:
-        student, calibrated = self.student, self.student.input_moments()
+        student = self.student
+        calibrated = student.input_moments()
         yield Tick("Compensating", 0, len(calibrated))
         with self._timed("compensate"):
             firsts = self.split.firsts(self.responses, COMPENSATION_PROBLEMS)
-            for done in compensate(student, firsts, self.pair.bf16.backend):
+            for done in compensate(student, firsts, self.models.bf16.backend):
                 yield Tick("Compensating", done, len(calibrated))
         self._measure("compensated")
         self.report["is_compensated"] = self.report["kl_compensated"] < self.report["kl_calibrated"]
@@ -208,34 +218,54 @@ class Preparation:
             self.notify("Compensation did not lower the KL, so it is undone. It needs hundreds of responses.")
             for name, master in read_parameters(open_weights(self.start.base), student):
                 student.get_parameter(name).detach().copy_(master)
-            self.pair.quantize_by(calibrated)
+            self.models.quantize_by(calibrated)
+
+    def _student_policy(self) -> Policy:
+        teacher = self.models.teacher(self.responses)
+        models = Models(MasterWeights(self.student), self.tokenizer, teacher=teacher)
+        policy = Policy(models, self.config.distillation(), resume=self.checkpoint)
+        if self.checkpoint:
+            # Loading has quantized the weights already, but not with the random numbers of this step's sync.
+            with seeded(self.config.seed, self.progress.step, "sync"):
+                policy.masters.sync()
+        return policy
+
+    def _distillation_step(self, policy: Policy, step: int, responses: list[Response]) -> dict[str, Any]:
+        clock = Clock(policy.model.device)
+        with seeded(self.config.seed, step, "update"):
+            # Without advantages, the teacher's KL is the whole loss.
+            kl = policy.forward_backward(responses, torch.zeros(len(responses)))["kl_to_teacher"]
+        with seeded(self.config.seed, step, "sync"):
+            try:
+                grad_norm = policy.optim_step(self.config.schedule().rate(step))["grad_norm"]
+            except NotFiniteError:
+                raise Fp4rlError(
+                    f"the loss is not finite at step {step}. Start again with a lower --lr."
+                ) from None
+        tokens = sum(map(len, responses))
+        return {
+            "step": step,
+            "kl_to_teacher": kl,
+            "grad_norm": grad_norm,
+            "tokens": tokens,
+            "time_step": clock.elapsed(),
+        }
 
     def _distil(self) -> Iterator[Tick]:
-        config, split = self.config, self.split
-        engine = Engine(
-            self.student, self.training, self.tokenizer.stop_ids, teacher=self.pair.teacher(self.responses)
-        )
+        config = self.config
+        split = self.split
+        policy = self._student_policy()
         order = DataOrder(split.groups, config.seed, self.progress.data_position)
-        if self.checkpoint:
-            restore_engine(self.checkpoint, self.progress, engine)
-            engine.sync(self.progress.step)
-
-        def replay(*_: object) -> tuple[Sequence[Sample], dict[str, Any]]:
-            taken = order.take(min(groups_per_step(config), split.groups))
-            responses = [response for index in taken for response in split.group(self.responses, index)]
-            return [Sample(r, "", math.nan, 0.0) for r in responses], {"tokens": sum(map(len, responses))}
-
         with deferred_stop() as received:
             for step in range(self.progress.step + 1, config.distill_steps + 1):
-                _, update, metrics = engine.step(step, replay)
-                if not update.was_finite:
-                    raise Fp4rlError(f"the loss is not finite at step {step}. Start again with a lower --lr.")
-                row = {"step": step} | {name: metrics[name] for name in _LOGGED}
+                groups = order.take(min(groups_per_step(config), split.groups))
+                responses = [response for group in groups for response in split.group(self.responses, group)]
+                row = self._distillation_step(policy, step, responses)
                 self.work.append(METRICS, [row])
                 self.progress = Progress(step, order.position)
                 is_due = received or (config.save_every and step % config.save_every == 0)
                 if is_due and step < config.distill_steps:
-                    save_checkpoint(self.work, self.progress, engine, self.tokenizer)
+                    add_checkpoint(self.work, self.progress, policy, keep=1)
                     self.stop_signal = max(received, default=None)
                 yield Tick("Distilling", step, config.distill_steps, row)
                 if self.stop_signal is not None:
@@ -249,7 +279,7 @@ class Preparation:
             )
 
     def _save(self) -> None:
-        rows, record = list(self.work.rows(METRICS)), self.work.record
+        rows = list(self.work.rows(METRICS))
         self.report["seconds"]["distil"] = sum(row["time_step"] for row in rows)
         self.report = {
             "format_version": _REPORT_VERSION,
@@ -257,8 +287,10 @@ class Preparation:
             "held_out_tokens": sum(map(len, self.responses[: self.split.held_out])),
             "distilled_tokens": sum(row["tokens"] for row in rows),
             "kl_by_step": [row["kl_to_teacher"] for row in rows],
-            "settings": dataclasses.asdict(self.config) | {"lr": self.training.lr},
-            **{name: record[name] for name in ("data_fingerprint", "hardware", "versions")},
+            "settings": dataclasses.asdict(self.config) | {"lr": self.config.schedule().peak},
+            "data_fingerprint": self.data_fingerprint,
+            "hardware": hardware_name(self.student.device),
+            "versions": versions(),
         }
         with building_folder(self.out) as folder:
             save_model(self.student, self.tokenizer, folder)

@@ -8,25 +8,53 @@ from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError
-from fp4rl.policy.checkpoints import Progress, last_checkpoint
+from fp4rl.models.settings import absolute
 from fp4rl.preparation.config import PrepareConfig
+from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
-from fp4rl.train.record import FREE_TO_CHANGE
+from fp4rl.runs.progress import Progress, last_checkpoint
+
+# These change no result. The data is compared by its contents.
+_FREE_TO_CHANGE = {
+    "out",
+    "resume",
+    "other_columns",
+    "save_every",
+    "device",
+    "weights",
+    "micro_batch_tokens",
+    "recompute",
+    "max_batch",
+    "cache_tokens",
+}
 
 
 def work_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.unfinished")
 
 
+def _deciding_settings(config: PrepareConfig, data_fingerprint: str) -> dict[str, Any]:
+    """As JSON, with the automatic choices made."""
+    settings = {
+        name: value for name, value in dataclasses.asdict(config).items() if name not in _FREE_TO_CHANGE
+    }
+    _, backend = config.hardware()
+    settings |= {
+        "model": absolute(config.model),
+        "data": data_fingerprint,
+        "recipe": {config.recipe: dataclasses.asdict(get_recipe(config.recipe))},
+        "kv_cache": config.with_cache().kv_cache,
+        "backend": backend.name,
+        "lr": config.schedule().peak,
+    }
+    return dict(json.loads(json.dumps(settings)))
+
+
 class WorkFolder(RunFolder):
-    def __init__(self, out: Path, config: PrepareConfig, record: dict[str, Any]) -> None:
-        """`record` is that of the distillation as a run."""
+    def __init__(self, out: Path, config: PrepareConfig, data_fingerprint: str) -> None:
         super().__init__(work_path(out))
-        self.record, self._resume = record, config.resume
-        settings = {name: record.get(name, value) for name, value in dataclasses.asdict(config).items()}
-        deciding = {name: value for name, value in settings.items() if name not in FREE_TO_CHANGE}
-        deciding |= {"data": record["data_fingerprint"], "recipe": record["recipes"]}
-        self._deciding = json.loads(json.dumps(deciding))
+        self._resume = config.resume
+        self._deciding = _deciding_settings(config, data_fingerprint)
 
     def checkpoint_to_resume(self, notify: Callable[[str], None]) -> Path | None:
         """None if the preparation starts from the beginning."""
@@ -67,7 +95,8 @@ class WorkFolder(RunFolder):
     def claimed(self, progress: Progress) -> Iterator[None]:
         self.lock()
         try:
-            if self.checkpoints()[-1:] != [self.checkpoint(progress.step)] * bool(progress.step):
+            expected = self.checkpoint(progress.step) if progress.step else None
+            if self.latest_checkpoint() != expected:
                 raise UsageError(f"another process has advanced {self.path} meanwhile. Start this one again.")
             if not progress.step:
                 self.store_report({})

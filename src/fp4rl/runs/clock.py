@@ -16,7 +16,8 @@ def peak_memory_gib(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**30
     with contextlib.suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    units_in_a_gib = 2**30 if sys.platform == "darwin" else 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_in_a_gib
 
 
 def reset_peak_memory() -> None:
@@ -45,8 +46,11 @@ class Clock:
             yield
             self.phases[name] += self._now() - start
 
+    def elapsed(self) -> float:
+        return self._now() - self._start
+
     def times(self) -> dict[str, float]:
         """Each phase's seconds, and as time_step all that has passed."""
-        return {f"time_{name}": seconds for name, seconds in self.phases.items()} | {
-            "time_step": self._now() - self._start
-        }
+        times = {f"time_{name}": seconds for name, seconds in self.phases.items()}
+        times["time_step"] = self.elapsed()
+        return times

@@ -153,6 +153,10 @@ class RunFolder:
         ]
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
+    def latest_checkpoint(self) -> Path | None:
+        checkpoints = self.checkpoints()
+        return checkpoints[-1] if checkpoints else None
+
     def prune_checkpoints(self, keep: int) -> None:
         for path in [*self.path.glob(f"checkpoints/*{PARTIAL}"), *self.checkpoints()[:-keep]]:
             remove_folder(path)

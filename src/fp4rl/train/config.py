@@ -1,21 +1,18 @@
 """The settings of a training run."""
 
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, fields
 
 from fp4rl.arguments import TextOrObject, TextsOrObjects, named_rows, named_sets
-from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
-from fp4rl.learner import RecomputeChoice
-from fp4rl.models.settings import LoRASettings, ModelSettings
-from fp4rl.nn.divergence import Direction
-from fp4rl.nn.static_scales import obstacle_to_static_scales
-from fp4rl.objectives import LossSettings
-from fp4rl.policy.optimizer import OptimizerSettings
-from fp4rl.recipes import BF16, Recipe, get_recipe
+from fp4rl.errors import UsageError, require_at_least, require_setting
+from fp4rl.policy import PolicySettings
+from fp4rl.policy.optimizer import Schedule, adapter_rate
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.settings import RewardSettings
 from fp4rl.tasks.rewards.sums import NO_REWARD
+
+DEFAULT_LR = 1e-6
+_LEAST_EVALUATION_BATCH = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +21,14 @@ class _RunSettings:
     """A file of problems, `arithmetic`, gym:NAME or hub:OWNER/NAME."""
     out: TextOrObject | None = None
     """The run's folder."""
-    sampler_recipe: TextOrObject | None = None
-    """The sampler's recipe, if not the learner's. The gap is then not zero."""
-    sampler_noise: float = 0.0
-    """For experiments: give each of the sampler's weights a fixed Gaussian error, of this size relative to it."""
-    static_scales: bool = False
-    """Train W4A4 with one activation scale for each layer, as serving engines compute, so that an export is exact."""
     steps: int = 100
     """Each is one rollout, its update and a sync."""
+    lr: float | None = None
+    """The learning rate. By default 1e-6, or 1e-5 with adapters."""
+    warmup_steps: int = 0
+    """Steps over which the learning rate rises linearly."""
+    decay_steps: int = 0
+    """The last steps, over which the learning rate falls linearly towards 0."""
     prompts_per_step: int = 16
     group_size: int = 16
     """Responses for each prompt."""
@@ -43,13 +40,6 @@ class _RunSettings:
     """Must be 1 in training."""
     top_k: int = 0
     """Must be 0 in training."""
-    seed: int = 0
-    teacher: TextOrObject | None = None
-    """A model with the same vocabulary to learn from, on the student's own responses."""
-    teacher_weight: float = 1.0
-    """The weight of the KL to the teacher, beside the reward's loss."""
-    teacher_kl: Direction = "reverse"
-    """`reverse` is KL(student ‖ teacher), which seeks the teacher's modes. `forward` covers all of them."""
     scale_advantages: bool = True
     """Divide advantages by their group's standard deviation. Dr. GRPO does not."""
     resample_rounds: int = 0
@@ -60,16 +50,6 @@ class _RunSettings:
     """Leave responses that hit the length limit out of the loss."""
     updates_per_rollout: int = 1
     """Optimizer steps for each rollout, each on its own share of the groups."""
-    routing_replay: bool = False
-    """Make the learner use the experts that the sampler chose."""
-    micro_batch_tokens: int | None = None
-    """Tokens in a micro-batch. By default 4,096 on a CPU, and as many as fit on a GPU."""
-    recompute: RecomputeChoice = "auto"
-    """What the backward pass makes again instead of keeping. `auto` recomputes only when memory is short."""
-    max_batch: int = 256
-    """The most responses that are decoded at once."""
-    cache_tokens: int | None = None
-    """The KV cache's size. By default what a step needs, within free memory."""
     eval_data: TextsOrObjects = ()
     """Sets of problems to evaluate on at the start, at the end and every eval_every steps."""
     eval_every: int = 0
@@ -97,46 +77,33 @@ class _RunSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(
-    OptimizerSettings, LossSettings, RewardSettings, PromptSettings, _RunSettings, LoRASettings, ModelSettings
-):
+class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
     """Train a language model with GRPO."""
 
     def __post_init__(self) -> None:
-        for part in (
-            ModelSettings,
-            LoRASettings,
-            PromptSettings,
-            RewardSettings,
-            LossSettings,
-            OptimizerSettings,
-        ):
+        for part in (PolicySettings, PromptSettings, RewardSettings):
             part.__post_init__(self)
         if self.data is not None:
             object.__setattr__(self, "data", named_rows("data", self.data, "train"))
         object.__setattr__(self, "eval_data", named_sets("eval_data", self.eval_data))
         self.choose_reward(*filter(None, [self.data, *self.eval_data]))
-        if self.sampler_recipe:
-            self.check_recipe("sampler_recipe", self.sampler_recipe)
-        require_at_least(
-            self, 1, "steps", "prompts_per_step", "max_new_tokens", "updates_per_rollout", "eval_samples"
-        )
-        require_at_least(self, 1, "micro_batch_tokens", "max_batch", "cache_tokens", "keep_checkpoints")
-        require_at_least(self, 0, "seed", "resample_rounds", "eval_every", "eval_temperature", "save_every")
-        require_at_least(self, 0, "layer_stats_every")
-        require_at_least(self, 1, "rank_timeout")
-        require_setting(self, "seed", self.seed < 2**63, "be below 2^63")
-        require_at_least(self, 0, "sampler_noise")
-        self._check_teacher()
-        if self.static_scales:
-            self._check_static_scales()
+        require_at_least(self, 1, "steps", "prompts_per_step", "max_new_tokens", "updates_per_rollout")
+        require_at_least(self, 1, "eval_samples", "keep_checkpoints", "rank_timeout")
+        require_at_least(self, 0, "lr", "warmup_steps", "decay_steps", "resample_rounds")
+        require_at_least(self, 0, "eval_every", "eval_temperature", "save_every", "layer_stats_every")
+        has_reward = NO_REWARD not in self.rewards
+        # Whether an environment has a reward of its own shows only when it is loaded.
+        if not has_reward and not self.environment:
+            self.check_without_reward()
+        smallest_group = 2 if has_reward else 1
         rule = "be at least 2: advantages compare responses"
-        require_setting(self, "group_size", self.group_size >= 2 - (NO_REWARD in self.rewards), rule)
+        require_setting(self, "group_size", self.group_size >= smallest_group, rule)
         rule = f"be at most prompts_per_step ({self.prompts_per_step})"
         require_setting(self, "updates_per_rollout", self.updates_per_rollout <= self.prompts_per_step, rule)
-        require_setting(
-            self, "eval_every", not self.eval_every or bool(self.eval_data), "come with --eval-data"
-        )
+        require_setting(self, "eval_every", not self.eval_every or self.eval_data, "come with --eval-data")
+        self._check_sampling()
+
+    def _check_sampling(self) -> None:
         rule = "be above 0: greedy responses are all the same and have no gradient"
         require_setting(self, "temperature", 0 < self.temperature < float("inf"), rule)
         for field, neutral in (("top_p", 1), ("top_k", 0)):
@@ -145,33 +112,6 @@ class TrainConfig(
                     f"{field} is {getattr(self, field)}, but training needs {neutral}: a cut distribution would look "
                     f"like a gap. Remove --{field.replace('_', '-')}."
                 )
-
-    def _check_static_scales(self) -> None:
-        learner, recipe = self.recipes()
-        rule = "be left out with --static-scales, where learner and sampler are the one model that is served"
-        require_setting(self, "sampler_recipe", learner == recipe, rule)
-        require_setting(self, "sampler_noise", not self.sampler_noise, rule)
-        parts = [recipe, *(part for _, part in recipe.overrides)]
-        quantized = [part for part in parts if (part.activation, part.weight) != (BF16, BF16)] or [recipe]
-        if obstacle := next(filter(None, map(obstacle_to_static_scales, quantized)), None):
-            raise UsageError(
-                f"recipe {recipe.name!r} cannot train with --static-scales: {obstacle}. Use --recipe nvfp4."
-            )
-        if recipe.kv_cache != "bf16":
-            raise UsageError(
-                f"kv_cache is {recipe.kv_cache!r}, but --static-scales needs bf16: our other caches scale each token, "
-                "and an engine's does not. Add --kv-cache bf16."
-            )
-
-    def _check_teacher(self) -> None:
-        require_choice("teacher_kl", self.teacher_kl, get_args(Direction))
-        require_at_least(self, 0, "teacher_weight")
-        for field in ("teacher_weight", "teacher_kl"):
-            is_default = getattr(self, field) == getattr(_RunSettings, field)
-            require_setting(self, field, self.teacher or is_default, "come with --teacher")
-        # Whether an environment has a reward of its own shows only when it is loaded.
-        if NO_REWARD in self.rewards and not self.environment:
-            self.check_without_reward()
 
     def check_without_reward(self) -> None:
         rule = "come with --teacher and a --teacher-weight above 0, or there is nothing to learn from"
@@ -182,9 +122,19 @@ class TrainConfig(
     @property
     def longest_response(self) -> int:
         """In a dialogue, without the tokens that are inserted."""
-        return self.max_new_tokens * (self.max_turns if self.has_dialogues else 1)
+        turns = self.max_turns if self.has_dialogues else 1
+        return self.max_new_tokens * turns
 
-    def recipes(self) -> tuple[Recipe, Recipe]:
-        """The learner's and the sampler's. The cache is the sampler's, so both carry its format."""
-        sampler = self.with_cache(self.sampler_recipe)
-        return get_recipe(self.recipe).replace(kv_cache=sampler.kv_cache), sampler
+    def schedule(self, has_adapters: bool) -> Schedule:
+        default = adapter_rate(DEFAULT_LR) if has_adapters else DEFAULT_LR
+        peak = default if self.lr is None else self.lr
+        return Schedule(peak, self.steps, self.warmup_steps, self.decay_steps)
+
+    def policy_settings(self) -> PolicySettings:
+        """The policy's part alone. Its sampler gets no more rows than the run can fill."""
+        values = {field.name: getattr(self, field.name) for field in fields(PolicySettings)}
+        responses = self.prompts_per_step * self.group_size
+        if self.eval_data:
+            responses = max(responses, _LEAST_EVALUATION_BATCH)
+        values["max_batch"] = min(self.max_batch, responses)
+        return PolicySettings(**values)

@@ -12,64 +12,64 @@ import torch
 from fp4rl.errors import UsageError, require
 from fp4rl.models.files.hub import holds_adapter
 from fp4rl.models.files.source import names_adapter
-from fp4rl.policy.optimizer import chosen_rate
+from fp4rl.models.settings import absolute
 from fp4rl.policy.ranks.world import rank_device
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.moving import with_moved_paths
-from fp4rl.runs.provenance import hardware_name, versions
+from fp4rl.runs.reproducibility import hardware_name, versions
 from fp4rl.tasks import Problem
 from fp4rl.tasks.data.columns import UNMARKED_COLUMN
 from fp4rl.tasks.data.fingerprints import column_fingerprints, data_fingerprint
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.settings_file import typed_settings
 
-_NOT_SETTINGS: tuple[str, ...] = ("format_version", "recipes", "data_fingerprint", "versions", "hardware")
-_NOT_SETTINGS += ("column_fingerprints", "started", "folder")
-_PER_INVOCATION = ("resume", "resume_if_exists", "allow_changes")
-# The data is compared by its contents, so the file may move.
-FREE_TO_CHANGE = {
-    *_PER_INVOCATION,
-    *(
-        "out",
-        "data",
-        "other_columns",
-        "steps",
-        "reward_timeout",
-        "tool_timeout",
-        "reward_process",
-        "save_every",
-        "keep_checkpoints",
-        "save_rollouts",
-    ),
-    *("micro_batch_tokens", "recompute", "max_batch", "cache_tokens", "device", "weights"),
-    *("eval_data", "eval_every", "eval_samples", "eval_temperature"),
-    *("layer_stats_every", "sinks", "rank_timeout"),
+_NOT_SETTINGS = {
+    "format_version",
+    "recipes",
+    "data_fingerprint",
+    "column_fingerprints",
+    "versions",
+    "hardware",
+    "started",
+    "folder",
 }
-
-
-def _absolute(place: str | None) -> str | None:
-    return str(Path(place).expanduser().resolve()) if place and Path(place).expanduser().exists() else place
+_PER_INVOCATION = {"resume", "resume_if_exists", "allow_changes"}
+# The data is compared by its contents, so the file may move.
+_OF_INPUTS = {"data", "other_columns", "reward_timeout", "tool_timeout", "reward_process"}
+_OF_OUTPUTS = {"out", "save_every", "keep_checkpoints", "save_rollouts", "layer_stats_every", "sinks"}
+_OF_HARDWARE = {
+    "device",
+    "weights",
+    "micro_batch_tokens",
+    "recompute",
+    "max_batch",
+    "cache_tokens",
+    "rank_timeout",
+}
+_OF_EVALUATION = {"eval_data", "eval_every", "eval_samples", "eval_temperature"}
+FREE_TO_CHANGE = {"steps"} | _PER_INVOCATION | _OF_INPUTS | _OF_OUTPUTS | _OF_HARDWARE | _OF_EVALUATION
 
 
 def _absolute_code(name: str) -> str:
     file, _, function = name.rpartition(":")
     if name.endswith(".py"):
-        return str(_absolute(name))
-    return f"{_absolute(file)}:{function}" if file.endswith(".py") else name
+        return str(absolute(name))
+    return f"{absolute(file)}:{function}" if file.endswith(".py") else name
 
 
 def resolved(config: TrainConfig) -> TrainConfig:
     """With the automatic choices made, and with paths that hold from any folder."""
     device, backend = dataclasses.replace(config, device=rank_device(config.device)).hardware()
+    has_adapters = bool(config.lora_rank or config.adapter or names_adapter(config.model))
     rewards = tuple(map(_absolute_code, config.rewards))
     changes: dict[str, Any] = {
-        "model": _absolute(config.model),
-        "adapter": _absolute(config.adapter),
-        "lr": chosen_rate(config.lr, bool(config.lora_rank or config.adapter or names_adapter(config.model))),
-        "teacher": _absolute(config.teacher),
-        "data": _absolute(config.data),
-        "eval_data": tuple(map(_absolute, config.eval_data)),
+        "model": absolute(config.model),
+        "adapter": absolute(config.adapter),
+        "lr": config.schedule(has_adapters).peak,
+        "teacher": absolute(config.teacher),
+        "data": absolute(config.data),
+        "eval_data": tuple(map(absolute, config.eval_data)),
         "reward": rewards[0] if len(rewards) == 1 else rewards,
         "tools": tuple(map(_absolute_code, config.tools)),
         "environment": config.environment and _absolute_code(config.environment),
@@ -126,7 +126,8 @@ def start_time(run: RunFolder) -> datetime:
 
 
 def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]) -> None:
-    before, stored = TrainConfig(**stored_settings(run)), run.read_config()
+    before = TrainConfig(**stored_settings(run))
+    stored = run.read_config()
     last = run.checkpoints()[-1:]
     has_adapters = any(map(holds_adapter, last))
     if last and not has_adapters and (config.lora_rank or config.adapter):

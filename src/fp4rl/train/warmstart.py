@@ -1,10 +1,9 @@
 """Supervised training on worked solutions or whole conversations, of a given model or of a fresh small one."""
 
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +12,22 @@ import numpy as np
 from fp4rl.chat import Tokenizer
 from fp4rl.errors import Fp4rlError, UsageError, require_at_least, require_setting, required
 from fp4rl.evaluation import evaluate
-from fp4rl.learner import Learner
-from fp4rl.models import Decoder, load_model, save_model
+from fp4rl.models import Decoder, load_model
 from fp4rl.models.initialization import small_qwen3, train_tokenizer
 from fp4rl.models.settings import LoRASettings, ModelSettings
-from fp4rl.policy import banner
+from fp4rl.policy import Models, NotFiniteError, Policy, PolicySettings, banner
+from fp4rl.policy.checkpoints import write_model_files
 from fp4rl.policy.masters import MasterWeights
-from fp4rl.policy.optimizer import Optimizer, OptimizerSettings
+from fp4rl.policy.optimizer import OptimizerSettings, Schedule
 from fp4rl.response import Response
 from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.folder import json_line
-from fp4rl.sampler import Sampler, Sampling
+from fp4rl.runs.reproducibility import seeded
+from fp4rl.sampler import Sampling
 from fp4rl.tasks import DataSet, Problem, Prompt, PromptSettings, load_prompts
 from fp4rl.tasks.data.columns import UNMARKED_COLUMN
 from fp4rl.tasks.data.order import DataOrder
 from fp4rl.tasks.data.transcripts import Transcript, load_supervised
-from fp4rl.train.loop.engine import seeded
 from fp4rl.train.transcript_tokens import (
     TranscriptEncoder,
     before_last_turn,
@@ -54,6 +53,9 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, ModelSett
     lr: float = 0.0
     """The learning rate. 0 chooses 1.5e-3 for a fresh model, 2e-5 for a given one and 2e-4 for adapters."""
     warmup_steps: int = 20
+    """Steps over which the learning rate rises linearly."""
+    decay_steps: int = 0
+    """The last steps, over which the learning rate falls linearly towards 0."""
     seed: int = 0
     target_accuracy: float | None = None
     """Stop once this share of sampled answers to the training problems is right."""
@@ -80,7 +82,7 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, ModelSett
             part.__post_init__(self)
         require_at_least(self, 1, "steps", "batch_size", "check_every", "max_problems", "max_solution_tokens")
         require_at_least(self, 1, "micro_batch_tokens", "layers", "experts_per_token")
-        require_at_least(self, 0, "seed", "experts")
+        require_at_least(self, 0, "lr", "warmup_steps", "decay_steps", "seed", "experts")
         require_setting(self, "target_accuracy", 0 <= (self.target_accuracy or 0) <= 1, "be from 0 to 1")
         is_given = self.model or self.adapter
         require_setting(self, "lora_rank", is_given or not self.lora_rank, "come with --model, to adapt")
@@ -88,17 +90,39 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, ModelSett
             if is_given and getattr(self, field) != getattr(WarmStartConfig, field):
                 raise UsageError(f"{field} shapes a fresh model, but model is set too. Remove one of them.")
 
+    def policy_settings(self) -> PolicySettings:
+        shared = {field.name for field in fields(PolicySettings)} & vars(self).keys()
+        return PolicySettings(max_batch=_CHECKED_SAMPLES, **{name: getattr(self, name) for name in shared})
+
+    def schedule(self, has_adapters: bool) -> Schedule:
+        if has_adapters:
+            default = 2e-4
+        elif self.model:
+            default = 2e-5
+        else:
+            default = 1.5e-3
+        return Schedule(self.lr or default, self.steps, self.warmup_steps, self.decay_steps)
+
 
 def _target(problem: Problem) -> str:
     """GSM8K's solutions hold notes for a calculator, which the model does not have."""
     return _CALCULATOR_NOTE.sub("", problem.solution) if problem.solution else f"\\boxed{{{problem.label}}}"
 
 
+def _problem_row(problem: Problem) -> dict[str, Any]:
+    prompt = problem.messages if problem.is_chat else problem.messages[0]["content"]
+    row: dict[str, Any] = {"prompt": prompt, "label": problem.label, "solution": problem.solution}
+    if problem.answer_is_last_number:
+        row[UNMARKED_COLUMN] = True
+    return row
+
+
 class WarmStart:
     """Construction checks and loads everything, and writes nothing."""
 
     def __init__(self, config: WarmStartConfig, notify: Callable[[str], None] = print) -> None:
-        self.config, self.notify = config, notify
+        self.config = config
+        self.notify = notify
         self.out = Path(required("out", config.out)).expanduser().resolve()
         require_unused(self.out)
         data = load_supervised(required("data", config.data), config, notify)
@@ -106,33 +130,36 @@ class WarmStart:
             rule = "come with problems, or with conversations that have labels and no tools"
             require_setting(config, "target_accuracy", any(transcript.problem for transcript in data), rule)
         with seeded(config.seed, "start"):
-            self.tokenizer, self.model = (
-                self._given_model() if config.model or config.adapter else self._fresh_model(data)
-            )
+            if config.model or config.adapter:
+                self.tokenizer, self.model = self._given_model()
+            else:
+                self.tokenizer, self.model = self._fresh_model(data)
         if not self.tokenizer.stop_ids:
             raise UsageError(
                 "the model has no EOS token, so it cannot be taught to stop. Set eos_token_id in its config."
             )
-        self.prompts, self.examples = (
-            self._dialogues(data) if isinstance(data, list) else self._examples(data)
-        )
-        lr = config.lr or (2e-4 if self.model.lora else 2e-5 if config.model else 1.5e-3)
-        self.masters = MasterWeights(self.model)
-        self.optimizer = Optimizer(self.model, replace(config, lr=lr), steps=config.steps)
-        self.learner = Learner(self.model, micro_batch_tokens=config.micro_batch_tokens)
-        self.sampler = Sampler(self.model, _CHECKED_SAMPLES)
+        if isinstance(data, list):
+            self.prompts, self.examples = self._dialogues(data)
+        else:
+            self.prompts, self.examples = self._examples(data)
+        self.schedule = config.schedule(has_adapters=self.model.lora is not None)
+        self.policy = Policy(Models(MasterWeights(self.model), self.tokenizer), config.policy_settings())
 
     def _given_model(self) -> tuple[Tokenizer, Decoder]:
-        config, source = self.config, self.config.origin()
-        return Tokenizer.load(source.files), load_model(
+        config = self.config
+        source = config.origin()
+        tokenizer = Tokenizer.load(source.files)
+        device, backend = config.hardware()
+        model = load_model(
             source,
             config.with_cache(),
-            *config.hardware(),
-            True,
-            config.weights,
+            device,
+            backend,
+            storage=config.weights,
             lora=config.lora(),
             seed=config.seed,
         )
+        return tokenizer, model
 
     def _texts(self, data: DataSet | list[Transcript]) -> Iterable[str]:
         if isinstance(data, list):
@@ -146,12 +173,12 @@ class WarmStart:
         config = self.config
         tokenizer = train_tokenizer(self._texts(data), config.vocab_size)
         shape = small_qwen3(tokenizer, config.layers, config.width, config.experts, config.experts_per_token)
-        return tokenizer, Decoder(shape, config.with_cache(), *config.hardware()).randomize(
-            config.seed, deviation=0.03, storage=config.weights
-        )
+        model = Decoder(shape, config.with_cache(), *config.hardware())
+        return tokenizer, model.randomize(config.seed, deviation=0.03, storage=config.weights)
 
     def _examples(self, data: DataSet) -> tuple[list[Prompt], list[Response]]:
-        config, positions = self.config, self.model.config.max_positions
+        config = self.config
+        positions = self.model.config.max_positions
         prompts = load_prompts(data, self.tokenizer, config, positions - 1, self.notify)
         solutions = self.tokenizer.encode([_target(prompt.problem) for prompt in prompts])
         targets = [(*ids, self.tokenizer.stop_ids[0]) for ids in solutions]
@@ -171,9 +198,7 @@ class WarmStart:
                 f"Skipped {len(prompts) - len(pairs)} of {len(prompts)} problems whose solution does not have {limits}."
             )
         pairs = pairs[: config.max_problems]
-        examples = [
-            Response(p.ids, np.array(t, dtype=np.int64), np.zeros(len(t), dtype=np.float32)) for p, t in pairs
-        ]
+        examples = [Response(prompt.ids, np.array(target)) for prompt, target in pairs]
         return [prompt for prompt, _ in pairs], examples
 
     def _dialogues(self, transcripts: list[Transcript]) -> tuple[list[Prompt], list[Response]]:
@@ -188,7 +213,8 @@ class WarmStart:
             for fault, rows in encoder.skipped.items()
         ]
         if not pairs or (config.target_accuracy is not None and not prompts):
-            raise UsageError(f"no {'labelled ' * bool(pairs)}conversation is left. {' '.join(notices)}")
+            wanted = "labelled conversation" if pairs else "conversation"
+            raise UsageError(f"no {wanted} is left. {' '.join(notices)}")
         for notice in notices:
             self.notify(notice)
         return prompts, [example for _, example in pairs]
@@ -201,14 +227,14 @@ class WarmStart:
 
     def run(self) -> Iterator[dict[str, Any]]:
         """Yields each step's metrics, then writes the folder."""
-        config, rows = self.config, []
+        config = self.config
+        rows = []
         order = DataOrder(len(self.examples), config.seed)
         for step in range(1, config.steps + 1):
             with seeded(config.seed, step):
                 row = self._step(step, [self.examples[index] for index in order.take(config.batch_size)])
-            if config.target_accuracy is not None and (
-                step % config.check_every == 0 or step == config.steps
-            ):
+            is_checked = step % config.check_every == 0 or step == config.steps
+            if config.target_accuracy is not None and is_checked:
                 row["accuracy"] = self._accuracy(step)
             rows.append(row)
             yield row
@@ -221,37 +247,27 @@ class WarmStart:
         self._write(rows)
 
     def _step(self, step: int, batch: list[Response]) -> dict[str, Any]:
-        tokens = sum(example.sampled_count for example in batch)
-        loss = self.learner.run(batch, lambda _, logprobs: -logprobs.sum() / tokens).loss
-        norm = self.masters.gradient_norm()
-        assert norm is not None
-        row = {"step": step, "loss": float(loss), "grad_norm": float(norm)}
-        if not math.isfinite(row["loss"] + row["grad_norm"]):
-            raise Fp4rlError(f"the loss or its gradient is not finite at step {step}. Lower --lr.")
-        self.optimizer.step(norm, step)
-        self.masters.sync()
-        return row
+        loss = self.policy.forward_backward(batch, loss="cross_entropy")["loss"]
+        try:
+            grad_norm = self.policy.optim_step(self.schedule.rate(step))["grad_norm"]
+        except NotFiniteError:
+            raise Fp4rlError(f"the loss or its gradient is not finite at step {step}. Lower --lr.") from None
+        return {"step": step, "loss": loss, "grad_norm": grad_norm}
 
     def _accuracy(self, step: int) -> float:
         seed = self.config.seed + step
         prompts = [self.prompts[index] for index in DataOrder(len(self.prompts), seed).take(_CHECKED_SAMPLES)]
         room = self.model.config.max_positions - max(len(prompt.ids) for prompt in prompts)
-        sampling = Sampling(min(max(map(len, self.examples)) * 9 // 8 + 1, room), self.tokenizer.stop_ids)
-        return evaluate(self.sampler, self.tokenizer, prompts, sampling, seed=seed).accuracy
+        # An eighth more than the longest solution.
+        length = max(map(len, self.examples)) * 9 // 8 + 1
+        sampling = Sampling(min(length, room), self.tokenizer.stop_ids)
+        return evaluate(self.policy.sampler, self.tokenizer, prompts, sampling, seed=seed).accuracy
 
     def _write(self, rows: list[dict[str, Any]]) -> None:
-        problems = [
-            {
-                "prompt": p.messages if p.is_chat else p.messages[0]["content"],
-                "label": p.label,
-                "solution": p.solution,
-            }
-            | ({UNMARKED_COLUMN: True} if p.answer_is_last_number else {})
-            for p, _ in self.prompts
-        ]
+        problems = [_problem_row(prompt.problem) for prompt in self.prompts]
         require_unused(self.out)
         with building_folder(self.out) as folder:
-            save_model(self.model, self.tokenizer, folder)
+            write_model_files(folder, self.policy)
             for name, lines in (("problems.jsonl", problems), ("warmstart.jsonl", rows)):
                 if lines:
                     (folder / name).write_text("".join(map(json_line, lines)), encoding="utf-8")

@@ -102,7 +102,7 @@ class Rank:
 
     def weights(self):
         return torch.cat(
-            [parameter.detach().flatten() for parameter in self.engine.inner.masters.parameters.values()]
+            [parameter.detach().flatten() for parameter in self.engine.policy.masters.parameters.values()]
         )
 
 
@@ -187,7 +187,7 @@ def test_responses_are_our_own_trainers_on_any_number_of_ranks_in_any_order(mode
         await dispatcher.finish()
         return sorted(output.token_ids for output in outputs)
 
-    own = Sampler(ranks[0].engine.inner.model).generate(group_requests(PROMPTS, 4, 42, 1), Sampling(LENGTH))
+    own = Sampler(ranks[0].engine.policy.model).generate(group_requests(PROMPTS, 4, 42, 1), Sampling(LENGTH))
     assert (
         asyncio.run(step()) == asyncio.run(step()) == sorted(response.token_ids.tolist() for response in own)
     )

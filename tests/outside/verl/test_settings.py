@@ -97,7 +97,7 @@ def test_verls_settings_become_ours():
         f"{ACTOR}.optim.betas": "[0.8,0.9]",
     }
     job = omega_conf_to_dataclass(composed("engine", settings).actor_rollout_ref.actor).engine.job
-    loss, training = job.loss, job.training()
+    loss, training = job.loss, job.policy_settings()
     assert (loss.correction, loss.reduction, loss.clip_high, loss.icepop_high) == (
         "icepop",
         "response",

@@ -16,7 +16,7 @@ from fp4rl.experiments.bench import (
 )
 from fp4rl.experiments.bench.session import BenchConfig, Session
 from fp4rl.experiments.bench.timing import release_memory
-from fp4rl.runs.provenance import hardware_name, versions
+from fp4rl.runs.reproducibility import hardware_name, versions
 
 
 class Row(NamedTuple):

@@ -21,7 +21,9 @@ def _ours(session: Session) -> Arm:
 
 def _step(session: Session, shape: ModelConfig, work: Workload) -> dict[str, Any]:
     # BF16 goes first, since it only just fits.
-    arms = [BF16_ARM, _ours(session), *[Arm("fp8")] * session.config.controls]
+    arms = [BF16_ARM, _ours(session)]
+    if session.config.controls:
+        arms.append(Arm("fp8"))
     baseline, ours, *controls = (
         time_steps(session, arm._replace(lora_rank=LORA_RANK), session.workload(work), shape) for arm in arms
     )

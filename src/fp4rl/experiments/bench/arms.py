@@ -1,7 +1,6 @@
 """Timing rollouts, updates and whole steps of one arm of a comparison."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,14 +16,16 @@ from fp4rl.learner import Learner, RecomputeChoice
 from fp4rl.learner.memory import tokens_that_fit
 from fp4rl.models import Decoder, ModelConfig, Pass, Recompute
 from fp4rl.objectives import group_advantages
+from fp4rl.policy import Models, Policy
+from fp4rl.policy.masters import MasterWeights
 from fp4rl.policy.ranks.sharding import ShardedWeights
 from fp4rl.policy.ranks.world import World
 from fp4rl.recipes import CacheFormat
 from fp4rl.response import Response
 from fp4rl.runs.clock import Clock, peak_memory_gib
 from fp4rl.sampler import Request, Sampler, Sampling, group_requests
-from fp4rl.train import Engine, TrainConfig
-from fp4rl.train.loop.batch import Sample
+from fp4rl.train import TrainConfig
+from fp4rl.train.step import Sample, run_step
 
 LORA_RANK = 16
 _WARM_UP_TOKENS = 17
@@ -40,14 +41,16 @@ class Arm(NamedTuple):
     lora_rank: int = 0
 
     def __str__(self) -> str:
-        return (
-            self.recipe
-            + (" with an FP8 cache" if self.kv_cache else "")
-            + ("" if self.exact else ", not exact")
-            + (", sharded" if self.sharded else "")
-            + (", calibrated" if self.calibrated else "")
-            + (f", adapters of rank {self.lora_rank}" if self.lora_rank else "")
-        )
+        parts = [f"{self.recipe} with an FP8 cache" if self.kv_cache else self.recipe]
+        if not self.exact:
+            parts.append("not exact")
+        if self.sharded:
+            parts.append("sharded")
+        if self.calibrated:
+            parts.append("calibrated")
+        if self.lora_rank:
+            parts.append(f"adapters of rank {self.lora_rank}")
+        return ", ".join(parts)
 
 
 BF16_ARM = Arm("bf16", exact=False)
@@ -108,17 +111,19 @@ def random_prompts(shape: ModelConfig, work: Workload, seed: int) -> list[tuple[
     return [tuple(row) for row in ids.tolist()]
 
 
-def _step(engine: Engine, step: int, respond: Callable[[], Sequence[Response]]) -> dict[str, Any]:
+def _step(
+    policy: Policy, arm: Arm, work: Workload, step: int, respond: Callable[[], Sequence[Response]]
+) -> dict[str, Any]:
     """The trainer's own step. The reward differs between any two responses, so that none is skipped."""
 
-    def generate(_: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
+    def collect(_: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
         with clock.phase("rollout"):
             responses = respond()
         rewards = [float(response.token_ids.sum()) + index / 1000 for index, response in enumerate(responses)]
-        advantages = group_advantages(torch.tensor(rewards).double().view(-1, engine.config.group_size))
-        return list(map(Sample, responses, itertools.repeat(""), rewards, advantages.flatten().tolist())), {}
+        advantages = group_advantages(torch.tensor(rewards).double().view(-1, work.group_size))
+        return list(map(Sample, responses, rewards, advantages.flatten().tolist())), {}
 
-    return engine.step(step, generate).metrics
+    return run_step(policy, train_config(arm, work), step, collect).metrics
 
 
 def _check_update(metrics: dict[str, Any], arm: Arm, check_gap: bool = True) -> None:
@@ -139,8 +144,8 @@ def _timings(
     }
 
 
-def new_engine(session: Session, shape: ModelConfig, arm: Arm, work: Workload) -> Engine:
-    """Without EOS ids, so that every response has the workload's length."""
+def new_policy(session: Session, shape: ModelConfig, arm: Arm, work: Workload) -> Policy:
+    """Without a tokenizer it has no EOS ids, so every response has the workload's length."""
     config = train_config(arm, work)
     if not arm.sharded:
         model = random_model(session, shape, config, trainable=True)
@@ -148,33 +153,38 @@ def new_engine(session: Session, shape: ModelConfig, arm: Arm, work: Workload) -
             inputs = {name: layer.weight.select(-2, 0) for name, layer in model.projections().items()}
             model.set_input_moments({name: torch.rand_like(row) for name, row in inputs.items()})
             model.sync()
-        return Engine(model, config, stop_ids=())
-    model, world = _empty_model(session, shape, config), World(session.device, config.rank_timeout)
+        return Policy(Models(MasterWeights(model)), config.policy_settings())
+    model = _empty_model(session, shape, config)
+    world = World(session.device, config.rank_timeout)
     session.cleanup.callback(world.close)
-    return Engine(ShardedWeights([model], model.random_masters(0), world, config.weights), config, (), world)
+    masters = ShardedWeights([model], model.random_masters(0), world, config.weights)
+    return Policy(Models(masters), config.policy_settings())
 
 
-def run_step(engine: Engine, arm: Arm, work: Workload, step: int) -> tuple[dict[str, float], dict[str, Any]]:
+def checked_step(
+    policy: Policy, arm: Arm, work: Workload, step: int
+) -> tuple[dict[str, float], dict[str, Any]]:
     """One checked step's times, and the metrics worth reporting."""
-    prompts = random_prompts(engine.model.config, work, step)
-    metrics = _step(engine, step, lambda: engine.rollout(prompts, step))
+    prompts = random_prompts(policy.model.config, work, step)
+    metrics = _step(
+        policy, arm, work, step, lambda: policy.sample(prompts, work.group_size, work.new_tokens, seed=step)
+    )
     _check_update(metrics, arm)
     reported = ("gap_mean_abs", "gap_max_abs", "micro_batches", "codes_changed_share", "bytes_")
-    times, details = (
-        {k: v for k, v in metrics.items() if k.startswith(start)} for start in ("time_", reported)
-    )
-    return times, details | {"recompute": engine.learner.recompute}
+    times = {name: value for name, value in metrics.items() if name.startswith("time_")}
+    details = {name: value for name, value in metrics.items() if name.startswith(reported)}
+    return times, details | {"recompute": policy.learner.recompute}
 
 
-def _warm_up(session: Session, engine: Engine, arm: Arm, work: Workload) -> None:
+def _warm_up(session: Session, policy: Policy, arm: Arm, work: Workload) -> None:
     """Compiles the kernels, and gives the arm its own fastest recomputation setting."""
-    shape = engine.model.config
+    shape = policy.model.config
     # With experts each micro-batch costs the host much, and one group's last, half-empty one would mislead.
     responses = _random_responses(shape, work if shape.experts else work._replace(prompts=1))
 
     def seconds(recompute: RecomputeChoice) -> float:
-        engine.learner.recompute = recompute
-        return float(_step(engine, 1, lambda: responses)["time_update"])
+        policy.learner.recompute = recompute
+        return float(_step(policy, arm, work, 1, lambda: responses)["time_update"])
 
     key = ("recompute", arm.recipe, arm.lora_rank, shape.model_type, work.new_tokens)
     if key not in session.measured:
@@ -182,18 +192,16 @@ def _warm_up(session: Session, engine: Engine, arm: Arm, work: Workload) -> None
         choices: list[Recompute] = ["none"] if shape.experts else ["none", "mlp"]
         if arm.lora_rank:
             # A large base leaves so little room that the others may give tiny micro-batches, or none.
-            fitting = tokens_that_fit(engine.model, engine.masters.gradient_bytes())
+            fitting = tokens_that_fit(policy.model, policy.masters.gradient_bytes())
             one = work.prompt_tokens + work.new_tokens
             choices = [*(choice for choice in choices if fitting[choice] >= one), "layers"]
         session.measured[key] = min(choices, key=lambda choice: min(seconds(choice), seconds(choice)))
     seconds(session.measured[key])
 
 
-def _short_rollout(engine: Engine, work: Workload) -> list[Response]:
-    whole, engine.sampling = engine.sampling, Sampling(min(_WARM_UP_TOKENS, work.new_tokens))
-    responses = engine.rollout(random_prompts(engine.model.config, work, 0), 0)
-    engine.sampling = whole
-    return responses
+def _short_rollout(policy: Policy, work: Workload) -> list[Response]:
+    prompts = random_prompts(policy.model.config, work, 0)
+    return policy.sample(prompts, work.group_size, min(_WARM_UP_TOKENS, work.new_tokens), seed=0)
 
 
 def time_steps(
@@ -203,12 +211,13 @@ def time_steps(
     shape = shape or session.dense
     key = ("steps", arm, work, shape.model_type, shape.width)
     if key not in session.measured:
-        engine, runs = new_engine(session, shape, arm, work), []
-        _short_rollout(engine, work)
-        _warm_up(session, engine, arm, work)
+        policy = new_policy(session, shape, arm, work)
+        runs = []
+        _short_rollout(policy, work)
+        _warm_up(session, policy, arm, work)
         for step in range(2, session.config.repeats + 2):
-            times, details = run_step(engine, arm, work, step)
-            check(not engine.sampler.preemptions, f"the sampler ran out of cache under {arm}")
+            times, details = checked_step(policy, arm, work, step)
+            check(not policy.sampler.preemptions, f"the sampler ran out of cache under {arm}")
             runs.append(times)
         session.measured[key] = _timings(arm, runs, session, details)
     return dict(session.measured[key])
@@ -232,15 +241,16 @@ def time_updates(session: Session, arm: Arm, shape: ModelConfig, work: Workload)
     """Forward, backward, optimizer and sync."""
     key = ("updates", arm, shape.model_type, work)
     if key not in session.measured:
-        engine = new_engine(session, shape, arm, work)
-        responses, runs = _random_responses(shape, work), []
-        _warm_up(session, engine, arm, work)
+        policy = new_policy(session, shape, arm, work)
+        responses = _random_responses(shape, work)
+        runs = []
+        _warm_up(session, policy, arm, work)
         for step in range(session.config.repeats + 1):
-            metrics = _step(engine, step + 1, lambda: responses)
+            metrics = _step(policy, arm, work, step + 1, lambda: responses)
             runs.append({"time_step": metrics["time_step"]})
             _check_update(metrics, arm, check_gap=False)
-        _check_agreement(engine.model, _short_rollout(engine, work._replace(prompts=1)), arm)
-        details = {"micro_batches": metrics["micro_batches"], "recompute": engine.learner.recompute}
+        _check_agreement(policy.model, _short_rollout(policy, work._replace(prompts=1)), arm)
+        details = {"micro_batches": metrics["micro_batches"], "recompute": policy.learner.recompute}
         details |= _experts_touched(shape, responses, whole=True)
         session.measured[key] = _timings(arm, runs[1:], session, details)["step"]
     return session.measured[key]
@@ -270,8 +280,10 @@ def time_rollouts(
 ) -> Timing:
     """With the sampler loaded alone, without master weights. `lengths` replace the workload's one."""
     model = random_model(session, shape, train_config(arm, work), trainable=False)
-    count, runs = work.prompts * work.group_size, []
-    sampler, lengths = Sampler(model, count), lengths or [work.new_tokens] * count
+    count = work.prompts * work.group_size
+    runs = []
+    sampler = Sampler(model, count)
+    lengths = lengths or [work.new_tokens] * count
     # The warm-up passes through each batch size of the real run, so that no graph is captured in timed work.
     places = {length: place for place, length in enumerate(sorted(set(lengths)), 1)}
     short = [min(length, places[length] * _WARM_UP_TOKENS) for length in lengths]

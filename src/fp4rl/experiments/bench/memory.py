@@ -3,12 +3,12 @@
 from typing import Any
 
 from fp4rl.backends.memory import total_bytes
-from fp4rl.experiments.bench.arms import LORA_RANK, Arm, new_engine, run_step, time_steps, train_config
+from fp4rl.experiments.bench.arms import LORA_RANK, Arm, checked_step, new_policy, time_steps, train_config
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory
 from fp4rl.models import Decoder, ModelConfig
 from fp4rl.models.adapters.lora import empty_adapters
-from fp4rl.policy.estimate import GIB, MemoryEstimate, estimate_memory
+from fp4rl.policy.estimate import GIB, MemoryEstimate, StepSize, estimate_memory
 from fp4rl.runs.clock import peak_memory_gib
 
 _GROWTH = 10
@@ -20,12 +20,12 @@ NEEDS_A_GPU = {"value": None, "note": "it needs a GPU, whose allocator gives fre
 
 def one_step(session: Session, shape: ModelConfig, work: Workload, arm: Arm | None = None) -> Timing:
     arm = arm or Arm(session.recipe())
-    engine = new_engine(session, shape, arm, work)
+    policy = new_policy(session, shape, arm, work)
     release_memory()
     at_rest = peak_memory_gib(session.device)
-    times, metrics = run_step(engine, arm, work, step=1)
+    times, metrics = checked_step(policy, arm, work, step=1)
     peak = peak_memory_gib(session.device)
-    details = times | metrics | {"above_rest_gib": peak - at_rest, "preemptions": engine.sampler.preemptions}
+    details = times | metrics | {"above_rest_gib": peak - at_rest, "preemptions": policy.sampler.preemptions}
     name = f"{arm}, {work.prompts * work.group_size} × {work.new_tokens} tokens"
     return Timing(name, [times["time_step"]], peak, details)
 
@@ -55,13 +55,16 @@ def estimate(session: Session, shape: ModelConfig, work: Workload, arm: Arm) -> 
     model = Decoder(shape, config.recipes()[0], session.device)
     if lora := config.lora():
         model.set_adapters(lora, empty_adapters(shape, model.projections(), lora, "meta"))
-    return estimate_memory([model], config, work.prompt_tokens, 1, total_bytes(session.device) / GIB)
+    return estimate_memory(
+        [model], config.policy_settings(), StepSize(*work), 1, total_bytes(session.device) / GIB
+    )
 
 
 def _beside_its_estimate(
     session: Session, shape: ModelConfig, work: Workload, arm: Arm, measured: Timing | None = None
 ) -> dict[str, Any]:
-    measured, peak = measured or one_step(session, shape, work, arm), estimate(session, shape, work, arm).peak
+    measured = measured or one_step(session, shape, work, arm)
+    peak = estimate(session, shape, work, arm).peak
     return measured.report() | {"estimated_gib": peak, "value": peak / measured.peak_memory_gib}
 
 

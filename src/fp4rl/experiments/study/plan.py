@@ -19,7 +19,7 @@ _PREPARED_LIKE_THE_ARM = ("model", "data", "max_new_tokens", "kv_cache", "weight
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     out: Path
     seeds: tuple[int, ...]
     arms: dict[str, TrainConfig]
@@ -84,7 +84,7 @@ def read_plan(
     model: str | None = None,
     data: str | None = None,
     eval_data: tuple[str, ...] = (),
-) -> Plan:
+) -> StudyPlan:
     """`model` replaces the file's start, its warm start included. `data` replaces the first data that it reads."""
     contents = read_yaml(path)
     for key in contents:
@@ -120,4 +120,4 @@ def read_plan(
     own_seeds = {
         name: _seeds(arm["seeds"], f"seeds of arm {name}") for name, arm in listed.items() if "seeds" in arm
     }
-    return Plan(folder, seeds, arms, warm_start, quantize_after, preparations, own_seeds)
+    return StudyPlan(folder, seeds, arms, warm_start, quantize_after, preparations, own_seeds)

@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError, require, require_choice, required
-from fp4rl.experiments.study.plan import Plan
+from fp4rl.experiments.study.plan import StudyPlan
 from fp4rl.experiments.study.scoring import final_scores, fingerprint_of_sets
 from fp4rl.json_files import read_json
 from fp4rl.models import Decoder, load_model, locate
 from fp4rl.models.files.static_scales import read_static_scales
 from fp4rl.preparation import KL_BY_STAGE, REPORT_FILE, Preparation, PrepareConfig, read_report
+from fp4rl.preparation.config import DEFAULT_LR as DEFAULT_DISTILLATION_LR
 from fp4rl.preparation.work import work_path
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import remove_folder, write_atomically
 from fp4rl.runs.folder import METRICS, json_line
 from fp4rl.tasks.data.fingerprints import data_fingerprint
 from fp4rl.train import TrainConfig, Trainer, WarmStart
+from fp4rl.train.config import DEFAULT_LR
 from fp4rl.train.record import FREE_TO_CHANGE
 
 RESULT_VERSION = 1
@@ -54,32 +56,36 @@ def weights_hash(model: str) -> str:
     return digest.hexdigest()[:16]
 
 
-def _settings(config: TrainConfig | PrepareConfig) -> dict[str, Any]:
+def _settings(config: TrainConfig | PrepareConfig, as_in_0_1: bool = False) -> dict[str, Any]:
     """What decides an arm's result, apart from the seed, the start and the data. Defaults are left out."""
-    left_out = (FREE_TO_CHANGE - {"steps", "eval_samples", "eval_temperature", "other_columns"}) | {
-        "model",
-        "seed",
-        "backend",
-    }
+    left_out = FREE_TO_CHANGE - {"steps", "eval_samples", "eval_temperature", "other_columns"}
+    left_out |= {"model", "backend"}
     # A preparation's seed is a setting like any other.
-    left_out -= {"seed"} if isinstance(config, PrepareConfig) else set()
-    settings = dataclasses.asdict(config).items()
+    if isinstance(config, TrainConfig):
+        left_out.add("seed")
     defaults = {field.name: field.default for field in dataclasses.fields(config)} | _STORED_DEFAULTS
+    settings = dataclasses.asdict(config).items()
     chosen = {name: value for name, value in settings if name not in left_out and value != defaults[name]}
+    full_rate = DEFAULT_LR if isinstance(config, TrainConfig) else DEFAULT_DISTILLATION_LR
+    # fp4rl 0.1 left this rate out also with adapters, whose default it is not.
+    if config.lr == full_rate and (as_in_0_1 or not config.lora_rank):
+        del chosen["lr"]
     return dict(json.loads(json.dumps(chosen)))
 
 
 class Study:
-    def __init__(self, plan: Plan, notify: Callable[[str], None] = print) -> None:
+    def __init__(self, plan: StudyPlan, notify: Callable[[str], None] = print) -> None:
         self.plan, self.notify = plan, notify
         self.results: dict[tuple[str, int], Result] = {}
         self._prepared_folders: dict[str, Path] = {}
         for path in sorted((plan.out / "results").glob("*.json")):
             self._admit(path)
 
-    def _settings_of(self, arm: str) -> dict[str, Any]:
-        prepared = self.plan.preparations.get(arm)
-        return _settings(self.plan.arms[arm]) | ({"prepare": _settings(prepared)} if prepared else {})
+    def _settings_of(self, arm: str, as_in_0_1: bool = False) -> dict[str, Any]:
+        settings = _settings(self.plan.arms[arm], as_in_0_1)
+        if prepared := self.plan.preparations.get(arm):
+            settings["prepare"] = _settings(prepared, as_in_0_1)
+        return settings
 
     def _admit(self, path: Path) -> Result | None:
         """The result, if it is new and belongs to one of the arms."""
@@ -92,7 +98,11 @@ class Study:
         if arm not in self.plan.arms:
             self.notify(f"{path} is left out: the study has no arm {arm!r}.")
             return None
-        before, now = result["settings"], self._settings_of(arm)
+        before = result["settings"]
+        versions = result.get("versions")
+        now = self._settings_of(
+            arm, as_in_0_1=isinstance(versions, dict) and versions.get("fp4rl") == "0.1.0"
+        )
         if changed := sorted(name for name in {*before, *now} if before.get(name) != now.get(name)):
             raise UsageError(
                 f"{path} was made with another {', '.join(changed)}. Undo that, or use another --out."

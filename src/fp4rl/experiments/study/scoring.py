@@ -32,7 +32,8 @@ def _quiet(_: str) -> None:
 
 
 def _data(config: TrainConfig, source: str, needs_labels: bool) -> DataSet:
-    return config.load(source, needs_labels, _quiet, *[bool(config.environment)] * 2)
+    has_environment = bool(config.environment)
+    return config.load(source, needs_labels, _quiet, has_environment, has_environment)
 
 
 def fingerprint_of_sets(config: TrainConfig) -> str | None:

@@ -16,7 +16,7 @@ _PARAMETERS = (
 )
 
 
-class Order(NamedTuple):
+class SamplingRequest(NamedTuple):
     number: int
     prompt_ids: tuple[int, ...]
     place: int
@@ -28,14 +28,14 @@ class Order(NamedTuple):
     top_k: int
 
 
-Advance = Callable[[Sequence[Order]], Awaitable[Mapping[int, Any]]]
-"""Takes new orders, and returns the outputs that are ready, by number. A text is the reason for a refusal."""
+Advance = Callable[[Sequence[SamplingRequest]], Awaitable[Mapping[int, Any]]]
+"""Takes new requests, and returns the outputs that are ready, by number. A text is the reason for a refusal."""
 
 
 @dataclass
 class _Rank:
     advance: Advance
-    unsent: list[Order] = field(default_factory=list)
+    unsent: list[SamplingRequest] = field(default_factory=list)
     open: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
     task: asyncio.Task[None] | None = None
 
@@ -56,11 +56,13 @@ class Dispatcher:
         try:
             for name in _MEDIA:
                 require(not others.get(name), "a prompt", name, "be text alone")
-            order = self._order(tuple(prompt_ids), sampling_params)
+            request = self._request(tuple(prompt_ids), sampling_params)
             # A group stays together, so that its prompt is read once.
-            rank = self._homes.setdefault(order.prompt_ids, min(self._ranks, key=lambda rank: len(rank.open)))
-            output = rank.open[order.number] = asyncio.get_running_loop().create_future()
-            rank.unsent.append(order)
+            rank = self._homes.setdefault(
+                request.prompt_ids, min(self._ranks, key=lambda rank: len(rank.open))
+            )
+            output = rank.open[request.number] = asyncio.get_running_loop().create_future()
+            rank.unsent.append(request)
             rank.task = rank.task or asyncio.create_task(self._drive(rank))
             return await output
         except Exception as error:
@@ -75,7 +77,7 @@ class Dispatcher:
         if self._failure:
             raise Fp4rlError(f"a response could not be sampled: {self._failure}")
 
-    def _order(self, prompt: tuple[int, ...], given: Mapping[str, Any]) -> Order:
+    def _request(self, prompt: tuple[int, ...], given: Mapping[str, Any]) -> SamplingRequest:
         for name in given:
             require_choice("a sampling parameter", name, _PARAMETERS)
         penalty = given.get("repetition_penalty", 1)
@@ -85,15 +87,15 @@ class Dispatcher:
         shape = (given.get("temperature", 1.0), given.get("top_p", 1.0), max(given.get("top_k", 0), 0))
         place = self._places[prompt, shape]
         self._places[prompt, shape] += 1
-        return Order(
+        return SamplingRequest(
             next(self._numbers), prompt, place, limit, tuple(given.get("stop_token_ids") or ()), *shape
         )
 
     async def _drive(self, rank: _Rank) -> None:
         try:
             while rank.open:
-                orders, rank.unsent = rank.unsent, []
-                for number, output in (await rank.advance(orders)).items():
+                requests, rank.unsent = rank.unsent, []
+                for number, output in (await rank.advance(requests)).items():
                     waiting = rank.open.pop(number)
                     if isinstance(output, str):
                         waiting.set_exception(UsageError(output))

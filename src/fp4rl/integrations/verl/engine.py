@@ -1,9 +1,8 @@
-"""Our decoder, learner and sharded state as a verl engine."""
+"""A Policy as a verl engine."""
 
 import contextlib
 import dataclasses
 import gc
-import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,48 +20,46 @@ from fp4rl.integrations.verl.scoring import Scoring
 from fp4rl.integrations.verl.state import rate_schedule, source_of_checkpoint
 from fp4rl.integrations.verl.updates import WholeUpdates
 from fp4rl.learner import Learner
-from fp4rl.models import load_model
+from fp4rl.models import Decoder
 from fp4rl.models.adapters.frozen import bare_base
 from fp4rl.models.files.source import Source
 from fp4rl.models.files.static_scales import SCALES_FILE
-from fp4rl.policy import banner
-from fp4rl.policy.checkpoints import Progress, read_progress, restore_engine, write_checkpoint
+from fp4rl.policy import NotFiniteError, Policy, banner
+from fp4rl.policy.checkpoints import write_checkpoint
+from fp4rl.policy.loading import load_models, load_reference
 from fp4rl.policy.ranks.world import World
 from fp4rl.runs.atomic import remove_folder
-from fp4rl.train.loop.engine import Engine as StepEngine
-from fp4rl.train.loop.engine import seeded
-from fp4rl.train.loop.loading import masters_from
+from fp4rl.runs.progress import Progress, read_progress
+from fp4rl.runs.reproducibility import seeded
+
+_RANK_TIMEOUT = 1800.0
 
 
 class _Engine(BaseEngine):
     is_param_offload_enabled = is_optimizer_offload_enabled = False
 
     def __init__(self, engine_config: Any, optimizer_config: Any, **_: Any) -> None:
-        self.engine_config, self.optimizer_config = engine_config, optimizer_config
+        self.engine_config = engine_config
+        self.optimizer_config = optimizer_config
         self.job: Job = engine_config.job
         device = f"cuda:{torch.cuda.current_device()}" if get_device_name() == "cuda" else "cpu"
-        self.config = dataclasses.replace(self.job.training(), device=device)
+        self.settings = dataclasses.replace(self.job.policy_settings(), device=device)
         # One rank needs no shards.
-        self.world = World(
-            torch.device(device), self.config.rank_timeout if dist.get_world_size() > 1 else None
-        )
+        self.world = World(torch.device(device), _RANK_TIMEOUT if dist.get_world_size() > 1 else None)
         self._saved: list[Path] = []
 
     def initialize(self) -> None:
-        config, source = self.config, self.config.origin()
         if self.engine_config.forward_only:
-            device, backend = config.hardware()
-            frozen = load_model(
-                source, config.recipes()[0], device, backend, False, config.weights, trained_scales=False
-            )
-            self.learner = Learner(frozen, config.temperature, config.micro_batch_tokens)
+            self.scorer = self._frozen_scorer(load_reference(self.settings))
             return
         self._schedule = rate_schedule(self.optimizer_config)
-        self._load(source, 0)
+        self._steps = 0
+        source = self.settings.origin()
+        self._load(source)
         if (source.files / SCALES_FILE).exists():
             warnings.warn("the model was trained with static scales, which this run drops", stacklevel=2)
         if self.world.is_writer:
-            model = self.inner.model
+            model = self.policy.model
             lines = [*banner.describe_model(model), banner.describe_backend(model)]
             print(*lines, banner.describe_exactness(model, model), sep="\n")
             if model.device.type == "cuda":
@@ -70,11 +67,14 @@ class _Engine(BaseEngine):
                     "fp4rl's verl engine has run on one GPU, but never there under Ray", stacklevel=2
                 )
 
-    def _load(self, source: Source, steps: int) -> None:
-        self.tokenizer = Tokenizer.load(source.files)
-        masters = masters_from(source, self.config, self.world)
-        self.inner = StepEngine(masters, self.config, self.tokenizer.stop_ids, self.world)
-        self.learner, self._steps = self.inner.learner, steps
+    def _load(self, source: Source, checkpoint: Path | None = None) -> None:
+        models = load_models(self.settings, source, Tokenizer.load(source.files), self.world)
+        self.policy = Policy(models, self.settings, resume=checkpoint)
+        self.scorer = self.policy.learner
+        self.scorer.temperature = self.job.temperature
+
+    def _frozen_scorer(self, model: Decoder) -> Learner:
+        return Learner(model, self.job.temperature, self.settings.micro_batch_tokens)
 
     def train_mode(self, **options: Any) -> Any:
         return BaseEngineCtx(self, "train", **options)
@@ -96,48 +96,43 @@ class _Engine(BaseEngine):
 
     @contextlib.contextmanager
     def disable_adapter(self) -> Iterator[None]:
-        self.learner = Learner(
-            bare_base(self.inner.model), self.config.temperature, self.config.micro_batch_tokens
-        )
+        self.scorer = self._frozen_scorer(bare_base(self.policy.model))
         try:
             yield
         finally:
-            self.learner = self.inner.learner
+            self.scorer = self.policy.learner
 
     def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
         scoring = Scoring(data)
         if forward_only:
-            return {"model_output": scoring.score(self.learner), "loss": [0.0], "metrics": {}}
+            return {"model_output": scoring.score(self.scorer), "loss": [0.0], "metrics": {}}
         rows = list(range(len(data)))
         if self.job.loss and not self.job[f"{ACTOR}.use_kl_loss"]:
             # Without an advantage there is no gradient, and verl has the log-probs already.
             rows = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
-        with (
-            seeded(self.config.seed, self.inner.optimizer.updates, "update"),
-            self.inner.masters.accumulating(),
-        ):
-            loss, metrics = scoring.learn(self.learner, loss_function, rows, self.world)
+        with seeded(self.settings.seed, self.policy.optimizer.updates, "update"):
+            loss, metrics = scoring.learn(self.policy, loss_function, rows, self.job.temperature)
         return {"model_output": {}, "loss": [loss], "metrics": metrics}
 
     def optimizer_zero_grad(self) -> None:
-        self.inner.optimizer.discard_gradients()
+        self.policy.discard_gradients()
 
     def optimizer_step(self) -> float:
         """Weights move only if the gradient is finite, and are then quantized for sampler and learner alike."""
-        optimizer, norm = self.inner.optimizer, self.inner.masters.gradient_norm()
-        if norm is None:
-            return 0.0
-        if math.isfinite(norm):
-            optimizer.lr = self._rate()
-            optimizer.step(norm, 1)
-            self.inner.sync(optimizer.updates)
-        else:
+        optimizer = self.policy.optimizer
+        updates_before = optimizer.updates
+        try:
+            grad_norm: float = self.policy.optim_step(self._rate(), sync=False)["grad_norm"]
+        except NotFiniteError as error:
             warnings.warn("the gradient is not finite, so this update is skipped", stacklevel=2)
-        optimizer.discard_gradients()
-        return float(norm)
+            return error.grad_norm
+        if optimizer.updates > updates_before:
+            with seeded(self.settings.seed, optimizer.updates, "sync"):
+                self.policy.sync()
+        return grad_norm
 
     def _rate(self) -> float:
-        return self.config.lr * self._schedule(self._steps)
+        return float(self.job[f"{ACTOR}.optim.lr"]) * self._schedule(self._steps)
 
     def lr_scheduler_step(self) -> float:
         self._steps += 1
@@ -145,7 +140,7 @@ class _Engine(BaseEngine):
 
     def get_per_tensor_param(self, **_: Any) -> tuple[Any, None]:
         """Our rollout lives in this process, and takes the sampler that reads the learner's own buffers."""
-        return self.inner, None
+        return self.policy, None
 
     def save_checkpoint(
         self,
@@ -154,7 +149,7 @@ class _Engine(BaseEngine):
         global_step: int = 0,
         max_ckpt_to_keep: int | None = None,
     ) -> None:
-        write_checkpoint(Path(local_path), Progress(self._steps), self.inner, self.tokenizer)
+        write_checkpoint(Path(local_path), Progress(self._steps), self.policy)
         self._saved.append(Path(local_path))
         while max_ckpt_to_keep and len(self._saved) > max_ckpt_to_keep:
             oldest = self._saved.pop(0)
@@ -167,12 +162,12 @@ class _Engine(BaseEngine):
     ) -> None:
         """As in verl's own engines, a local folder is never deleted."""
         folder = Path(local_path)
-        source, progress = source_of_checkpoint(folder, self.config), read_progress(folder)
+        source = source_of_checkpoint(folder, self.settings)
+        self._steps = read_progress(folder).step
         # Two sets of weights would not fit.
-        del self.inner, self.learner
+        del self.policy, self.scorer
         gc.collect()
-        self._load(source, progress.step)
-        restore_engine(folder, progress, self.inner)
+        self._load(source, folder)
 
 
 @EngineRegistry.register("language_model", NAME, ["cuda", "cpu"])

@@ -1,6 +1,7 @@
 """A verl job's settings as ours. Those that would spoil the result are refused by their full names."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, get_args
 from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.objectives import Correction, LossSettings, Reduction
 from fp4rl.objectives.settings import CORRECTION_OPTIONS
-from fp4rl.train import TrainConfig
+from fp4rl.policy import PolicySettings
 
 NAME = "fp4rl"
 """Of our engine and our rollout in verl's registries."""
@@ -114,9 +115,14 @@ class Job:
             **self._ours(CORRECTION_OPTIONS),
         )
 
-    def training(self) -> TrainConfig:
-        """For our engine. The sizes of the rollout only bound the sampler's batch."""
-        optim, targets = self[f"{ACTOR}.optim"], self[f"{MODEL}.target_modules"]
+    @property
+    def temperature(self) -> float:
+        return float(self[f"{ROLLOUT}.temperature"])
+
+    def policy_settings(self) -> PolicySettings:
+        """For our engine."""
+        optim = self[f"{ACTOR}.optim"]
+        targets = self[f"{MODEL}.target_modules"]
         require_choice(f"{ACTOR}.optim.optimizer", optim["optimizer"], ("AdamW", "SGD"))
         require_choice(f"{ACTOR}.optim.lr_scheduler_type", optim["lr_scheduler_type"], ("constant", "cosine"))
         adapters = {}
@@ -126,16 +132,12 @@ class Job:
                 "lora_alpha": self[f"{MODEL}.lora_alpha"],
                 "lora_targets": (targets,) if isinstance(targets, str) else tuple(targets),
             }
-        return TrainConfig(
+        return PolicySettings(
             model=self[f"{MODEL}.path"],
             adapter=self[f"{MODEL}.lora_adapter_path"],
-            temperature=self[f"{ROLLOUT}.temperature"],
             seed=self[f"{ROLLOUT}.seed"],
             max_batch=self[f"{ROLLOUT}.max_num_seqs"],
-            prompts_per_step=self[f"{ROLLOUT}.max_num_seqs"],
-            max_new_tokens=self[f"{ROLLOUT}.response_length"],
             optimizer=optim["optimizer"].lower(),
-            lr=optim["lr"],
             beta1=optim["betas"][0],
             beta2=optim["betas"][1],
             weight_decay=optim["weight_decay"],
@@ -148,7 +150,9 @@ class Job:
         return {key: value for key, value in self[NAME].items() if key in keys}
 
     def check(self) -> None:
-        known = ["rollouts_dir", *CORRECTION_OPTIONS, *_ENGINE_KEYS * self.has_our_engine]
+        known = ["rollouts_dir", *CORRECTION_OPTIONS]
+        if self.has_our_engine:
+            known += _ENGINE_KEYS
         for key in self[NAME]:
             require(
                 key in known or key not in _ENGINE_KEYS,
@@ -190,4 +194,8 @@ class Job:
         for key in (f"{ACTOR}.checkpoint.{verb}_contents" for verb in ("save", "load")):
             is_whole = {"model", "optimizer", "extra"} <= set(self[key])
             require(is_whole, key, self[key], "have model, optimizer and extra: our checkpoints are whole")
-        self.training()
+        rule = "be above 0: greedy responses are all the same and have no gradient"
+        require(0 < self.temperature < math.inf, f"{ROLLOUT}.temperature", self.temperature, rule)
+        lr = self[f"{ACTOR}.optim.lr"]
+        require(0 <= lr < math.inf, f"{ACTOR}.optim.lr", lr, "be at least 0")
+        self.policy_settings()

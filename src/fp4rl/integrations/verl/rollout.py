@@ -10,10 +10,10 @@ from verl.workers.rollout import base
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
 
 from fp4rl.errors import UsageError
-from fp4rl.integrations.verl.dispatcher import Dispatcher, Order
+from fp4rl.integrations.verl.dispatcher import Dispatcher, SamplingRequest
 from fp4rl.integrations.verl.job import NAME
+from fp4rl.policy import Policy
 from fp4rl.sampler import Sampling, group_requests
-from fp4rl.train.loop.engine import Engine
 
 # A call through Ray takes about a millisecond, in which the GPU waits. New requests wait for the slice's end.
 _SLICE_SECONDS = 0.1
@@ -28,23 +28,31 @@ class Rollout(base.BaseRollout):
     async def release(self) -> None:
         """The sampler frees its cache when the last request ends."""
 
-    async def update_weights(self, weights: Engine, global_steps: int | None = None, **_: Any) -> None:
-        self._engine, self._step = weights, self._step if global_steps is None else global_steps
+    async def update_weights(self, weights: Policy, global_steps: int | None = None, **_: Any) -> None:
+        self._policy = weights
+        if global_steps is not None:
+            self._step = global_steps
         self._numbers: dict[int, int] = {}
 
-    def advance(self, orders: Sequence[Order]) -> dict[int, TokenOutput | str]:
-        """Adds the orders, and decodes for a while. Returns, by number, the responses and refusals that are ready."""
-        sampler, ready = self._engine.sampler, dict[int, TokenOutput | str]()
-        for order in orders:
-            stops = (*(() if self.config.ignore_eos else self._engine.sampling.stop_ids), *order.stop_ids)
-            seen = Counter({order.prompt_ids: order.place})
+    def advance(self, requests: Sequence[SamplingRequest]) -> dict[int, TokenOutput | str]:
+        """Adds the requests, and decodes for a while. Returns, by number, the responses and refusals that are ready."""
+        sampler = self._policy.sampler
+        eos_ids = () if self.config.ignore_eos else self._policy.stop_ids
+        ready: dict[int, TokenOutput | str] = {}
+        for request in requests:
+            stops = (*eos_ids, *request.stop_ids)
+            seen = Counter({request.prompt_ids: request.place})
             # The streams of `fp4rl train`, whose steps count from 1.
-            (request,) = group_requests([order.prompt_ids], 1, self.config.seed, self._step + 1, seen)
+            (seeded_request,) = group_requests(
+                [request.prompt_ids], 1, self.config.seed, self._step + 1, seen
+            )
             try:
-                sampling = Sampling(order.max_tokens, stops, order.temperature, order.top_p, order.top_k)
-                self._numbers[sampler.add(request, sampling)] = order.number
+                sampling = Sampling(
+                    request.max_tokens, stops, request.temperature, request.top_p, request.top_k
+                )
+                self._numbers[sampler.add(seeded_request, sampling)] = request.number
             except UsageError as error:
-                ready[order.number] = str(error)
+                ready[request.number] = str(error)
         end = time.monotonic() + _SLICE_SECONDS
         while sampler.busy and time.monotonic() < end:
             for ticket, response in sampler.step().items():
@@ -63,13 +71,13 @@ class _RemoteRollout:
     def __init__(self, worker: Any) -> None:
         self.worker = worker
 
-    async def __call__(self, orders: Sequence[Order]) -> Any:
-        return await self.worker.__ray_call__.remote(_advance, orders)
+    async def __call__(self, requests: Sequence[SamplingRequest]) -> Any:
+        return await self.worker.__ray_call__.remote(_advance, requests)
 
 
-def _advance(worker: Any, orders: Sequence[Order]) -> Any:
+def _advance(worker: Any, requests: Sequence[SamplingRequest]) -> Any:
     (rollout,) = (role.rollout for role in worker.worker_dict.values() if getattr(role, "rollout", None))
-    return rollout.advance(orders)
+    return rollout.advance(requests)
 
 
 class Replica(RolloutReplica):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +10,7 @@ from verl.utils import tensordict_utils
 from verl.utils.metric import AggregationType, Metric
 
 from fp4rl.learner import Learner
+from fp4rl.policy import Policy
 from fp4rl.policy.ranks.world import World
 from fp4rl.response import Response
 
@@ -48,12 +48,12 @@ def _pooled(logged: Sequence[tuple[str, Any]], world: World) -> dict[str, Metric
 
 class Scoring:
     def __init__(self, data: Any) -> None:
-        self.data, self.responses = data, []
+        self.data = data
+        self.responses = []
         columns = (data[field].cpu().unbind() for field in ("prompts", "responses", "response_mask"))
         for prompt, ids, mask in zip(*columns, strict=True):
             sampled = None if mask.all() else mask.bool().numpy()
-            unused = np.zeros(len(ids), np.float32)
-            self.responses.append(Response(tuple(prompt.tolist()), ids.numpy(), unused, loss_mask=sampled))
+            self.responses.append(Response(tuple(prompt.tolist()), ids.numpy(), loss_mask=sampled))
 
     def _by_prompt(self, rows: Sequence[int]) -> list[int]:
         """verl has shuffled the groups. Side by side, their responses share the work on their prompt."""
@@ -70,10 +70,12 @@ class Scoring:
         }
 
     def learn(
-        self, learner: Learner, loss_function: Any, rows: Sequence[int], world: World
+        self, policy: Policy, loss_function: Any, rows: Sequence[int], temperature: float
     ) -> tuple[float, dict[str, Metric]]:
         """Adds the gradient of verl's loss on these rows. Returns the loss and its metrics in verl's scale."""
-        rows, device = self._by_prompt(rows), learner.model.device
+        rows = self._by_prompt(rows)
+        world = policy.world
+        device = policy.model.device
         data = self.data.select(*_READ_BY_LOSSES, strict=False)
         own_tokens = sum(response.sampled_count for response in self.responses)
         tokens = int(world.sum(torch.tensor([own_tokens], device=device), "control"))
@@ -91,5 +93,5 @@ class Scoring:
             # verl averages the ranks' gradients, and we add them.
             return loss / world.size
 
-        scores = learner.run([self.responses[row] for row in rows], part)
+        scores = policy.accumulate([self.responses[row] for row in rows], part, temperature)
         return float(scores.loss) * world.size, _pooled(logged, world)

@@ -12,8 +12,8 @@ from fp4rl.errors import UsageError, require
 from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.files.hub import holds_adapter
 from fp4rl.models.files.source import Source, locate
-from fp4rl.policy.checkpoints import damaged_file
-from fp4rl.train import TrainConfig
+from fp4rl.policy import PolicySettings
+from fp4rl.runs.progress import damaged_file
 
 
 def rate_schedule(optim: Any) -> Callable[[int], float]:
@@ -29,7 +29,7 @@ def rate_schedule(optim: Any) -> Callable[[int], float]:
     return share
 
 
-def source_of_checkpoint(folder: Path, config: TrainConfig) -> Source:
+def source_of_checkpoint(folder: Path, config: PolicySettings) -> Source:
     """Refuses a checkpoint that is damaged, or that these settings would not continue."""
     fresh_start = "Set trainer.resume_from_path, or start anew in another trainer.default_local_dir"
     if not (folder / "progress.json").exists():

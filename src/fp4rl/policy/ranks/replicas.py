@@ -11,8 +11,7 @@ from fp4rl.policy.ranks.world import World
 
 class ReplicatedAdapters(MasterWeights):
     def __init__(self, own: MasterWeights, world: World) -> None:
-        super().__init__(own.model, own.sampler_model)
-        self.world, self.is_writer = world, world.is_writer
+        super().__init__(own.model, own.sampler_model, world)
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:

@@ -77,8 +77,7 @@ class ShardedWeights(MasterWeights):
         storage: WeightStorage,
     ) -> None:
         """`models` are the learner's empty decoder and, if it differs, the sampler's."""
-        super().__init__(models[0], models[-1])
-        self.world, self.is_writer = world, world.is_writer
+        super().__init__(models[0], models[-1], world)
         self._lengths = {name: len(p) for name, p in self.model.named_parameters() if p.dim() > 1}
         self._maxima: dict[str, Tensor] = {}
         for model in models:
@@ -104,7 +103,8 @@ class ShardedWeights(MasterWeights):
         assert isinstance(module, QuantizedLayer)
         module.sync(master=master)
         module.store.gather = functools.partial(self._quantize_and_gather, name)
-        module.weight = _weight_stand_in(module, master) if model is self.model else module.weight
+        if model is self.model:
+            module.weight = _weight_stand_in(module, master)
 
     def part(self, name: str, whole: Tensor) -> Tensor:
         if name not in self._lengths:
@@ -154,7 +154,8 @@ class ShardedWeights(MasterWeights):
         """These gradients travel while the next layer's are computed."""
         self._finish_reducing()
         for name in (name for name in self._lengths if name.startswith(prefixes)):
-            stand_in, shard = self.model.get_parameter(name), self.parameters[name]
+            stand_in = self.model.get_parameter(name)
+            shard = self.parameters[name]
             whole = shard.new_zeros(stand_in.shape) if stand_in.grad is None else stand_in.grad.contiguous()
             stand_in.grad = None
             padded = _padded(whole, len(shard) * self.world.size)
@@ -217,33 +218,35 @@ class ShardedWeights(MasterWeights):
     def _quantize_and_gather(self, name: str, store: WeightStore) -> Quantized:
         if not self._maxima or (held := store.buffers) is None:
             raise UsageError(
-                f"{name} is sharded, so only all ranks together can sync it. Call Engine.sync()."
+                f"{name} is sharded, so only all ranks together can sync it. Call Policy.sync()."
             )
-        operand, backend, amax = store.recipe.weight, self.model.backend, self._maxima.get(name)
-        amax = amax if operand.has_outer_scale and operand.outer == "tensor" else None
+        operand = store.recipe.weight
+        amax = self._maxima.get(name) if operand.has_outer_scale and operand.outer == "tensor" else None
         moments = store.input_moments
         if moments is not None and moments.dim() == 2:
             moments = self.part(name, moments[:, None])[:, 0]
         part = store.quantize(self.parameters[name].detach(), pack=True, amax=amax, moments=moments)
-        scale, maximum = (
-            outer if outer is None or amax is not None else self._gathered(name, outer, "sync")
-            for outer in (part.scale, part.amax)
-        )
+        scale, maximum = part.scale, part.amax
+        # Without one maximum for the whole matrix, each rank has the outer scales of its own rows or experts.
+        if amax is None and scale is not None:
+            scale = self._gathered(name, scale, "sync")
+        if amax is None and maximum is not None:
+            maximum = self._gathered(name, maximum, "sync")
         if part.codes is None or part.block_scales is None:
             values = part.expanded.to(E4M3) if operand.format == "fp8" else part.expanded
             return Quantized(self._gathered(name, values, "sync"), scale, amax=maximum)
-        codes, block_scales = (
-            self._gathered(name, packed, "sync") for packed in (part.codes, part.block_scales)
-        )
+        codes = self._gathered(name, part.codes, "sync")
+        block_scales = self._gathered(name, part.block_scales, "sync")
         whole = Quantized(held.expanded.to("meta"), scale, codes, block_scales, maximum)
-        return whole._replace(values=backend.expand(whole)) if held.is_expanded else whole
+        return whole._replace(values=self.model.backend.expand(whole)) if held.is_expanded else whole
 
 
 def load_sharded(
     folder: Path, recipes: Sequence[Recipe], backend: Backend, world: World, storage: WeightStorage
 ) -> ShardedWeights:
     """`recipes` are the learner's and the sampler's. Tensors are read one at a time."""
-    config, reader = config_of_weights(folder), open_weights(folder)
+    config = config_of_weights(folder)
+    reader = open_weights(folder)
     models = [Decoder(config, recipe, world.device, backend) for recipe in dict.fromkeys(recipes)]
     refuse_unused_tensors(reader, models[0])
     for model in models:

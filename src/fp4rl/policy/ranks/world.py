@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import math
 import os
 import re
 import warnings
@@ -47,7 +48,8 @@ class World:
 
     def __init__(self, device: torch.device, timeout: float | None = None) -> None:
         """With a `timeout` in seconds, joins torchrun's group if there is one."""
-        self.device, self.is_distributed = device, timeout is not None and is_launched_by_torchrun()
+        self.device = device
+        self.is_distributed = timeout is not None and is_launched_by_torchrun()
         self.sent: Counter[str] = Counter()
         """Bytes by purpose: the size of each collective's whole result, or whole input if that is larger."""
         if self.is_distributed and not dist.is_initialized():
@@ -69,9 +71,10 @@ class World:
 
     def share(self, count: int, unit: int = 1) -> range:
         """This rank's run of `count` items, in whole units. It may be empty."""
-        units = -(-count // unit)
-        start, end = (min(-(-units * rank // self.size) * unit, count) for rank in (self.rank, self.rank + 1))
-        return range(start, end)
+        units = math.ceil(count / unit)
+        first_unit = math.ceil(units * self.rank / self.size)
+        end_unit = math.ceil(units * (self.rank + 1) / self.size)
+        return range(min(first_unit * unit, count), min(end_unit * unit, count))
 
     @contextlib.contextmanager
     def _sending(self, purpose: str, size: int) -> Iterator[None]:
@@ -109,7 +112,7 @@ class World:
         whole = part.new_empty(self.size, *part.shape)
         with self._sending(purpose, whole.nbytes):
             _collective("all_gather")(
-                *(tensor.view(-1).view(torch.uint8) for tensor in (whole, part.contiguous()))
+                whole.view(-1).view(torch.uint8), part.contiguous().view(-1).view(torch.uint8)
             )
         return whole
 
@@ -140,9 +143,8 @@ class World:
             outcome = {"result": work()}
         except failure as error:
             outcome = {"error": str(error)}
-        outcomes = list(
-            map(json.loads, self.gather_bytes(json.dumps(outcome, default=str).encode(), "control"))
-        )
+        message = json.dumps(outcome, default=str).encode()
+        outcomes = [json.loads(data) for data in self.gather_bytes(message, "control")]
         for other in outcomes:
             if "error" in other:
                 raise failure(other["error"])

@@ -1,5 +1,6 @@
 """What the sampler's precision costs the model, measured on a run's first rollout."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
 
@@ -14,17 +15,14 @@ _LARGE_KL = 0.05
 
 def kl_from_bf16(masters: MasterWeights, responses: Sequence[Response]) -> float:
     """KL(masters in BF16 ‖ sampler) a token. Under torchrun, all ranks call this with the same responses."""
-    ends = itertools.accumulate(len(response.prompt_ids) + len(response) for response in responses)
-    count = max(sum(end <= _TOKENS for end in ends), 1)
+    ends = list(itertools.accumulate(len(response.prompt_ids) + len(response) for response in responses))
+    count = max(bisect.bisect_right(ends, _TOKENS), 1)
     # Without routes and top tokens, which only the rank that sampled a response has.
-    bare = [
-        Response(r.prompt_ids, r.token_ids, r.sampler_logprobs, loss_mask=r.loss_mask)
-        for r in responses[:count]
-    ]
+    bare = [Response(r.prompt_ids, r.token_ids, loss_mask=r.loss_mask) for r in responses[:count]]
     return mean_kl(masters.in_bf16(), masters.sampler_model, bare, _TOKENS)
 
 
-def describe_damage(kl: float, masters: MasterWeights) -> str:
+def describe_kl(kl: float, masters: MasterWeights) -> str:
     model = masters.sampler_model
     line = f"KL from the {'base' if model.lora else 'master weights'} in BF16 to {model.recipe.name}: {kl:.3g} a token."
     if kl <= _LARGE_KL or not model.has_nvfp4_weights:

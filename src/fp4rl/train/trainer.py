@@ -11,7 +11,10 @@ from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
 from fp4rl.objectives.drift import DriftWatch
 from fp4rl.policy import banner
-from fp4rl.policy.checkpoints import Progress, restore_engine, save_checkpoint, save_final_model
+from fp4rl.policy.checkpoints import (
+    add_checkpoint,
+    write_model,
+)
 from fp4rl.policy.ranks.world import World
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
@@ -19,19 +22,19 @@ from fp4rl.runs.atomic import remove_folder
 from fp4rl.runs.clock import Clock
 from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS, SAMPLES
 from fp4rl.runs.interrupts import Abandoned, deferred_stop
+from fp4rl.runs.progress import Progress
+from fp4rl.runs.reproducibility import seeded
 from fp4rl.runs.sinks import open_sinks
 from fp4rl.tasks import RewardError
 from fp4rl.train.callbacks import CallbackLike, as_callbacks
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.loop.batch import Sample
-from fp4rl.train.loop.engine import Update, seeded
-from fp4rl.train.loop.experience import Collector
-from fp4rl.train.loop.inputs import Inputs
-from fp4rl.train.loop.kl import describe_damage, kl_from_bf16
-from fp4rl.train.loop.loading import load_engine
-from fp4rl.train.loop.logs import rollout_rows, sample_rows
-from fp4rl.train.loop.memory_check import require_room
+from fp4rl.train.inputs import Inputs
+from fp4rl.train.kl import describe_kl, kl_from_bf16
+from fp4rl.train.logs import rollout_rows, sample_rows
+from fp4rl.train.memory_check import require_enough_memory
 from fp4rl.train.record import resolved
+from fp4rl.train.rollouts import Collector
+from fp4rl.train.step import Sample, Update, run_step
 
 _MOST_SKIPS_IN_A_ROW = 3
 _LAYER_STATISTICS_RESPONSES = 2
@@ -49,7 +52,8 @@ class Trainer:
         notify: Callable[[str], None] = print,
         callbacks: Iterable[CallbackLike] = (),
     ) -> None:
-        self.callbacks, self._is_told_to_stop = as_callbacks(callbacks), False
+        self.callbacks = as_callbacks(callbacks)
+        self._is_told_to_stop = False
         required("model", config.model or config.adapter)
         self.config = config = resolved(config)
         self.folder = RunFolder(required("out", config.out))
@@ -61,37 +65,40 @@ class Trainer:
         if not config.resume:
             self.folder.require_new()
         self.inputs = inputs = Inputs(config, self.notify)
-        self.tokenizer, self.progress = inputs.tokenizer, inputs.progress
+        self.tokenizer = inputs.tokenizer
+        self.progress = inputs.progress
         self.result = self.folder.result(inputs.has_adapters)
         """Where the trained model, or its adapter, goes."""
-        require_room(config, inputs, self.world)
-        self.engine = load_engine(config, inputs, self.world)
-        self.collector = Collector(
-            self.engine, self.tokenizer, inputs.prompts, inputs.reward, inputs.dialogues
-        )
+        require_enough_memory(config, inputs, self.world)
+        self.policy = inputs.load_policy(config, self.world)
+        self.collector = Collector(self.policy, config, inputs)
         self._drift = DriftWatch()
         if inputs.checkpoint:
-            restore_engine(inputs.checkpoint, self.progress, self.engine)
-            self.collector.order.position = self.progress.data_position
             for row in itertools.islice(self.folder.rows(METRICS), self.progress.step):
                 self._drift.observe(row)
-        if (
-            inputs.checkpoint
-            or config.sampler_noise
-            or any(recipe.is_stochastic for recipe in config.recipes())
-        ):
-            self.engine.sync(self.progress.step)
-        self._saved_step, self._skips_in_a_row = self.progress.step, 0
+        if inputs.checkpoint or any(recipe.is_stochastic for recipe in config.recipes()):
+            # Loading has quantized the weights already, but not with the random numbers of this step's sync.
+            with seeded(config.seed, self.progress.step, "sync"):
+                self.policy.masters.sync()
+        self._saved_step = self.progress.step
+        self._skips_in_a_row = 0
 
     def describe(self) -> list[str]:
-        model, sampler = self.engine.model, self.engine.sampler_model
-        held = "each with all adapters" if model.lora else "with sharded master weights"
-        ranks = [f"Ranks: {self.world.size}, {held}"] if self.world.is_distributed else []
-        recipes = banner.describe_model(model)
-        recipes += [] if sampler is model else banner.describe_recipe(sampler, "Sampler's recipe")
-        gap = f"{banner.describe_exactness(model, sampler)}; correction {self.config.correction}"
-        teacher = banner.describe_teacher(self.config)
-        return [banner.describe_backend(model), *ranks, *recipes, gap, *teacher, *self.inputs.describe()]
+        model = self.policy.model
+        sampler_model = self.policy.sampler_model
+        lines = [banner.describe_backend(model)]
+        if self.world.is_distributed:
+            held = "each with all adapters" if model.lora else "with sharded master weights"
+            lines.append(f"Ranks: {self.world.size}, {held}")
+        lines += banner.describe_model(model)
+        if sampler_model is not model:
+            lines += banner.describe_recipe(sampler_model, "Sampler's recipe")
+        lines.append(
+            f"{banner.describe_exactness(model, sampler_model)}; correction {self.config.correction}"
+        )
+        if self.config.teacher:
+            lines.append(banner.describe_teacher(self.policy.settings))
+        return lines + self.inputs.describe()
 
     def _claim_folder(self) -> None:
         if not self.world.is_writer:
@@ -99,7 +106,7 @@ class Trainer:
         self.folder.lock()
         if not self.config.resume:
             self.folder.require_new()
-        elif self.folder.checkpoints()[-1:] != [path for path in [self.inputs.checkpoint] if path]:
+        elif self.folder.latest_checkpoint() != self.inputs.checkpoint:
             raise UsageError(
                 f"another process has advanced {self.folder.path} meanwhile. Start this one again."
             )
@@ -139,7 +146,7 @@ class Trainer:
                 self.notify(f"Stopped and saved after step {self.progress.step}. Add --resume to continue.")
             elif save_result:
                 self._save()
-                save_final_model(self.folder, self.engine, self.tokenizer)
+                write_model(self.result, self.policy)
             # The launcher stops every rank as soon as one fails, so none leaves before the files are whole.
             self.world.wait()
             self._call_back("on_end")
@@ -164,9 +171,9 @@ class Trainer:
 
     def _steps(self, stop_requests: Sequence[int]) -> Iterator[dict[str, Any]]:
         config = self.config
-        while self.progress.step < config.steps and not self.world.any(
-            bool(stop_requests) or self._is_told_to_stop
-        ):
+        while self.progress.step < config.steps:
+            if self.world.any(bool(stop_requests) or self._is_told_to_stop):
+                return
             try:
                 row = self._step(self.progress.step + 1)
             except Abandoned:
@@ -191,16 +198,19 @@ class Trainer:
 
     def _save(self) -> None:
         if self._saved_step < self.progress.step:
-            save_checkpoint(self.folder, self.progress, self.engine, self.tokenizer)
+            add_checkpoint(self.folder, self.progress, self.policy, self.config.keep_checkpoints)
             self._saved_step = self.progress.step
             self.world.wait()
             self._call_back("on_save", self.folder.checkpoint(self.progress.step))
 
     def _step(self, step: int) -> dict[str, Any]:
-        config, before = self.config, self._evaluate("start_", 1) if step == 1 else {}
-        samples, update, metrics = self.engine.step(step, self._collect)
+        config = self.config
+        before = self._evaluate("start_", 1) if step == 1 else {}
+        samples, update, metrics = run_step(self.policy, config, step, self._collect)
         self._explain(step, update, metrics)
-        skipped = self.progress.skipped_steps + (not update.was_finite)
+        skipped = self.progress.skipped_steps
+        if not update.was_finite:
+            skipped += 1
         row: dict[str, Any] = {"step": step} | metrics | {"skipped_steps": skipped} | before
         for kind, message in self._drift.observe(row).items():
             row.setdefault("warnings", []).append(kind)
@@ -220,22 +230,24 @@ class Trainer:
 
     def _collect(self, step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
         samples, metrics = self.collector.collect(step, clock)
-        masters = self.engine.masters
+        masters = self.policy.masters
         if step == 1 and masters.sampler_model.recipe != get_recipe("bf16"):
             with seeded(self.config.seed, step, "kl"):
-                kl = metrics["kl_from_bf16"] = kl_from_bf16(masters, [sample.response for sample in samples])
-            self.notify(describe_damage(kl, masters))
+                kl = kl_from_bf16(masters, [sample.response for sample in samples])
+            metrics["kl_from_bf16"] = kl
+            self.notify(describe_kl(kl, masters))
         return samples, metrics
 
     def _log(self, step: int, row: dict[str, Any], samples: Sequence[Sample], update: Update) -> None:
-        config, masters = self.config, self.engine.masters
+        config = self.config
+        masters = self.policy.masters
         logs: dict[str, Iterable[dict[str, Any]]] = {
             SAMPLES: sample_rows(step, samples, config, self.inputs.reward.is_graded)
         }
         if config.layer_stats_every and step % config.layer_stats_every == 0:
             few = [sample.response for sample in samples[:: config.group_size][:_LAYER_STATISTICS_RESPONSES]]
             layers = layer_statistics(
-                self.engine.sampler_model, masters.whole(masters.parameters.items()), few
+                self.policy.sampler_model, masters.whole(masters.parameters.items()), few
             )
             logs[LAYERS] = ({"step": step} | layer for layer in layers)
         if config.save_rollouts:
@@ -249,19 +261,20 @@ class Trainer:
         if not update.was_finite:
             broken = int((~update.tokens.sampler_logprobs.isfinite()).sum())
             cause = f"{broken} of the sampler's log-probs are" if broken else "the loss or its gradient is"
-            self.notify(
-                f"Step {step} was partly skipped: {cause} not finite. {update.applied} of its "
-                f"{self.config.updates_per_rollout} updates changed the weights."
-                if update.applied
-                else f"Step {step} was skipped: {cause} not finite. The weights are unchanged."
-            )
+            if update.applied:
+                self.notify(
+                    f"Step {step} was partly skipped: {cause} not finite. {update.applied} of its "
+                    f"{self.config.updates_per_rollout} updates changed the weights."
+                )
+            else:
+                self.notify(f"Step {step} was skipped: {cause} not finite. The weights are unchanged.")
         elif not update.had_signal:
             masked = self.config.mask_truncated and row["groups_with_signal"]
             truncated = "the responses that differ in reward were truncated and masked"
             cause = truncated if masked else "within each group, all rewards are equal"
             self.notify(f"Step {step} has nothing to learn from: {cause}. The weights are unchanged.")
         elif (
-            self.engine.optimizer.updates == 1
+            self.policy.optimizer.updates == 1
             and not self.config.teacher
             and abs(update.metrics["loss"]) < 1e-4
         ):
@@ -270,8 +283,11 @@ class Trainer:
             )
 
     def _evaluate(self, prefix: str, step: int) -> dict[str, float]:
-        by_reward, means = self.inputs.reward.replaces_grader, dict[str, float]()
+        by_reward = self.inputs.reward.replaces_grader
+        means = {}
         for name, prompts in self.inputs.eval_prompts.items():
             mean = self.collector.held_out_score(prompts, step, by_reward)
-            means |= {f"{prefix}{kind}/{name}": mean for kind in ("accuracy", "reward")[: 1 + by_reward]}
+            means[f"{prefix}accuracy/{name}"] = mean
+            if by_reward:
+                means[f"{prefix}reward/{name}"] = mean
         return means

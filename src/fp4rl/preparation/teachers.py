@@ -1,4 +1,4 @@
-"""A preparation's student and its BF16 teacher: both in memory, or in turns if the student trains adapters."""
+"""A preparation's student with its BF16 teacher, which is resident, or streamed if the student trains adapters."""
 
 import functools
 import gc
@@ -20,18 +20,20 @@ from fp4rl.models.adapters.lora import empty_adapters
 from fp4rl.models.files.nvfp4 import NVFP4Reader, open_weights
 from fp4rl.models.files.parameters import config_of_weights, read_parameter
 from fp4rl.policy import banner
-from fp4rl.policy.teacher import load_teacher
+from fp4rl.policy.loading import load_teacher
+from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.costs import costliest_projections
 from fp4rl.preparation.recording import open_recording, record
 from fp4rl.response import Response
-from fp4rl.train import TrainConfig
 
 # The recipes that the teacher may sample in, best first, with their bytes for each weight.
 _SAMPLING_RECIPES = {"bf16": 2, "fp8": 1, "nvfp4-w4a16": 0}
 
 
-class Together:
-    def __init__(self, config: TrainConfig, start: Source, checkpoint: Path | None) -> None:
+class ResidentTeacher:
+    """The BF16 model stays in memory beside a student that trains all of its weights."""
+
+    def __init__(self, config: PrepareConfig, start: Source, checkpoint: Path | None) -> None:
         self.student = load_model(
             checkpoint or start, config.with_cache(), *config.hardware(), storage=config.weights
         )
@@ -60,21 +62,27 @@ class Together:
         return costliest_projections(self.bf16, self.student, held_out)
 
 
-class InTurns:
+class StreamedTeacher:
     """The BF16 model is whole only while it samples, before the student is loaded. Later it is read by layer."""
 
-    def __init__(self, config: TrainConfig, start: Source, checkpoint: Path | None, recording: Path) -> None:
+    def __init__(
+        self, config: PrepareConfig, start: Source, checkpoint: Path | None, recording: Path
+    ) -> None:
         if isinstance(open_weights(start.base), NVFP4Reader):
             raise UsageError(
                 f"model is {config.model!r}, but that is stored in NVFP4 already, so no BF16 model is left to "
                 "learn from. Train adapters on it as it is, or prepare its BF16 original."
             )
-        self.config, self.start, self._recording = config, start, recording
+        self.config = config
+        self.start = start
+        self._recording = recording
         self._source = locate(None, checkpoint) if checkpoint else start
         self._teacher: Recording | None = None
         self._empty = Decoder(config_of_weights(start.base), config.with_cache(), *config.hardware())
-        lora, device = config.lora(), self._empty.device
+        device = self._empty.device
+        lora = config.lora()
         assert lora is not None
+        # Refuses unknown targets before any work.
         empty_adapters(self._empty.config, self._empty.projections(), lora, "meta")
         backend = get_backend(config.backend, device, exact=False)
         self.bf16 = streamed_bf16(start.base, Decoder(self._empty.config, "bf16", device, backend))
@@ -99,8 +107,11 @@ class InTurns:
         return [*models, plan]
 
     def sampling_model(self) -> Decoder:
-        device, weights = self.bf16.device, sum(parameter.numel() for parameter in self.bf16.parameters())
-        room = free_bytes(device) - 2 * FIXED_BYTES * (device.type == "cuda")
+        device = self.bf16.device
+        weights = sum(parameter.numel() for parameter in self.bf16.parameters())
+        room = free_bytes(device)
+        if device.type == "cuda":
+            room -= 2 * FIXED_BYTES
         recipe = next(name for name, size in _SAMPLING_RECIPES.items() if size * weights <= max(room, 0))
         return load_model(self.start, recipe, device, self.bf16.backend, False, trained_scales=False)
 

@@ -12,24 +12,27 @@ from fp4rl.errors import UsageError
 from fp4rl.models import Decoder, read_config
 from fp4rl.models.adapters.files import read_adapter
 from fp4rl.models.adapters.lora import empty_adapters
-from fp4rl.policy.estimate import GIB, MemoryEstimate, estimate_memory
+from fp4rl.policy.estimate import GIB, MemoryEstimate, StepSize, estimate_memory
 from fp4rl.policy.optimizer import adapter_rate
 from fp4rl.policy.ranks.world import World
 from fp4rl.train.config import TrainConfig
-from fp4rl.train.loop.inputs import Inputs
+from fp4rl.train.inputs import Inputs
 
-_RANKS_TO_TRY, _SMALL_RECIPE = (16, 4, 1), "nvfp4-hopper-w4a8"
+_LORA_RANKS_TO_TRY = (16, 4, 1)
+_SMALL_RECIPE = "nvfp4-hopper-w4a8"
 _WHATEVER_THE_BATCH = ("master weights", "Adam's state", "gradients")
 
 
-class NoRoomError(UsageError):
+class NotEnoughMemoryError(UsageError):
     def __init__(self, message: str, changes: dict[str, Any] | None) -> None:
         super().__init__(f"{message} {advice(changes)}")
-        self.fault, self.changes = message, changes
+        self.fault = message
+        self.changes = changes
 
 
 def estimate(config: TrainConfig, inputs: Inputs, ranks: int, card_gib: float) -> MemoryEstimate:
-    cpu, shape = torch.device("cpu"), read_config(inputs.origin.base)
+    cpu = torch.device("cpu")
+    shape = read_config(inputs.origin.base)
     backend = get_backend("reference", cpu, config.exact)
     models = [Decoder(shape, recipe, cpu, backend) for recipe in dict.fromkeys(config.recipes())]
     if inputs.origin.adapter:
@@ -38,7 +41,8 @@ def estimate(config: TrainConfig, inputs: Inputs, ranks: int, card_gib: float) -
         models[0].set_adapters(lora, empty_adapters(shape, models[0].projections(), lora, "meta"))
     teacher = Decoder(read_config(inputs.teacher.base), "bf16", cpu, backend) if inputs.teacher else None
     longest = max(len(prompt.ids) for prompt in inputs.prompts)
-    return estimate_memory(models, config, longest, ranks, card_gib, teacher)
+    step = StepSize(config.prompts_per_step, config.group_size, longest, config.longest_response)
+    return estimate_memory(models, config.policy_settings(), step, ranks, card_gib, teacher)
 
 
 def changes_that_fit(
@@ -47,13 +51,13 @@ def changes_that_fit(
     """The settings of a LoRA run that fits where full training does not, with the same recipe if possible."""
     if inputs.has_adapters or config.sampler_noise:
         return None
-    for rank in _RANKS_TO_TRY:
+    for rank in _LORA_RANKS_TO_TRY:
         for recipe in dict.fromkeys([config.recipe, _SMALL_RECIPE]):
-            changes: dict[str, Any] = {"lora_rank": rank} | (
-                {} if recipe == config.recipe else {"recipe": recipe}
-            )
+            changes: dict[str, Any] = {"lora_rank": rank}
+            if recipe != config.recipe:
+                changes["recipe"] = recipe
             if estimate(dataclasses.replace(config, **changes), inputs, ranks, card_gib).fits:
-                return changes | {"lr": adapter_rate(config.lr)}
+                return changes | {"lr": adapter_rate(config.schedule(has_adapters=False).peak)}
     return None
 
 
@@ -65,14 +69,14 @@ def advice(changes: dict[str, Any] | None, command: list[str] | None = None) -> 
     return f"With adapters on a frozen base it would fit: {shlex.join((command or ['add']) + flags)}"
 
 
-def require_room(config: TrainConfig, inputs: Inputs, world: World) -> None:
+def require_enough_memory(config: TrainConfig, inputs: Inputs, world: World) -> None:
     """Refuses only what cannot possibly run. What comes close is left to try."""
     if world.device.type != "cuda" or inputs.has_adapters:
         return
     card_gib = total_bytes(world.device) / GIB
     parts = estimate(config, inputs, world.size, card_gib).parts
     if (needed := sum(parts[name] for name in _WHATEVER_THE_BATCH)) > card_gib:
-        raise NoRoomError(
+        raise NotEnoughMemoryError(
             f"full training needs {needed:.0f} GiB on each card for weights, gradients and the optimizer alone, "
             f"but the card has {card_gib:.0f}.",
             changes_that_fit(config, inputs, world.size, card_gib),

@@ -8,15 +8,15 @@ from pathlib import Path
 from fp4rl.chat import Tokenizer
 from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError, require_setting, required
-from fp4rl.models import Source, locate, prompt_room
+from fp4rl.models import prompt_room
 from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.models.files.checkpoint import stored_recipe
-from fp4rl.models.files.hub import holds_adapter
-from fp4rl.models.files.source import names_adapter
 from fp4rl.models.files.static_scales import SCALES_FILE
-from fp4rl.policy.checkpoints import Progress, last_checkpoint, read_progress
-from fp4rl.policy.teacher import find_teacher
+from fp4rl.policy import Policy
+from fp4rl.policy.loading import checkpoint_source, find_teacher, load_models
+from fp4rl.policy.ranks.world import World
 from fp4rl.runs import RunFolder
+from fp4rl.runs.progress import Progress, last_checkpoint, read_progress
 from fp4rl.runs.sinks import require_installed
 from fp4rl.tasks import RewardSum, load_prompts
 from fp4rl.tasks.data.fingerprints import set_names
@@ -46,23 +46,28 @@ class Inputs:
         eval_data = {
             short: task.load(config, name, judge) for name, short in set_names(config.eval_data).items()
         }
-        self.record, self.duplicates = run_record(config, data.problems), data.duplicates
+        self.record = run_record(config, data.problems)
+        self.duplicates = data.duplicates
         self.checkpoint = self._checkpoint_to_resume(run, config, notify) if run else None
         self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
         rule = f"be at least {self.progress.step}, the step of the run's last checkpoint"
         require_setting(config, "steps", config.steps >= self.progress.step, rule)
 
-        self.origin = self._origin(config, weights)
-        self.source, self.tokenizer = self.origin.files, Tokenizer.load(self.origin.files)
+        if self.checkpoint:
+            self.origin = checkpoint_source(config, self.checkpoint, weights)
+        else:
+            self.origin = config.origin(weights)
+        self.tokenizer = Tokenizer.load(self.origin.files)
         # A template may write the date into each prompt, and prompts seed the random streams.
         self.tokenizer.now = start_time(run) if run else datetime.now()
-        self.record["started"], self._settings = self.tokenizer.now.isoformat(), config
+        self.record["started"] = self.tokenizer.now.isoformat()
+        self._settings = config
         self.has_adapters = bool(config.lora_rank or self.origin.adapter)
         if self.has_adapters:
             require_setting(config, "sampler_noise", not config.sampler_noise, "be 0 with adapters")
         room = prompt_room(self.origin.base, config.max_new_tokens)
         self._compare_recipes(config, notify)
-        if (self.source / SCALES_FILE).exists() and not config.static_scales:
+        if (self.origin.files / SCALES_FILE).exists() and not config.static_scales:
             notify("The model was trained with static scales. Without --static-scales, this run drops them.")
         self.teacher = None
         if config.teacher:
@@ -77,23 +82,11 @@ class Inputs:
         }
         self.dialogues = Dialogues(task, self.tokenizer, config, room) if task.host else None
 
-    def _origin(self, config: TrainConfig, weights: bool) -> Source:
-        if self.checkpoint is None:
-            return config.origin(weights)
-        if not holds_adapter(self.checkpoint):
-            return locate(self.checkpoint)
-        # A base that has moved is given as the model.
-        is_here = (
-            config.model and Path(config.model).expanduser().is_dir() and not names_adapter(config.model)
-        )
-        return locate(config.model if is_here else None, self.checkpoint, weights)._replace(
-            needs_own_base=True
-        )
-
     def _compare_recipes(self, config: TrainConfig, notify: Callable[[str], None]) -> None:
-        if self.checkpoint or not (self.source / CALIBRATION_FILE).exists():
+        if self.checkpoint or not (self.origin.files / CALIBRATION_FILE).exists():
             return
-        theirs, ours = stored_recipe(self.source), config.recipes()[1]
+        theirs = stored_recipe(self.origin.files)
+        _, ours = config.recipes()
         if theirs and (theirs.weight, theirs.activation) != (ours.weight, ours.activation):
             notify(
                 f"The model was prepared for {theirs.name}, but samples in {ours.name} here. What a preparation "
@@ -110,9 +103,14 @@ class Inputs:
 
     def describe(self) -> list[str]:
         dropped = f" ({self.duplicates:,} duplicates dropped)" if self.duplicates else ""
-        return [
-            f"Data: {len(self.prompts):,} prompts{dropped}",
-            *self.task.describe(),
-            *describe_prompts(self.prompts, self.tokenizer, self._settings),
-            *([f"Resuming after step {self.progress.step}"] if self.progress.step else []),
-        ]
+        lines = [f"Data: {len(self.prompts):,} prompts{dropped}"]
+        lines += self.task.describe()
+        lines += describe_prompts(self.prompts, self.tokenizer, self._settings)
+        if self.progress.step:
+            lines.append(f"Resuming after step {self.progress.step}")
+        return lines
+
+    def load_policy(self, config: TrainConfig, world: World) -> Policy:
+        settings = config.policy_settings()
+        models = load_models(settings, self.origin, self.tokenizer, world, self.teacher)
+        return Policy(models, settings, resume=self.checkpoint)

@@ -1,0 +1,109 @@
+"""What forward_backward() differentiates: a named loss or a user's function, and the settings' KL terms."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from fp4rl.errors import UsageError, require_choice
+from fp4rl.objectives import Correction, Tokens, Totals, policy_loss
+from fp4rl.objectives.loss import kl_penalty, reduced
+from fp4rl.policy.batch import Batch
+from fp4rl.policy.settings import PolicySettings
+
+CROSS_ENTROPY = "cross_entropy"
+
+TokenLoss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""Takes logprobs, sampler_logprobs, advantages and mask, as triage_loss does. Returns each token's loss."""
+
+
+class Objective:
+    """The loss of one share of a batch. Its parts, one for each chunk of responses, add up to the whole."""
+
+    def __init__(self, loss: str | TokenLoss, settings: PolicySettings, batch: Batch, share: range) -> None:
+        self.loss = loss
+        self.batch = batch
+        self.share = share
+        self.settings = settings
+        self.is_correction = not callable(loss) and loss != CROSS_ENTROPY
+        if self.is_correction:
+            require_choice("loss", loss, [*get_args(Correction), CROSS_ENTROPY])
+            if loss != settings.correction:
+                self.settings = dataclasses.replace(settings, correction=loss)  # type: ignore[arg-type]
+            self._require_what_the_correction_reads()
+        self.totals = Totals.of(batch.mask[share.start : share.stop])
+
+    def _require_what_the_correction_reads(self) -> None:
+        if self.loss != "none" and not self.batch.is_from_sampler.all():
+            raise UsageError(
+                f"loss is {self.loss!r}, but response {self.batch.is_from_sampler.argmin()} has no sampler_logprobs "
+                f"to correct by. Give it some, or use the loss {CROSS_ENTROPY!r} or 'none'."
+            )
+        if self.loss == "score-centering":
+            own = (self.batch.responses[row] for row in self.batch.own(self.share))
+            if any(response.top_logprobs is None for response in own):
+                raise UsageError(
+                    "loss is 'score-centering', but that needs the sampler's likeliest tokens. Sample the responses "
+                    "from a Policy with correction='score-centering'."
+                )
+
+    def has_gradient(self, row: int) -> bool:
+        """A response without one is only scored, which saves its backward pass."""
+        if row not in self.share or not self.batch.is_counted[row]:
+            return False
+        return (
+            bool(self.batch.has_advantage[row])
+            or callable(self.loss)
+            or self.settings.learns_without_advantages
+        )
+
+    def part(self, rows: Tensor, logprobs: Tensor) -> Tensor:
+        """For some of the batch's rows. `logprobs` are as the learner gives them to a LossFunction."""
+        batch = self.batch
+        top_logprobs = None
+        if logprobs.dim() == 3:
+            top_logprobs = (logprobs[..., 1:], batch.sampler_top_logprobs(rows))
+            logprobs = logprobs[..., 0]
+        tokens = batch.tokens(rows, logprobs)
+        reference = batch.reference_logprobs
+        if reference is not None:
+            reference = reference[rows, : logprobs.shape[1]]
+        if self.is_correction:
+            return policy_loss(
+                tokens,
+                self.settings,
+                self.totals,
+                ramp=batch.ramp,
+                top_logprobs=top_logprobs,
+                reference_logprobs=reference,
+            )
+        if callable(self.loss):
+            loss = self._mean(tokens.mask, _token_losses(self.loss, tokens))
+        else:
+            loss = -(tokens.advantages * tokens.logprobs).sum() / self.totals.tokens
+        if reference is not None:
+            loss = loss + kl_penalty(tokens, reference, self.settings, self.totals)
+        return loss
+
+    def teacher_part(self, rows: Tensor, divergence: Tensor) -> Tensor:
+        mask = self.batch.mask[rows, : divergence.shape[1]]
+        return self.settings.teacher_weight * self._mean(mask, divergence)
+
+    def _mean(self, mask: Tensor, losses: Tensor) -> Tensor:
+        return reduced(losses, mask.float(), mask, self.settings, self.totals)
+
+
+def _token_losses(function: TokenLoss, tokens: Tokens) -> Tensor:
+    losses = function(tokens.logprobs, tokens.sampler_logprobs, tokens.advantages[:, 0], tokens.mask)
+    if not isinstance(losses, Tensor) or losses.shape != tokens.mask.shape:
+        found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+        raise UsageError(
+            f"the loss function returned {found}, but must return each token's loss, shaped like logprobs: "
+            f"{tuple(tokens.mask.shape)}. The mean is taken for you."
+        )
+    if not losses.requires_grad:
+        raise UsageError("the loss function's result has no gradient. Compute it from logprobs, with torch.")
+    # Whatever the function makes of the padding, NaN included, must not count.
+    return torch.where(tokens.mask, losses, 0)

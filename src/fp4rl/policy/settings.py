@@ -1,0 +1,89 @@
+"""The settings of a Policy. Each is also a flag of `fp4rl train`."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from fp4rl.arguments import TextOrObject
+from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
+from fp4rl.learner import RecomputeChoice
+from fp4rl.models.settings import LoRASettings, ModelSettings
+from fp4rl.nn.divergence import Direction
+from fp4rl.nn.static_scales import obstacle_to_static_scales
+from fp4rl.objectives import LossSettings
+from fp4rl.policy.optimizer import OptimizerSettings
+from fp4rl.recipes import BF16, Recipe, get_recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, ModelSettings):
+    sampler_recipe: TextOrObject | None = None
+    """The sampler's recipe, if not the learner's. The gap is then not zero."""
+    sampler_noise: float = 0.0
+    """For experiments: give each of the sampler's weights a fixed Gaussian error, of this size relative to it."""
+    static_scales: bool = False
+    """Train W4A4 with one activation scale for each layer, as serving engines compute, so that an export is exact."""
+    seed: int = 0
+    teacher: TextOrObject | None = None
+    """A model with the same vocabulary to learn from, on the student's own responses."""
+    teacher_weight: float = 1.0
+    """The weight of the KL to the teacher, beside the reward's loss."""
+    teacher_kl: Direction = "reverse"
+    """`reverse` is KL(student ‖ teacher), which seeks the teacher's modes. `forward` covers all of them."""
+    routing_replay: bool = False
+    """Make the learner use the experts that the sampler chose."""
+    micro_batch_tokens: int | None = None
+    """Tokens in a micro-batch. By default 4,096 on a CPU, and as many as fit on a GPU."""
+    recompute: RecomputeChoice = "auto"
+    """What the backward pass makes again instead of keeping. `auto` recomputes only when memory is short."""
+    max_batch: int = 256
+    """The most responses that are decoded at once."""
+    cache_tokens: int | None = None
+    """The KV cache's size. By default what a step needs, within free memory."""
+
+    def __post_init__(self) -> None:
+        for part in (ModelSettings, LoRASettings, LossSettings, OptimizerSettings):
+            part.__post_init__(self)
+        if self.sampler_recipe:
+            self.check_recipe("sampler_recipe", self.sampler_recipe)
+        require_at_least(self, 1, "micro_batch_tokens", "max_batch", "cache_tokens")
+        require_at_least(self, 0, "seed", "sampler_noise")
+        require_setting(self, "seed", self.seed < 2**63, "be below 2^63")
+        require_choice("recompute", self.recompute, get_args(RecomputeChoice))
+        self._check_teacher()
+        if self.static_scales:
+            self._check_static_scales()
+
+    def _check_teacher(self) -> None:
+        require_choice("teacher_kl", self.teacher_kl, get_args(Direction))
+        require_at_least(self, 0, "teacher_weight")
+        for field in ("teacher_weight", "teacher_kl"):
+            is_default = getattr(self, field) == getattr(PolicySettings, field)
+            require_setting(self, field, self.teacher or is_default, "come with --teacher")
+
+    def _check_static_scales(self) -> None:
+        learner_recipe, recipe = self.recipes()
+        rule = "be left out with --static-scales, where learner and sampler are the one model that is served"
+        require_setting(self, "sampler_recipe", learner_recipe == recipe, rule)
+        require_setting(self, "sampler_noise", not self.sampler_noise, rule)
+        parts = [recipe, *(part for _, part in recipe.overrides)]
+        quantized = [part for part in parts if (part.activation, part.weight) != (BF16, BF16)]
+        for part in quantized or [recipe]:
+            if obstacle := obstacle_to_static_scales(part):
+                raise UsageError(
+                    f"recipe {recipe.name!r} cannot train with --static-scales: {obstacle}. Use --recipe nvfp4."
+                )
+        if recipe.kv_cache != "bf16":
+            raise UsageError(
+                f"kv_cache is {recipe.kv_cache!r}, but --static-scales needs bf16: our other caches scale each token, "
+                "and an engine's does not. Add --kv-cache bf16."
+            )
+
+    def recipes(self) -> tuple[Recipe, Recipe]:
+        """The learner's and the sampler's. The cache is the sampler's, so both carry its format."""
+        sampler = self.with_cache(self.sampler_recipe)
+        return get_recipe(self.recipe).replace(kv_cache=sampler.kv_cache), sampler
+
+    @property
+    def learns_without_advantages(self) -> bool:
+        """Whether the loss has a KL term, which gives every response a gradient."""
+        return bool(self.kl_weight or (self.teacher and self.teacher_weight))

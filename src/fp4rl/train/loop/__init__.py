@@ -1,1 +1,0 @@
-"""One RL step, and the loop around it."""
