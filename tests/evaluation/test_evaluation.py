@@ -7,7 +7,7 @@ from fp4rl.evaluation import Evaluation, mean_across_sets
 from fp4rl.evaluation.accuracy import pass_at, wilson_interval
 from fp4rl.tasks import Problem, PromptSettings
 from fp4rl.tasks.rewards.attempts import Attempt
-from fp4rl.tasks.rewards.sums import grade_attempt
+from fp4rl.tasks.rewards.built_in import grade_attempt
 from tests.support.commands import results, status, write_rows
 
 

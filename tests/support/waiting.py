@@ -1,8 +1,8 @@
 import time
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 120
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)

@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -6,9 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fp4rl.errors import Fp4rlError
 from fp4rl.tasks import Problem, grade, judge
+from fp4rl.tasks.grading import symbolic
 from fp4rl.tasks.rewards.attempts import Attempt
-from fp4rl.tasks.rewards.sums import math_reward
+from fp4rl.tasks.rewards.built_in import math_reward
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize(
@@ -80,6 +85,29 @@ def test_it_grades_from_a_script_without_a_main_guard_and_from_a_pools_daemon(tm
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True) == "True\nTrue\n"
 
 
+def test_grading_imports_no_torch():
+    code = "import sys, fp4rl.tasks; print(fp4rl.tasks.grade('#### 2', r'\\sqrt{4}'), 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True False\n"
+
+
+def test_a_worker_that_was_killed_while_idle_is_replaced_and_costs_no_verdict():
+    pool = symbolic._Pool()
+    assert pool.compare(r"\sqrt{4}", "2", 60) is True
+    fork, pid = pool._worker.fork()
+    pool._idle = [fork]
+    os.kill(pid, signal.SIGKILL)
+    pool._worker._process.kill()
+    eventually(lambda: not pool._worker.is_running)
+    assert pool.compare(r"\sqrt{4}", "2", 60) is True
+
+
+def test_a_worker_that_cannot_start_is_no_time_out(tmp_path, monkeypatch):
+    (tmp_path / "broken.py").write_text("import nothing_like_it")
+    monkeypatch.setattr(symbolic, "_PROGRAM", tmp_path / "broken.py")
+    with pytest.raises(Fp4rlError, match=r"did not start. To see why, run: .*broken.py"):
+        symbolic._Pool().compare("x", "y", 5)
+
+
 def test_a_comparison_is_made_once_and_slow_ones_do_not_wait_for_each_other(monkeypatch):
     asked, all_started = [], threading.Barrier(3, timeout=30)
 
@@ -87,7 +115,7 @@ def test_a_comparison_is_made_once_and_slow_ones_do_not_wait_for_each_other(monk
         asked.append(answer)
         all_started.wait()
 
-    monkeypatch.setattr("fp4rl.tasks.grading.symbolic._WORKERS.compare", time_out)
+    monkeypatch.setattr("fp4rl.tasks.grading.symbolic._POOL.compare", time_out)
     problem = Problem([], "5")
     attempts = [Attempt(problem, rf"\boxed{{2^{{2^{{10{i % 3}}}}}}}", [], True) for i in range(12)]
     assert math_reward(attempts, 0, 1).metrics["grader_timeouts"] == 12 and len(asked) == 3

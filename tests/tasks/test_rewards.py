@@ -3,7 +3,7 @@ import math
 import pytest
 
 from fp4rl.errors import UsageError
-from fp4rl.tasks import Problem, RewardError, load_reward
+from fp4rl.tasks import Problem, RewardError, RewardSum
 from fp4rl.tasks.rewards.attempts import Attempt
 from fp4rl.tasks.rewards.functions import FunctionReward
 
@@ -56,15 +56,16 @@ def test_a_failing_function_is_explained(function, message):
         FunctionReward(function, "f")(ATTEMPTS, 0, 1)
 
 
-def test_loading_by_name(tmp_path):
+@pytest.mark.parametrize("in_own_process", [True, False])
+def test_loading_by_name(tmp_path, in_own_process):
     (tmp_path / "mine.py").write_text(
         "def length(completion_ids, **_): return [len(ids) for ids in completion_ids]"
     )
-    assert load_reward(f"{tmp_path}/mine.py:length")(ATTEMPTS, 0, 1).values == [2, 2]
+    assert RewardSum(f"{tmp_path}/mine.py:length", in_own_process)(ATTEMPTS, 0, 1).values == [2, 2]
     for name, message in [
         ("maths", "must be math"),
         ("absent:f", "ModuleNotFoundError"),
         (f"{tmp_path}/mine.py:lenght", "Did you mean"),
     ]:
         with pytest.raises(UsageError, match=message):
-            load_reward(name)
+            RewardSum(name, in_own_process)

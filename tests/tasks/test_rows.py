@@ -10,7 +10,7 @@ from fp4rl.errors import UsageError
 from fp4rl.evaluation import attempts_of
 from fp4rl.response import Response
 from fp4rl.tasks import PromptSettings, grade, load_data, load_prompts
-from fp4rl.tasks.rewards.sums import math_reward
+from fp4rl.tasks.rewards.built_in import math_reward
 from tests.support.chat import chatml_tokenizer
 from tests.support.commands import results, status, write_rows
 

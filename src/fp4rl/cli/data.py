@@ -13,7 +13,8 @@ from fp4rl.tasks import DataSet, PromptSettings, load_data
 from fp4rl.tasks.data.columns import LabelError
 from fp4rl.tasks.data.overlap import find_overlap
 from fp4rl.tasks.prompts import USUAL_TURN_TOKENS, encoded_prompts, is_templated, templated_notice
-from fp4rl.tasks.rewards.sums import GRADERS, reward_names
+from fp4rl.tasks.rewards.built_in import GRADERS
+from fp4rl.tasks.rewards.weighted_sum import reward_names
 
 _MOST_LISTED, _MOST_COUNTED_TOKENS = 20, 1 << 18
 

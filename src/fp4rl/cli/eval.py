@@ -24,8 +24,8 @@ from fp4rl.policy import banner
 from fp4rl.runs.folder import json_line
 from fp4rl.tasks.data.fingerprints import set_names
 from fp4rl.tasks.prompts import describe_prompts
+from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.rewards.settings import RewardSettings
-from fp4rl.tasks.rewards.sums import NO_REWARD
 
 _COUNTS = ("correct", "wrong", "missing", "truncated", "timeout")
 _PROMPTING = ("system_prompt", "instruction", "last_number", "chat_template", "template_options")

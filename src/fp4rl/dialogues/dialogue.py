@@ -11,25 +11,32 @@ from typing import Any, NamedTuple, TypeVar
 
 from fp4rl.chat.formats import ChatFormat
 from fp4rl.chat.tool_calls import Call, Message, Reply, parse_reply
+from fp4rl.processes.parent import ConnectionLost
 from fp4rl.response import Response
 from fp4rl.sampler.settings import Request
 from fp4rl.tasks import Problem, Prompt, PromptSettings, RewardError
 from fp4rl.tasks.grading.answers import is_reasoning
 from fp4rl.tasks.rewards.attempts import Attempt, Rewards
 from fp4rl.tasks.rewards.settings import RewardSettings
-from fp4rl.tasks.tools.host import Line, LineLost, ToolHost
-from fp4rl.tasks.tools.session import timed_out, told
+from fp4rl.tasks.tools.host import SessionConnection, ToolHost, environment_failure
+from fp4rl.tasks.tools.session import error_result, timeout_result
 
 FAULTS = ("tool_errors", "tool_timeouts", "tool_results_cut", "malformed_calls")
 COUNTS = ("turns", "inserted_tokens", "tool_calls", *FAULTS)
 _TOKENS_OF_A_TAG = 16
 
 Result = TypeVar("Result")
-Waits = Generator[Line | Request | list[int], Any, Result]
-"""It yields a line whose answer it waits for, or a first turn's request or a later turn's ids, to get a Response."""
+Coroutine = Generator[SessionConnection | Request | list[int], Any, Result]
+"""What it yields, and is then sent:
+
+- a connection, and None once that has a reply or its deadline has passed;
+- the first turn's Request, or the ids to insert before a later turn, and the Response up to that turn's end.
+"""
 
 
-class Played(NamedTuple):
+class Episode(NamedTuple):
+    """A dialogue that has ended."""
+
     response: Response
     attempt: Attempt
     counts: Counter[str]
@@ -37,7 +44,7 @@ class Played(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rules:
+class DialogueContext:
     """What all of a run's dialogues share."""
 
     host: ToolHost
@@ -45,136 +52,156 @@ class Rules:
     settings: RewardSettings
     prompting: PromptSettings
     for_math: bool
-    room: int
+    max_prefix_tokens: int
     """The most tokens that may come before a turn."""
-    note: Callable[[str, str], None]
-    """Is told each fault's kind and details."""
+    on_fault: Callable[[str, str], None]
+    """Is given each fault's kind and details."""
 
 
 class Dialogue:
-    def __init__(self, rules: Rules, seed: int) -> None:
-        self.rules, self.settings, self.tokenizer = rules, rules.settings, rules.chat.tokenizer
-        self._seed, self._counts = seed, Counter[str]()
-        self._line: Line | None = None
+    def __init__(self, context: DialogueContext, seed: int) -> None:
+        self.context = context
+        self.settings = context.settings
+        self.tokenizer = context.chat.tokenizer
+        self._seed = seed
+        self._counts = Counter[str]()
+        self._connection: SessionConnection | None = None
         self._has_environment = bool(self.settings.environment)
         self._lost_environment = False
 
     def close(self) -> None:
-        if self._line:
-            self._line.close()
-        self._line = None
+        if self._connection:
+            self._connection.close()
+        self._connection = None
 
-    def _ask(self, method: str, *arguments: Any, seconds: float) -> Waits[dict[str, Any]]:
-        self._line = self._line or self.rules.host.open(self._seed)
-        yield self._line.ask(method, *arguments, seconds=seconds)
-        return self._line.answer()
+    def _ask(self, method: str, *arguments: Any, seconds: float) -> Coroutine[dict[str, Any]]:
+        if self._connection is None:
+            self._connection = self.context.host.open(self._seed)
+        self._connection.send(method, *arguments, seconds=seconds)
+        yield self._connection
+        return self._connection.receive()
 
-    def _ask_environment(self, method: str, *arguments: Any) -> Waits[dict[str, Any]]:
+    def _ask_environment(self, method: str, *arguments: Any) -> Coroutine[dict[str, Any]]:
         """The model has no hand in how these fail, so a failure stops the run, as a reward's does."""
         try:
             return (yield from self._ask(method, *arguments, seconds=self.settings.reward_timeout))
-        except LineLost as lost:
-            how = "did not return within --reward-timeout" if lost.was_overdue else "ended its process"
-            raise RewardError(
-                f"the environment's {method.replace('score', 'reward')} {how}. Fix it."
-            ) from None
+        except (ConnectionLost, TimeoutError) as error:
+            name = "reward" if method == "score" else method
+            raise RewardError(environment_failure(name, error)) from None
 
-    def _start(self, prompt: Prompt) -> Waits[Prompt]:
+    def _reset_environment(self, prompt: Prompt) -> Coroutine[Prompt]:
+        """Returns the prompt with what the environment adds to it."""
+        context = self.context
         problem = prompt.problem
-        observed = (yield from self._ask_environment("reset", {**problem.columns, "prompt": problem.prompt}))[
-            "text"
-        ]
-        if observed:
-            problem = _with_observation(problem, observed)
-            (ids,) = self.rules.chat.prompts([self.rules.prompting.messages(problem, self.rules.for_math)])
-            prompt = Prompt(problem, ids)
+        row = {**problem.columns, "prompt": problem.prompt}
+        observation = yield from self._ask_environment("reset", row)
+        if observation["text"]:
+            problem = _with_observation(problem, observation["text"])
+            messages = context.prompting.messages(problem, context.for_math)
+            prompt = Prompt(problem, context.chat.prompts([messages])[0])
         if not any(turn["content"] for turn in problem.messages):
             raise RewardError(
                 "a row has no prompt, and the environment's reset returned none. Give one of them."
             )
-        if len(prompt.ids) > self.rules.room:
+        if len(prompt.ids) > context.max_prefix_tokens:
             raise RewardError(
                 f"the environment's reset made a prompt of {len(prompt.ids)} tokens, but the model has room for "
-                f"{self.rules.room}. Shorten it, or lower --max-new-tokens."
+                f"{context.max_prefix_tokens}. Shorten it, or lower --max-new-tokens."
             )
         return prompt
 
-    def _outcome(self, call: Call) -> Waits[dict[str, Any]]:
-        settings = self.settings
+    def _call_tool(self, call: Call) -> Coroutine[dict[str, Any]]:
         if self._lost_environment:
-            return told("tool_errors", "The environment has stopped.")
-        limits = (settings.tool_timeout, settings.max_result_tokens)
+            return error_result("tool_errors", "The environment has stopped.")
+        seconds = self.settings.tool_timeout
+        most_tokens = self.settings.max_result_tokens
         try:
-            return (yield from self._ask("call", *call, *limits, seconds=settings.tool_timeout))
-        except LineLost as lost:
+            return (yield from self._ask("call", *call, seconds, most_tokens, seconds=seconds))
+        except (ConnectionLost, TimeoutError) as error:
             self.close()
             self._lost_environment = self._has_environment
-            if lost.was_overdue:
-                return timed_out(call.name, settings.tool_timeout)
-            return told("tool_errors", f"{call.name} crashed.", f"{call.name} ended its process.")
+            if isinstance(error, TimeoutError):
+                return timeout_result(call.name, seconds)
+            return error_result("tool_errors", f"{call.name} crashed.", f"{call.name} ended its process.")
 
-    def _result(self, name: str, outcome: dict[str, Any]) -> Message:
-        content, most = outcome["content"], self.settings.max_result_tokens
-        if "fault" in outcome:
-            self._count(outcome["fault"], outcome["detail"])
-        if len(ids := self.tokenizer.encode([content], special_tokens=False)[0]) > most:
-            self._count("tool_results_cut", f"{name} returned more than --max-result-tokens, {most}.")
-            content = (
-                f"{self.tokenizer.decode([ids[:most]], True)[0]}\n[The result is too long, and was cut here.]"
-            )
+    def _tool_message(self, name: str, result: dict[str, Any]) -> Message:
+        if "fault" in result:
+            self._count_fault(result["fault"], result["detail"])
+        content = result["content"]
+        ids = self.tokenizer.encode([content], special_tokens=False)[0]
+        most = self.settings.max_result_tokens
+        if len(ids) > most:
+            self._count_fault("tool_results_cut", f"{name} returned more than --max-result-tokens, {most}.")
+            kept = self.tokenizer.decode([ids[:most]], special_tokens=True)[0]
+            content = f"{kept}\n[The result is too long, and was cut here.]"
         return {"role": "tool", "name": name, "content": content}
 
-    def _count(self, fault: str, detail: str) -> None:
+    def _count_fault(self, fault: str, detail: str) -> None:
         self._counts[fault] += 1
-        self.rules.note(fault, detail)
+        self.context.on_fault(fault, detail)
 
-    def _answers(self, reply: Reply) -> Waits[list[Message]]:
-        """None end the dialogue. Calls run one after another, because each may change the environment."""
+    def _answers(self, reply: Reply) -> Coroutine[list[Message]]:
+        """An empty list ends the dialogue. Calls run one after another, because each may change the environment."""
         self._counts["tool_calls"] += len(reply.calls) + len(reply.faults)
         answers = []
         for call in reply.calls:
-            answers.append(self._result(call.name, (yield from self._outcome(call))))
-        answers += [self._result("unknown", told("malformed_calls", fault)) for fault in reply.faults]
-        if not answers and self.rules.host.responds and not self._lost_environment:
-            text = (yield from self._ask_environment("respond", reply.content))["text"]
-            answers += [] if text is None else [{"role": "user", "content": text}]
+            result = yield from self._call_tool(call)
+            answers.append(self._tool_message(call.name, result))
+        for fault in reply.faults:
+            answers.append(self._tool_message("unknown", error_result("malformed_calls", fault)))
+        if not answers and self.context.host.responds and not self._lost_environment:
+            observation = yield from self._ask_environment("respond", reply.content)
+            if observation["text"] is not None:
+                answers.append({"role": "user", "content": observation["text"]})
         return answers
 
     def _opens_reasoning(self, ids: Sequence[int]) -> bool:
         return is_reasoning(self.tokenizer.decode([ids[-_TOKENS_OF_A_TAG:]], special_tokens=True)[0])
 
-    def play(self, prompt: Prompt, stream: int, step: int, steps: int) -> Waits[Played]:
+    def _read_turn(self, ids: list[int], prefill: str, in_reasoning: bool) -> Reply:
+        """The prefill may begin a call, but is no part of a turn that holds none."""
+        text = self.tokenizer.response_texts([ids])[0]
+        if self.context.chat.tools:
+            reply = parse_reply(prefill + text, in_reasoning)
+            if reply.calls or reply.faults:
+                return reply
+        return Reply(text, [], [])
+
+    def play(self, prompt: Prompt, stream: int, step: int, steps: int) -> Coroutine[Episode]:
         if self._has_environment:
-            prompt = yield from self._start(prompt)
+            prompt = yield from self._reset_environment(prompt)
         response: Response = yield Request(prompt.ids, stream)
-        turns, before, start, longest = list[Message](), list(prompt.ids), 0, 0
-        opening = prompt.problem.prefill or ""
+        turns: list[Message] = []
+        turn_start = 0
+        longest_turn = 0
+        prefill = prompt.problem.prefill or ""
+        in_reasoning = self._opens_reasoning(list(prompt.ids))
         while True:
-            ids, reasons = response.token_ids[start:].tolist(), self._opens_reasoning(before)
+            ids = response.token_ids[turn_start:].tolist()
             self._counts["turns"] += 1
-            text, longest = self.tokenizer.response_texts([ids])[0], max(longest, len(ids))
-            reply = parse_reply(opening + text, reasons) if self.rules.chat.tools else Reply(text, [], [])
-            reply = reply if reply.calls or reply.faults else Reply(text, [], [])
+            longest_turn = max(longest_turn, len(ids))
+            reply = self._read_turn(ids, prefill, in_reasoning)
             turns.append(reply.message())
             # Also after the last turn, whose move the environment must see to reward it.
             answers = yield from self._answers(reply)
             if not answers or self._counts["turns"] == self.settings.max_turns:
                 break
-            before = self.rules.chat.between(answers, is_closed=ids[-1] in self.tokenizer.stop_ids)
-            start, opening = len(response) + len(before), ""
-            if len(prompt.ids) + start > self.rules.room:
+            inserted = self.context.chat.between(answers, is_closed=ids[-1] in self.tokenizer.stop_ids)
+            turn_start = len(response) + len(inserted)
+            if len(prompt.ids) + turn_start > self.context.max_prefix_tokens:
                 response = dataclasses.replace(response, finished=False)
                 break
             turns += answers
-            self._counts["inserted_tokens"] += len(before)
-            response = yield before
-        attempt = Attempt(
-            prompt.problem, reply.content, response.token_ids.tolist(), response.finished, reasons, turns
-        )
+            self._counts["inserted_tokens"] += len(inserted)
+            prefill = ""
+            in_reasoning = self._opens_reasoning(inserted)
+            response = yield inserted
+        token_ids = response.token_ids.tolist()
+        attempt = Attempt(prompt.problem, reply.content, token_ids, response.finished, in_reasoning, turns)
         if self._has_environment and not self._lost_environment:
-            scores = (yield from self._ask_environment("score", attempt, step, steps))["scores"]
-            attempt = attempt._replace(scores=[Rewards(**score) for score in scores])
-        return Played(response, attempt, self._counts, longest)
+            scored = yield from self._ask_environment("score", attempt, step, steps)
+            attempt = attempt._replace(scores=[Rewards(**score) for score in scored["scores"]])
+        return Episode(response, attempt, self._counts, longest_turn)
 
 
 def _with_observation(problem: Problem, observed: str) -> Problem:

@@ -3,77 +3,98 @@
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
-from typing import Any
 
 from fp4rl.chat import Tokenizer
-from fp4rl.dialogues.dialogue import Dialogue, Played, Rules, Waits
+from fp4rl.dialogues.dialogue import Coroutine, Dialogue, DialogueContext, Episode
+from fp4rl.response import Response
+from fp4rl.runs.interrupts import Abandoned
 from fp4rl.sampler.sampler import Sampler
 from fp4rl.sampler.settings import Request, Sampling
 from fp4rl.tasks import Prompt, PromptSettings
 from fp4rl.tasks.task import Task
-from fp4rl.tasks.tools.host import Line
+from fp4rl.tasks.tools.host import SessionConnection
 
 # Each may hold a process and a socket, and a process usually may have 1,024 sockets.
 _MOST_AT_ONCE = 512
-_SECONDS_BETWEEN_LOOKS, _SECONDS_BEFORE_GIVING_UP = 0.1, 0.5
+_POLL_SECONDS = 0.1
+_SECONDS_BEFORE_ABANDONING = 0.5
 
 
-class GaveUp(BaseException):
-    """The caller wants to stop, and does not wait for a slow tool."""
-
-
-class _Table:
-    """The dialogues under way, by their places among the requests."""
+class _Batch:
+    """The dialogues of one call of `play`, by the indices of their requests."""
 
     def __init__(self, sampler: Sampler, sampling: Sampling) -> None:
-        self.sampler, self.sampling = sampler, sampling
-        self.live: dict[int, tuple[Dialogue, Waits[Played]]] = {}
-        self.played: dict[int, Played] = {}
-        self.lines: dict[int, Line] = {}
-        self._tickets: dict[int, int] = {}
-        self._places: dict[int, int] = {}
+        self.sampler = sampler
+        self.sampling = sampling
+        self.running: dict[int, tuple[Dialogue, Coroutine[Episode]]] = {}
+        self.finished: dict[int, Episode] = {}
+        self.waiting_for_tools: dict[int, SessionConnection] = {}
+        self._ticket_of_index: dict[int, int] = {}
+        self._index_of_ticket: dict[int, int] = {}
         self._for_sampler: dict[int, Request | list[int] | None] = {}
+        """A first turn's request, the ids before a later turn, or None for a dialogue that has ended."""
 
-    def advance(self, place: int, value: Any = None) -> None:
+    def start(self, index: int, dialogue: Dialogue, coroutine: Coroutine[Episode]) -> None:
+        self.running[index] = (dialogue, coroutine)
+        self._advance(index)
+
+    def _advance(self, index: int, response: Response | None = None) -> None:
+        dialogue, coroutine = self.running[index]
         try:
-            wanted = self.live[place][1].send(value)
+            wanted = coroutine.send(response)
         except StopIteration as end:
-            self.played[place], self._for_sampler[place] = end.value, None
-            self.live.pop(place)[0].close()
+            self.finished[index] = end.value
+            self._for_sampler[index] = None
+            del self.running[index]
+            dialogue.close()
             return
-        if isinstance(wanted, Line):
-            self.lines[place] = wanted
+        if isinstance(wanted, SessionConnection):
+            self.waiting_for_tools[index] = wanted
         else:
-            self._for_sampler[place] = wanted
+            self._for_sampler[index] = wanted
 
-    def tell_sampler(self) -> None:
-        for place in sorted(self._for_sampler):
-            wanted = self._for_sampler.pop(place)
+    def submit_turns(self) -> None:
+        for index in sorted(self._for_sampler):
+            wanted = self._for_sampler.pop(index)
             if isinstance(wanted, Request):
-                self._tickets[place] = self.sampler.add(wanted, self.sampling, pauses=True)
-                self._places[self._tickets[place]] = place
+                ticket = self.sampler.add(wanted, self.sampling, pauses=True)
+                self._ticket_of_index[index] = ticket
+                self._index_of_ticket[ticket] = index
             elif wanted is None:
-                self.sampler.abort(self._tickets.pop(place))
+                self.sampler.abort(self._ticket_of_index.pop(index))
             else:
-                self.sampler.resume(self._tickets[place], wanted)
+                self.sampler.resume(self._ticket_of_index[index], wanted)
 
     def decode(self) -> None:
         for ticket, response in self.sampler.step().items():
-            self.advance(self._places[ticket], response)
+            self._advance(self._index_of_ticket[ticket], response)
 
-    def hear_tools(self, patience: float) -> None:
+    def poll_tools(self, seconds: float) -> None:
+        """Goes on with those whose tools reply within `seconds`, or are overdue."""
+        if not self.waiting_for_tools:
+            return
         now = time.monotonic()
-        ready = (
-            set(wait([line.connection for line in self.lines.values()], patience)) if self.lines else set()
-        )
-        for place in [p for p, line in self.lines.items() if line.connection in ready or line.deadline < now]:
-            del self.lines[place]
-            self.advance(place)
+        ready = set(wait([each.fileno() for each in self.waiting_for_tools.values()], seconds))
+        due = [
+            index
+            for index, connection in self.waiting_for_tools.items()
+            if connection.fileno() in ready or connection.deadline < now
+        ]
+        for index in due:
+            del self.waiting_for_tools[index]
+            self._advance(index)
 
-    def clear(self) -> None:
-        for dialogue, _ in self.live.values():
+    @property
+    def waits_for_slow_tool(self) -> bool:
+        long_ago = time.monotonic() - _SECONDS_BEFORE_ABANDONING
+        return not self.sampler.busy and any(
+            each.sent_at < long_ago for each in self.waiting_for_tools.values()
+        )
+
+    def close(self) -> None:
+        for dialogue, _ in self.running.values():
             dialogue.close()
-        for ticket in self._tickets.values():
+        for ticket in self._ticket_of_index.values():
             self.sampler.abort(ticket)
 
 
@@ -81,19 +102,28 @@ class Dialogues:
     def __init__(self, task: Task, tokenizer: Tokenizer, prompting: PromptSettings, room: int) -> None:
         """`room` is the model's positions less one turn."""
         assert task.host is not None
-        chat, self._notify, self._noted = (
-            prompting.chat_format(tokenizer, task.schemas),
-            task.notify,
-            set[str](),
+        self._notify = task.notify
+        self._reported_faults: set[str] = set()
+        chat = prompting.chat_format(tokenizer, task.schemas)
+        self._context = DialogueContext(
+            host=task.host,
+            chat=chat,
+            settings=task.settings,
+            prompting=prompting,
+            for_math=task.reward.is_graded,
+            max_prefix_tokens=room,
+            on_fault=self._report_first,
         )
-        self.rules = Rules(task.host, chat, task.settings, prompting, task.reward.is_graded, room, self._note)
         # A template that refuses a second turn should say so now.
-        for role in ["tool"] * bool(task.schemas) + ["user"] * task.host.responds:
-            chat.between([{"role": role, "name": "tool", "content": "result"}], is_closed=True)
+        answer = {"name": "tool", "content": "result"}
+        if task.schemas:
+            chat.between([{"role": "tool", **answer}], is_closed=True)
+        if task.host.responds:
+            chat.between([{"role": "user", **answer}], is_closed=True)
 
-    def _note(self, fault: str, detail: str) -> None:
-        if fault not in self._noted:
-            self._noted.add(fault)
+    def _report_first(self, fault: str, detail: str) -> None:
+        if fault not in self._reported_faults:
+            self._reported_faults.add(fault)
             self._notify(
                 f"The first of the {fault}, which the model is told of and the metrics count: {detail:.400}"
             )
@@ -107,39 +137,37 @@ class Dialogues:
         steps: tuple[int, int] = (0, 0),
         progress: Callable[[int], None] | None = None,
         stop_requests: Sequence[object] = (),
-    ) -> list[Played]:
+    ) -> list[Episode]:
         """`requests` holds an equal group for each prompt. `steps` are those done and planned, for the rewards.
 
-        Once `stop_requests` holds anything, a slow tool raises GaveUp.
+        Once `stop_requests` holds anything, a slow tool raises Abandoned.
         """
-        table, started, most = _Table(sampler, sampling), 0, min(2 * sampler.max_batch, _MOST_AT_ONCE)
+        batch = _Batch(sampler, sampling)
+        most_running = min(2 * sampler.max_batch, _MOST_AT_ONCE)
         group_size = len(requests) // max(len(prompts), 1)
+
+        def start(index: int) -> None:
+            group = index // group_size
+            # A group's environments draw the same numbers, so that its rewards can be compared.
+            dialogue = Dialogue(self._context, seed=requests[group * group_size].stream)
+            batch.start(index, dialogue, dialogue.play(prompts[group], requests[index].stream, *steps))
+
+        started = 0
         try:
-            while len(table.played) < len(requests):
-                done = len(table.played)
+            while len(batch.finished) < len(requests):
+                finished_before = len(batch.finished)
                 # Outside exact mode a result depends on its batch. Turns then start together, whatever tools took.
-                if sampler.model.backend.exact or not (sampler.busy or table.lines):
-                    while started < len(requests) and len(table.live) < most:
-                        # A group's environments draw the same numbers, so that its rewards can be compared.
-                        dialogue = Dialogue(self.rules, requests[started - started % group_size].stream)
-                        script = dialogue.play(
-                            prompts[started // group_size], requests[started].stream, *steps
-                        )
-                        table.live[started] = dialogue, script
-                        table.advance(started)
+                if sampler.model.backend.exact or not (sampler.busy or batch.waiting_for_tools):
+                    while started < len(requests) and len(batch.running) < most_running:
+                        start(started)
                         started += 1
-                    table.tell_sampler()
-                table.decode()
-                table.hear_tools(0 if sampler.busy else _SECONDS_BETWEEN_LOOKS)
-                long_ago = time.monotonic() - _SECONDS_BEFORE_GIVING_UP
-                if (
-                    stop_requests
-                    and not sampler.busy
-                    and any(each.asked_at < long_ago for each in table.lines.values())
-                ):
-                    raise GaveUp
-                if progress and len(table.played) > done:
-                    progress(len(table.played) - done)
+                    batch.submit_turns()
+                batch.decode()
+                batch.poll_tools(0 if sampler.busy else _POLL_SECONDS)
+                if stop_requests and batch.waits_for_slow_tool:
+                    raise Abandoned
+                if progress and len(batch.finished) > finished_before:
+                    progress(len(batch.finished) - finished_before)
         finally:
-            table.clear()
-        return [table.played[place] for place in range(len(requests))]
+            batch.close()
+        return [batch.finished[index] for index in range(len(requests))]

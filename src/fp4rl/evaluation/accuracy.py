@@ -13,7 +13,8 @@ from fp4rl.sampler import Generator, Request, Sampling, group_requests
 from fp4rl.tasks import Grade, Prompt
 from fp4rl.tasks.grading.answers import is_reasoning
 from fp4rl.tasks.rewards.attempts import Attempt, Rewards
-from fp4rl.tasks.rewards.sums import grade_attempts, mean_of_known
+from fp4rl.tasks.rewards.built_in import grade_attempts
+from fp4rl.tasks.rewards.weighted_sum import mean_of_known
 
 Z_95 = 1.959964
 # No training step has this number, so evaluation never shares a random stream with one.

@@ -23,8 +23,8 @@ from fp4rl.sampler import Sampler, Sampling
 from fp4rl.sampler.stops import stop_texts
 from fp4rl.tasks import Prompt, PromptSettings, load_prompts
 from fp4rl.tasks.rewards.attempts import Attempt, Rewards
+from fp4rl.tasks.rewards.built_in import GRADERS, NO_REWARD
 from fp4rl.tasks.rewards.settings import AUTO, RewardSettings
-from fp4rl.tasks.rewards.sums import GRADERS, NO_REWARD
 from fp4rl.tasks.task import Task
 
 _RESPONSES_AT_ONCE = 256

@@ -5,7 +5,7 @@ from fp4rl.tasks.grading.grader import Grade, Verdict, grade, judge
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.prompts import Prompt, PromptSettings, load_prompts
 from fp4rl.tasks.rewards.attempts import Reward, RewardError
-from fp4rl.tasks.rewards.sums import RewardSum, load_reward
+from fp4rl.tasks.rewards.weighted_sum import RewardSum
 
 __all__ = [
     "DataSet",
@@ -22,5 +22,4 @@ __all__ = [
     "load_data",
     "load_problems",
     "load_prompts",
-    "load_reward",
 ]

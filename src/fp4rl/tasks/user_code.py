@@ -1,8 +1,11 @@
-"""Importing users' code, and putting what it raises or returns into words."""
+"""Users' code: importing it, waiting for it, and putting what it raises or returns into words."""
 
+import asyncio
 import contextlib
+import functools
 import importlib
 import importlib.util
+import inspect
 import signal
 import sys
 import sysconfig
@@ -15,22 +18,36 @@ from typing import Any
 
 from fp4rl.arguments import Given, require_present
 from fp4rl.errors import UsageError, suggestion
+from fp4rl.processes.parent import ConnectionLost, RemoteError
 
 _SECONDS_BETWEEN_ALARMS = 0.1
+_STARTING_LOOP = threading.Lock()
+
+
+def _is_users(filename: str) -> bool:
+    if filename.startswith(("<", str(Path(__file__).parent))):
+        return False
+    # Installed packages may lie inside the standard library's folder.
+    return "site-packages" in filename or not filename.startswith(sysconfig.get_path("stdlib"))
 
 
 def failure(error: BaseException) -> str:
-    """With the last place in the user's own code."""
-    not_theirs = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"))
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        # Installed packages may lie inside the standard library's folder.
-        if not frame.filename.startswith(not_theirs[: 2 + ("site-packages" not in frame.filename)])
-    ]
+    """The error in words, with the last place in the user's own code."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
     where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
     message = f": {error}" if str(error) else ""
     return f"{type(error).__name__}{where}{message}"
+
+
+@contextlib.contextmanager
+def worker_failures_as(kind: type[UsageError], title: str) -> Iterator[None]:
+    """Around a request to a worker that runs the code which `title` names."""
+    try:
+        yield
+    except ConnectionLost as how:
+        raise kind(f"the process of {title} {how}. Fix the function.") from None
+    except RemoteError as error:
+        raise kind(str(error)) from None
 
 
 def as_json(value: Any) -> Any:
@@ -52,14 +69,15 @@ def _exists_only_here(name: str) -> bool:
     return isinstance(name, Given) or location == "__main__" or is_unsaved
 
 
-def can_leave(names: Sequence[str], notify: Callable[[str], None]) -> bool:
-    """Whether all of this code can run in another process."""
-    if local := next(filter(_exists_only_here, names), None):
-        cause = (
-            "was given as an object" if isinstance(local, Given) else "cannot be imported by another process"
-        )
-        notify(f"{local} {cause}, so it runs in this process, and may not be stoppable.")
-    return not local
+def can_run_in_worker(names: Sequence[str], notify: Callable[[str], None]) -> bool:
+    """Whether all of this code can run in another process. If not, the user is told why."""
+    for name in names:
+        if _exists_only_here(name):
+            is_object = isinstance(name, Given)
+            cause = "was given as an object" if is_object else "cannot be imported by another process"
+            notify(f"{name} {cause}, so it runs in this process, and may not be stoppable.")
+            return False
+    return True
 
 
 def _import(location: str) -> ModuleType:
@@ -70,7 +88,8 @@ def _import(location: str) -> ModuleType:
         return importlib.import_module(location)
     spec = importlib.util.spec_from_file_location(f"fp4rl_reward_{Path(location).stem}", location)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module
 
@@ -82,14 +101,17 @@ class Importer:
         self._modules: dict[str, ModuleType] = {}
 
     def module(self, field: str, name: str, location: str) -> ModuleType:
+        if location in self._modules:
+            return self._modules[location]
         try:
+            # It may change folder, and the run's paths may be relative.
             with contextlib.chdir(Path.cwd()):
-                module = self._modules[location] = self._modules.get(location) or _import(location)
+                self._modules[location] = _import(location)
         except (Exception, SystemExit) as error:
             raise UsageError(
                 f"{field} is {name!r}, but importing {location} raised {type(error).__name__}: {error}"
             ) from None
-        return module
+        return self._modules[location]
 
     def callable(self, field: str, name: str, kind: str = "function") -> Any:
         """`name` is file.py:NAME or package.module:NAME."""
@@ -98,7 +120,8 @@ class Importer:
         require_present(field, name)
         location, _, attribute = name.rpartition(":")
         module = self.module(field, name, location)
-        if not callable(found := getattr(module, attribute, None)):
+        found = getattr(module, attribute, None)
+        if not callable(found):
             raise UsageError(
                 f"{field} is {name!r}, but {location} has no such {kind}.{suggestion(attribute, vars(module))}"
             )
@@ -126,3 +149,31 @@ def alarm(seconds: float) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for the whole process, so that a user's clients and locks stay usable."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+async def _without_exit(coroutine: Any) -> Any:
+    try:
+        return await coroutine
+    except SystemExit as error:
+        # It would stop the loop.
+        raise RuntimeError(f"it exited with status {error.code}") from error
+
+
+def awaited(result: Any) -> Any:
+    """Runs a coroutine to its result. Anything else is returned as it is."""
+    if not inspect.iscoroutine(result):
+        return result
+    with _STARTING_LOOP:
+        future = asyncio.run_coroutine_threadsafe(_without_exit(result), _loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()

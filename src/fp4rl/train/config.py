@@ -8,8 +8,8 @@ from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import Schedule, adapter_rate
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
+from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.rewards.settings import RewardSettings
-from fp4rl.tasks.rewards.sums import NO_REWARD
 
 DEFAULT_LR = 1e-6
 _LEAST_EVALUATION_BATCH = 256

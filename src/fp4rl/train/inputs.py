@@ -21,7 +21,7 @@ from fp4rl.runs.sinks import require_installed
 from fp4rl.tasks import RewardSum, load_prompts
 from fp4rl.tasks.data.fingerprints import set_names
 from fp4rl.tasks.prompts import describe_prompts
-from fp4rl.tasks.rewards.sums import NO_REWARD
+from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.task import Task
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.record import require_same_run, run_record, start_time

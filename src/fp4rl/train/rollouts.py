@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fp4rl.dialogues.dialogue import COUNTS, Played
+from fp4rl.dialogues.dialogue import COUNTS, Episode
 from fp4rl.evaluation import attempts_of
 from fp4rl.evaluation.accuracy import evaluation_requests, judged, sampled_attempts
 from fp4rl.objectives import group_advantages, overlong_penalty
@@ -21,8 +21,8 @@ from fp4rl.sampler import Request, Sampling
 from fp4rl.tasks import Prompt, RewardError
 from fp4rl.tasks.data.order import DataOrder
 from fp4rl.tasks.rewards.attempts import Attempt, Rewards
-from fp4rl.tasks.rewards.process import out_of_time
-from fp4rl.tasks.rewards.sums import mean_of_known
+from fp4rl.tasks.rewards.functions import out_of_time
+from fp4rl.tasks.rewards.weighted_sum import mean_of_known
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.shared_dialogues import play_on_all_ranks
@@ -58,13 +58,13 @@ class Collector:
         counts = Counter[str]()
         for _ in range(1 + config.resample_rounds):
             prompts = [self.prompts[index] for index in self.order.take(config.prompts_per_step)]
-            played = self._rollout(prompts, step, clock)
+            episodes = self._rollout(prompts, step, clock)
             with clock.phase("reward"):
-                rewards = self.rewards([each.attempt for each in played], step)
-                groups += self._groups(played, rewards)
+                rewards = self.rewards([episode.attempt for episode in episodes], step)
+                groups += self._groups(episodes, rewards)
                 logged.append(rewards.metrics)
-            for each in played:
-                counts.update(each.counts)
+            for episode in episodes:
+                counts.update(episode.counts)
             if sum(map(_has_signal, groups)) >= config.prompts_per_step:
                 break
         informative = list(filter(_has_signal, groups))
@@ -84,7 +84,7 @@ class Collector:
             metrics |= {name: counts[name] / len(everything) for name in COUNTS}
         return list(itertools.chain(*kept[: config.prompts_per_step])), metrics
 
-    def _rollout(self, prompts: Sequence[Prompt], step: int, clock: Clock) -> list[Played]:
+    def _rollout(self, prompts: Sequence[Prompt], step: int, clock: Clock) -> list[Episode]:
         config = self.config
         ids = [prompt.ids for prompt in prompts]
         with clock.phase("rollout"), seeded(config.seed, step, "rollout"):
@@ -96,21 +96,25 @@ class Collector:
             )
         with clock.phase("reward"):
             attempts = attempts_of(prompts, responses, self.tokenizer)
-        return [Played(r, attempt, Counter(), len(r)) for r, attempt in zip(responses, attempts, strict=True)]
+        return [
+            Episode(r, attempt, Counter(), len(r)) for r, attempt in zip(responses, attempts, strict=True)
+        ]
 
     def _sampling(self, temperature: float) -> Sampling:
         return self.policy.sampling(self.config.max_new_tokens, temperature, self.config.stop_texts())
 
     def _play(
         self, prompts: Sequence[Prompt], requests: Sequence[Request], sampling: Sampling, step: int
-    ) -> list[Played]:
+    ) -> list[Episode]:
         assert self.dialogues is not None
         steps = (step - 1, self.config.steps)
-        played = play_on_all_ranks(
+        episodes = play_on_all_ranks(
             self.dialogues, self.policy, prompts, requests, sampling, steps, self.stop_requests
         )
-        responses = self.policy.labelled([each.response for each in played], sampling)
-        return [each._replace(response=response) for each, response in zip(played, responses, strict=True)]
+        responses = self.policy.labelled([episode.response for episode in episodes], sampling)
+        return [
+            episode._replace(response=response) for episode, response in zip(episodes, responses, strict=True)
+        ]
 
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, progress: Callable[[int], None] | None = None
@@ -132,7 +136,7 @@ class Collector:
 
         if self.dialogues:
             requests = evaluation_requests(prompts, samples, config.seed)
-            attempts = [each.attempt for each in self._play(prompts, requests, sampling, step)]
+            attempts = [episode.attempt for episode in self._play(prompts, requests, sampling, step)]
         else:
             attempts = sampled_attempts(self, self.tokenizer, prompts, sampling, samples, config.seed)
         return judged(attempts, samples, config.reward == "dapo", rewards if by_reward else None).accuracy
@@ -159,25 +163,25 @@ class Collector:
         except Abandoned:
             return None
 
-    def _groups(self, played: Sequence[Played], rewards: Rewards) -> list[list[Sample]]:
+    def _groups(self, episodes: Sequence[Episode], rewards: Rewards) -> list[list[Sample]]:
         config = self.config
         size = config.group_size
         shaped = torch.tensor(rewards.values, dtype=torch.float64)
         if config.overlong_penalty:
-            lengths = torch.tensor([each.longest_turn for each in played])
+            lengths = torch.tensor([episode.longest_turn for episode in episodes])
             shaped += overlong_penalty(lengths, config.max_new_tokens)
         advantages = group_advantages(shaped.view(-1, size), config.scale_advantages).flatten().tolist()
         samples = [
             Sample(
-                response=each.response,
+                response=episode.response,
                 reward=rewards.values[index],
                 advantage=advantages[index],
                 extras={
                     name: values[index] for name, values in rewards.extras.items() if index < len(values)
                 },
-                attempt=each.attempt,
+                attempt=episode.attempt,
                 rewards={name: values[index] for name, values in rewards.parts.items()},
             )
-            for index, each in enumerate(played)
+            for index, episode in enumerate(episodes)
         ]
         return [samples[start : start + size] for start in range(0, len(samples), size)]

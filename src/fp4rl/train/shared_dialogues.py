@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fp4rl.dialogues.dialogue import Played
-from fp4rl.dialogues.runner import Dialogues, GaveUp
+from fp4rl.dialogues.dialogue import Episode
+from fp4rl.dialogues.runner import Dialogues
 from fp4rl.policy import Policy
 from fp4rl.response import Response
 from fp4rl.runs.interrupts import Abandoned
@@ -15,22 +15,22 @@ from fp4rl.tasks import Prompt, RewardError
 from fp4rl.tasks.rewards.attempts import Attempt, Rewards
 
 
-def _as_json(played: Played) -> dict[str, Any]:
-    response = played.response
-    attempt = played.attempt._asdict()
-    attempt["problem"] = played.attempt.problem.messages
-    attempt["scores"] = [vars(score) for score in played.attempt.scores]
+def _as_json(episode: Episode) -> dict[str, Any]:
+    response = episode.response
+    attempt = episode.attempt._asdict()
+    attempt["problem"] = episode.attempt.problem.messages
+    attempt["scores"] = [vars(score) for score in episode.attempt.scores]
     return {
         "prompt_ids": response.prompt_ids,
         "logprobs": response.sampler_logprobs.tolist(),
         "loss_mask": response.sampled.tolist(),
         "attempt": attempt,
-        "counts": played.counts,
-        "longest_turn": played.longest_turn,
+        "counts": episode.counts,
+        "longest_turn": episode.longest_turn,
     }
 
 
-def _from_json(sent: dict[str, Any], prompt: Prompt) -> Played:
+def _from_json(sent: dict[str, Any], prompt: Prompt) -> Episode:
     fields = dict(sent["attempt"])
     fields["problem"] = replace(prompt.problem, messages=fields["problem"])
     fields["scores"] = [Rewards(**score) for score in fields["scores"]]
@@ -42,7 +42,7 @@ def _from_json(sent: dict[str, Any], prompt: Prompt) -> Played:
         is_remote=True,
         loss_mask=sent["loss_mask"],
     )
-    return Played(response, Attempt(**fields), Counter(sent["counts"]), sent["longest_turn"])
+    return Episode(response, Attempt(**fields), Counter(sent["counts"]), sent["longest_turn"])
 
 
 def play_on_all_ranks(
@@ -53,13 +53,13 @@ def play_on_all_ranks(
     sampling: Sampling,
     steps: tuple[int, int],
     stop_requests: Sequence[int],
-) -> list[Played]:
+) -> list[Episode]:
     """Each rank plays whole groups, and gets everyone's. `steps` are those done and planned."""
     world = policy.world
     group_size = len(requests) // len(prompts)
     groups = world.share(len(prompts))
     share = slice(groups.start * group_size, groups.stop * group_size)
-    own: list[Played] = []
+    own: list[Episode] = []
 
     def play() -> list[dict[str, Any]] | None:
         own_prompts = prompts[groups.start : groups.stop]
@@ -67,7 +67,7 @@ def play_on_all_ranks(
             own[:] = dialogues.play(
                 policy.sampler, own_prompts, requests[share], sampling, steps, stop_requests=stop_requests
             )
-        except GaveUp:
+        except Abandoned:
             return None
         return list(map(_as_json, own)) if world.is_distributed else []
 

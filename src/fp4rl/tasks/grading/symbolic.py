@@ -4,107 +4,112 @@ math-verify's own limit is a signal handler, which only the main thread has and 
 it runs in processes that the limit kills. They are forked from one that has loaded it, so a new one costs nothing.
 """
 
-import atexit
-import contextlib
 import functools
-import json
 import os
-import socket
-import subprocess
 import sys
 import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fp4rl.errors import Fp4rlError
+from fp4rl.processes.parent import Channel, ConnectionLost, Worker
 
 AT_ONCE = 8
 _START_SECONDS = 120
+_PROGRAM = Path(__file__).with_name("symbolic_worker.py")
 
 
-class _Workers:
+def _responds(fork: Channel) -> bool:
+    fork.send(seconds=_START_SECONDS)
+    try:
+        fork.receive(_START_SECONDS)
+    except (ConnectionLost, TimeoutError):
+        return False
+    return True
+
+
+def _did_not_start() -> Fp4rlError:
+    # -P keeps this folder off the path, where numbers.py would hide the standard library's.
+    return Fp4rlError(
+        f"the math grader's process did not start. To see why, run: {sys.executable} -P {_PROGRAM}"
+    )
+
+
+class _Pool:
+    """Up to AT_ONCE forks of one worker, each lent to one thread at a time."""
+
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        """A forked child must not talk over its parent's sockets."""
-        self._server: subprocess.Popen[bytes] | None = None
-        self._idle: list[socket.socket] = []
-        self._lock, self._places = threading.Lock(), threading.Semaphore(AT_ONCE)
+        """A forked child must not talk over its parent's connections."""
+        self._worker: Worker | None = None
+        self._idle: list[Channel] = []
+        self._lock = threading.Lock()
+        self._slots = threading.Semaphore(AT_ONCE)
 
-    def _start_server(self) -> None:
-        # -P keeps this folder off the path, where numbers.py would hide the standard library's.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("symbolic_worker.py"))]
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            self._server = subprocess.Popen(
-                command,
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+    def _new_fork(self) -> Channel:
+        try:
+            if self._worker is None or not self._worker.is_running:
+                self._worker = Worker(_PROGRAM, is_isolated=True, start_seconds=_START_SECONDS)
+            fork, _ = self._worker.fork()
+        except (ConnectionLost, TimeoutError):
+            raise _did_not_start() from None
+        return fork
 
-    def _worker(self) -> socket.socket:
-        """One that is known to be alive, so that its silence can only mean the time limit."""
+    def _live_fork(self) -> Channel:
+        """One that is known to be alive, so that its death can only mean a limit."""
         with self._lock:
             while self._idle:
-                if _ask(worker := self._idle.pop(), None):
-                    return worker
-                worker.close()
-            if self._server is None or self._server.poll() is not None:
-                self._start_server()
-            worker, theirs = socket.socketpair()
-            with theirs, contextlib.suppress(OSError):
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
-        worker.settimeout(_START_SECONDS)
-        if not _ask(worker, None):
-            script = Path(__file__).with_name("symbolic_worker.py")
-            raise Fp4rlError(
-                f"the math grader's process did not start. To see why, run: {sys.executable} -P {script}"
-            )
-        worker.settimeout(None)
-        return worker
+                fork = self._idle.pop()
+                if _responds(fork):
+                    return fork
+                fork.close()
+            fork = self._new_fork()
+        if not _responds(fork):
+            raise _did_not_start()
+        return fork
 
     def compare(self, answer: str, label: str, seconds: float) -> bool | None:
-        with self._places, contextlib.ExitStack() as closing:
-            worker = closing.enter_context(self._worker())
-            if reply := _ask(worker, [answer, label, seconds]):
-                closing.pop_all()
-                self._idle.append(worker)
-            return reply == b"1" if reply else None
-
-    def stop(self) -> None:
-        if self._server is not None:
-            self._server.kill()
-            self._server.wait()
-
-
-def _ask(worker: socket.socket, question: object) -> bytes:
-    try:
-        worker.sendall(json.dumps(question).encode() + b"\n")
-        return worker.recv(1)
-    except (ConnectionError, TimeoutError):
-        return b""
+        with self._slots:
+            fork = self._live_fork()
+            try:
+                fork.send(answer, label, seconds=float(seconds))
+                is_equal = fork.receive()["is_equal"]
+            except ConnectionLost:
+                fork.close()
+                return None
+            except BaseException:
+                fork.close()
+                raise
+            self._idle.append(fork)
+            return bool(is_equal)
 
 
-class _Outcome:
-    """Threads with the same question wait for the first one's answer."""
+@dataclass
+class _Comparison:
+    """Threads with the same question wait for the first one's result."""
 
-    def __init__(self, *_question: object) -> None:
-        self.lock = threading.Lock()
-        self.known: list[bool | None] = []
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    is_done: bool = False
+    result: bool | None = None
 
 
-_WORKERS, _outcome = _Workers(), functools.lru_cache(maxsize=16384)(_Outcome)
-atexit.register(_WORKERS.stop)
-os.register_at_fork(after_in_child=_WORKERS.forget)
-os.register_at_fork(after_in_child=_outcome.cache_clear)
+@functools.lru_cache(maxsize=16384)
+def _comparison(answer: str, label: str, seconds: float) -> _Comparison:
+    return _Comparison()
+
+
+_POOL = _Pool()
+os.register_at_fork(after_in_child=_POOL.forget)
+os.register_at_fork(after_in_child=_comparison.cache_clear)
 
 
 def symbolically_equal(answer: str, label: str, seconds: float) -> bool | None:
     """None if the comparison ran out of time or memory. That is remembered too."""
-    outcome = _outcome(answer, label, seconds)
-    with outcome.lock:
-        if not outcome.known:
-            outcome.known.append(_WORKERS.compare(answer, label, seconds))
-        return outcome.known[0]
+    comparison = _comparison(answer, label, seconds)
+    with comparison.lock:
+        if not comparison.is_done:
+            comparison.result = _POOL.compare(answer, label, seconds)
+            comparison.is_done = True
+        return comparison.result

@@ -1,22 +1,23 @@
-"""The process that loads math-verify, and forks a worker for each socket that it is sent.
+"""The worker that loads math-verify. Its forks compare answers, and die if one takes too long.
 
-A worker answers each JSON line [answer, label, seconds] with 1 or 0, and dies if that takes longer.
+It is loaded as a file and imports nothing of fp4rl.tasks, which would slow its start.
 """
 
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
-import os
 import resource
 import signal
-import socket
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
 import math_verify
 import sympy
 from math_verify import grader
+
+from fp4rl.processes.child import reply, serve_forks, serve_requests
 
 _MEMORY_BYTES = 4 << 30
 _DIGITS = 12
@@ -29,18 +30,23 @@ _EXTRACTION = math_verify.LatexExtractionConfig(
 _within_its_tolerance = grader.sympy_numeric_eq
 
 
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, sympy.Expr) and not value.is_Matrix and not value.has(sympy.UnevaluatedExpr)
+
+
 def _numerically_equal(a: Any, b: Any, *tolerances: int) -> bool:
     """math-verify's tolerances are absolute, so all tiny values would be equal. No option makes them relative."""
     if not _within_its_tolerance(a, b, *tolerances):
         return False
-    if a == b or not all(
-        isinstance(x, sympy.Expr) and not x.is_Matrix and not x.has(sympy.UnevaluatedExpr) for x in (a, b)
-    ):
+    if a == b or not (_is_scalar(a) and _is_scalar(b)):
         return True
     if (a.has(sympy.Float) or b.has(sympy.Float)) and a.is_number and b.is_number:
-        a, b = a.doit().evalf(30), b.doit().evalf(30)
+        a = a.doit().evalf(30)
+        b = b.doit().evalf(30)
         return bool(a == b or abs(a - b) <= abs(a) * 10.0 ** (1 - _DIGITS))
-    exact = (a - b).xreplace({x: sympy.Rational(str(x)) for x in (a - b).atoms(sympy.Float)}).doit()
+    difference = a - b
+    rationals = {x: sympy.Rational(str(x)) for x in difference.atoms(sympy.Float)}
+    exact = difference.xreplace(rationals).doit()
     try:
         return bool(exact.evalf(_DIGITS, strict=True) == 0)
     except sympy.PrecisionExhausted:
@@ -59,36 +65,37 @@ def _equivalent(answer: str, label: str) -> bool:
     )
 
 
-def _serve(client: socket.socket) -> None:
-    for line in client.makefile("rb"):
-        same = True
-        if question := json.loads(line):
-            # With no handler, the signal ends the process even inside one long operation.
-            signal.setitimer(signal.ITIMER_REAL, min(max(question[2], 1e-3), 1e6))
-            same = _equivalent(*question[:2])
-            signal.setitimer(signal.ITIMER_REAL, 0)
-        client.sendall(b"%d" % same)
+def _answer(*texts: str) -> dict[str, bool]:
+    """A request without texts only asks whether this fork is alive."""
+    if not texts:
+        return {}
+    return {"is_equal": _equivalent(*texts)}
 
 
-def main() -> None:
+@contextlib.contextmanager
+def _die_after(seconds: float) -> Iterator[None]:
+    """With no handler, the signal ends the process even inside one long operation."""
+    signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-3), 1e6))
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _prepare() -> None:
     logging.disable(logging.CRITICAL)
-    # A cluster signals all of a job's processes, and a worker's death would pass for a time-out.
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     grader.sympy_numeric_eq = _numerically_equal
     # The first parse loads the grammar, which must not count against an answer's time.
     _equivalent(r"\frac{1}{\sqrt{4}}", "x+1")
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    control = socket.socket(fileno=0)
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as client:
-            if not os.fork():
-                control.close()
-                return _serve(client)
-    return None
+
+
+def serve(parent: Connection) -> None:
+    _prepare()
+    reply(parent, {})
+    serve_forks(parent, functools.partial(serve_requests, answer=_answer, watchdog=_die_after))
 
 
 if __name__ == "__main__":
-    main()
+    # A user who is told that the worker did not start runs this file to see why.
+    _prepare()

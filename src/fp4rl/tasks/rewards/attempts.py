@@ -40,22 +40,29 @@ class Rewards:
     """Each of several rewards, before its weight."""
 
     @classmethod
-    def joined(cls, parts: Sequence["Rewards"]) -> "Rewards":
-        """Time-outs add up. Every other metric is a mean over responses."""
-        metrics = {}
-        for name in dict.fromkeys(name for part in parts for name in part.metrics):
-            logged = [(part.metrics[name], len(part.values)) for part in parts if name in part.metrics]
-            mean = sum(value * count for value, count in logged) / sum(count for _, count in logged)
-            metrics[name] = sum(value for value, _ in logged) if name == "grader_timeouts" else mean
-        extras = {
-            name: [entry for part in parts for entry in part.extras.get(name, [None] * len(part.values))]
-            for name in dict.fromkeys(name for part in parts for name in part.extras)
-        }
-        each = {
-            name: [v for part in parts for v in part.parts[name]]
-            for name in (parts[0].parts if parts else ())
-        }
-        return cls([value for part in parts for value in part.values], metrics, extras, each)
+    def joined(cls, batches: Sequence["Rewards"]) -> "Rewards":
+        """The rewards of several batches of responses, one after another."""
+        values = [value for batch in batches for value in batch.values]
+        metric_names = dict.fromkeys(name for batch in batches for name in batch.metrics)
+        metrics = {name: _joined_metric(name, batches) for name in metric_names}
+        extra_names = dict.fromkeys(name for batch in batches for name in batch.extras)
+        extras: dict[str, list[Any]] = {name: [] for name in extra_names}
+        parts: dict[str, list[float]] = {name: [] for name in batches[0].parts} if batches else {}
+        for batch in batches:
+            for name, column in extras.items():
+                column.extend(batch.extras.get(name, [None] * len(batch.values)))
+            for name, part in parts.items():
+                part.extend(batch.parts[name])
+        return cls(values, metrics, extras, parts)
+
+
+def _joined_metric(name: str, batches: Sequence[Rewards]) -> float:
+    """Time-outs add up. Every other metric is a mean over responses."""
+    reporting = [batch for batch in batches if name in batch.metrics]
+    if name == "grader_timeouts":
+        return sum(batch.metrics[name] for batch in reporting)
+    total = sum(batch.metrics[name] * len(batch.values) for batch in reporting)
+    return total / sum(len(batch.values) for batch in reporting)
 
 
 Reward = Callable[[Sequence[Attempt], int, int], Rewards]

@@ -26,16 +26,16 @@ class DialogueSettings:
     def __post_init__(self) -> None:
         object.__setattr__(self, "tools", named_codes("tools", self.tools or ()))
         if self.environment is not None:
-            object.__setattr__(self, "environment", name := named_code("environment", self.environment))
+            name = named_code("environment", self.environment)
+            object.__setattr__(self, "environment", name)
             rule = "be file.py:Class or package.module:Class"
             require_setting(self, "environment", all(name.rpartition(":")), rule)
         require_at_least(self, 1, "max_turns", "max_result_tokens")
         require_setting(self, "tool_timeout", self.tool_timeout > 0, "be above 0")
         for field in ("max_turns", "tool_timeout", "max_result_tokens"):
             is_default = getattr(self, field) == getattr(DialogueSettings, field)
-            require_setting(
-                self, field, self.has_dialogues or is_default, "come with --tools or --environment"
-            )
+            rule = "come with --tools or --environment"
+            require_setting(self, field, self.has_dialogues or is_default, rule)
 
     @property
     def has_dialogues(self) -> bool:
@@ -65,23 +65,22 @@ class RewardSettings(DialogueSettings):
         )
         require_setting(self, "reward_weights", are_finite, "be a list of finite numbers")
         require_setting(self, "reward_timeout", self.reward_timeout > 0, "be above 0")
-        require_setting(
-            self, "stop", all(self.stop) and not isinstance(self.stop, str), "be a list of non-empty texts"
-        )
+        are_texts = all(self.stop) and not isinstance(self.stop, str)
+        require_setting(self, "stop", are_texts, "be a list of non-empty texts")
 
     def choose_reward(self, *sources: str) -> None:
         """For a subclass's checks, which know the data. An environment must be loaded first, so it leaves `auto`."""
-        if self.reward in (AUTO, (AUTO,)):
-            kinds = set(map(is_gym, sources))
-            require(
-                len(kinds) < 2 or bool(self.environment),
-                "data",
-                sources,
-                "be gym's tasks alone, or none of them",
-            )
-            object.__setattr__(
-                self, "reward", AUTO if self.environment else "gym" if True in kinds else "math"
-            )
+        if self.reward not in (AUTO, (AUTO,)):
+            return
+        are_gyms = [is_gym(source) for source in sources]
+        if self.environment:
+            reward = AUTO
+        elif any(are_gyms):
+            require(all(are_gyms), "data", sources, "be gym's tasks alone, or none of them")
+            reward = "gym"
+        else:
+            reward = "math"
+        object.__setattr__(self, "reward", reward)
 
     @property
     def rewards(self) -> tuple[str, ...]:

@@ -1,66 +1,65 @@
-"""The trainer's side of the tools: a line to each response's own process, on which it asks without waiting."""
+"""The trainer's side of the tools: a connection to each response's session, on which it asks without waiting."""
 
 import contextlib
-import json
-import sys
 import threading
 import time
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import send_handle
 from typing import Any
 
 from fp4rl.errors import UsageError
-from fp4rl.processes import Worker, kill_group
+from fp4rl.processes.child import kill_group
+from fp4rl.processes.parent import Channel, ConnectionLost, RemoteError, Worker
 from fp4rl.tasks.rewards.attempts import RewardError
-from fp4rl.tasks.tools.session import answer_questions
+from fp4rl.tasks.tools import session
 from fp4rl.tasks.tools.toolbox import Sources, Toolbox
-from fp4rl.tasks.user_code import Importer
+from fp4rl.tasks.user_code import Importer, worker_failures_as
 
 # A call that is overdue interrupts itself, and keeps its environment. Only one that cannot is killed.
-_SECONDS_TO_GIVE_UP = 3.0
-_TITLE = "the tools"
+_GRACE_SECONDS = 3.0
 
 
-class LineLost(Exception):
-    """Its process has died, or has been killed because it was overdue."""
-
-    def __init__(self, was_overdue: bool) -> None:
-        self.was_overdue = was_overdue
+def environment_failure(method: str, error: ConnectionLost | TimeoutError) -> str:
+    how = "did not return within --reward-timeout" if isinstance(error, TimeoutError) else "ended its process"
+    return f"the environment's {method} {how}. Fix it."
 
 
-class Line:
-    def __init__(self, connection: Connection, process: int | None) -> None:
-        """Without `process`, a thread answers."""
-        self.connection, self._process = connection, process
-        self.asked_at = self.deadline = 0.0
-        self._is_asking = False
+class SessionConnection:
+    def __init__(self, channel: Channel, pid: int | None) -> None:
+        """Without a `pid`, the session runs on a thread."""
+        self._channel = channel
+        self._pid = pid
+        self._awaits_reply = False
+        self.sent_at = 0.0
+        self.deadline = 0.0
 
-    def ask(self, method: str, *arguments: Any, seconds: float) -> "Line":
-        # If the other end has gone, answer() says so.
-        with contextlib.suppress(ConnectionError):
-            self.connection.send((method, arguments, seconds))
-        self.asked_at, self._is_asking = time.monotonic(), True
-        self.deadline = self.asked_at + seconds + _SECONDS_TO_GIVE_UP * bool(self._process)
-        return self
+    def fileno(self) -> int:
+        """For waiting on many at once."""
+        return self._channel.connection.fileno()
 
-    def answer(self) -> dict[str, Any]:
-        """Once the connection is ready or the deadline has passed."""
+    def send(self, method: str, *arguments: Any, seconds: float) -> None:
+        """Calls a method of the Session."""
+        self._channel.send(method, *arguments, seconds=seconds)
+        self._awaits_reply = True
+        self.sent_at = time.monotonic()
+        self.deadline = self.sent_at + seconds
+        if self._pid is not None:
+            self.deadline += _GRACE_SECONDS
+
+    def receive(self, seconds: float = 0) -> dict[str, Any]:
+        """Raises TimeoutError if no reply comes within `seconds`, and ConnectionLost if the process has died."""
         try:
-            if not wait([self.connection], 0):
-                raise LineLost(was_overdue=True)
-            found = json.loads(self.connection.recv_bytes())
-        except (EOFError, ConnectionError):
-            raise LineLost(was_overdue=False) from None
-        self._is_asking = False
-        if "error" in found:
-            raise RewardError(found["error"])
-        return dict(found)
+            reply = self._channel.receive(seconds)
+        except RemoteError as error:
+            self._awaits_reply = False
+            raise RewardError(str(error)) from None
+        self._awaits_reply = False
+        return reply
 
     def close(self) -> None:
-        if self._is_asking and self._process and not self.connection.closed:
-            kill_group(self._process)
-        self.connection.close()
+        if self._awaits_reply and self._pid is not None:
+            kill_group(self._pid)
+        self._awaits_reply = False
+        self._channel.close()
 
 
 class ToolHost:
@@ -69,13 +68,12 @@ class ToolHost:
         self._sources = sources
         self._worker: Worker | None = None
         self._toolbox = Toolbox(sources, importer) if importer else None
-        with contextlib.closing(self.open(0)) as line:
-            wait([line.ask("describe", seconds=seconds).connection], min(seconds, 1e6))
+        with contextlib.closing(self.open(0)) as connection:
+            connection.send("describe", seconds=seconds)
             try:
-                found = line.answer()
-            except LineLost as lost:
-                how = "did not return within --reward-timeout" if lost.was_overdue else "ended its process"
-                raise UsageError(f"the environment's constructor {how}. Fix it.") from None
+                found = connection.receive(seconds)
+            except (ConnectionLost, TimeoutError) as error:
+                raise UsageError(environment_failure("constructor", error)) from None
         self.schemas: list[dict[str, Any]] = found["schemas"]
         self.left_out: list[str] = found["left_out"]
         self.columns: list[str] = found["columns"]
@@ -84,20 +82,20 @@ class ToolHost:
         self.reward_name: str | None = found["reward"]
         """The environment's, if it has get_reward."""
 
-    def open(self, seed: int) -> Line:
-        """`seed` is for the random generators of the response's process."""
-        ours, theirs = Pipe()
+    def open(self, seed: int) -> SessionConnection:
+        """Starts a response's session. `seed` is for the random generators of its process."""
         if self._toolbox:
-            threading.Thread(target=answer_questions, args=(self._toolbox, theirs), daemon=True).start()
-            return Line(ours, None)
-        with theirs:
-            if self._worker is None or not self._worker.close.alive:
+            ours, theirs = Pipe()
+            threading.Thread(
+                target=session.serve_on_thread, args=(theirs, self._toolbox), daemon=True
+            ).start()
+            return SessionConnection(Channel(ours), pid=None)
+        with worker_failures_as(RewardError, "the tools"):
+            if self._worker is None or self._worker.is_closed:
                 # With fixed hashes, a set of texts has the same order after a resume.
-                self._worker = Worker("fp4rl.tasks.tools.forking", {"PYTHONHASHSEED": "0"})
-                self._worker.ask((sys.path, self._sources), _TITLE, RewardError)
-            with contextlib.suppress(ConnectionError):
-                send_handle(self._worker.connection, theirs.fileno(), 0)
-        return Line(ours, self._worker.ask(seed, _TITLE, RewardError)["process"])
+                self._worker = Worker(session.__name__, [self._sources], variables={"PYTHONHASHSEED": "0"})
+            channel, pid = self._worker.fork(seed)
+        return SessionConnection(channel, pid)
 
     def close(self) -> None:
         """Ends the tools' process. Another open() starts a new one."""

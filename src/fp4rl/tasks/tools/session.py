@@ -1,30 +1,35 @@
-"""One response's environment and tool calls, on the side where the user's code runs."""
+"""One response's environment and tool calls, on the side where the user's code runs.
+
+A worker imports the tools once, and forks a copy of itself for each response. So a call that has to be killed
+costs no other response its state, and no response sees what another has done.
+"""
 
 import contextlib
 import inspect
-import math
-from collections.abc import Callable, Iterator, Mapping
+import random
+import sys
+from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
 from fp4rl.errors import UsageError, suggestion
-from fp4rl.processes import reply
+from fp4rl.processes.child import reply, serve_forks, serve_requests
 from fp4rl.tasks.rewards.attempts import Attempt, Rewards
-from fp4rl.tasks.tools.toolbox import Toolbox
-from fp4rl.tasks.tools.waiting import awaited
-from fp4rl.tasks.user_code import Overdue, alarm, as_json, failure
+from fp4rl.tasks.rewards.functions import reward_value
+from fp4rl.tasks.tools.toolbox import Sources, Toolbox
+from fp4rl.tasks.user_code import Overdue, alarm, as_json, awaited, failure
 
 # Far more than any token holds. The trainer cuts to whole tokens.
 _CHARACTERS_A_TOKEN = 200
 
 
-def told(fault: str, message: str, detail: str = "") -> dict[str, Any]:
+def error_result(fault: str, message: str, detail: str = "") -> dict[str, Any]:
     """A call that failed, in TRL's words. `fault` is the metric that counts it, and `detail` is for the user."""
     return {"content": str({"error": message}), "fault": fault, "detail": detail or message}
 
 
-def timed_out(name: str, seconds: float) -> dict[str, Any]:
-    return told("tool_timeouts", f"{name} did not return within {seconds:g} seconds.")
+def timeout_result(name: str, seconds: float) -> dict[str, Any]:
+    return error_result("tool_timeouts", f"{name} did not return within {seconds:g} seconds.")
 
 
 def _encodable(text: str) -> str:
@@ -32,11 +37,15 @@ def _encodable(text: str) -> str:
 
 
 class Session:
-    """Its public methods are the questions that the trainer asks."""
+    """The trainer calls its methods by name, and gets what they return as JSON."""
 
     def __init__(self, toolbox: Toolbox) -> None:
-        self._toolbox, self._signatures = toolbox, toolbox.signatures
+        self._toolbox = toolbox
+        self._signatures = toolbox.signatures
         self._environment: Any = None
+
+    def dispatch(self, method: str, *arguments: Any) -> dict[str, Any]:
+        return dict(getattr(self, method)(*arguments))
 
     @contextlib.contextmanager
     def _explained(self, method: str) -> Iterator[None]:
@@ -58,25 +67,25 @@ class Session:
             raise UsageError(
                 f"the environment's {method} returned {text!r:.60}, but must return text or None."
             )
-        return {"text": text and _encodable(text)}
+        return {"text": None if text is None else _encodable(text)}
 
     def _reset_parameters(self) -> list[inspect.Parameter]:
-        return (
-            list(inspect.signature(self._environment.reset).parameters.values())
-            if self._toolbox.factory
-            else []
-        )
+        if not self._toolbox.factory:
+            return []
+        return list(inspect.signature(self._environment.reset).parameters.values())
+
+    def _has(self, method: str) -> bool:
+        return callable(getattr(self._environment, method, None))
 
     def describe(self) -> dict[str, Any]:
         self._make_environment()
         named = [p for p in self._reset_parameters() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        has_reward = callable(getattr(self._environment, "get_reward", None))
         return {
             "schemas": [{"type": "function", "function": tool.schema} for tool in self._signatures.values()],
             "left_out": self._toolbox.left_out,
             "columns": [p.name for p in named if p.default is p.empty and p.name != "prompt"],
-            "responds": callable(getattr(self._environment, "respond", None)),
-            "reward": type(self._environment).__name__ if has_reward else None,
+            "responds": self._has("respond"),
+            "reward": type(self._environment).__name__ if self._has("get_reward") else None,
         }
 
     def reset(self, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,55 +104,62 @@ class Session:
         signatures = self._signatures
         if name not in signatures:
             known = suggestion(name, signatures) or f" The tools are: {', '.join(signatures)}."
-            return told("malformed_calls", f"There is no tool {name}.{known}")
+            return error_result("malformed_calls", f"There is no tool {name}.{known}")
         try:
             values = signatures[name].converted(arguments)
         except ValueError as error:
-            return told("malformed_calls", str(error))
-        function, most = self._toolbox.functions.get(name), most_tokens * _CHARACTERS_A_TOKEN
+            return error_result("malformed_calls", str(error))
+        most_characters = most_tokens * _CHARACTERS_A_TOKEN
         try:
             with alarm(seconds):
-                return {
-                    "content": _encodable(
-                        str(awaited((function or getattr(self._environment, name))(**values)))[:most]
-                    )
-                }
+                function = self._toolbox.functions.get(name) or getattr(self._environment, name)
+                result = awaited(function(**values))
+                return {"content": _encodable(str(result)[:most_characters])}
         except Overdue:
-            return timed_out(name, seconds)
+            return timeout_result(name, seconds)
         except BaseException as error:
-            message = _encodable(str(error)[:most]) or type(error).__name__
-            return told("tool_errors", message, f"{name} raised {failure(error):.400}")
+            message = _encodable(str(error)[:most_characters]) or type(error).__name__
+            return error_result("tool_errors", message, f"{name} raised {failure(error):.400}")
 
     def score(self, attempt: Attempt, step: int, steps: int) -> dict[str, Any]:
         scores = [
             reward([attempt], step, steps, environments=[self._environment])
             for reward in self._toolbox.rewards
         ]
-        if callable(getattr(self._environment, "get_reward", None)):
-            with self._explained("get_reward"):
-                given = awaited(self._environment.get_reward())
-            value = math.inf
-            with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
-                value = math.nan if given is None else float(given)
-            if given is not None and not math.isfinite(value):
-                rule = "must return a finite number or None"
-                raise UsageError(f"the environment's get_reward returned {as_json(given)!r:.60}, but {rule}.")
-            scores.append(Rewards([value], {}, {}))
-        return {"scores": list(map(vars, scores))}
+        if self._has("get_reward"):
+            scores.append(Rewards([self._own_reward()], {}, {}))
+        return {"scores": [vars(score) for score in scores]}
+
+    def _own_reward(self) -> float:
+        with self._explained("get_reward"):
+            returned = awaited(self._environment.get_reward())
+        value = reward_value(returned)
+        if value is None:
+            rule = "must return a finite number or None"
+            raise UsageError(f"the environment's get_reward returned {as_json(returned)!r:.60}, but {rule}.")
+        return value
 
 
-def answer_questions(
-    toolbox: Toolbox,
-    trainer: Connection,
-    guard: Callable[[float], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
-) -> None:
-    """Until the trainer hangs up. `guard` is told how long each answer may take."""
-    session = Session(toolbox)
-    with trainer, contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            method, arguments, seconds = trainer.recv()
-            with guard(seconds):
-                try:
-                    reply(trainer, **getattr(session, method)(*arguments))
-                except UsageError as error:
-                    reply(trainer, error=str(error))
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed)
+
+
+def serve(parent: Connection, sources: Sources) -> None:
+    """The program of the tools' worker."""
+    toolbox = Toolbox(sources)
+
+    def serve_response(connection: Connection, seed: int) -> None:
+        _seed(seed)
+        serve_requests(connection, Session(toolbox).dispatch)
+
+    reply(parent, {})
+    serve_forks(parent, serve_response)
+
+
+def serve_on_thread(connection: Connection, toolbox: Toolbox) -> None:
+    """In the trainer's own process, which no watchdog may end."""
+    serve_requests(connection, Session(toolbox).dispatch, watchdog=contextlib.nullcontext)

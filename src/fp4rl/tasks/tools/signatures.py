@@ -1,4 +1,8 @@
-"""A typed function as the model is told of it, and the model's arguments as the function takes them."""
+"""A typed function as the model is told of it, and the model's arguments as the function takes them.
+
+The schemas are those of transformers' get_json_schema, which is slow to import and refuses a function whose
+docstring leaves out an argument.
+"""
 
 import inspect
 import typing
@@ -16,21 +20,44 @@ _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True)
 def _plain(schema: Any, definitions: Mapping[str, Any], depth: int = 0) -> Any:
     """Pydantic's schema in the words of transformers, which are what models were trained on."""
     if "$ref" in schema:
-        named = definitions[schema["$ref"].rpartition("/")[2]]
-        return _plain(named, definitions, depth + 1) if depth < len(definitions) else {"type": "object"}
+        # A type that contains itself must end somewhere.
+        if depth >= len(definitions):
+            return {"type": "object"}
+        name = schema["$ref"].rpartition("/")[2]
+        return _plain(definitions[name], definitions, depth + 1)
     if "anyOf" in schema:
-        kinds = [_plain(kind, definitions, depth) for kind in schema["anyOf"] if kind != {"type": "null"}]
-        nullable = {"nullable": True} if len(kinds) < len(schema["anyOf"]) else {}
-        if len(kinds) > 1 and all(list(kind) == ["type"] for kind in kinds):
-            return {"type": sorted(kind["type"] for kind in kinds)} | nullable
-        return (kinds[0] if len(kinds) == 1 else {"anyOf": kinds}) | nullable
-    plain = {key: schema[key] for key in sorted(schema, key="type".__ne__) if key not in ("title", "$defs")}
-    for key in plain.keys() & {"items", "additionalProperties"}:
-        if isinstance(inner := plain.pop(key), dict) and inner:
+        return _plain_union(schema["anyOf"], definitions, depth)
+    # The order of the keys shows in the prompt: the type comes first, and what a container holds comes last.
+    plain = {"type": schema["type"]} if "type" in schema else {}
+    plain |= {key: value for key, value in schema.items() if key not in ("title", "$defs")}
+    for key in ("items", "additionalProperties"):
+        inner = plain.pop(key, None)
+        if isinstance(inner, dict) and inner:
             plain[key] = _plain(inner, definitions, depth)
     if "properties" in plain:
         plain["properties"] = {name: _plain(p, definitions, depth) for name, p in plain["properties"].items()}
     return plain
+
+
+def _plain_union(members: list[Any], definitions: Mapping[str, Any], depth: int) -> dict[str, Any]:
+    kinds = [_plain(member, definitions, depth) for member in members if member != {"type": "null"}]
+    if len(kinds) == 1:
+        union = kinds[0]
+    elif kinds and all(list(kind) == ["type"] for kind in kinds):
+        union = {"type": sorted(kind["type"] for kind in kinds)}
+    else:
+        union = {"anyOf": kinds}
+    if len(kinds) < len(members):
+        union["nullable"] = True
+    return dict(union)
+
+
+def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+    try:
+        return pydantic.TypeAdapter(hint, config=_LENIENT)
+    except pydantic.PydanticUserError:
+        # A model or a dataclass has a configuration of its own.
+        return pydantic.TypeAdapter(hint)
 
 
 def _schema(adapter: pydantic.TypeAdapter[Any]) -> dict[str, Any]:
@@ -40,9 +67,13 @@ def _schema(adapter: pydantic.TypeAdapter[Any]) -> dict[str, Any]:
 
 class Signature:
     def __init__(self, function: Callable[..., Any], name: str, is_method: bool = False) -> None:
-        parameters = list(inspect.signature(function).parameters.values())[is_method:]
+        parameters = list(inspect.signature(function).parameters.values())
+        if is_method:
+            parameters = parameters[1:]
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.name, self._required = name, [p.name for p in named if p.default is p.empty]
+        self.name = name
+        self._required = [p.name for p in named if p.default is p.empty]
+        # A partial has neither hints nor a docstring of its own.
         inner = getattr(function, "func", function)
         for parameter in named:
             if parameter.annotation is parameter.empty or parameter.kind is parameter.POSITIONAL_ONLY:
@@ -52,32 +83,26 @@ class Signature:
                 )
         try:
             hints = typing.get_type_hints(inner, include_extras=True)
-            self._types = {p.name: self._adapter(hints[p.name]) for p in named}
+            self._types = {p.name: _adapter(hints[p.name]) for p in named}
             properties = {parameter: _schema(adapter) for parameter, adapter in self._types.items()}
         except (NameError, KeyError, TypeError, pydantic.PydanticUserError) as error:
             reason = str(error).partition("\n")[0].partition(". ")[0]
             raise UsageError(
                 f"the tool {name} cannot be offered: JSON cannot give its types. {reason}."
             ) from None
-        text = docstring_parser.parse(inspect.getdoc(inner) or "")
-        for described in text.params:
+        docstring = docstring_parser.parse(inspect.getdoc(inner) or "")
+        for described in docstring.params:
             if described.arg_name in properties and described.description:
                 properties[described.arg_name]["description"] = " ".join(described.description.split())
-        arguments = {"type": "object", "properties": properties} | (
-            {"required": self._required} if self._required else {}
-        )
-        self.schema = {"name": name, "description": (text.description or "").strip(), "parameters": arguments}
+        arguments: dict[str, Any] = {"type": "object", "properties": properties}
+        if self._required:
+            arguments["required"] = self._required
+        description = (docstring.description or "").strip()
+        self.schema: dict[str, Any] = {"name": name, "description": description, "parameters": arguments}
         if hints.get("return") in (str, int, float, bool):
-            said = {"description": text.returns.description} if text.returns else {}
-            self.schema["return"] = _schema(self._adapter(hints["return"])) | said
-
-    @staticmethod
-    def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
-        try:
-            return pydantic.TypeAdapter(hint, config=_LENIENT)
-        except pydantic.PydanticUserError:
-            # A model or a dataclass has a configuration of its own.
-            return pydantic.TypeAdapter(hint)
+            self.schema["return"] = _schema(_adapter(hints["return"]))
+            if docstring.returns:
+                self.schema["return"]["description"] = docstring.returns.description
 
     def converted(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Raises a ValueError with what the model should be told."""

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fp4rl.dialogues.runner import Dialogues, GaveUp
+from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError
 from fp4rl.response import Response
+from fp4rl.runs.interrupts import Abandoned
 from fp4rl.sampler import Request, Sampling
 from fp4rl.tasks import Problem, Prompt, PromptSettings
 from fp4rl.tasks.rewards.settings import RewardSettings
@@ -150,7 +151,7 @@ def test_each_fault_is_told_and_counted_and_costs_no_environment_its_state(unrul
 
 
 def test_a_call_that_dies_or_must_be_killed_loses_its_own_environment_alone(unruly, tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "_SECONDS_TO_GIVE_UP", 0.5)
+    monkeypatch.setattr(host, "_GRACE_SECONDS", 0.5)
     turns = [call("crash"), call("freeze", file=str(tmp_path / "child")), call("count_up")]
     played = unruly.play(*([turn, call("count_up"), "."] for turn in turns), seconds=1)
     stopped = str({"error": "The environment has stopped."})
@@ -181,8 +182,28 @@ def test_the_last_turns_calls_count_but_are_not_answered(unruly):
 
 
 def test_a_slow_tool_does_not_hold_up_a_stop(unruly):
-    with pytest.raises(GaveUp):
+    with pytest.raises(Abandoned):
         unruly.play([call("later", seconds=60)], stop_requests=[15])
+
+
+USES_TORCH = """
+import torch
+
+torch.set_num_threads(2)
+TABLE = torch.ones(1024, 1024).exp().log()
+
+
+def total() -> int:
+    return int((TABLE @ TABLE).round().gt(0).sum())
+"""
+
+
+def test_a_tool_may_use_torch_after_its_file_has_used_several_threads(tmp_path):
+    (tmp_path / "own.py").write_text(USES_TORCH)
+    own = player(tools=str(tmp_path / "own.py"), reward="math")
+    (played,) = own.play([call("total"), "."], seconds=15)
+    own.task.close()
+    assert results(played) == [str(1024 * 1024)]
 
 
 def test_tools_that_are_objects_run_here_and_are_left_when_they_hang():
