@@ -33,6 +33,16 @@ def test_the_api_pages_examples_run(tiny_model, tmp_path, monkeypatch, capsys, i
     assert "an object that a Python program gave" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.hub])])
+def test_the_policy_pages_examples_run(tiny_model, tmp_path, monkeypatch, is_real):
+    monkeypatch.chdir(tmp_path)
+    code = code_of("policy.md")
+    exec(code if is_real else code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)), {})
+    small = ("--data", "arithmetic:0-1", "--max-new-tokens", 2, "--device", "cpu")
+    assert status("eval", "--model", "runs/mine", *small) == 0
+    assert status("export", "runs/mine", "--out", "exported", "--prompts", 2, *small[2:]) == 0
+
+
 def test_the_task_pages_examples_train(make):
     exec(code_of("tasks.md"), names := {})
     rows = [{"secret": digit} for digit in range(4)]
