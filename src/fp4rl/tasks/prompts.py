@@ -9,9 +9,9 @@ import yaml
 
 from fp4rl.chat.formats import ChatFormat, Schema
 from fp4rl.errors import UsageError, require, require_at_least
+from fp4rl.tasks.data.cells import with_user_text
 from fp4rl.tasks.data.columns import Columns
 from fp4rl.tasks.data.loading import DataSet, load_data
-from fp4rl.tasks.data.turns import with_user_text
 from fp4rl.tasks.problem import Problem
 
 if TYPE_CHECKING:

@@ -15,7 +15,9 @@ def data_fingerprint(problems: Sequence[Problem]) -> str:
     """That of one JSON list of all prompts and labels, which is never held whole."""
     digest = hashlib.sha256(b"[")
     for index, problem in enumerate(problems):
-        digest.update((", " * bool(index) + json.dumps((problem.key, problem.label))).encode())
+        if index > 0:
+            digest.update(b", ")
+        digest.update(json.dumps((problem.key, problem.label)).encode())
     digest.update(b"]")
     return digest.hexdigest()
 
@@ -29,13 +31,19 @@ def column_fingerprints(problems: Sequence[Problem]) -> dict[str, str]:
     return {name: digest.hexdigest()[:16] for name, digest in digests.items()}
 
 
+def _short_name(source: str, depth: int) -> str:
+    path = Path(source)
+    if not path.is_absolute():
+        return source.removeprefix(ROWS)
+    below_root = path.parts[1:]
+    return "/".join(below_root[-depth:])
+
+
 def set_names(sources: Sequence[str]) -> dict[str, str]:
     """An absolute path is cut to its file's name, with as many folders as it takes to tell the sets apart."""
-    for depth in range(1, max((len(Path(source).parts) for source in sources), default=0)):
-        names = {
-            s: "/".join(Path(s).parts[1:][-depth:]) if Path(s).is_absolute() else s.removeprefix(ROWS)
-            for s in sources
-        }
+    deepest = max((len(Path(source).parts) for source in sources), default=0)
+    for depth in range(1, deepest):
+        names = {source: _short_name(source, depth) for source in sources}
         if len(set(names.values())) == len(names):
             return names
     return {source: source.removeprefix(ROWS) for source in sources}

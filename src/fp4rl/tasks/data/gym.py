@@ -16,7 +16,8 @@ from fp4rl.tasks.user_code import Overdue, alarm
 
 _NAME = re.compile(r"gym:(\w+)(?::([^@]*))?(?:@(train|test))?")
 _INSTRUCTION = "Give the final answer between <answer> and </answer>."
-_SIZE, _TEST_SIZE = 2000, 200
+_SIZE = 2000
+_TEST_SIZE = 200
 # Problem i is drawn with seed + i, so a held-out set needs a seed far away.
 _TEST_SEED = 1 << 30
 _SECONDS_A_SCORE = 5.0
@@ -41,18 +42,18 @@ def _task(source: str, is_test: bool = False) -> Any:
             import reasoning_gym
     except ImportError:
         raise UsageError(f"data is {source!r}, but that needs an extra: pip install 'fp4rl[gym]'.") from None
-    if found[1] not in (known := reasoning_gym.factory.DATASETS):
-        raise UsageError(
-            f"data is {source!r}, but reasoning-gym has no such task.{suggestion(found[1], known)}"
-        )
+    name = found[1]
+    known = reasoning_gym.factory.DATASETS
+    if name not in known:
+        raise UsageError(f"data is {source!r}, but reasoning-gym has no such task.{suggestion(name, known)}")
     try:
         stated = yaml.safe_load("{" + re.sub(r"(^|,)\s*(\w+)=", r"\1 \2: ", found[2] or "") + "}")
         settings = {"size": _TEST_SIZE if is_test else _SIZE, "seed": 0} | stated
-        return reasoning_gym.create_dataset(
-            found[1], **settings | {"seed": settings["seed"] + _TEST_SEED * is_test}
-        )
+        settings["seed"] += _TEST_SEED if is_test else 0
+        return reasoning_gym.create_dataset(name, **settings)
     except Exception as error:  # Each task checks its settings in its own way.
-        names = ", ".join(inspect.signature(known[found[1]][1]).parameters)
+        _, config_class = known[name]
+        names = ", ".join(inspect.signature(config_class).parameters)
         reason = " ".join(str(error).split())
         raise UsageError(
             f"data is {source!r}, but the task refuses that: {reason}. Its settings are {names}."
@@ -69,8 +70,9 @@ def _entries(source: str, is_test: bool) -> dict[str, Any]:
 
 def gym_problems(source: str) -> list[Problem]:
     """Distinct ones. A test set leaves out the questions that the training set of the same settings has."""
-    entries = _entries(source, is_test := source.endswith("@test"))
-    trained = _entries(source, False) if is_test else {}
+    is_test = source.endswith("@test")
+    entries = _entries(source, is_test)
+    trained = _entries(source, is_test=False) if is_test else {}
     if entries and entries.keys() <= trained.keys():
         raise UsageError(f"data is {source!r}, but the task has so few problems that none is held out.")
     return [
@@ -92,7 +94,8 @@ def _evaluates_answers(source: str) -> bool:
 def _score(source: str, text: str, entry: dict[str, Any]) -> float:
     before, closed, _ = text.rpartition("</answer>")
     _, opened, inside = before.rpartition("<answer>")
-    task, answer = _task(source), inside.strip() if opened and closed else extract_answer(text)
+    task = _task(source)
+    answer = inside.strip() if opened and closed else extract_answer(text)
     if not answer:
         return 0.0
     # Several scorers run an answer as Python. They get only lists and formulas, which can call nothing.

@@ -1,21 +1,38 @@
-"""Loading a set of problems."""
+"""Loading a set of problems: which rows are kept, and what the user is told of the others."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fp4rl.arguments import Given, require_present
 from fp4rl.errors import UsageError
 from fp4rl.tasks.data.arithmetic import arithmetic_problems, is_arithmetic
-from fp4rl.tasks.data.columns import Columns
-from fp4rl.tasks.data.files import Row, explained_read_errors, json_rows, jsonl_rows, parquet_rows
+from fp4rl.tasks.data.cells import present
+from fp4rl.tasks.data.columns import Columns, LabelError, ParsedRow
+from fp4rl.tasks.data.files import Row, file_rows, hub_rows, is_hub_name
 from fp4rl.tasks.data.gym import gym_problems, is_gym
-from fp4rl.tasks.data.hub import hub_rows, is_hub_name
-from fp4rl.tasks.data.tables import table_rows
-from fp4rl.tasks.data.tally import Tally
 from fp4rl.tasks.grading.grader import same_label
 from fp4rl.tasks.problem import Problem
+
+# What data sets and spreadsheets hold where there is no answer.
+_PLACEHOLDER = re.compile(
+    r"NA|<NA>|[-–—?]+|(?i:proof|not[ _]?found|n/a|nan|null|tbd|todo|err:\d+"
+    r"|#(?:div/0!|n/a|name\?|null!|num!|ref!|value!|spill!|calc!|error!))"
+)
+_BRACKETED_NUMBER = re.compile(r"\(\$?[\d.]+\)")
+_MOST_BLANK_SHARE = 0.1
+_NOTICES = {
+    "blank": "Skipped {count} with a blank label, the first being row {row}.",
+    "placeholder": "Skipped {count} whose label is no answer, the first being {label!r} in row {row}.",
+    "solved": "Removed the assistant's last turn from {count}, the first being row {row}: it is the solution.",
+    "prefill": "The model continues the assistant's last turn in {count}, the first being row {row}.",
+    "bracketed": "A number in brackets is read as positive in {count}, the first being {label!r} in row {row}. "
+    "If a spreadsheet meant a negative one, write it with a minus sign.",
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,68 @@ class DataSet:
         return self.rows - self.skipped - len(self.problems)
 
 
+class _RowFilter:
+    """Skips rows without a usable label, and counts the skipped and changed ones for one notice of each kind."""
+
+    def __init__(self, source: str, columns: Columns, is_graded: bool) -> None:
+        self.source = source
+        self.columns = columns
+        self.is_graded = is_graded
+        self.rows = 0
+        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, dict[str, Any]] = {}
+        self._unseen: dict[tuple[str, ...], None] = {}
+        self._blank_fault = "it has no label. Fill those in, remove their rows, or give your own --reward"
+
+    @property
+    def skipped(self) -> int:
+        return self._counts["blank"] + self._counts["placeholder"]
+
+    def keeps(self, number: int, row: dict[str, Any], parsed: ParsedRow) -> bool:
+        self.rows += 1
+        self._unseen[parsed.unseen] = None
+        label = parsed.problem.label
+        if self.is_graded and not label:
+            if not self._counts["blank"] and not present(row, self.columns.label_names):
+                self._blank_fault = self.columns.no_label(row)
+            self._count("blank", number, label)
+            return False
+        if self.is_graded and _PLACEHOLDER.fullmatch(label):
+            self._count("placeholder", number, label)
+            return False
+        if parsed.had_solution_turn:
+            self._count("solved", number, label)
+        if parsed.problem.prefill:
+            self._count("prefill", number, label)
+        if self.is_graded and _BRACKETED_NUMBER.fullmatch(label):
+            self._count("bracketed", number, label)
+        return True
+
+    def _count(self, kind: str, number: int, label: str) -> None:
+        self._counts[kind] += 1
+        self._firsts.setdefault(kind, {"row": number, "label": label})
+
+    def notices(self) -> list[str]:
+        """Refuses a file with too many unusable labels."""
+        blank = self._counts["blank"]
+        if blank > _MOST_BLANK_SHARE * self.rows:
+            raise LabelError(
+                f"{self.source}, row {self._firsts['blank']['row']}: {self._blank_fault}. The label is blank in "
+                f"{blank:,} of {self.rows:,} rows, and at most a tenth are skipped."
+            )
+        lines = []
+        for kind, count in self._counts.items():
+            rows = "1 row" if count == 1 else f"{count:,} rows"
+            notice = _NOTICES[kind].format(count=rows, **self._firsts[kind])
+            lines.append(f"{self.source}: {notice}")
+        if self.rows and self.skipped == self.rows:
+            raise LabelError(f"{' '.join(lines)} That leaves no problem to grade.")
+        unseen = ", ".join(dict.fromkeys(name for names in self._unseen for name in names))
+        if unseen:
+            lines.append(f"{self.source}: The model never sees these columns: {unseen:.400}.")
+        return lines
+
+
 def _given_rows(source: Given) -> Iterator[Row]:
     for number, row in enumerate(source.value, 1):
         if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
@@ -52,48 +131,38 @@ def read_rows(source: str | Path, columns: Columns) -> Iterator[Row]:
     require_present("data", str(source))
     if isinstance(source, str) and is_hub_name(source):
         yield from hub_rows(source)
-        return
-    path = Path(source).expanduser()
-    readers: dict[str, Callable[[Path], Iterator[Row]]] = {
-        ".jsonl": jsonl_rows,
-        ".ndjson": jsonl_rows,
-        ".json": json_rows,
-        ".parquet": parquet_rows,
-    } | dict.fromkeys((".csv", ".tsv"), lambda table: table_rows(table, columns))
-    with explained_read_errors(path):
-        if not path.is_file():
-            raise UsageError(
-                f"data is {str(path)!r}, but there is no such file. "
-                "Give a data file, 'arithmetic', gym:NAME or hub:OWNER/NAME."
-            )
-        if path.suffix.lower() not in readers:
-            raise UsageError(f"data is {str(path)!r}, but its name must end in one of: {', '.join(readers)}.")
-        yield from readers[path.suffix.lower()](path)
+    else:
+        yield from file_rows(Path(source).expanduser(), columns)
 
 
 def _distinct(source: str | Path, columns: Columns, needs_labels: bool, has_own_reward: bool) -> DataSet:
     first: dict[object, tuple[int, Problem]] = {}
     conflicts: dict[object, dict[str, int]] = {}
-    tally = Tally(str(source), columns, needs_labels)
+    row_filter = _RowFilter(str(source), columns, needs_labels)
+    # Any column may set the task that a reward function judges.
+    compares_columns = has_own_reward and (columns.others or columns.has_environment)
     for number, row in read_rows(source, columns):
         try:
-            reading = columns.read(row, needs_labels)
+            parsed = columns.read(row, needs_labels)
         except UsageError as error:
             raise type(error)(f"{source}, row {number}: {error}.") from None
-        if not tally.keeps(number, row, reading):
+        if not row_filter.keeps(number, row, parsed):
             continue
-        problem = reading.problem
-        # Any column may set the task that a reward function judges.
-        rest = (
-            json.dumps(problem.columns, sort_keys=True, default=repr)
-            if has_own_reward and (columns.others or columns.has_environment)
-            else ""
-        )
-        first_row, kept = first.setdefault(key := (problem.key, rest), (number, problem))
+        problem = parsed.problem
+        rest = json.dumps(problem.columns, sort_keys=True, default=repr) if compares_columns else ""
+        key = (problem.key, rest)
+        first_row, kept = first.setdefault(key, (number, problem))
         if not same_label(kept.label, problem.label):
-            conflicts.setdefault(key, {kept.label: first_row}).setdefault(problem.label, number)
-    problems, first_rows = [problem for _, problem in first.values()], [row for row, _ in first.values()]
-    return DataSet(problems, tally.rows, first_rows, list(conflicts.values()), tally.skipped, tally.notices())
+            rows_by_label = conflicts.setdefault(key, {kept.label: first_row})
+            rows_by_label.setdefault(problem.label, number)
+    return DataSet(
+        problems=[problem for _, problem in first.values()],
+        rows=row_filter.rows,
+        first_rows=[number for number, _ in first.values()],
+        conflicts=list(conflicts.values()),
+        skipped=row_filter.skipped,
+        notices=row_filter.notices(),
+    )
 
 
 def load_data(

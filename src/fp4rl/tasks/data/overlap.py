@@ -8,7 +8,8 @@ from fp4rl.tasks.data.loading import DataSet
 from fp4rl.tasks.grading.grader import same_label
 
 # A paragraph in this share of a set's prompts, and in this many, is its template and no part of a problem.
-_TEMPLATE_SHARE, _TEMPLATE_COUNT = 0.5, 3
+_TEMPLATE_SHARE = 0.5
+_TEMPLATE_COUNT = 3
 
 
 class Overlap(NamedTuple):
@@ -17,7 +18,7 @@ class Overlap(NamedTuple):
     same_label: bool
 
 
-def _fingerprints(data: DataSet) -> list[str]:
+def _normalized_prompts(data: DataSet) -> list[str]:
     paragraphs = [problem.messages[-1]["content"].strip().split("\n\n") for problem in data.problems]
     counts = Counter(paragraph for parts in paragraphs for paragraph in set(parts))
     most = max(_TEMPLATE_SHARE * len(paragraphs), _TEMPLATE_COUNT - 1)
@@ -27,11 +28,15 @@ def _fingerprints(data: DataSet) -> list[str]:
 
 def find_overlap(data: DataSet, other: DataSet) -> list[Overlap]:
     """Equal prompts, comparing letters and digits alone. It misses rewordings, and ignores a changed sign."""
-    places = {text: index for index, text in reversed(list(enumerate(_fingerprints(data)))) if text}
-    return [
-        Overlap(
-            data.first_rows[places[text]], row, same_label(data.problems[places[text]].label, problem.label)
-        )
-        for text, row, problem in zip(_fingerprints(other), other.first_rows, other.problems, strict=True)
-        if text in places
-    ]
+    first: dict[str, tuple[int, str]] = {}
+    for text, row, problem in zip(_normalized_prompts(data), data.first_rows, data.problems, strict=True):
+        if text:
+            first.setdefault(text, (row, problem.label))
+    overlaps = []
+    for text, other_row, problem in zip(
+        _normalized_prompts(other), other.first_rows, other.problems, strict=True
+    ):
+        if text in first:
+            row, label = first[text]
+            overlaps.append(Overlap(row, other_row, same_label(label, problem.label)))
+    return overlaps

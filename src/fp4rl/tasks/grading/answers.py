@@ -1,5 +1,11 @@
-"""Finding the final answer in a response. Every step takes time in proportion to the text."""
+"""Finding the final answer in a response, and the accepted ones in a label.
 
+Every step takes time in proportion to the text.
+"""
+
+import ast
+import contextlib
+import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -134,3 +140,24 @@ def extract_answer(response: str) -> str | None:
 def last_number(response: str) -> str | None:
     numbers = _NUMBER.findall(response)
     return numbers[-1] if numbers else None
+
+
+def written_list(text: str) -> list[object] | None:
+    """A list in JSON, or as Python prints it into a table's cell."""
+    if text.startswith("[") and text.endswith("]"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return list(json.loads(text))
+        # NumPy prints no commas, and Python would read its entries as one.
+        if not re.search(r"""['"]\s+['"]|\\[^\\'n]""", text.replace("\\\\", "")):
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return list(ast.literal_eval(text))
+    return None
+
+
+def accepted_answers(label: str) -> list[str]:
+    """Any entry of a list of strings is right, and so is the list itself. `[1,4]` is an interval."""
+    entries = written_list(label.strip()) or []
+    texts = [entry for entry in entries if isinstance(entry, str)]
+    if len(texts) < len(entries):
+        return [label]
+    return [*filter(str.strip, texts), label]

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from fp4rl.tasks.grading.answers import after_reasoning, extract_answer, last_number, tidy
+from fp4rl.tasks.grading.answers import accepted_answers, after_reasoning, extract_answer, last_number, tidy
 from fp4rl.tasks.grading.forms import same_choice, same_time, same_words, value_in_sentence
-from fp4rl.tasks.grading.labels import accepted_answers
 from fp4rl.tasks.grading.numbers import bare_number, parse_number, without_number_spaces
 from fp4rl.tasks.grading.symbolic import symbolically_equal
 from fp4rl.tasks.grading.units import Quantity, split_unit
