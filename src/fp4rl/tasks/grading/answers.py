@@ -22,7 +22,8 @@ _NUMBER = re.compile(r"(?<![\d.])-?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 _WRAPPERS = (("**", "**"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), ("`", "`"))
 _AROUND_A_JOINT = re.compile(r"\\q?quad|\\[][()]|[$*]|\b[A-Za-z](?:_\{?\w\}?)? ?=")
 _JOINT = re.compile(r"(?i)[,;/]?(?:and|or(?:maybe|perhaps|possibly)?|and/or)?,?")
-_LONGEST_JOINT, _LONGEST_LINE = 80, 2000
+_LONGEST_JOINT = 80
+_LONGEST_LINE = 2000
 
 
 class _Span(NamedTuple):
@@ -34,13 +35,19 @@ class _Span(NamedTuple):
 
 def _boxes(text: str) -> Iterator[_Span]:
     """Those that hold no other box."""
-    opening, depth = None, 0
+    opening = None
+    depth = 0
     for found in _BOX_OR_BRACE.finditer(text):
         if found[1]:
-            opening, depth = found, 1
-        elif opening and not (depth := depth + {"{": 1, "}": -1}.get(found[0], 0)):
-            yield _Span(opening.start(), found.end(), text[opening.end() : found.start()])
-            opening = None
+            opening = found
+            depth = 1
+        elif opening and found[0] == "{":
+            depth += 1
+        elif opening and found[0] == "}":
+            depth -= 1
+            if depth == 0:
+                yield _Span(opening.start(), found.end(), text[opening.end() : found.start()])
+                opening = None
     if opening:
         yield _Span(opening.start(), opening.end(), None)
 
@@ -67,7 +74,10 @@ def tidy(answer: str) -> str:
 def after_reasoning(response: str) -> str:
     """What follows the last `</think>`. Reasoning that never ends leaves nothing."""
     tags = list(_REASONING.finditer(response))
-    return response if not tags else response[tags[-1].end() :] if tags[-1][1] else ""
+    if not tags:
+        return response
+    is_closed = tags[-1][1] == "/"
+    return response[tags[-1].end() :] if is_closed else ""
 
 
 def is_reasoning(prompt: str) -> bool:
@@ -85,19 +95,26 @@ def _joins(between: str) -> bool:
 def _final_boxes(text: str) -> _Span | None:
     """Boxes with only a comma, "and" or "or" between them are one list."""
     boxes = list(_boxes(text))
-    if not boxes or boxes[-1].held is None:
-        return boxes[-1] if boxes else None
+    if not boxes:
+        return None
+    if boxes[-1].held is None:
+        return boxes[-1]
     first = len(boxes) - 1
-    while first and _joins(text[boxes[first - 1].end : boxes[first].start]):
+    while first > 0 and _joins(text[boxes[first - 1].end : boxes[first].start]):
         first -= 1
     parts = [tidy(box.held or "") for box in boxes[first:]]
-    return _Span(boxes[first].start, boxes[-1].end, ", ".join(parts if len(set(parts)) > 1 else parts[:1]))
+    held = ", ".join(parts) if len(set(parts)) > 1 else parts[0]
+    return _Span(boxes[first].start, boxes[-1].end, held)
 
 
 def _last_tags(text: str) -> _Span | None:
     opening = pair = None
     for tag in _TAG.finditer(text):
-        pair, opening = ((opening, tag) if opening else pair, None) if tag[1] else (pair, tag)
+        if tag[1] != "/":
+            opening = tag
+        elif opening:
+            pair = (opening, tag)
+            opening = None
     if pair is None:
         return None
     inner = text[pair[0].end() : pair[1].start()]
@@ -112,10 +129,9 @@ def _after_mark(text: str) -> str:
 
 def _holds_a_value(text: str) -> bool:
     text = plain_text(text).lower()
-    return (
-        bool(re.search(r"[\d\\=^+/]|^\(?[a-z]\b(?! [a-z']+)(?!')", text))
-        or {*re.findall(r"\w+", text)} <= NUMBER_WORDS
-    )
+    if re.search(r"[\d\\=^+/]|^\(?[a-z]\b(?! [a-z']+)(?!')", text):
+        return True
+    return set(re.findall(r"\w+", text)) <= NUMBER_WORDS
 
 
 def _overrides(mark: re.Match[str], answer: str, boxed: str) -> bool:
@@ -128,13 +144,15 @@ def _overrides(mark: re.Match[str], answer: str, boxed: str) -> bool:
 def extract_answer(response: str) -> str | None:
     r"""What the last `\boxed{}` or `<answer>` tags hold, or what follows a later `Answer:` or `####`."""
     spans = filter(None, (_final_boxes(response), _last_tags(response)))
-    held = max(spans, key=lambda span: span.end, default=None)
-    marks = list(_MARK.finditer(response, held.end if held else 0))
+    last = max(spans, key=lambda span: span.end, default=None)
+    held = last.held if last else None
+    marks = list(_MARK.finditer(response, last.end if last else 0))
+    # From the end, and with those that only check an answer after all others.
     for mark in sorted(marks, key=lambda mark: (bool(mark[1]), -mark.start())):
         answer = _after_mark(response[mark.end() : mark.end() + _LONGEST_LINE])
-        if answer and (not held or not held.held or _overrides(mark, answer, held.held)):
+        if answer and (not held or _overrides(mark, answer, held)):
             return answer
-    return (held and held.held) or None
+    return held or None
 
 
 def last_number(response: str) -> str | None:

@@ -7,7 +7,7 @@ import math
 import re
 from typing import NamedTuple
 
-from fp4rl.tasks.grading.units import read_unit
+from fp4rl.tasks.grading.quantities import read_unit
 from fp4rl.tasks.grading.words import ARITHMETIC, DENIAL, NUMBER_WORDS, SCALE_WORDS, is_word, plain_text
 
 _LETTER_LABEL = re.compile(r"\( ?([A-Ja-j]) ?\)|([A-Ja-d])\)?")
@@ -39,7 +39,8 @@ def same_choice(answer: str, label: str) -> bool | None:
     opening = _CHOICE_OPENING.match(text)
     if not (chosen := _CHOSEN.match(text, opening.end() if opening else 0)):
         return None
-    rest, letter = text[chosen.end() :], (chosen[1] or chosen[2] or chosen[3]).upper()
+    rest = text[chosen.end() :]
+    letter = (chosen[1] or chosen[2] or chosen[3]).upper()
     others = {(found[1] or found[2]).upper() for found in _SECOND_CHOICE.finditer(rest)} - {letter}
     # An option's own text may be "both (A) and (B)".
     is_hedged = others and not re.match(r"(?i) ?(?:both|neither)\b", rest)
@@ -70,18 +71,19 @@ class _Time(NamedTuple):
         found = _CLOCK.fullmatch(plain_text(text).replace(" :", ":"))
         if not found:
             return None
+        hour, minute, second, half = found.groups()
         return cls(
-            int(found[1]),
-            int(found[2]) if found[2] else None,
-            int(found[3] or 0),
-            found[4] and found[4].lower(),
+            int(hour), int(minute) if minute else None, int(second or 0), half.lower() if half else None
         )
 
     def hours(self) -> set[int]:
         """Those of the day that it may mean."""
-        if self.half:
-            return {self.hour % 12 + 12 * (self.half == "p")}
-        return {self.hour % 12, self.hour % 12 + 12} if 1 <= self.hour <= 12 else {self.hour % 24}
+        morning = self.hour % 12
+        if self.half == "a":
+            return {morning}
+        if self.half == "p":
+            return {morning + 12}
+        return {morning, morning + 12} if 1 <= self.hour <= 12 else {self.hour % 24}
 
 
 def same_time(answer: str, label: str) -> bool | None:
@@ -90,39 +92,61 @@ def same_time(answer: str, label: str) -> bool | None:
     if not clear:
         return None
     if ours and theirs:
-        same_hour = ours.hours() & theirs.hours() if ours.half or theirs.half else ours.hour == theirs.hour
-        return bool(same_hour) and (ours.minute or 0, ours.second) == (theirs.minute or 0, theirs.second)
+        has_half = ours.half or theirs.half
+        same_hour = bool(ours.hours() & theirs.hours()) if has_half else ours.hour == theirs.hour
+        return same_hour and (ours.minute or 0, ours.second) == (theirs.minute or 0, theirs.second)
     # 5:12 is also a ratio in its lowest terms, and 10:20 may answer a label of 1:2.
     may_be_ratio = math.gcd(clear[0].hour, clear[0].minute or 0) == 1 or (clear[0] is ours and ":" in label)
     return None if may_be_ratio and not clear[0].half else False
 
 
-def value_in_sentence(answer: str) -> str | None:
-    """The one value of a sentence that denies nothing, with the words after it that may be its unit."""
-    text = plain_text(answer[: _LONGEST_SENTENCE + 1]).replace("**", "")
-    maths, numbers = list(_MATH.finditer(text)), list(_VALUE.finditer(text))
-    if len(answer) > _LONGEST_SENTENCE or DENIAL.search(text) or len(found := maths or numbers) != 1:
-        return None
-    before, after = text[: found[0].start()], text[found[0].end() :]
-    words = re.findall(r"[^\W\d_]+", f"{before} {after}".lower())
-    is_prose = re.fullmatch(r"[^\d\\^_+*/<>≤≥≠√π±{}|]*+", before + after) and (
-        any(map(is_word, words)) or "is" in words
-    )
-    is_apart = re.search(r"(?:^|[ (:=≈]|[^\x00-\u2fff])$", before) and re.match(
-        r"[ .,;)]|$|[^\x00-\u2fff]", after
-    )
-    others = {*words} & (NUMBER_WORDS - {"one"})
+def _stands_alone(before: str, after: str, words: list[str]) -> bool:
+    """Whether the text around a value is prose that leaves the value as it is."""
+    has_no_math = re.fullmatch(r"[^\d\\^_+*/<>≤≥≠√π±{}|]*+", before + after)
+    has_words = any(map(is_word, words)) or "is" in words
+    starts_apart = re.search(r"(?:^|[ (:=≈]|[^\x00-\u2fff])$", before)
+    ends_apart = re.match(r"[ .,;)]|$|[^\x00-\u2fff]", after)
+    if not (has_no_math and has_words and starts_apart and ends_apart):
+        return False
+    has_other_number = any(word in NUMBER_WORDS and word != "one" for word in words)
     is_changed = any(map(ARITHMETIC.fullmatch, words)) or _COMPARING.search(before) or " and a " in after
-    if not (is_prose and is_apart) or others or is_changed:
-        return None
+    return not has_other_number and not is_changed
+
+
+def _unit_in_sentence(after: str) -> str | None:
+    """The words after a value that may be its unit. None if what follows it is neither a unit nor prose."""
     following = re.split(r"[.,;:!?()。，]", after)[0].split()
-    if following and not (
-        is_word(following[0]) or following[0] in ("is", "as") or read_unit(" ".join(following[:2]))
-    ):
-        return None
+    if following:
+        is_prose = is_word(following[0]) or following[0] in ("is", "as")
+        if not is_prose and not read_unit(" ".join(following[:2])):
+            return None
     if after.lstrip().startswith("(") and not read_unit(after.partition(")")[0].strip(" (")):
         return None
-    unit = next((part for count in (3, 2, 1) if read_unit(part := " ".join(following[:count]))), "")
+    for count in (3, 2, 1):
+        unit = " ".join(following[:count])
+        if read_unit(unit):
+            return unit
+    return ""
+
+
+def value_in_sentence(answer: str) -> str | None:
+    """The one value of a sentence that denies nothing, with the words after it that may be its unit."""
+    if len(answer) > _LONGEST_SENTENCE:
+        return None
+    text = plain_text(answer).replace("**", "")
+    maths = list(_MATH.finditer(text))
+    values = maths or list(_VALUE.finditer(text))
+    if DENIAL.search(text) or len(values) != 1:
+        return None
+    found = values[0]
+    before, after = text[: found.start()], text[found.end() :]
+    words = re.findall(r"[^\W\d_]+", f"{before} {after}".lower())
+    if not _stands_alone(before, after, words):
+        return None
+    unit = _unit_in_sentence(after)
+    if unit is None:
+        return None
     if any(word.removesuffix("s") in SCALE_WORDS and word not in unit.lower() for word in words):
         return None
-    return f"{(found[0][1] or found[0][2]) if maths else found[0][0]} {unit}".strip()
+    value = (found[1] or found[2]) if maths else found[0]
+    return f"{value} {unit}".strip()

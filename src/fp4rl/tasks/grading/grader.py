@@ -6,9 +6,14 @@ from typing import Literal, NamedTuple
 
 from fp4rl.tasks.grading.answers import accepted_answers, after_reasoning, extract_answer, last_number, tidy
 from fp4rl.tasks.grading.forms import same_choice, same_time, same_words, value_in_sentence
-from fp4rl.tasks.grading.numbers import bare_number, parse_number, without_number_spaces
+from fp4rl.tasks.grading.quantities import (
+    Quantity,
+    bare_number,
+    parse_number,
+    split_unit,
+    without_number_spaces,
+)
 from fp4rl.tasks.grading.symbolic import symbolically_equal
-from fp4rl.tasks.grading.units import Quantity, split_unit
 from fp4rl.tasks.grading.words import spaced
 
 Verdict = Literal["correct", "wrong", "missing", "timeout"]
@@ -61,9 +66,11 @@ def _same(answer: str, label: str, time_limit: float) -> bool | None:
 def _verdict(answer: str, labels: Iterable[str], time_limit: float) -> Verdict:
     verdict: Verdict = "wrong"
     for label in labels:
-        if same := _same(answer, label, time_limit):
+        same = _same(answer, label, time_limit)
+        if same:
             return "correct"
-        verdict = "timeout" if same is None else verdict
+        if same is None:
+            verdict = "timeout"
     return verdict
 
 
@@ -96,11 +103,15 @@ def judge(response: str, label: str, *, unmarked: bool = False, time_limit: floa
 
     A response that is nothing but a number, or nothing but the label, needs no mark either.
     """
-    labels, response = [tidy(one) for one in accepted_answers(str(label))], after_reasoning(response)
+    labels = [tidy(one) for one in accepted_answers(str(label))]
+    response = after_reasoning(response)
     answer = last_number(response) if unmarked else extract_answer(response)
-    if answer is None and (bare := tidy(response)) and (bare in labels or parse_number(bare) is not None):
-        answer = bare
-    return Grade("missing", None) if answer is None else Grade(_verdict(answer, labels, time_limit), answer)
+    if answer is None:
+        answer = tidy(response)
+        is_bare_answer = answer and (answer in labels or parse_number(answer) is not None)
+        if not is_bare_answer:
+            return Grade("missing", None)
+    return Grade(_verdict(answer, labels, time_limit), answer)
 
 
 def grade(response: str, label: str) -> bool:

@@ -12,16 +12,24 @@ NUMBER_WORDS = frozenset(
         "seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety",
     )
 )
-SCALE_WORDS = {"dozen": 12, "hundred": 100, "thousand": 10**3, "k": 10**3, "lakh": 10**5, "million": 10**6}
-SCALE_WORDS |= {
+SCALE_WORDS = {
+    "dozen": 12,
+    "hundred": 100,
+    "thousand": 10**3,
+    "k": 10**3,
+    "lakh": 10**5,
+    "million": 10**6,
     "mln": 10**6,
     "crore": 10**7,
     "billion": 10**9,
     "bn": 10**9,
     "trillion": 10**12,
     "quadrillion": 10**15,
+    "百": 100,
+    "千": 10**3,
+    "万": 10**4,
+    "亿": 10**8,
 }
-SCALE_WORDS |= {"百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
 DENIAL = re.compile(
     r"(?i)\b(?:not|no|never|cannot|neither|n?or|except|anything but|unlike|instead|wrong|incorrect)\b|n['’]t\b"
 )
