@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     TextsOrObjects: TypeAlias = tuple[str, ...] | Any
 else:
     # What flags and files can say.
-    TextOrObject, TextsOrObjects = str, tuple[str, ...]
+    TextOrObject = str
+    TextsOrObjects = tuple[str, ...]
 
-PYTHON, ROWS = "python:", "rows:"
+PYTHON = "python:"
+ROWS = "rows:"
 
 
 class Given(str):
@@ -42,6 +44,10 @@ def require_present(field: str, name: str) -> None:
         )
 
 
+def _holds_rows(values: list[Any] | tuple[Any, ...]) -> bool:
+    return len(values) > 0 and isinstance(values[0], Mapping)
+
+
 def plain_values(settings: Any) -> None:
     """Turns the paths in a frozen dataclass into text, and its lists of them into tuples."""
 
@@ -50,7 +56,7 @@ def plain_values(settings: Any) -> None:
 
     for field in dataclasses.fields(settings):
         value = text(getattr(settings, field.name))
-        if isinstance(value, list | tuple) and not any(isinstance(entry, Mapping) for entry in value[:1]):
+        if isinstance(value, list | tuple) and not _holds_rows(value):
             value = tuple(map(text, value))
         object.__setattr__(settings, field.name, value)
 
@@ -62,25 +68,27 @@ def named_code(field: str, code: Any) -> str:
     if not callable(code):
         raise UsageError(f"{field} is {code!r:.60}, but must be a name or a callable.")
     inner = getattr(code, "func", code)
-    name, module = getattr(inner, "__name__", type(inner).__name__), getattr(code, "__module__", "")
+    name = getattr(inner, "__name__", type(inner).__name__)
+    module = getattr(code, "__module__", "")
     is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is code
     return Given.of(f"{module}:{name}" if is_importable else PYTHON + name, code)
 
 
 def named_codes(field: str, codes: Any) -> tuple[str, ...]:
-    return tuple(named_code(field, code) for code in (codes if isinstance(codes, tuple) else [codes]))
+    listed = codes if isinstance(codes, tuple) else [codes]
+    return tuple(named_code(field, code) for code in listed)
 
 
 def named_rows(field: str, rows: Any, name: str) -> str:
     if isinstance(rows, str | os.PathLike):
         return rows if isinstance(rows, str) else os.fspath(rows)
     if isinstance(rows, Mapping) or not isinstance(rows, Sized):
-        fix = (
-            f" Choose one of its parts: {', '.join(map(str, rows)):.80}." if isinstance(rows, Mapping) else ""
+        message = (
+            f"{field} is a {type(rows).__name__}, but must be a file, a list of rows or a datasets.Dataset."
         )
-        raise UsageError(
-            f"{field} is a {type(rows).__name__}, but must be a file, a list of rows or a datasets.Dataset.{fix}"
-        )
+        if isinstance(rows, Mapping):
+            message += f" Choose one of its parts: {', '.join(map(str, rows)):.80}."
+        raise UsageError(message)
     return Given.of(ROWS + name, rows)
 
 
@@ -88,6 +96,9 @@ def named_sets(field: str, sets: Any) -> tuple[str, ...]:
     """One set of problems, a list of them, or a mapping from names to them."""
     if isinstance(sets, Mapping):
         return tuple(named_rows(field, rows, str(name)) for name, rows in sets.items())
-    is_several = isinstance(sets, tuple) and not any(isinstance(entry, Mapping) for entry in sets[:1])
+    is_several = isinstance(sets, tuple) and not _holds_rows(sets)
     listed = sets if is_several else [sets]
-    return tuple(named_rows(field, rows, "eval" + f"_{at + 1}" * bool(at)) for at, rows in enumerate(listed))
+    names = []
+    for number, rows in enumerate(listed, 1):
+        names.append(named_rows(field, rows, "eval" if number == 1 else f"eval_{number}"))
+    return tuple(names)

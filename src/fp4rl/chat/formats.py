@@ -20,7 +20,8 @@ _OFFER = (
     "You can call these tools:\n{tools}\n"
     'To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call> and end your turn.'
 )
-_REPLY, _SPECIAL = "7reply7", "7special7"
+_REPLY = "7reply7"
+_SPECIAL = "7special7"
 _QUESTION: Message = {"role": "user", "content": "7question7"}
 _PROBE = Call("probe7", {"text": "7argument7"})
 _PROBE_SCHEMA = {
@@ -51,7 +52,9 @@ class ChatFormat:
         chat_template: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.tokenizer, self.tools, self.options = tokenizer, list(tools), options or {}
+        self.tokenizer = tokenizer
+        self.tools = list(tools)
+        self.options = options or {}
         self.is_templated = chat_template and tokenizer.has_chat_template
         if tools and self._written_call and parse_reply(self._written_call).calls != [_PROBE]:
             raise UsageError(
@@ -70,9 +73,8 @@ class ChatFormat:
 
     @functools.cached_property
     def _has_system_turn(self) -> bool:
-        return not self.is_templated or _REPLY in self._probed(
-            [{"role": "system", "content": _REPLY}, _QUESTION]
-        )
+        conversation = [{"role": "system", "content": _REPLY}, _QUESTION]
+        return not self.is_templated or _REPLY in self._probed(conversation)
 
     @functools.cached_property
     def _written_call(self) -> str:
@@ -81,18 +83,19 @@ class ChatFormat:
             return ""
         result = {"role": "tool", "name": _PROBE.name, "content": ""}
         text = self._probed([_QUESTION, Reply("", [_PROBE], []).message(), result])
-        if (place := text.find(_PROBE.arguments["text"])) < 0:
+        place = text.find(_PROBE.arguments["text"])
+        if place < 0:
             return ""
         stops = self.tokenizer.decode([[token] for token in self.tokenizer.stop_ids], special_tokens=True)
-        end = min((at for stop in stops if (at := text.find(stop, place)) > 0), default=len(text))
+        stop_places = [text.find(stop, place) for stop in stops]
+        end = min((at for at in stop_places if at > 0), default=len(text))
         turn = text[:end].partition(_QUESTION["content"])[2]
         # A bare call must stand alone, without the turn's header.
         return turn if parse_reply(turn).calls or '{"name"' not in turn else turn[turn.index('{"name"') :]
 
     def _as_text(self, message: Message) -> Message:
-        calls = [
-            Call(c["function"]["name"], c["function"]["arguments"])._asdict() for c in message["tool_calls"]
-        ]
+        functions = [call["function"] for call in message["tool_calls"]]
+        calls = [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
         if self.knows_tools and "<|tool_call|>" in str(self.tokenizer.inner.chat_template):
             written = [f"<|tool_call|>{json.dumps(calls, ensure_ascii=False)}"]
         else:
@@ -106,13 +109,10 @@ class ChatFormat:
             if are_results and not self.knows_tools:
                 results = (f"<tool_response>{message['content']}</tool_response>" for message in run)
                 turns.append({"role": "user", "content": "\n".join(results)})
-            else:
-                turns += [
-                    self._as_text(turn)
-                    if turn.get("tool_calls") and not self._written_call
-                    else _with_ids(turn)
-                    for turn in run
-                ]
+                continue
+            for turn in run:
+                loses_calls = turn.get("tool_calls") and not self._written_call
+                turns.append(self._as_text(turn) if loses_calls else _with_ids(turn))
         return turns
 
     def conversation(self, messages: Sequence[Message]) -> list[Message]:
@@ -120,9 +120,8 @@ class ChatFormat:
         turns = self.turns(messages)
         if not self.tools or self.knows_tools:
             return turns
-        offer = _OFFER.format(
-            tools="\n".join(json.dumps(t["function"], ensure_ascii=False) for t in self.tools)
-        )
+        schemas = [json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools]
+        offer = _OFFER.format(tools="\n".join(schemas))
         first, *later = turns
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{offer}"}, *later]
@@ -163,12 +162,14 @@ class ChatFormat:
         """
         names = [name for message in messages for name in self._special_tokens.findall(message["content"])]
         marked = [m | {"content": self._special_tokens.sub(_SPECIAL, m["content"])} for m in messages]
-        first, *others = self.tokenizer.encode(
-            self._after_a_reply(self.turns(marked)).split(_SPECIAL, len(names))
-        )
+        text = self._after_a_reply(self.turns(marked))
+        first, *others = self.tokenizer.encode(text.split(_SPECIAL, len(names)))
         ids = list(first)
         for name, other in zip(names, others, strict=False):
             ids += [*self.tokenizer.encode([name], special_tokens=False)[0], *other]
-        # Some templates put a space before the closing token.
-        closing = next((at + 1 for at, token in enumerate(ids[:2]) if token in self.tokenizer.stop_ids), 0)
-        return ids[closing:] if is_closed else ids
+        if is_closed:
+            # Some templates put a space before the closing token.
+            for place, token in enumerate(ids[:2]):
+                if token in self.tokenizer.stop_ids:
+                    return ids[place + 1 :]
+        return ids

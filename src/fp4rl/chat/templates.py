@@ -8,7 +8,8 @@ from typing import Any
 
 _TOKEN_LIKE = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|\[/?INST\]")
 _CLOCK_READING = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_QUESTION, _REPLY = "7question7", "7reply7"
+_QUESTION = "7question7"
+_REPLY = "7reply7"
 
 
 def _exchange(inner: Any) -> str:

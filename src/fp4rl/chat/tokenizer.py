@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from fp4rl.chat import templates as templates
+from fp4rl.chat import templates
 from fp4rl.errors import UsageError
 from fp4rl.json_files import read_json, write_json
 
@@ -31,7 +31,8 @@ def _load_inner(folder: Path) -> Any:
     if _keeps_spaces(inner) or not (folder / "tokenizer.json").exists():
         return inner
     # Before 5.22, transformers rebuilds a byte-level tokenizer that is labelled as Llama's into SentencePiece's.
-    if not _keeps_spaces(as_stored := PreTrainedTokenizerFast.from_pretrained(folder)):
+    as_stored = PreTrainedTokenizerFast.from_pretrained(folder)
+    if not _keeps_spaces(as_stored):
         return inner
     warnings.warn(
         f"{type(inner).__name__} loses this model's spaces, so tokenizer.json is read as it is", stacklevel=3
@@ -53,7 +54,8 @@ class Tokenizer:
         self, inner: Any, generation_config: Mapping[str, Any], stop_ids: Iterable[int] = ()
     ) -> None:
         """`inner` is a transformers tokenizer. Of `generation_config`, only the EOS ids take effect."""
-        self.inner, self.generation_config = inner, dict(generation_config)
+        self.inner = inner
+        self.generation_config = dict(generation_config)
         stops = [*_ids(inner.eos_token_id), *_ids(generation_config.get("eos_token_id")), *stop_ids]
         self.stop_ids = tuple(dict.fromkeys([*stops, *_ids(templates.end_of_turn(inner))]))
         """Every id that ends a response; the tokenizer's own comes first."""
@@ -64,9 +66,8 @@ class Tokenizer:
     def load(cls, folder: Path) -> "Tokenizer":
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise UsageError(f"{folder} holds no tokenizer. Copy the model's tokenizer files into it.")
-        if (template := folder / "chat_template.jinja").is_file() and not template.read_bytes().strip(
-            b"\0 \r\n"
-        ):
+        template = folder / "chat_template.jinja"
+        if template.is_file() and not template.read_bytes().strip(b"\0 \r\n"):
             raise UsageError(
                 f"{template} is empty. Restore it, or delete it if the model has no chat template."
             )
@@ -82,10 +83,10 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         self.inner.save_pretrained(folder)
-        write_json(stated := folder / "tokenizer_config.json", _for_transformers_4(read_json(stated)))
-        write_json(
-            folder / "generation_config.json", self.generation_config | {"eos_token_id": list(self.stop_ids)}
-        )
+        config = folder / "tokenizer_config.json"
+        write_json(config, _for_transformers_4(read_json(config)))
+        generation_config = self.generation_config | {"eos_token_id": list(self.stop_ids)}
+        write_json(folder / "generation_config.json", generation_config)
 
     @property
     def has_chat_template(self) -> bool:
@@ -105,7 +106,7 @@ class Tokenizer:
         """Without a chat template, a prompt is its messages' texts joined by blank lines.
 
         A last turn of the assistant's is left open, for the response to continue. `tools` are JSON schemas for a
-        template that reads them; `fp4rl.tasks.tool_formats` serves the others too.
+        template that reads them; `ChatFormat` serves the others too.
         """
         if not conversations:
             return []
@@ -116,12 +117,10 @@ class Tokenizer:
             raise UsageError(
                 f"template_options is {dict(options)}, but no chat template is in use. Remove it."
             )
-        texts = self.encode(
-            ["\n\n".join(message["content"] for message in messages) for messages in conversations]
-        )
+        texts = ["\n\n".join(message["content"] for message in messages) for messages in conversations]
         bos = self.inner.bos_token_id
         wants_bos = bos is not None and self.inner("a")["input_ids"][0] == bos
-        return [(bos, *ids) if wants_bos and ids[:1] != (bos,) else ids for ids in texts]
+        return [(bos, *ids) if wants_bos and ids[:1] != (bos,) else ids for ids in self.encode(texts)]
 
     def render(
         self, conversations: Sequence[Messages], options: Mapping[str, Any], tools: Tools = ()
@@ -133,9 +132,11 @@ class Tokenizer:
                     f"template_options sets {name!r}, but the model's chat template never reads it."
                 )
         try:
-            options = {**options, "tools": list(tools)} if tools else options
+            if tools:
+                options = {**options, "tools": list(tools)}
             template = self.inner.get_chat_template(tools=list(tools) or None)
-            template = template if self.now is None else templates.at_time(template, self.now)
+            if self.now is not None:
+                template = templates.at_time(template, self.now)
             return [self._render(messages, template, options) for messages in conversations]
         except Exception as error:  # A template may raise anything.
             raise UsageError(f"the model's chat template refuses these prompts: {error}") from None
@@ -158,12 +159,13 @@ class Tokenizer:
 
     def response_texts(self, responses: Sequence[Sequence[int]]) -> list[str]:
         """Everything that was sampled, special tokens too, except a closing stop token."""
-        return self.decode(
-            [ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids for ids in responses], True
-        )
+        return self.decode([self._without_stop(ids) for ids in responses], special_tokens=True)
 
     def decode(self, sequences: Sequence[Sequence[int]], special_tokens: bool = False) -> list[str]:
         if not special_tokens:
-            sequences = [ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids for ids in sequences]
+            sequences = [self._without_stop(ids) for ids in sequences]
         options = {"skip_special_tokens": not special_tokens, "clean_up_tokenization_spaces": False}
         return [self.inner.decode(list(ids), **options) for ids in sequences]
+
+    def _without_stop(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids[:-1] if len(ids) > 0 and ids[-1] in self.stop_ids else ids

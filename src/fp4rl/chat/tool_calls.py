@@ -29,8 +29,10 @@ class Reply(NamedTuple):
 
     def message(self) -> Message:
         """In transformers' form."""
-        calls = [{"type": "function", "function": call._asdict()} for call in self.calls]
-        return {"role": "assistant", "content": self.content} | ({"tool_calls": calls} if calls else {})
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.calls:
+            message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in self.calls]
+        return message
 
 
 def _json(text: str) -> Any:
@@ -39,7 +41,8 @@ def _json(text: str) -> Any:
     written = json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     depth = 0
     for bracket in re.findall(rb"[][{}]", re.sub(rb'"(?:[^"\\]|\\.)*"', b"", written)):
-        if (depth := depth + (1 if bracket in b"[{" else -1)) > _MOST_BRACKETS:
+        depth += 1 if bracket in b"[{" else -1
+        if depth > _MOST_BRACKETS:
             raise ValueError("it is nested too deeply")
     return value
 
@@ -48,7 +51,8 @@ def _call(stated: Any) -> Call:
     if not isinstance(stated, dict) or not isinstance(stated.get("name"), str):
         raise ValueError("it has no name")
     arguments = stated.get("arguments", stated.get("parameters"))
-    arguments = _json(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        arguments = _json(arguments)
     if not isinstance(arguments, dict | None):
         raise ValueError("its arguments are no object")
     return Call(stated["name"], arguments or {})
@@ -61,29 +65,38 @@ def _calls(body: str) -> list[Call]:
     return list(map(_call, stated if isinstance(stated, list) else [stated]))
 
 
+def _fault(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        reason = re.sub("( starting)? at$", "", error.msg)
+    elif type(error) is ValueError:
+        reason = str(error)
+    else:
+        reason = "it is not valid"
+    return f"The call cannot be read: {reason}. Write {_FORM}."
+
+
 def parse_reply(text: str, is_reasoning: bool = False) -> Reply:
     """Reasoning holds no calls. `is_reasoning` says that the prompt has opened it."""
     reasoning, closed, answer = text.rpartition("</think>")
     if "<think>" in answer or (is_reasoning and not closed):
         return Reply(text, [], [])
-    marked = "<tool_call>" + answer if _BARE.match(answer) else answer
-    starts = [opening.span() for opening in _OPENING.finditer(marked)]
-    if not starts:
+    is_bare = bool(_BARE.match(answer))
+    marked = "<tool_call>" + answer if is_bare else answer
+    openings = list(_OPENING.finditer(marked))
+    if not openings:
         return Reply(text, [], [])
-    kept, calls, faults = [reasoning + closed + marked[: starts[0][0]]], list[Call](), list[str]()
-    for (start, inside), (end, _) in zip(starts, [*starts[1:], (len(marked), 0)], strict=True):
-        body, *after = _CLOSING.split(marked[inside:end], maxsplit=1)
+    ends = [opening.start() for opening in openings[1:]] + [len(marked)]
+    kept = [reasoning + closed + marked[: openings[0].start()]]
+    calls: list[Call] = []
+    faults: list[str] = []
+    for opening, end in zip(openings, ends, strict=True):
+        inside = marked[opening.end() : end]
+        body, *after = _CLOSING.split(inside, maxsplit=1)
         try:
             calls += _calls(body)
             kept += after
         except (ValueError, RecursionError) as error:
-            reason = (
-                re.sub("( starting)? at$", "", error.msg)
-                if isinstance(error, json.JSONDecodeError)
-                else "it is not valid"
-            )
-            faults.append(
-                f"The call cannot be read: {error if type(error) is ValueError else reason}. Write {_FORM}."
-            )
-            kept.append(marked[start if start or marked is answer else inside : end])
+            faults.append(_fault(error))
+            is_our_mark = is_bare and opening.start() == 0
+            kept.append(inside if is_our_mark else opening[0] + inside)
     return Reply("".join(kept).strip(), calls, faults)

@@ -31,7 +31,8 @@ USUAL_TURN_TOKENS = (
 _NAMES_A_FORMAT = re.compile(r"Answer:|\\boxed|####|<answer>")
 _HASHES_INSTRUCTION = 'Think step by step, then give the final answer after "####".'
 _BOX_INSTRUCTION = r"Think step by step, and put the final answer in \boxed{}."
-_CHARACTERS_AT_ONCE, _TOKENS_FROM_A_CUT = 1 << 18, 16
+_CHARACTERS_AT_ONCE = 1 << 18
+_TOKENS_FROM_A_CUT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,8 @@ class PromptSettings:
                 f"{len(data.conflicts)} prompts in {source} come with different labels. Each keeps its first; "
                 "`fp4rl data` lists them."
             )
-        if self.system_prompt and (count := sum(p.messages[0]["role"] == "system" for p in data.problems)):
+        count = sum(problem.messages[0]["role"] == "system" for problem in data.problems)
+        if self.system_prompt and count:
             notify(f"{count:,} prompts in {source} keep their own system turn in place of --system-prompt.")
         if self.last_number:
             return replace(data, problems=[replace(p, answer_is_last_number=True) for p in data.problems])
@@ -95,14 +97,14 @@ class PromptSettings:
 
     def messages(self, problem: Problem, for_math: bool = True) -> list[dict[str, str]]:
         """The problem's conversation with the system prompt, and the instruction added to the user's last turn."""
-        instruction, messages = self.instruction, problem.messages
+        messages = problem.messages
         if self.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
+        instruction = self.instruction
         if instruction is None and for_math and not problem.answer_is_last_number:
-            asked = messages[: -1 if problem.prefill else None]
-            named = any(_NAMES_A_FORMAT.search(message["content"]) for message in asked)
-            usual = _HASHES_INSTRUCTION if "####" in (problem.solution or "") else _BOX_INSTRUCTION
-            instruction = "" if named else usual
+            asked = messages[:-1] if problem.prefill else messages
+            if not any(_NAMES_A_FORMAT.search(message["content"]) for message in asked):
+                instruction = _HASHES_INSTRUCTION if "####" in (problem.solution or "") else _BOX_INSTRUCTION
         return with_user_text(messages, after=instruction) if instruction else messages
 
     def chat_format(self, tokenizer: "Tokenizer", tools: Sequence[Schema] = ()) -> ChatFormat:
@@ -118,11 +120,8 @@ def is_templated(problem: Problem, turn_tokens: Sequence[str]) -> bool:
     """A question about one such token is not."""
     text = problem.messages[-1]["content"]
     holds_turns = text.lstrip().startswith(tuple(turn_tokens)) or sum(map(text.count, turn_tokens)) > 1
-    if (
-        holds_turns
-        and [turn["role"] for turn in problem.messages] == ["system", "user"]
-        and not problem.is_chat
-    ):
+    roles = [turn["role"] for turn in problem.messages]
+    if holds_turns and roles == ["system", "user"] and not problem.is_chat:
         raise UsageError(
             f"the prompt {text!r:.60} is templated already, so its system column cannot be added. Remove one."
         )
@@ -136,30 +135,37 @@ def templated_notice(count: int) -> str:
     )
 
 
-def _pieces(problems: Sequence[Problem]) -> Iterator[list[Problem]]:
+def _batches(problems: Sequence[Problem]) -> Iterator[list[Problem]]:
     """A tokenizer's working memory is about a hundred times its text."""
-    piece, size = list[Problem](), 0
+    batch: list[Problem] = []
+    size = 0
     for problem in problems:
-        piece.append(problem)
-        if (
-            size := size + 100 + sum(len(turn["content"]) for turn in problem.messages)
-        ) > _CHARACTERS_AT_ONCE:
-            yield piece
-            piece, size = [], 0
-    yield piece
+        batch.append(problem)
+        size += 100 + sum(len(turn["content"]) for turn in problem.messages)
+        if size > _CHARACTERS_AT_ONCE:
+            yield batch
+            batch = []
+            size = 0
+    yield batch
 
 
 def _least_tokens(problem: Problem, tokenizer: "Tokenizer", enough: int) -> int:
     """Of a very long prompt, counted in slices, and no further than needed. A short one gives 0."""
     count = 0
-    for text in (turn["content"] for turn in problem.messages if len(turn["content"]) > _CHARACTERS_AT_ONCE):
+    long_texts = [turn["content"] for turn in problem.messages if len(turn["content"]) > _CHARACTERS_AT_ONCE]
+    for text in long_texts:
         for start in range(0, len(text), _CHARACTERS_AT_ONCE):
             if count > enough:
                 return count
-            count += (
-                len(tokenizer.encode([text[start : start + _CHARACTERS_AT_ONCE]])[0]) - _TOKENS_FROM_A_CUT
-            )
+            ids = tokenizer.encode([text[start : start + _CHARACTERS_AT_ONCE]])[0]
+            count += len(ids) - _TOKENS_FROM_A_CUT
     return count
+
+
+def _wrapped(conversations: list[list[dict[str, str]]], chat: ChatFormat) -> list[tuple[int, ...]]:
+    if chat.tools:
+        return chat.prompts(conversations)
+    return chat.tokenizer.encode_prompts(conversations, chat.is_templated, chat.options)
 
 
 def encoded_prompts(
@@ -171,24 +177,31 @@ def encoded_prompts(
     tools: Sequence[Schema] = (),
 ) -> Iterator[tuple[Prompt, int]]:
     """Each with its length. One that is far over `limit` has no ids, and a length that it reaches at least."""
-    chat, one_object_each = settings.chat_format(tokenizer, tools), dict[int, int]()
-    for piece in _pieces(data.problems):
-        least = [_least_tokens(problem, tokenizer, limit) for problem in piece]
-        raw = [is_templated(problem, tokenizer.turn_tokens) for problem in piece]
+    chat = settings.chat_format(tokenizer, tools)
+    # To save memory, all prompts share one int object for each id.
+    shared_ids: dict[int, int] = {}
+    for batch in _batches(data.problems):
+        least = [_least_tokens(problem, tokenizer, limit) for problem in batch]
+        raw = [is_templated(problem, tokenizer.turn_tokens) for problem in batch]
         if any(raw) and (tools or settings.system_prompt):
+            text = batch[raw.index(True)].messages[-1]["content"]
+            addition = "tools" if tools else "a system prompt"
             raise UsageError(
-                f"the prompt {piece[raw.index(True)].messages[-1]['content']!r:.60} is templated already, so "
-                f"{'tools' if tools else 'a system prompt'} cannot be added. Give the prompts as text or as messages."
+                f"the prompt {text!r:.60} is templated already, so {addition} cannot be added. Give the prompts as "
+                "text or as messages."
             )
-        kept = [(p, is_raw) for p, is_raw, count in zip(piece, raw, least, strict=True) if count <= limit]
-        as_they_are = iter(tokenizer.encode_prompts([p.messages for p, is_raw in kept if is_raw], False))
-        chats = [settings.messages(p, for_math) for p, is_raw in kept if not is_raw]
-        wrapped = iter(
-            chat.prompts(chats) if tools else tokenizer.encode_prompts(chats, chat.is_templated, chat.options)
+        fitting = [index for index, count in enumerate(least) if count <= limit]
+        as_they_are = [index for index in fitting if raw[index]]
+        to_wrap = [index for index in fitting if not raw[index]]
+        raw_ids = tokenizer.encode_prompts(
+            [batch[index].messages for index in as_they_are], chat_template=False
         )
-        for problem, is_raw, count in zip(piece, raw, least, strict=True):
-            ids = next(as_they_are if is_raw else wrapped) if count <= limit else ()
-            yield Prompt(problem, tuple(map(one_object_each.setdefault, ids, ids))), len(ids) or count
+        wrapped_ids = _wrapped([settings.messages(batch[index], for_math) for index in to_wrap], chat)
+        encoded = dict(zip(as_they_are + to_wrap, raw_ids + wrapped_ids, strict=True))
+        for index, problem in enumerate(batch):
+            ids = encoded.get(index, ())
+            ids = tuple(map(shared_ids.setdefault, ids, ids))
+            yield Prompt(problem, ids), len(ids) or least[index]
 
 
 def load_prompts(
@@ -202,7 +215,8 @@ def load_prompts(
 ) -> list[Prompt]:
     """Tokenize the problems. Those of more than `room` tokens are skipped and counted, never cut."""
     limit = min(room, settings.max_prompt_tokens or room)
-    prompts, skipped = [], []
+    prompts = []
+    skipped = []
     for prompt, length in encoded_prompts(data, tokenizer, settings, limit, for_math, tools):
         # An environment may write the whole prompt.
         if length <= limit and (length or not prompt.problem.messages[-1]["content"]):
@@ -226,13 +240,11 @@ def load_prompts(
 def describe_prompts(
     prompts: Sequence[Prompt], tokenizer: "Tokenizer", settings: PromptSettings
 ) -> list[str]:
-    is_wrapped = settings.chat_template and tokenizer.has_chat_template
-    template = (
-        "The model's chat template is applied. A base model may never stop under one: try --no-chat-template."
-    )
+    lines = [f"First prompt: {tokenizer.decode([prompts[0].ids], special_tokens=True)[0]!r}"]
+    if settings.chat_template and tokenizer.has_chat_template:
+        lines.append(
+            "The model's chat template is applied. A base model may never stop under one: try --no-chat-template."
+        )
     stops = tokenizer.decode([[token] for token in tokenizer.stop_ids], special_tokens=True)
-    return [
-        f"First prompt: {tokenizer.decode([prompts[0].ids], special_tokens=True)[0]!r}",
-        *[template] * is_wrapped,
-        f"Stop ids: {list(tokenizer.stop_ids)}: {stops}",
-    ]
+    lines.append(f"Stop ids: {list(tokenizer.stop_ids)}: {stops}")
+    return lines
