@@ -112,7 +112,7 @@ def test_a_request_that_breaks_the_sampler_fails_alone(served, gate, caplog):
         texts = [next(innocent).choices[0].text]
         guilty = pool.submit(post, served, {"prompt": [9] * 4})
         eventually(
-            lambda: len(served.sampler._scheduler.drafts) == 2 or not served.service.worker._orders.empty()
+            lambda: len(served.sampler._scheduler.drafts) == 2 or not served.service.worker._commands.empty()
         )
         gate.open()
         assert guilty.result().status_code == 500 and "private" not in guilty.result().text

@@ -6,7 +6,7 @@ from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from fp4rl.chat import Tokenizer
-from fp4rl.serving.text import TextRules, TextStream, Vocabulary
+from fp4rl.serving.text import Detokenizer, TextRules, TextStream
 from tests.support.chat import chatml_tokenizer
 
 TEXT = "What is é, 日本語 or 🙂🙂? a \ufffd b"
@@ -29,7 +29,7 @@ def tokenizer(request):
 
 
 def pieces(tokenizer, ids, size=1, **rules):
-    stream = TextStream(Vocabulary(tokenizer), TextRules(**rules))
+    stream = TextStream(Detokenizer(tokenizer), TextRules(**rules))
     return [stream.add(ids[at : at + size], at + size >= len(ids)) for at in range(0, len(ids), size)], stream
 
 
@@ -80,5 +80,5 @@ def test_spaces_survive_at_a_completions_start_and_after_a_skipped_token():
 
 
 def test_the_bytes_of_single_tokens_join_to_the_text(tokenizer):
-    names, raw = zip(*map(Vocabulary(tokenizer).spelling, tokenizer.encode([TEXT])[0]), strict=True)
+    names, raw = zip(*map(Detokenizer(tokenizer).spelling, tokenizer.encode([TEXT])[0]), strict=True)
     assert b"".join(raw).decode().lstrip() == TEXT and r"bytes:\xc3" in names

@@ -1,1 +1,1 @@
-"""A model's replies as text: in a terminal, and over OpenAI's API. Only `app` and `server` need the `serve` extra."""
+"""A model's replies as text: in a terminal, and over OpenAI's API. Only `server` needs the `serve` extra."""

@@ -6,10 +6,11 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from fp4rl.chat.tool_calls import parse_reply
-from fp4rl.serving.bodies import Body, ChatBody
-from fp4rl.serving.requests import Order
-from fp4rl.serving.text import TextStream, Vocabulary
+from fp4rl.chat.tool_calls import Call, parse_reply
+from fp4rl.response import Response
+from fp4rl.serving.protocol import Body, ChatBody
+from fp4rl.serving.requests import GenerationRequest
+from fp4rl.serving.text import Detokenizer, TextStream
 from fp4rl.serving.worker import Tokens
 from fp4rl.tasks.grading.answers import is_reasoning
 
@@ -44,49 +45,67 @@ class Answer:
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, body: Body, order: Order, vocabulary: Vocabulary, model: str) -> None:
-        self._body, self._order, self._vocabulary = body, order, vocabulary
+    def __init__(self, body: Body, request: GenerationRequest, detokenizer: Detokenizer, model: str) -> None:
+        self._body = body
+        self._request = request
+        self._detokenizer = detokenizer
         self._alternatives = body.alternatives()[1]
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
-        self._streams = [TextStream(vocabulary, order.text_rules) for _ in order.requests]
-        self.unfinished = len(order.requests)
+        self._streams = [TextStream(detokenizer, request.text_rules) for _ in request.choices]
+        self.unfinished = len(request.choices)
 
     def read(self, tokens: Tokens) -> Piece | None:
         """None for tokens that were sampled after a stop text, before the sampler heard of it."""
-        stream, response, start = self._streams[tokens.choice], tokens.response, tokens.start
+        stream = self._streams[tokens.choice]
         if stream.finish_reason:
             return None
-        before, ids = len(stream.offsets), response.token_ids[start:].tolist()
+        before = len(stream.offsets)
+        ids = tokens.response.token_ids[tokens.start :].tolist()
         text = stream.add(ids, tokens.is_last)
         offsets = stream.offsets[before:]
-        piece = Piece(tokens.choice, not before, text, ids[: len(offsets)], {}, stream.finish_reason)
-        self.unfinished -= piece.finish_reason is not None
+        piece = Piece(
+            tokens.choice,
+            is_first=before == 0,
+            text=text,
+            token_ids=ids[: len(offsets)],
+            finish_reason=stream.finish_reason,
+        )
+        if piece.finish_reason:
+            self.unfinished -= 1
         if self._alternatives is not None:
-            kept = slice(start, start + len(offsets))
-            sampled = list(zip(piece.token_ids, response.sampler_logprobs[kept].tolist(), strict=True))
-            rankings: list[Ranking] = [[]] * len(sampled)
-            if self._alternatives and response.top_ids is not None and response.top_logprobs is not None:
-                tops = (
-                    top[kept, : self._alternatives].tolist()
-                    for top in (response.top_ids, response.top_logprobs)
-                )
-                # The list rounds differently, and the sampled token's own log-prob is the exact one.
-                rankings = [
-                    [own if other[0] == own[0] else other for other in zip(*top, strict=True)]
-                    for own, *top in zip(sampled, *tops, strict=True)
-                ]
+            kept = slice(tokens.start, tokens.start + len(offsets))
+            logprobs = tokens.response.sampler_logprobs[kept].tolist()
+            sampled = list(zip(piece.token_ids, logprobs, strict=True))
+            rankings = self._rankings(tokens.response, kept, sampled)
             piece.logprobs = self._logprobs(sampled, rankings, offsets)
         return piece
+
+    def _rankings(self, response: Response, kept: slice, sampled: Ranking) -> list[Ranking]:
+        """The likeliest tokens at each kept position."""
+        if not self._alternatives or response.top_ids is None or response.top_logprobs is None:
+            return [[] for _ in sampled]
+        top_ids = response.top_ids[kept, : self._alternatives].tolist()
+        top_logprobs = response.top_logprobs[kept, : self._alternatives].tolist()
+        rankings = []
+        for (own_token, own_logprob), ids, logprobs in zip(sampled, top_ids, top_logprobs, strict=True):
+            # The list rounds differently, and the sampled token's own log-prob is the exact one.
+            ranked = zip(ids, logprobs, strict=True)
+            rankings.append(
+                [(token, own_logprob if token == own_token else logprob) for token, logprob in ranked]
+            )
+        return rankings
 
     def chunks(self, piece: Piece) -> list[Json]:
         return [self._chunk(self._choice(piece))]
 
     def last_chunks(self) -> list[Json]:
-        return [self._chunk() | {"usage": self._usage()}] * self._body.stream_options.include_usage
+        if not self._body.stream_options.include_usage:
+            return []
+        return [self._chunk() | {"usage": self._usage()}]
 
     def whole(self, pieces: list[Piece]) -> Json:
         choices = {"object": self.whole_kind, "choices": list(map(self._choice, pieces))}
@@ -96,31 +115,29 @@ class Answer:
         return self._head | {"object": self.chunk_kind, "choices": choices}
 
     def _usage(self) -> Json:
-        read = sum(len(request.prompt_ids) for request in self._order.requests[:: self._body.n])
+        read = sum(len(choice.prompt_ids) for choice in self._request.choices[:: self._body.n])
         written = sum(len(stream.offsets) for stream in self._streams)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
     def _choice(self, piece: Piece) -> Json:
-        choice = {
+        choice: Json = {
             "index": piece.choice,
             "logprobs": piece.logprobs or None,
             "finish_reason": piece.finish_reason,
         }
-        return choice | ({"token_ids": piece.token_ids} if self._body.return_token_ids else {})
+        if self._body.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+        return choice
 
     def _prompt_ids(self, choice: int) -> Json:
-        return (
-            {"prompt_token_ids": self._order.requests[choice].prompt_ids}
-            if self._body.return_token_ids
-            else {}
-        )
+        if not self._body.return_token_ids:
+            return {}
+        return {"prompt_token_ids": self._request.choices[choice].prompt_ids}
 
     def _name(self, token: int) -> str:
-        return (
-            f"token_id:{token}"
-            if self._body.return_tokens_as_token_ids
-            else self._vocabulary.spelling(token)[0]
-        )
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._detokenizer.spelling(token)[0]
 
     def _logprobs(
         self, sampled: Ranking, rankings: list[Ranking], offsets: list[int]
@@ -129,7 +146,9 @@ class Answer:
 
 
 class CompletionAnswer(Answer):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_kind = "text_completion"
+    chunk_kind = "text_completion"
 
     def _choice(self, piece: Piece) -> Json:
         choice = super()._choice(piece) | {"text": piece.text}
@@ -150,7 +169,9 @@ class CompletionAnswer(Answer):
 
 
 class ChatAnswer(Answer):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def chunks(self, piece: Piece) -> list[Json]:
         if not piece.is_first:
@@ -174,7 +195,7 @@ class ChatAnswer(Answer):
         return {
             "token": self._name(token),
             "logprob": logprob,
-            "bytes": list(self._vocabulary.spelling(token)[1]),
+            "bytes": list(self._detokenizer.spelling(token)[1]),
         }
 
     def _logprobs(
@@ -190,40 +211,36 @@ class ChatAnswer(Answer):
 class ToolAnswer(ChatAnswer):
     """Holds the text back to its end, since only then is it known which parts of it are calls."""
 
-    def __init__(self, body: Body, order: Order, vocabulary: Vocabulary, model: str) -> None:
-        super().__init__(body, order, vocabulary, model)
-        self._texts = [""] * len(order.requests)
-        opening = vocabulary.decode(
-            order.requests[0].prompt_ids[-_OPENING_TOKENS:], skip_special_tokens=False
-        )
-        self._is_reasoning = is_reasoning(opening)
+    def __init__(self, body: Body, request: GenerationRequest, detokenizer: Detokenizer, model: str) -> None:
+        super().__init__(body, request, detokenizer, model)
+        self._texts = [""] * len(request.choices)
+        prompt_end = request.choices[0].prompt_ids[-_OPENING_TOKENS:]
+        self._is_reasoning = is_reasoning(detokenizer.decode(prompt_end, skip_special_tokens=False))
 
     def read(self, tokens: Tokens) -> Piece | None:
-        if (piece := super().read(tokens)) is None:
+        piece = super().read(tokens)
+        if piece is None:
             return None
         self._texts[piece.choice] += piece.text
         piece.text = ""
         if piece.finish_reason:
             piece.text, calls, _ = parse_reply(self._texts[piece.choice], self._is_reasoning)
             # From the response's random stream, so that a seed decides the ids too.
-            stream = self._order.requests[piece.choice].stream
+            stream = self._request.choices[piece.choice].stream
             piece.tool_calls = [
-                {
-                    "id": f"call_{stream:016x}{index}",
-                    "type": "function",
-                    "function": {
-                        "name": call.name,
-                        "arguments": json.dumps(call.arguments, ensure_ascii=False),
-                    },
-                }
-                for index, call in enumerate(calls)
+                _tool_call(call, f"call_{stream:016x}{index}") for index, call in enumerate(calls)
             ]
             if calls and piece.finish_reason == "stop":
                 piece.finish_reason = "tool_calls"
         return piece
 
 
-def form_for(body: Body) -> type[Answer]:
+def _tool_call(call: Call, call_id: str) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def answer_class(body: Body) -> type[Answer]:
     if not isinstance(body, ChatBody):
         return CompletionAnswer
     return ToolAnswer if body.reads_calls else ChatAnswer

@@ -9,7 +9,7 @@ from fp4rl.errors import UsageError, require
 from fp4rl.models import Decoder
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.serving.settings import ChatSettings
-from fp4rl.serving.text import FinishReason, TextRules, TextStream, Vocabulary
+from fp4rl.serving.text import Detokenizer, FinishReason, TextRules, TextStream
 
 
 def _require_unicode(field: str, text: str) -> None:
@@ -46,7 +46,9 @@ def check_prompt(text: str) -> None:
 
 class Conversation:
     def __init__(self, model: Decoder, tokenizer: Tokenizer, settings: ConversationSettings) -> None:
-        self._tokenizer, self._vocabulary, self._settings = tokenizer, Vocabulary(tokenizer), settings
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer)
+        self._settings = settings
         self._sampler = Sampler(model, max_batch=1)
         self.finish_reason: FinishReason | None = None
         """The last reply's, unless it was left unfinished."""
@@ -59,9 +61,12 @@ class Conversation:
     def reply(self, text: str) -> Iterator[str]:
         """The reply in pieces. As much as was read stays in the conversation."""
         check_prompt(text)
-        settings, stop_ids, model = self._settings, self._tokenizer.stop_ids, self._sampler.model
+        settings = self._settings
+        stop_ids = self._tokenizer.stop_ids
+        model = self._sampler.model
         asked = [*self.messages, {"role": "user", "content": text}]
-        prompt, positions = settings.encode_chat(self._tokenizer, asked), model.config.max_positions
+        prompt = settings.encode_chat(self._tokenizer, asked)
+        positions = model.config.max_positions
         rule = f"be below the model's {positions} positions"
         require(len(prompt) < positions, "the conversation's length in tokens", len(prompt), rule)
         length = min(settings.max_new_tokens, positions - len(prompt))
@@ -71,11 +76,15 @@ class Conversation:
         seed = secrets.randbits(64) if settings.seed is None else settings.seed
         sampling = replace(settings.sampling(), max_new_tokens=length, stop_ids=stop_ids)
         ticket = self._sampler.add(group_requests([prompt], 1, seed, 0)[0], sampling)
-        stream = TextStream(self._vocabulary, TextRules(stop_ids, settings.stop_texts(), True))
+        stream = TextStream(
+            self._detokenizer, TextRules(stop_ids, settings.stop_texts(), keeps_stop_text=True)
+        )
         answer = {"role": "assistant", "content": ""}
-        self.messages, self.finish_reason = [*asked, answer], None
+        self.messages = [*asked, answer]
+        self.finish_reason = None
         while not stream.finish_reason:
-            whole, seen = self._sampler.step().get(ticket), len(stream.offsets)
+            whole = self._sampler.step().get(ticket)
+            seen = len(stream.offsets)
             if whole is not None:
                 piece = stream.add(whole.token_ids[seen:].tolist(), is_last=True)
             else:

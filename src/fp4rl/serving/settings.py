@@ -10,7 +10,7 @@ from fp4rl.chat.tool_calls import Message
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
 from fp4rl.models import Decoder
 from fp4rl.models.settings import TrainedModelSettings
-from fp4rl.serving.refusals import Refusal
+from fp4rl.serving.protocol import ApiError
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.settings import RewardSettings
 
@@ -95,4 +95,4 @@ class ServerSettings(ChatSettings):
     def require_model(self, name: str | None) -> None:
         if name not in (None, self.served_name):
             message = f"model is {name!r:.200}, but this server has only {self.served_name!r}."
-            raise Refusal(404, message, "model", "model_not_found")
+            raise ApiError(404, message, "model", "model_not_found")

@@ -13,7 +13,9 @@ _INCOMPLETE = "\ufffd"
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
-class Vocabulary:
+class Detokenizer:
+    """Decodes ids quickly, and spells single tokens. All of a model's streams share one."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -27,9 +29,8 @@ class Vocabulary:
 
     def _spelling(self, token: int) -> tuple[str, bytes]:
         """One token's name and bytes. Part of a character is named as OpenAI names it."""
-        before, after = (
-            self.decode([*self.lead_in, *ids], skip_special_tokens=False) for ids in ((), (token,))
-        )
+        before = self.decode(list(self.lead_in), skip_special_tokens=False)
+        after = self.decode([*self.lead_in, token], skip_special_tokens=False)
         text = after[len(before) :]
         if _INCOMPLETE not in text:
             return text, text.encode()
@@ -56,14 +57,17 @@ class TextRules(NamedTuple):
 
 
 class TextStream:
-    def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
-        self._decode = functools.partial(vocabulary.decode, skip_special_tokens=rules.skips_special_tokens)
+    """tokenizers' DecodeStream cannot serve: it loses an unfinished last character, and can raise on stray bytes."""
+
+    def __init__(self, detokenizer: Detokenizer, rules: TextRules) -> None:
+        self._decode = functools.partial(detokenizer.decode, skip_special_tokens=rules.skips_special_tokens)
         self._rules = rules
-        self._window = list(vocabulary.lead_in) if rules.continues_text else []
+        self._window = list(detokenizer.lead_in) if rules.continues_text else []
         """Some tokens whose text is out, as context, and those that came after them."""
-        self._context, self._read = len(self._window), len(self._decode(self._window))
+        self._start_context()
         self._reach = max(map(len, rules.stop_texts), default=1) - 1
-        self._unsent, self._length = "", 0
+        self._unsent = ""
+        self._length = 0
         self.offsets: list[int] = []
         """Where the text of each token that counts begins. Those after a stop do not count."""
         self.finish_reason: FinishReason | None = None
@@ -81,9 +85,16 @@ class TextStream:
                 self._close("stop")
         if is_last and not self.finish_reason:
             self._close("length")
-        certain = max(len(self._unsent) - (0 if self.finish_reason else self._reach), 0)
-        text, self._unsent = self._unsent[:certain], self._unsent[certain:]
+        held_back = 0 if self.finish_reason else self._reach
+        certain = max(len(self._unsent) - held_back, 0)
+        text = self._unsent[:certain]
+        self._unsent = self._unsent[certain:]
         return text
+
+    def _start_context(self) -> None:
+        """Notes that the text of the whole window is out."""
+        self._context = len(self._window)
+        self._read = len(self._decode(self._window))
 
     def _whole_characters(self, token: int) -> str:
         self._window.append(token)
@@ -92,7 +103,7 @@ class TextStream:
         self._read += len(text)
         if text and not decoded.endswith(_INCOMPLETE):
             del self._window[: self._context]
-            self._context, self._read = len(self._window), len(self._decode(self._window))
+            self._start_context()
         return text
 
     def _append(self, text: str) -> None:
@@ -102,7 +113,8 @@ class TextStream:
         found = [(at, stop) for stop in self._rules.stop_texts if (at := self._unsent.find(stop, start)) >= 0]
         if found:
             at, stop = min(found)
-            self._unsent = self._unsent[: at + len(stop) * self._rules.keeps_stop_text]
+            end = at + len(stop) if self._rules.keeps_stop_text else at
+            self._unsent = self._unsent[:end]
             self.finish_reason = "stop"
 
     def _close(self, reason: FinishReason) -> None:

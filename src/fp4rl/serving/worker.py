@@ -15,7 +15,7 @@ import torch
 from fp4rl.errors import UsageError
 from fp4rl.response import Response
 from fp4rl.sampler import Request, Sampler, Sampling
-from fp4rl.serving.refusals import Refusal
+from fp4rl.serving.protocol import ApiError
 
 # The event loop would take the GIL just as the next burst is being launched. After this long the GPU has work.
 _LAUNCH_SECONDS = 0.002
@@ -32,7 +32,8 @@ class Tokens(NamedTuple):
     is_last: bool
 
 
-News = list[Tokens] | Refusal
+Outputs = list[Tokens] | ApiError
+"""What one step gave a job, or why the job ends."""
 
 
 @dataclass(eq=False)
@@ -41,11 +42,11 @@ class Job:
 
     requests: Sequence[Request]
     sampling: Sampling
-    news: asyncio.Queue[News] = field(default_factory=asyncio.Queue)
+    outputs: asyncio.Queue[Outputs] = field(default_factory=asyncio.Queue)
 
 
 @dataclass
-class _Place:
+class _RunningChoice:
     job: Job
     choice: int
     delivered: int = 0
@@ -53,15 +54,16 @@ class _Place:
 
 class Worker:
     def __init__(self, sampler: Sampler) -> None:
-        self.sampler, self.is_healthy = sampler, True
-        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._places: dict[int, _Place] = {}
+        self.sampler = sampler
+        self.is_healthy = True
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._running: dict[int, _RunningChoice] = {}
         self._tickets: dict[Job, dict[int, int]] = {}
         """Of the unfinished choices. The newest job is last."""
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
         self._is_stopping = False
-        self._unposted: list[tuple[Job, News]] = []
-        self._delay = _LAUNCH_SECONDS * (sampler.model.device.type == "cuda")
+        self._unposted: list[tuple[Job, Outputs]] = []
+        self._delay = _LAUNCH_SECONDS if sampler.model.device.type == "cuda" else 0.0
 
     def probe(self) -> None:
         """Samples one token. The first time, this also compiles kernels."""
@@ -74,50 +76,59 @@ class Worker:
     async def stop(self) -> None:
         """Refuses what is under way, and whatever comes later."""
         self._is_stopping = True
-        self._orders.put(lambda: None)
+        self._commands.put(lambda: None)
         await asyncio.to_thread(self._thread.join)
 
     def submit(self, job: Job) -> None:
         if self._is_stopping:
-            raise Refusal.shutting_down()
-        self._orders.put(functools.partial(self._admit, job))
+            raise ApiError.shutting_down()
+        self._commands.put(functools.partial(self._admit, job))
 
     def cancel(self, job: Job, choice: int | None = None) -> None:
         """Frees the cache of one choice, or of all. Those that have ended are passed over."""
-        self._orders.put(functools.partial(self._drop, job, choice))
+        self._commands.put(functools.partial(self._drop, job, choice))
 
     def _run(self) -> None:
-        if (device := self.sampler.model.device).type == "cuda":
+        device = self.sampler.model.device
+        if device.type == "cuda":
             # Each thread has its own current device.
             torch.cuda.set_device(device)
         while not self._is_stopping:
-            if not self._places or not self._orders.empty():
-                self._orders.get()()
+            if not self._running or not self._commands.empty():
+                self._run_command()
                 continue
             try:
                 self._step()
             except Exception as error:
                 self._recover(error)
-        while not self._orders.empty():
-            self._orders.get()()
+        while not self._commands.empty():
+            self._run_command()
         for job in list(self._tickets):
-            self._refuse(job, Refusal.shutting_down())
+            self._refuse(job, ApiError.shutting_down())
+
+    def _run_command(self) -> None:
+        command = self._commands.get()
+        command()
 
     def _admit(self, job: Job) -> None:
         tickets = self._tickets[job] = {}
         try:
             for choice, request in enumerate(job.requests):
                 tickets[choice] = self.sampler.add(request, job.sampling)
-                self._places[tickets[choice]] = _Place(job, choice)
+                self._running[tickets[choice]] = _RunningChoice(job, choice)
         except UsageError as error:
-            self._refuse(job, Refusal(400, str(error)))
+            self._refuse(job, ApiError(400, str(error)))
         except Exception as error:
             self._recover(error)
 
     def _drop(self, job: Job, choice: int | None = None) -> None:
         tickets = self._tickets.get(job, {})
-        for dropped in list(tickets) if choice is None else tickets.keys() & {choice}:
-            del self._places[ticket := tickets.pop(dropped)]
+        choices = list(tickets) if choice is None else [choice]
+        for dropped in choices:
+            if dropped not in tickets:
+                continue
+            ticket = tickets.pop(dropped)
+            del self._running[ticket]
             try:
                 self.sampler.abort(ticket)
             except Exception:
@@ -127,20 +138,20 @@ class Worker:
 
     def _step(self) -> None:
         ended = self.sampler.step()
-        news: dict[Job, list[Tokens]] = {}
-        for ticket, place in self._places.items():
+        outputs: dict[Job, list[Tokens]] = {}
+        for ticket, running in self._running.items():
             if ticket in ended:
-                tokens = Tokens(place.choice, ended[ticket], place.delivered, True)
-            elif (part := self.sampler.so_far(ticket, place.delivered)) is not None:
-                tokens = Tokens(place.choice, part, 0, False)
-                place.delivered += len(part)
+                tokens = Tokens(running.choice, ended[ticket], running.delivered, is_last=True)
+            elif (part := self.sampler.so_far(ticket, running.delivered)) is not None:
+                tokens = Tokens(running.choice, part, 0, is_last=False)
+                running.delivered += len(part)
             else:
                 continue
-            news.setdefault(place.job, []).append(tokens)
-        for place in [self._places[ticket] for ticket in ended if ticket in self._places]:
-            self._drop(place.job, place.choice)
+            outputs.setdefault(running.job, []).append(tokens)
+        for running in [self._running[ticket] for ticket in ended if ticket in self._running]:
+            self._drop(running.job, running.choice)
         self.is_healthy = True
-        self._deliver(list(news.items()), self._delay if self._places else 0)
+        self._deliver(list(outputs.items()), self._delay if self._running else 0)
 
     def _recover(self, error: Exception) -> None:
         """The newest job is the likeliest cause. The others go on from their tokens, or fail in their turn."""
@@ -153,23 +164,23 @@ class Worker:
                 self.is_healthy = True
             except Exception:
                 self.is_healthy = False
-        self._refuse(job, Refusal.failure(error))
+        self._refuse(job, ApiError.failure(error))
 
-    def _refuse(self, job: Job, refusal: Refusal) -> None:
+    def _refuse(self, job: Job, error: ApiError) -> None:
         self._drop(job)
-        self._deliver([(job, refusal)], 0)
+        self._deliver([(job, error)], 0)
 
-    def _deliver(self, news: Sequence[tuple[Job, News]], delay: float) -> None:
+    def _deliver(self, outputs: Sequence[tuple[Job, Outputs]], delay: float) -> None:
         # After a forced exit the loop is closed, and nobody is waiting.
         with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._post, news, delay)
+            self._loop.call_soon_threadsafe(self._post, outputs, delay)
 
-    def _post(self, news: Sequence[tuple[Job, News]], delay: float) -> None:
-        """On the event loop. One list holds everything, so that later news never overtakes delayed news."""
-        self._unposted += news
+    def _post(self, outputs: Sequence[tuple[Job, Outputs]], delay: float) -> None:
+        """On the event loop. One list holds everything, so that later outputs never overtake delayed ones."""
+        self._unposted += outputs
         self._loop.call_later(delay, self._hand_out)
 
     def _hand_out(self) -> None:
-        news, self._unposted = self._unposted, []
-        for job, item in news:
-            job.news.put_nowait(item)
+        for job, outputs in self._unposted:
+            job.outputs.put_nowait(outputs)
+        self._unposted.clear()
