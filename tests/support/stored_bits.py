@@ -10,6 +10,7 @@ import os
 import sys
 from pathlib import Path
 
+import safetensors.torch
 import torch
 
 import fp4rl
@@ -43,6 +44,10 @@ COMMANDS = {
 
 
 def digest(path):
+    if path.suffix == ".tensors":
+        # The header's metadata has no fixed order.
+        tensors = safetensors.torch.load_file(path)
+        return hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()[:16]
     if path.suffix != ".jsonl":
         return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
     rows = [json.loads(line) for line in path.read_text().splitlines()]

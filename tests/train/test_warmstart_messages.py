@@ -12,9 +12,9 @@ from fp4rl.errors import UsageError
 from fp4rl.models import find_model
 from fp4rl.sampler import Sampling, group_requests
 from fp4rl.tasks import DataSet, PromptSettings
+from fp4rl.tasks.data.transcript_tokens import TranscriptEncoder, before_last_turn
 from fp4rl.tasks.data.transcripts import load_supervised
 from fp4rl.train import TrainConfig, Trainer, WarmStart, WarmStartConfig
-from fp4rl.train.transcript_tokens import TranscriptEncoder, before_last_turn
 from tests.support.chat import chatml_tokenizer
 from tests.support.commands import status, write_rows
 from tests.support.tools import add

@@ -27,13 +27,13 @@ from fp4rl.sampler import Sampling
 from fp4rl.tasks import DataSet, Problem, Prompt, PromptSettings, load_prompts
 from fp4rl.tasks.data.columns import UNMARKED_COLUMN
 from fp4rl.tasks.data.order import DataOrder
-from fp4rl.tasks.data.transcripts import Transcript, load_supervised
-from fp4rl.train.transcript_tokens import (
+from fp4rl.tasks.data.transcript_tokens import (
     TranscriptEncoder,
     before_last_turn,
     describe_dialogues,
     texts_for_a_tokenizer,
 )
+from fp4rl.tasks.data.transcripts import Transcript, load_supervised
 
 _CHECKED_SAMPLES = 256
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
@@ -163,7 +163,7 @@ class WarmStart:
 
     def _texts(self, data: DataSet | list[Transcript]) -> Iterable[str]:
         if isinstance(data, list):
-            return list(texts_for_a_tokenizer(data, self.config.vocab_size))
+            return list(texts_for_a_tokenizer(data, train_tokenizer([], self.config.vocab_size)))
         prompts = (
             message["content"] for problem in data.problems for message in self.config.messages(problem)
         )

@@ -10,10 +10,9 @@ from fp4rl.chat import Tokenizer
 from fp4rl.chat.formats import ChatFormat
 from fp4rl.chat.tool_calls import Message
 from fp4rl.errors import UsageError
-from fp4rl.models.initialization import train_tokenizer
 from fp4rl.response import Response
-from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.data.transcripts import Transcript
+from fp4rl.tasks.prompts import PromptSettings
 
 _QUESTION: Message = {"role": "user", "content": "?"}
 
@@ -29,8 +28,11 @@ class TranscriptEncoder:
         self, tokenizer: Tokenizer, settings: PromptSettings, positions: int, lengths: range
     ) -> None:
         """`lengths` bounds the tokens of all of the assistant's turns together."""
-        self.tokenizer, self.settings, self._format = tokenizer, settings, settings.chat_format(tokenizer)
-        self.positions, self.lengths = positions, lengths
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.positions = positions
+        self.lengths = lengths
+        self._format = settings.chat_format(tokenizer)
         self.skipped: dict[str, list[int]] = {}
         """The rows that were left out, by reason."""
         self._stops = tokenizer.decode([[token] for token in tokenizer.stop_ids], special_tokens=True)
@@ -42,7 +44,8 @@ class TranscriptEncoder:
 
     @functools.cached_property
     def _closing(self) -> list[int]:
-        with_it, without = (self._format.between([_QUESTION], is_closed) for is_closed in (False, True))
+        with_it = self._format.between([_QUESTION], is_closed=False)
+        without = self._format.between([_QUESTION], is_closed=True)
         return with_it[: len(with_it) - len(without)] or [self.tokenizer.stop_ids[0]]
 
     def _as_templated(self, turn: Message) -> Sequence[int]:
@@ -65,16 +68,19 @@ class TranscriptEncoder:
         if any(stop in str(message) for stop in self._stops):
             raise _Unusable("have the end-of-turn token inside a turn of the assistant's")
         ids = self._as_templated(turn) if self._format.is_templated else ()
-        if end := next((at + 1 for at, token in enumerate(ids) if token in self.tokenizer.stop_ids), 0):
-            return list(ids[:end])
+        for place, token in enumerate(ids):
+            if token in self.tokenizer.stop_ids:
+                return list(ids[: place + 1])
         if "tool_calls" in turn:
             raise UsageError(
                 "the model's chat template does not show where a turn with calls starts and ends"
             )
-        text, reasoning = turn["content"], turn.get("reasoning_content")
+        text = turn["content"]
         # Such a template opens the reasoning itself, and drops it from a finished turn.
         if self._format.is_templated and self._opening[0].rstrip().endswith("<think>"):
-            text = text if "</think>" in text else f"{reasoning or ''}\n</think>\n\n{text}"
+            if "</think>" not in text:
+                reasoning = turn.get("reasoning_content") or ""
+                text = f"{reasoning}\n</think>\n\n{text}"
             text = text.removeprefix("<think>").lstrip()
         return [*self.tokenizer.encode([text])[0], *self._closing]
 
@@ -89,16 +95,16 @@ class TranscriptEncoder:
         if any(len(run) > 1 for run in replies):
             raise _Unusable("have two turns of the assistant's in a row")
         chat = self.settings.chat_format(self.tokenizer, transcript.tools)
-        ids, mask = list[int](), list[bool]()
+        ids: list[int] = []
+        mask: list[bool] = []
         for index, (shown, (message,)) in enumerate(zip(prompts, replies, strict=False)):
-            inserted, reply = (
-                self._format.between(shown, is_closed=True) if index else [],
-                self._reply(message),
-            )
+            inserted = self._format.between(shown, is_closed=True) if index > 0 else []
+            reply = self._reply(message)
             ids += [*inserted, *reply]
             mask += [False] * len(inserted) + [True] * len(reply)
-        prompt, zeros = chat.prompts(prompts[:1])[0], np.zeros(len(ids), np.float32)
-        return Response(prompt, np.array(ids, np.int64), zeros, loss_mask=np.array(mask))
+        prompt = chat.prompts(prompts[:1])[0]
+        logprobs = np.zeros(len(ids), np.float32)
+        return Response(prompt, np.array(ids, np.int64), logprobs, loss_mask=np.array(mask))
 
     def _require_fit(self, example: Response) -> None:
         if len(example.prompt_ids) + len(example) > self.positions:
@@ -115,7 +121,8 @@ class TranscriptEncoder:
         """None is ever cut, since a cut turn would teach the model not to stop."""
         for transcript in transcripts:
             try:
-                self._require_fit(example := self._encoded(transcript))
+                example = self._encoded(transcript)
+                self._require_fit(example)
             except _Unusable as reason:
                 self.skipped.setdefault(str(reason), []).append(transcript.row)
             except UsageError as error:
@@ -134,7 +141,8 @@ def before_last_turn(example: Response) -> tuple[int, ...]:
 
 
 def describe_dialogues(examples: Sequence[Response], tokenizer: Tokenizer) -> list[str]:
-    first, learned = examples[0], sum(example.sampled_count for example in examples)
+    first = examples[0]
+    learned = sum(example.sampled_count for example in examples)
     total = sum(len(example.prompt_ids) + len(example) for example in examples)
     turns = np.split(first.token_ids, np.flatnonzero(np.diff(first.sampled)) + 1)
     texts = tokenizer.decode([first.prompt_ids, *(turn.tolist() for turn in turns)], special_tokens=True)
@@ -145,9 +153,8 @@ def describe_dialogues(examples: Sequence[Response], tokenizer: Tokenizer) -> li
     ]
 
 
-def texts_for_a_tokenizer(transcripts: Sequence[Transcript], vocab_size: int) -> Iterator[str]:
-    """With tools, calls and results as a fresh model's template is given them."""
-    untrained = train_tokenizer([], vocab_size)
+def texts_for_a_tokenizer(transcripts: Sequence[Transcript], untrained: Tokenizer) -> Iterator[str]:
+    """With tools, calls and results as the template of the `untrained` tokenizer is given them."""
     for transcript in transcripts:
         turns = ChatFormat(untrained, transcript.tools).conversation(transcript.messages)
         yield from (turn["content"] for turn in turns)
