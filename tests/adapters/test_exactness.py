@@ -8,6 +8,7 @@ from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.learner import Learner
 from fp4rl.models import LoRA
 from fp4rl.models.adapters.frozen import bare_base
+from fp4rl.sampler import Sampler, Sampling, group_requests
 from tests.support.adapters import adapted_decoder, adapter_gradient
 from tests.support.compare import BF16_ROUNDING, assert_same, on_cpu, relative_error
 from tests.support.responses import sample, sampler_logprobs
@@ -35,16 +36,13 @@ def test_the_gap_is_zero_however_the_learner_works(device, recipe, architecture,
         assert_same(Learner(model, 0.9, tokens, recompute).run(responses, total).logprobs, sampled)
         gradients.append(adapter_gradient(model))
     # A GPU's backward pass may sum in any order.
-    assert max(relative_error(other, gradients[0]) for other in gradients[1:3]) <= 0.02 * (
-        device.type == "cuda"
-    )
+    tolerance = 0.02 if device.type == "cuda" else 0
+    assert max(relative_error(other, gradients[0]) for other in gradients[1:3]) <= tolerance
     assert (Learner(bare_base(model), 0.9).run(responses).logprobs.cpu() - sampled).abs().mean() > 0.01
     assert not any(parameter.requires_grad for parameter in model.base_parameters().values())
 
 
 def test_a_sampler_follows_each_sync_of_the_adapters(device):
-    from fp4rl.sampler import Sampler, Sampling, group_requests
-
     model = adapted_decoder("nvfp4-hopper-fast", "qwen3-moe", device)
     sampler, requests, seen = Sampler(model, 4), group_requests([(3, 4, 5)], 4, 0, 0), []
     for _ in range(2):
@@ -62,7 +60,8 @@ def test_a_sampler_follows_each_sync_of_the_adapters(device):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_add_product(hopper, device, rows, experts, transposed):
     out, x = (torch.randn(rows, width).to(device, torch.bfloat16) for width in (152, 48))
-    weight = torch.randn(*[experts] * bool(experts), 152, 48).to(device, torch.bfloat16)
+    shape = (experts, 152, 48) if experts else (152, 48)
+    weight = torch.randn(shape).to(device, torch.bfloat16)
     weight = weight.mT.contiguous().mT if transposed else weight
     counts, sources = torch.tensor([1, 0, rows - 1]), torch.randint(rows, (rows,))
     dispatch = Dispatch(counts.int().to(device), sources.int().to(device)) if experts else None

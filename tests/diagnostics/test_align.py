@@ -99,7 +99,9 @@ def test_experts_are_matched_when_routing_differs():
 
 def test_a_suppressed_sync_is_named_and_a_whole_one_equals_a_fresh_model(device):
     learner, moved = random_decoder(device=device), random_decoder(device=device, seed=1)
-    learner.load_state_dict(moved.state_dict())
+    # In place, as an optimizer does. Loaded weights would need no sync.
+    for ours, theirs in zip(learner.parameters(), moved.parameters(), strict=True):
+        ours.detach().copy_(theirs)
     forgotten = learner.layers[1].mlp.down_proj
     forgotten.sync = lambda changed: None
     learner.sync()
@@ -108,10 +110,7 @@ def test_a_suppressed_sync_is_named_and_a_whole_one_equals_a_fresh_model(device)
     del forgotten.sync
     learner.sync()
     assert stale_weights(learner, learner) == []
-    responses = sample(learner)
-    assert transcripts(responses) == transcripts(sample(moved)) and {r.weight_version for r in responses} == {
-        2
-    }
+    assert transcripts(sample(learner)) == transcripts(sample(moved))
 
 
 def test_the_command_exits_one_on_a_difference(make, tiny_model, tmp_path, device):

@@ -131,12 +131,12 @@ def test_it_notices_every_update_until_it_is_synced():
         layer.weight.data.neg_()
         assert_same(layer(x), -first)
         sync_weights(layer)
-        address = layer.synced.values.data_ptr()
+        address = layer.quantized_weight().values.data_ptr()
         layer.weight.neg_()
         assert_same(layer(x), -first)
         sync_weights(layer)
         assert_same(layer(x), first)
-        assert layer.synced.values.data_ptr() == address
+        assert layer.quantized_weight().values.data_ptr() == address
 
 
 @pytest.mark.parametrize("recipe", recipe_names())

@@ -55,8 +55,8 @@ def test_fixing_a_scale_keeps_the_recipes_codes_and_a_new_one_keeps_its_address(
     layer.store.fix_input_amax(torch.tensor([42.0]))
     layer.sync()
     wanted = quantize_nvfp4(layer.weight)
-    assert torch.equal(layer.synced.codes, wanted.codes)
-    assert torch.equal(layer.synced.block_scales.float(), wanted.scales.float())
+    assert torch.equal(layer.quantized_weight().codes, wanted.codes)
+    assert torch.equal(layer.quantized_weight().block_scales.float(), wanted.scales.float())
     assert (layer.store.input_amax.data_ptr(), float(layer.store.input_amax)) == (address, 42)
 
 

@@ -47,11 +47,13 @@ def test_a_synced_layer_follows_to(recipe, device):
     plain = copy.deepcopy(layer)
     layer.sync()
     for change in ((device,), (torch.float16,), (torch.bfloat16,), (CPU, torch.float32)):
-        version, is_new = layer.store.version, change != (CPU,)
-        layer.to(*change), plain.to(*change)
+        revision = layer.store.revision
+        layer.to(*change)
+        plain.to(*change)
         assert layer.store.device == layer.weight.device
         assert_same(layer(x.to(layer.weight)), plain(x.to(layer.weight)))
-        assert layer.store.version == version + is_new
+        was_refreshed = layer.store.revision is not revision
+        assert was_refreshed == (change != (CPU,))
     layer.weight.neg_()
     assert_same(layer.to(CPU)(x), plain(x))
 
@@ -109,16 +111,16 @@ def test_without_a_master_a_layer_gives_the_same_output_and_input_gradient(recip
     layer.sync()
     frozen = copy.deepcopy(layer)
     frozen.drop_master()
-    version = frozen.store.version
+    held = frozen.store.buffers
     sync_weights(frozen)
     for module in (layer, frozen):
         torch.manual_seed(0)
         out = module(x, [20, 12]) if experts else module(x)
         results.append((out, *torch.autograd.grad(out.square().sum(), x)))
-    assert not frozen.has_master and frozen.store.version == version and not frozen.weight.requires_grad
+    assert not frozen.has_master and frozen.store.buffers is held and not frozen.weight.requires_grad
     assert_same(results[1][0], results[0][0])
     # Where the backward pass reads the original, it gets the decoded weight, rounded to BF16, in its place.
-    tolerance = 0.02 * (get_recipe(recipe).dgrad_weight.source == "original")
+    tolerance = 0.02 if get_recipe(recipe).dgrad_weight.source == "original" else 0
     assert (results[1][1] - results[0][1]).norm() <= tolerance * results[0][1].norm()
 
 

@@ -30,7 +30,8 @@ class InputForm(NamedTuple):
 def input_form(recipe: Recipe, backend: Backend, learns: bool) -> InputForm:
     keep_original = learns and recipe.wgrad_activation.source == "original"
     already_small = recipe.activation.fits_e4m3 and backend.expands_to_e4m3
-    return InputForm(recipe.activation, learns and not keep_original and not already_small, keep_original)
+    pack = learns and not keep_original and not already_small
+    return InputForm(recipe.activation, pack, keep_original)
 
 
 def quantize_input(x: Tensor, form: InputForm, backend: Backend) -> Activation:
@@ -51,7 +52,8 @@ class _Norm(Function):
         bias: Tensor | None,
         options: tuple[Any, ...],
     ) -> tuple[Tensor, Tensor, Quantized]:
-        eps, centered, form, backend = ctx.options = options
+        ctx.options = options
+        eps, centered, form, backend = options
         quantized, stream, original = backend.norm(x, residual, Norm(gain, bias, eps, centered), *form)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(stream, gain)
@@ -64,13 +66,15 @@ class _Norm(Function):
     ) -> tuple[Tensor | None, ...]:
         eps, centered, _form, backend = ctx.options
         stream, gain = ctx.saved_tensors
-        total, gain_gradient, bias_gradient = stream_gradient, None, None
+        total = stream_gradient
+        gain_gradient = bias_gradient = None
         if gradient is not None:
             total, gain_gradient = backend.norm_backward(
                 gradient, stream_gradient, stream, Norm(gain, None, eps, centered)
             )
             bias_gradient = gradient.sum(0, dtype=torch.float32) if ctx.needs_input_grad[3] else None
-        return total, total if ctx.needs_input_grad[1] else None, gain_gradient, bias_gradient, None
+        residual_gradient = total if ctx.needs_input_grad[1] else None
+        return total, residual_gradient, gain_gradient, bias_gradient, None
 
 
 def normalize(

@@ -15,8 +15,10 @@ class _Attention(Function):
     def forward(
         ctx: Any, qkv: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, setting: tuple[Any, ...]
     ) -> Tensor:
-        heads, rotation, layout, write, backend, show = ctx.setting = setting
-        show(rotated := backend.rotate(qkv, heads, rotation, write))
+        ctx.setting = setting
+        heads, rotation, layout, write, backend, show_rotated = setting
+        rotated = backend.rotate(qkv, heads, rotation, write)
+        show_rotated(rotated)
         out, saved = backend.attend(rotated, heads, layout)
         ctx.save_for_backward(qkv, *saved)
         return out

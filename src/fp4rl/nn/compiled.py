@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp4rl.backends import BackendName, Dispatch, Quantized, layer_backend
 from fp4rl.nn.activation import Activation
-from fp4rl.nn.product import Plan, backward, saved_operands
+from fp4rl.nn.product import NeededGradients, ProductSetup, backward, saved_operands
 from fp4rl.recipes import Recipe, get_recipe
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -26,7 +26,9 @@ def outside_graphs(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(*arguments: Any, **options: Any) -> Any:
-        return (disabled if torch.compiler.is_compiling() else method)(*arguments, **options)
+        if torch.compiler.is_compiling():
+            return disabled(*arguments, **options)
+        return method(*arguments, **options)
 
     return cast(Method, call)
 
@@ -43,11 +45,12 @@ def _recipe(key: str) -> Recipe:
 
 def _operands(
     x: Tensor, weight: Tensor, amax: Tensor | None, counts: Tensor | None, key: str, backend: str
-) -> tuple[Plan, Quantized, Quantized]:
+) -> tuple[ProductSetup, Quantized, Quantized]:
     dispatch = None if counts is None else Dispatch(counts)
-    plan = Plan(_recipe(key), layer_backend(cast(BackendName, backend), x.device), dispatch)
-    quantize = plan.backend.quantize
-    return plan, quantize(x, plan.recipe.activation), quantize(weight, plan.recipe.weight, amax=amax)
+    setup = ProductSetup(_recipe(key), layer_backend(cast(BackendName, backend), x.device), dispatch)
+    quantized_x = setup.backend.quantize(x, setup.recipe.activation)
+    quantized_weight = setup.backend.quantize(weight, setup.recipe.weight, amax=amax)
+    return setup, quantized_x, quantized_weight
 
 
 @torch.library.custom_op("fp4rl::product", mutates_args=())
@@ -60,8 +63,8 @@ def compiled_product(
     key: str,
     backend: str,
 ) -> Tensor:
-    plan, *operands = _operands(x, weight, amax, counts, key, backend)
-    return plan.backend.matmul(operands[0], operands[1], x.dtype, bias, plan.dispatch)
+    setup, quantized_x, quantized_weight = _operands(x, weight, amax, counts, key, backend)
+    return setup.backend.matmul(quantized_x, quantized_weight, x.dtype, bias, setup.dispatch)
 
 
 @compiled_product.register_fake
@@ -79,10 +82,10 @@ def _gradients(
     key: str,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    plan, quantized_x, quantized_weight = _operands(x, weight, amax, counts, key, backend)
-    needs = (True, True, False)
-    saved = saved_operands(plan, Activation(x, quantized_x), weight, quantized_weight, needs)
-    of_input, of_weight, _ = backward(plan, gradient, saved, needs, x.dtype)
+    setup, quantized_x, quantized_weight = _operands(x, weight, amax, counts, key, backend)
+    needed = NeededGradients(input=True, weight=True, bias=False)
+    saved = saved_operands(setup, Activation(x, quantized_x), weight, quantized_weight, needed)
+    of_input, of_weight, _ = backward(setup, gradient, saved, needed, x.dtype)
     assert of_input is not None and of_weight is not None
     return of_input.contiguous(), of_weight.to(weight.dtype).contiguous()
 
@@ -93,13 +96,16 @@ def _gradient_shapes(gradient: Tensor, x: Tensor, weight: Tensor, *others: Any) 
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, amax, counts, *ctx.setting = inputs
+    x, weight, _bias, amax, counts, key, backend = inputs
+    ctx.key = key
+    ctx.backend = backend
     ctx.save_for_backward(x, weight, amax, counts)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     of_bias = gradient.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-    return *_gradients(gradient, *ctx.saved_tensors, *ctx.setting), of_bias, None, None, None, None
+    of_input, of_weight = _gradients(gradient, *ctx.saved_tensors, ctx.key, ctx.backend)
+    return of_input, of_weight, of_bias, None, None, None, None
 
 
 compiled_product.register_autograd(_backward, setup_context=_save)

@@ -47,8 +47,15 @@ def _never_quantized(model: torch.nn.Module) -> set[str]:
     return names
 
 
+def _holds_experts(name: str, module: torch.nn.Module) -> bool:
+    is_named_so = "expert" in f"{name} {type(module).__name__}".lower()
+    return is_named_so and any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
+
+
 def _targets(model: torch.nn.Module, exclude: Sequence[str]) -> dict[str, _Target]:
-    skipped, targets, unknown = _never_quantized(model), {}, []
+    skipped = _never_quantized(model)
+    targets = {}
+    unknown = []
     for name, module in model.named_modules():
         if name in skipped or isinstance(module, BorrowedWeight):
             continue
@@ -56,12 +63,9 @@ def _targets(model: torch.nn.Module, exclude: Sequence[str]) -> dict[str, _Targe
             targets[name] = _Target(module, module)
         elif borrowed := borrowed_weights(module):
             prefix = f"{name}." if name else ""
-            targets |= {
-                name if a == "weight" else prefix + a: _Target(module, layer) for a, layer in borrowed.items()
-            }
-        elif "expert" in f"{name} {type(module).__name__}".lower() and any(
-            p.dim() == 3 for p in module.parameters(False)
-        ):
+            for attribute, layer in borrowed.items():
+                targets[name if attribute == "weight" else prefix + attribute] = _Target(module, layer)
+        elif _holds_experts(name, module):
             unknown.append(name)
     for pattern in exclude:
         require_match("exclude", pattern, [*targets, *skipped, *unknown])
@@ -100,6 +104,16 @@ def _install(targets: dict[str, _Target], recipes: dict[str, Recipe], backend: B
         adapt(owner, layers | chosen)
 
 
+def _summary(model: torch.nn.Module, recipe: Recipe, arithmetic: str) -> str:
+    report = coverage(model)
+    summary = f"fp4rl: {recipe.name}: {report}; {arithmetic}."
+    if report.unquantized:
+        summary += f" Unquantized: {', '.join(report.unquantized[:4])}"
+    if len(report.unquantized) > 4:
+        summary += ", ..."
+    return summary
+
+
 def convert(
     model: Model,
     recipe: RecipeLike = "nvfp4",
@@ -124,7 +138,8 @@ def convert(
     recipes = assign_recipes(recipe, list(targets))
     for name, (_, layer) in targets.items():
         recipes[name].check_shape(name or "the model", layer.weight.shape[-1], layer.weight.shape[-2])
-    arithmetic = layer_backend(backend, next(iter(targets.values())).layer.weight.device).arithmetic(recipe)
+    device = next(iter(targets.values())).layer.weight.device
+    arithmetic = layer_backend(backend, device).arithmetic(recipe)
     _install(targets, recipes, backend)
     _link_siblings(model)
     for module in model.modules():
@@ -132,7 +147,5 @@ def convert(
             # Switches off the inference fast path, which reads the weights without calling their layers.
             module.activation_relu_or_gelu = 0
     if not quiet:
-        report = coverage(model)
-        left = ", ".join(report.unquantized[:4]) + (", ..." if len(report.unquantized) > 4 else "")
-        print(f"fp4rl: {recipe.name}: {report}; {arithmetic}." + (f" Unquantized: {left}" if left else ""))
+        print(_summary(model, recipe, arithmetic))
     return model

@@ -30,8 +30,12 @@ class Coverage:
 
     def __str__(self) -> str:
         formats = ", ".join(f"{count:,} in {name.upper()}" for name, count in self.by_format.items())
-        share = f"{self.share:.1%} of {self.total_parameters:,} weights quantized"
-        return share + f" ({formats})" * bool(formats) + "; static activation scales" * self.static_scales
+        text = f"{self.share:.1%} of {self.total_parameters:,} weights quantized"
+        if formats:
+            text += f" ({formats})"
+        if self.static_scales:
+            text += "; static activation scales"
+        return text
 
 
 def coverage(model: torch.nn.Module) -> Coverage:

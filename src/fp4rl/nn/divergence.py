@@ -28,7 +28,8 @@ def _logprob_pieces(
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """The student's and the teacher's, in FP32. Rows that only pad one of the two heads are left out."""
     theirs = teacher.head(teacher.hidden)
-    size, step = min(logits.shape[1], theirs.shape[1]), max(_LOGITS_PER_PIECE // logits.shape[1], 1)
+    size = min(logits.shape[1], theirs.shape[1])
+    step = max(_LOGITS_PER_PIECE // logits.shape[1], 1)
 
     def normalized(raw: Tensor, divisor: float) -> Tensor:
         return (raw if divisor == 1 else raw.float() / divisor).log_softmax(-1, dtype=torch.float32)
@@ -49,18 +50,22 @@ def _kl(first: Tensor, second: Tensor) -> Tensor:
 class _Divergence(Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, temperature: float, teacher: TeacherRows) -> Tensor:
-        ctx.setting = (temperature, teacher)
+        ctx.temperature = temperature
+        ctx.teacher = teacher
         ctx.save_for_backward(logits)
-        pairs = (pair for _, *pair in _logprob_pieces(logits, temperature, teacher))
-        return torch.cat([_kl(*(pair if teacher.direction == "reverse" else pair[::-1])) for pair in pairs])
+        pieces = []
+        for _, ours, theirs in _logprob_pieces(logits, temperature, teacher):
+            pieces.append(_kl(theirs, ours) if teacher.direction == "forward" else _kl(ours, theirs))
+        return torch.cat(pieces)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (temperature, teacher), (logits,) = ctx.setting, ctx.saved_tensors
-        of_logits, factors = torch.zeros_like(logits), gradient[:, None] / temperature
-        for rows, ours, theirs in _logprob_pieces(logits, temperature, teacher):
-            if teacher.direction == "forward":
+        (logits,) = ctx.saved_tensors
+        of_logits = torch.zeros_like(logits)
+        factors = gradient[:, None] / ctx.temperature
+        for rows, ours, theirs in _logprob_pieces(logits, ctx.temperature, ctx.teacher):
+            if ctx.teacher.direction == "forward":
                 slope = ours.exp_().sub_(theirs.exp_())
             else:
                 slope = (ours - theirs).sub_(_kl(ours, theirs)[:, None]).mul_(ours.exp_())

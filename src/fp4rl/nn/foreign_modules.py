@@ -20,7 +20,9 @@ class BorrowedWeight(QuantizedLayer):
     def __init__(self, owner: torch.nn.Module, attribute: str, transposed: bool = False) -> None:
         super().__init__()
         # In a tuple, the owner does not become its own child's child.
-        self._owner, self.attribute, self._transposed = (owner,), attribute, transposed
+        self._owner = (owner,)
+        self.attribute = attribute
+        self._transposed = transposed
 
     @property
     def parameter(self) -> Tensor:
@@ -95,8 +97,11 @@ def borrowed_weights(module: torch.nn.Module) -> dict[str, BorrowedWeight]:
 def adapt(module: torch.nn.Module, layers: dict[str, BorrowedWeight]) -> None:
     for attribute, layer in layers.items():
         module.add_module(f"quantized_{attribute}", layer)
-    is_matrix = next(iter(layers.values())).weight.dim() == 2
-    forward: Any = (
-        _fused_experts if len(layers) == 2 else _transposed_linear if is_matrix else _sorted_experts
-    )
+    forward: Any
+    if len(layers) == 2:
+        forward = _fused_experts
+    elif layers["weight"].weight.dim() == 2:
+        forward = _transposed_linear
+    else:
+        forward = _sorted_experts
     module.forward = functools.partial(forward, *layers.values())

@@ -28,7 +28,9 @@ class GroupedLinear(QuantizedLayer):
     ) -> None:
         super().__init__()
         require(experts > 0, "experts", experts, "be at least 1")
-        self.experts, self.in_features, self.out_features = experts, in_features, out_features
+        self.experts = experts
+        self.in_features = in_features
+        self.out_features = out_features
         self.weight = torch.nn.Parameter(
             torch.empty(experts, out_features, in_features, device=device, dtype=dtype)
         )

@@ -63,7 +63,8 @@ class NormLinear(Linear):
     ) -> None:
         require_choice("norm", norm, get_args(NormKind))
         super().__init__(in_features, out_features, bias, recipe, device, dtype, backend=backend)
-        self.norm, self.eps = norm, eps
+        self.norm = norm
+        self.eps = eps
         self.norm_weight = torch.nn.Parameter(self.weight.new_ones(in_features))
         self.norm_bias = (
             torch.nn.Parameter(self.weight.new_zeros(in_features)) if norm == "layernorm" else None

@@ -12,12 +12,20 @@ from fp4rl.nn.activation import Activation
 from fp4rl.recipes import Recipe
 
 
-class Plan(NamedTuple):
+class ProductSetup(NamedTuple):
+    """What a product needs beside its operands, in both passes."""
+
     recipe: Recipe
     backend: Backend
     dispatch: Dispatch | None = None
     accumulator: Tensor | None = None
     """An FP32 parameter whose .grad the weight gradient is added to directly, which saves a pass over it."""
+
+
+class NeededGradients(NamedTuple):
+    input: bool
+    weight: bool
+    bias: bool
 
 
 _NOTHING = Quantized(None)
@@ -38,11 +46,11 @@ def input_gradient(
     else:
         dense = weight.expanded if operand.source == "original" else backend.dequantize(weight)
         transposed = backend.quantize(dense.mT, operand)
-    result = backend.input_gradient(
-        gradient, transposed, dtype, None if dispatch is None else dispatch.counts
-    )
-    places = None if dispatch is None else dispatch.places
-    return result if places is None else backend.combine(result, places, None)
+    counts = None if dispatch is None else dispatch.counts
+    result = backend.input_gradient(gradient, transposed, dtype, counts)
+    if dispatch is None or dispatch.places is None:
+        return result
+    return backend.combine(result, dispatch.places, None)
 
 
 def _padded_rows(
@@ -52,16 +60,28 @@ def _padded_rows(
     if multiple == 1 or (counts is None and tokens and tokens % multiple == 0):
         return None, counts
     experts = 0 if counts is None else len(counts)
-    places = torch.arange(
-        max(-(-tokens // multiple) + experts, 1) * multiple, device=device, dtype=torch.int32
-    )
+    # The host does not know the counts, so each expert gets room for one more block.
+    blocks = max((tokens + multiple - 1) // multiple + experts, 1)
+    places = torch.arange(blocks * multiple, device=device, dtype=torch.int32)
     if counts is None:
         return places.masked_fill(places >= tokens, -1), None
-    padded = (counts + multiple - 1) // multiple * multiple
-    ends, padded_ends = counts.cumsum(0, dtype=torch.int32), padded.cumsum(0, dtype=torch.int32)
+    padded_counts = (counts + multiple - 1) // multiple * multiple
+    ends = counts.cumsum(0, dtype=torch.int32)
+    padded_ends = padded_counts.cumsum(0, dtype=torch.int32)
+    starts = ends - counts
+    padded_starts = padded_ends - padded_counts
     expert = torch.searchsorted(padded_ends, places, right=True).clamp_(max=experts - 1)
-    rows = places + ((ends - counts) - (padded_ends - padded))[expert]
-    return rows.masked_fill(rows >= ends[expert], -1), padded
+    rows = places + (starts - padded_starts)[expert]
+    return rows.masked_fill(rows >= ends[expert], -1), padded_counts
+
+
+def _input_rows(rows: Tensor | None, sources: Tensor | None) -> Tensor | None:
+    """The input's row for each of the gradient's padded `rows`. None stands for all rows in order."""
+    if sources is None:
+        return rows
+    if rows is None:
+        return sources
+    return sources[rows].masked_fill(rows < 0, -1)
 
 
 def weight_gradient(
@@ -75,11 +95,11 @@ def weight_gradient(
 ) -> Tensor:
     """dyᵀ·x in FP32. If the recipe reads the original activation, that is what `x.values` holds."""
     left, right = recipe.wgrad_gradient, recipe.wgrad_activation
-    counts, sources, _ = dispatch or (None, None, None)
-    sources = sources if gradient.shape[0] else None
+    counts = None if dispatch is None else dispatch.counts
+    sources = None if dispatch is None or len(gradient) == 0 else dispatch.sources
     multiple = max(left.multiple, right.multiple, 16 if left.hadamard else 1)
     rows, counts = _padded_rows(len(gradient), counts, multiple, gradient.device)
-    x_rows = rows if sources is None else sources if rows is None else sources[rows].masked_fill(rows < 0, -1)
+    x_rows = _input_rows(rows, sources)
     factor = None
     if right.source != "reused":
         dense = x.expanded if right.source == "original" else backend.dequantize(x)
@@ -96,43 +116,56 @@ def weight_gradient(
 
 
 def saved_operands(
-    plan: Plan, x: Activation, weight: Tensor, quantized: Quantized, needs: tuple[bool, ...]
+    setup: ProductSetup, x: Activation, weight: Tensor, quantized: Quantized, needed: NeededGradients
 ) -> tuple[Tensor | None, ...]:
-    """The least that backward() needs for the gradients of input and weight that `needs` asks for."""
-    recipe = plan.recipe
-    for_weight = (
-        Quantized(x.handle) if recipe.wgrad_activation.source == "original" else x.quantized.compact()
-    )
-    if recipe.dgrad_weight.source == "original":
-        quantized = Quantized(weight)
-    elif not recipe.weight.fits_e4m3:
-        quantized = quantized.compact()
-    return (*(for_weight if needs[1] else _NOTHING), *(quantized if needs[0] else _NOTHING))
+    """The least that backward() must have: the fields of the input, and then those of the weight."""
+    recipe = setup.recipe
+    if not needed.weight:
+        saved_input = _NOTHING
+    elif recipe.wgrad_activation.source == "original":
+        saved_input = Quantized(x.handle)
+    else:
+        saved_input = x.quantized.compact()
+    if not needed.input:
+        saved_weight = _NOTHING
+    elif recipe.dgrad_weight.source == "original":
+        saved_weight = Quantized(weight)
+    elif recipe.weight.fits_e4m3:
+        saved_weight = quantized
+    else:
+        saved_weight = quantized.compact()
+    return (*saved_input, *saved_weight)
 
 
 def backward(
-    plan: Plan,
+    setup: ProductSetup,
     gradient: Tensor,
     saved: tuple[Tensor | None, ...],
-    needs: tuple[bool, ...],
+    needed: NeededGradients,
     dtype: torch.dtype,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Gradients of input, weight and bias."""
-    recipe, backend, dispatch, accumulator = plan
+    recipe, backend, dispatch, accumulator = setup
     fields = len(Quantized._fields)
-    x, weight = Quantized(*saved[:fields]), Quantized(*saved[fields:])
+    x = Quantized(*saved[:fields])
+    weight = Quantized(*saved[fields:])
     gradient = gradient.contiguous()
-    of_input = of_weight = row_amax = None
-    if needs[0]:
+    of_input = of_weight = of_bias = None
+    row_amax = None
+    if needed.input:
         quantized = backend.quantize(gradient, recipe.dgrad_gradient)
-        row_amax = quantized.amax if recipe.dgrad_gradient.outer == "row" else None
+        if recipe.dgrad_gradient.outer == "row":
+            row_amax = quantized.amax
         of_input = input_gradient(quantized, weight, recipe, backend, dispatch, dtype)
-    if needs[1]:
-        into = None if accumulator is None else accumulator.grad
-        of_weight = weight_gradient(gradient, row_amax, x, recipe, backend, dispatch, into)
-        if accumulator is not None:
-            accumulator.grad, of_weight = of_weight, None
-    return of_input, of_weight, gradient.sum(0, dtype=torch.float32) if needs[2] else None
+    if needed.weight:
+        if accumulator is None:
+            of_weight = weight_gradient(gradient, row_amax, x, recipe, backend, dispatch, None)
+        else:
+            into = accumulator.grad
+            accumulator.grad = weight_gradient(gradient, row_amax, x, recipe, backend, dispatch, into)
+    if needed.bias:
+        of_bias = gradient.sum(0, dtype=torch.float32)
+    return of_input, of_weight, of_bias
 
 
 class _Product(Function):
@@ -144,23 +177,29 @@ class _Product(Function):
         bias: Tensor | None,
         x: Quantized,
         quantized: Quantized,
-        plan: Plan,
+        setup: ProductSetup,
         dtype: torch.dtype,
     ) -> Tensor:
-        ctx.plan, ctx.input_dtype = plan, handle.dtype
-        ctx.save_for_backward(
-            *saved_operands(plan, Activation(handle, x), weight, quantized, ctx.needs_input_grad)
-        )
-        return plan.backend.matmul(x, quantized, dtype, bias, plan.dispatch)
+        ctx.setup = setup
+        ctx.input_dtype = handle.dtype
+        needed = NeededGradients(*ctx.needs_input_grad[:3])
+        ctx.save_for_backward(*saved_operands(setup, Activation(handle, x), weight, quantized, needed))
+        return setup.backend.matmul(x, quantized, dtype, bias, setup.dispatch)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = backward(ctx.plan, gradient, ctx.saved_tensors, ctx.needs_input_grad, ctx.input_dtype)
+        needed = NeededGradients(*ctx.needs_input_grad[:3])
+        gradients = backward(ctx.setup, gradient, ctx.saved_tensors, needed, ctx.input_dtype)
         return *gradients, None, None, None, None
 
 
 def product(
-    x: Activation, weight: Tensor, quantized: Quantized, bias: Tensor | None, plan: Plan, dtype: torch.dtype
+    x: Activation,
+    weight: Tensor,
+    quantized: Quantized,
+    bias: Tensor | None,
+    setup: ProductSetup,
+    dtype: torch.dtype,
 ) -> Tensor:
-    return _Product.apply(x.handle, weight, bias, x.quantized, quantized, plan, dtype)
+    return _Product.apply(x.handle, weight, bias, x.quantized, quantized, setup, dtype)

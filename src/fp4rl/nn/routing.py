@@ -64,7 +64,8 @@ def run_experts(
     backend = gate_up.backend_on(device)
     dispatch = backend.dispatch(choices, len(gate_up.weight))
     hidden = swiglu(gate_up(x.handle, dispatch, quantized=x.quantized), down.input_form(device), backend)
-    in_order, adapter = Dispatch(dispatch.counts), down.low_rank
+    in_order = Dispatch(dispatch.counts)
+    adapter = down.low_rank
     if adapter is None or adapter.shared != "b":
         rows = down(hidden.handle, in_order, quantized=hidden.quantized)
         return _Combine.apply(rows, gates, dispatch.places, backend)
@@ -75,5 +76,6 @@ def run_experts(
         backend,
         in_order,
     )
-    summed, narrow = (_Combine.apply(part, gates, dispatch.places, backend) for part in (rows, narrow))
-    return adapter.expand(summed, narrow, backend, None)
+    summed = _Combine.apply(rows, gates, dispatch.places, backend)
+    summed_narrow = _Combine.apply(narrow, gates, dispatch.places, backend)
+    return adapter.expand(summed, summed_narrow, backend, None)

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,7 +53,11 @@ class WeightStore:
 
     @property
     def device(self) -> torch.device | None:
-        return next((p.device for p in self.buffers or () if p is not None and not p.is_meta), None)
+        """Where the buffers lie, if there are any."""
+        for part in self.buffers or ():
+            if part is not None and not part.is_meta:
+                return part.device
+        return None
 
     @property
     def is_outdated(self) -> bool:
@@ -71,10 +75,9 @@ class WeightStore:
         """`options` are the backend's. They may replace the moments, for a part of the master."""
         operand = self.recipe.weight
         moments = options.pop("moments", self.input_moments)
-        # Left out unless needed, for backends that were written without them.
-        if moments is not None and operand.format == "nvfp4":
-            options["moments"] = moments
-        return self.backend_on(master.device).quantize(master, operand, **options)
+        if operand.format != "nvfp4":
+            moments = None
+        return self.backend_on(master.device).quantize(master, operand, moments=moments, **options)
 
     def read(self, master: Tensor) -> Quantized:
         if self.buffers is not None:
@@ -88,13 +91,12 @@ class WeightStore:
         """Writes in place, so that CUDA graphs stay valid, and adds the FP4 codes that change to `changed`."""
         # Also for a frozen weight, since a sync follows changes to any of the model's parameters.
         self.revision = object()
-        operand, held = self.recipe.weight, self.buffers
-        if held is not None and self.is_outdated:
-            # The buffers may have moved to a backend that holds values in another type.
-            is_small = operand.fits_e4m3 and self.backend_on(self.device or master.device).expands_to_e4m3
-            held = self.buffers = held._replace(values=held.expanded.to(E4M3 if is_small else torch.bfloat16))
+        if self.is_outdated:
+            self._convert_values(master)
         elif not self.has_master(master):
             return
+        operand = self.recipe.weight
+        held = self.buffers
         if held is not None and self.gather is not None:
             overwrite(held, self.gather(self), operand, changed)
         elif held is None and operand.format == "bf16":
@@ -106,6 +108,14 @@ class WeightStore:
         if self.input_amax is not None and self.buffers is not None and self.has_master(master):
             make_invertible(self.buffers, operand.peak)
         self.replacements_seen = self.replacements.count
+
+    def _convert_values(self, master: Tensor) -> None:
+        """The buffers may have moved to a backend that holds values in another type."""
+        assert self.buffers is not None
+        backend = self.backend_on(self.device or master.device)
+        in_e4m3 = self.recipe.weight.fits_e4m3 and backend.expands_to_e4m3
+        values = self.buffers.expanded.to(E4M3 if in_e4m3 else torch.bfloat16)
+        self.buffers = self.buffers._replace(values=values)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -121,13 +131,15 @@ class WeightStore:
 
     def hold(self, quantized: Quantized | None) -> None:
         """Takes buffers that were made elsewhere, such as a checkpoint's own codes."""
-        if quantized and quantized.codes is not None and self.forms == "packed":
+        if quantized is not None and quantized.codes is not None and self.forms == "packed":
             quantized = quantized.packed_only()
-        self.buffers, self.replacements_seen = quantized, self.replacements.count
+        self.buffers = quantized
+        self.replacements_seen = self.replacements.count
 
     def mark_replaced(self) -> None:
         """Shards are no parameters of the model, so loading or converting it leaves them as they are."""
-        self.replacements.count += self.gather is None
+        if self.gather is None:
+            self.replacements.count += 1
 
     def follow(self, convert: Callable[[Tensor], Tensor], master: Tensor) -> None:
         """Goes where Module.to() is about to send the master."""
@@ -140,9 +152,23 @@ class WeightStore:
         after = convert(before)
         if (after.device, after.dtype) != (before.device, before.dtype):
             self.mark_replaced()
-        parts = (p if p is None or p.is_meta else p.to(after.device) for p in self.buffers)
-        self.buffers = None if before.is_meta or after.is_meta else Quantized(*parts)
-        self.input_amax = None if self.input_amax is None else self.input_amax.to(after.device)
+        if before.is_meta or after.is_meta:
+            self.buffers = None
+        else:
+            self.buffers = Quantized(*[_moved(part, after.device) for part in self.buffers])
+        if self.input_amax is not None:
+            self.input_amax = self.input_amax.to(after.device)
+
+
+def _moved(part: Tensor | None, device: torch.device) -> Tensor | None:
+    """A part on the meta device only stands for its shape, and stays there."""
+    return part if part is None or part.is_meta else part.to(device)
+
+
+class _SharedInput(NamedTuple):
+    source: weakref.ref[Tensor]
+    key: object
+    quantized: Quantized
 
 
 class Siblings:
@@ -150,7 +176,7 @@ class Siblings:
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self.layers = list(layers)
-        self._last: tuple[weakref.ref[Tensor], object, Quantized] | None = None
+        self._last: _SharedInput | None = None
         self._reads = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -159,18 +185,23 @@ class Siblings:
     def amax(self, operand: Operand) -> Tensor | None:
         if not operand.has_outer_scale or operand.outer != "tensor":
             return None
-        maxima = [
-            outer_amax(layer.weight.detach(), "tensor") if layer.has_master else layer.store.buffers.amax
-            for layer in self.layers
-        ]
+        maxima = []
+        for layer in self.layers:
+            if layer.has_master:
+                maxima.append(outer_amax(layer.weight.detach(), "tensor"))
+            else:
+                maxima.append(layer.store.buffers.amax)
         return torch.cat(maxima).amax(0, keepdim=True)
 
     def quantized(self, source: Tensor, form: object, quantize: Callable[[], Quantized]) -> Quantized:
         """The first sibling to see `source` quantizes it. The result is dropped once all have read it."""
-        key = (form, None if source.is_inference() else source._version)
-        if self._last is None or self._last[0]() is not source or self._last[1] != key:
-            self._last, self._reads = (weakref.ref(source), key, quantize()), 0
-        result = self._last[2]
+        # Tensors that were made in inference mode do not count their changes.
+        version = None if source.is_inference() else source._version
+        key = (form, version)
+        if self._last is None or self._last.source() is not source or self._last.key != key:
+            self._last = _SharedInput(weakref.ref(source), key, quantize())
+            self._reads = 0
+        result = self._last.quantized
         self._reads += 1
         if self._reads == len(self.layers):
             self._last = None

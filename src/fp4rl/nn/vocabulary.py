@@ -18,6 +18,12 @@ from fp4rl.nn.weight import QuantizedLayer
 _LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 5 << 26}
 LOGITS_BYTES = 2 * _LOGITS_PER_CHUNK["cuda"]
 """What a chunk of logits takes on a GPU."""
+_CHUNK_MULTIPLE = 128
+
+
+def round_chunk_tokens(most: int) -> int:
+    """Down to a size that a chunk of logits may have, or else up to the smallest."""
+    return max(most // _CHUNK_MULTIPLE, 1) * _CHUNK_MULTIPLE
 
 
 class Vocabulary(QuantizedLayer):
@@ -31,17 +37,14 @@ class Vocabulary(QuantizedLayer):
 
     def chunk_tokens(self) -> int:
         """How many tokens' logits are held at once."""
-        most = _LOGITS_PER_CHUNK[self.quantized_weight().expanded.device.type]
-        return max(most // len(self.weight) // 128, 1) * 128
+        device = self.quantized_weight().expanded.device
+        return round_chunk_tokens(_LOGITS_PER_CHUNK[device.type] // len(self.weight))
 
     def forward(self, input: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
         """Token ids give their embeddings, and hidden states their BF16 logits."""
         if input.is_floating_point():
             return super().forward(input, dtype=torch.bfloat16, **options)
         return _Embed.apply(self.weight, input, self.quantized_weight().expanded)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self(tokens)
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
@@ -54,34 +57,40 @@ class Vocabulary(QuantizedLayer):
 
         `tokens` is [rows], or [rows, count] for several at each position, the sampled one first.
         """
-        setting = (temperature, self.backend_on(hidden.device), self.has_forward_hooks)
-        logprobs, entropy = self._by_chunks(
-            hidden,
-            chunk_tokens or self.chunk_tokens(),
-            lambda at, logits: _LogProbs.apply(tokens[at], setting, logits),
-        )
+        backend = self.backend_on(hidden.device)
+        logits_are_shared = self.has_forward_hooks
+
+        def score(span: slice, logits: Tensor) -> tuple[Tensor, ...]:
+            return _LogProbs.apply(logits, tokens[span], temperature, backend, logits_are_shared)
+
+        logprobs, entropy = self._by_chunks(hidden, chunk_tokens or self.chunk_tokens(), score)
         return logprobs, entropy
 
     def logprobs_beside(
         self, teacher: TeacherRows, hidden: Tensor, tokens: Tensor, temperature: float, chunk_tokens: int
     ) -> list[Tensor]:
         """What logprobs() returns, and from the same logits each row's divergence from the teacher."""
-        setting = (temperature, self.backend_on(hidden.device), True)
+        backend = self.backend_on(hidden.device)
+        logits_are_shared = True
 
-        def score(at: slice, logits: Tensor) -> tuple[Tensor, ...]:
-            theirs = teacher._replace(hidden=teacher.hidden[at])
-            return *_LogProbs.apply(tokens[at], setting, logits), divergence(logits, temperature, theirs)
+        def score(span: slice, logits: Tensor) -> tuple[Tensor, ...]:
+            logprobs, entropy = _LogProbs.apply(logits, tokens[span], temperature, backend, logits_are_shared)
+            theirs = teacher._replace(hidden=teacher.hidden[span])
+            return logprobs, entropy, divergence(logits, temperature, theirs)
 
         return self._by_chunks(hidden, chunk_tokens, score)
 
     def _by_chunks(
         self, hidden: Tensor, size: int, score: Callable[[slice, Tensor], tuple[Tensor, ...]]
     ) -> list[Tensor]:
+        """Calls score(span, logits) for each `size` rows, and joins each of its results."""
         parts = []
         for index, rows in enumerate(hidden.split(size)):
-            at, x = slice(index * size, (index + 1) * size), Activation(rows, Quantized(rows.detach()))
+            span = slice(index * size, (index + 1) * size)
+            x = Activation(rows, Quantized(rows.detach()))
             # The last chunk's logits are kept, because the backward pass starts there.
-            parts.append(self.feed(functools.partial(score, at), x, at.stop < len(hidden)))
+            is_last = span.stop >= len(hidden)
+            parts.append(self.feed(functools.partial(score, span), x, recompute=not is_last))
         return [torch.cat(columns) for columns in zip(*parts, strict=True)]
 
 
@@ -110,20 +119,32 @@ class _Embed(Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
         if ctx.weight.grad is None:
             ctx.weight.grad = torch.zeros_like(ctx.weight)
-        ctx.weight.grad.index_add_(0, *ctx.saved_tensors, gradient.float())
+        (tokens,) = ctx.saved_tensors
+        ctx.weight.grad.index_add_(0, tokens, gradient.float())
         return None, None, None
 
 
 class _LogProbs(Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, setting: tuple[Any, ...], logits: Tensor) -> tuple[Tensor, Tensor]:
-        temperature, backend, _ = ctx.setting = setting
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        tokens: Tensor,
+        temperature: float,
+        backend: Backend,
+        logits_are_shared: bool,
+    ) -> tuple[Tensor, Tensor]:
         sampled = tokens if tokens.dim() == 1 else tokens[:, 0].contiguous()
-        logprobs, ctx.log_normalizer, entropy = backend.score(logits, sampled, temperature)
+        logprobs, log_normalizer, entropy = backend.score(logits, sampled, temperature)
         if tokens.dim() == 2:
-            others = logprobs_at(logits, tokens[:, 1:], ctx.log_normalizer, temperature)
+            others = logprobs_at(logits, tokens[:, 1:], log_normalizer, temperature)
             logprobs = torch.cat([logprobs[:, None], others], dim=1)
         ctx.tokens = tokens
+        ctx.log_normalizer = log_normalizer
+        ctx.temperature = temperature
+        ctx.backend = backend
+        ctx.logits_are_shared = logits_are_shared
+        # Only the logits are saved, because feed() makes whatever is saved again.
         ctx.save_for_backward(logits)
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
@@ -131,8 +152,10 @@ class _LogProbs(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        (temperature, backend, others_read_logits), (logits,) = ctx.setting, ctx.saved_tensors
-        of_logits = backend.logits_gradient if ctx.tokens.dim() == 1 else _gradient_for_several
-        # The gradient may take the logits' place.
-        logits = logits.clone() if others_read_logits else logits
-        return None, None, of_logits(logits, ctx.tokens, ctx.log_normalizer, gradient, temperature)
+        (logits,) = ctx.saved_tensors
+        if ctx.logits_are_shared:
+            # The gradient may take the logits' place.
+            logits = logits.clone()
+        differentiate = ctx.backend.logits_gradient if ctx.tokens.dim() == 1 else _gradient_for_several
+        logits_gradient = differentiate(logits, ctx.tokens, ctx.log_normalizer, gradient, ctx.temperature)
+        return logits_gradient, None, None, None, None

@@ -15,18 +15,15 @@ from fp4rl.errors import UsageError
 from fp4rl.nn.activation import Activation, InputForm, input_form, quantize_input
 from fp4rl.nn.adapter import ADAPTER_MODULE, Adapter
 from fp4rl.nn.compiled import compiled_product, outside_graphs, recipe_key
-from fp4rl.nn.product import Plan, product
+from fp4rl.nn.product import ProductSetup, product
 from fp4rl.nn.store import WeightStore
 from fp4rl.recipes import BF16, Recipe, RecipeLike, get_recipe
 
 Result = TypeVar("Result")
 _INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-
-def _in_store(name: str) -> Any:
-    return property(
-        lambda self: getattr(self.store, name), lambda self, value: setattr(self.store, name, value)
-    )
+Revision = tuple[object, int, object]
+"""The marks of a layer's store, of its master's replacements, and of its adapter."""
 
 
 class QuantizedLayer(torch.nn.Module):
@@ -34,20 +31,17 @@ class QuantizedLayer(torch.nn.Module):
 
     weight: Tensor
     store: WeightStore
-    recipe: Recipe = _in_store("recipe")
-    # Released names for the store's fields.
-    synced = property(
-        lambda self: self.store.buffers and self.quantized_weight(), lambda self, q: self.store.hold(q)
-    )
-    holds, static_amax, siblings = _in_store("forms"), _in_store("input_amax"), _in_store("siblings")
-    backend_choice, accumulates_in_place = _in_store("backend_choice"), _in_store("accumulates_in_place")
 
     def configure(self, recipe: RecipeLike, backend: BackendName | Backend, name: str) -> None:
         recipe = get_recipe(recipe)
         recipe.check_shape(name, self.weight.shape[-1], self.weight.shape[-2])
         earlier = self.store if hasattr(self, "store") else WeightStore(recipe, backend)
-        self.store = replace(earlier, recipe=recipe, backend_choice=backend, buffers=None)
+        self.store = replace(earlier, recipe=recipe, backend_choice=backend, buffers=None, revision=object())
         self._recipe_key = recipe_key(recipe)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.store.recipe
 
     @property
     def parameter(self) -> Tensor:
@@ -73,41 +67,46 @@ class QuantizedLayer(torch.nn.Module):
     def backend_on(self, device: torch.device) -> Backend:
         return self.store.backend_on(device)
 
-    def shared_amax(self) -> Tensor | None:
-        return self.store.shared_amax()
-
     def sync(self, changed: Tensor | None = None, master: Tensor | None = None) -> None:
         """Quantize the weight (or `master`) in place. The number of FP4 codes that change is added to `changed`."""
         self.store.refresh(self.weight if master is None else master, changed)
         if self.low_rank is not None:
             self.low_rank.sync()
 
-    def revision(self) -> tuple[object, object]:
-        """Equal to an earlier result only if the layer has been neither synced nor given another adapter since."""
-        if self.store.is_outdated:
-            self.sync()
+    def revision(self) -> Revision:
+        """Equal to an earlier result only if the layer was not synced, loaded or given another adapter since."""
+        self._refresh_if_outdated()
         adapter = self.low_rank
-        return self.store.revision, None if adapter is None else adapter.revision
+        adapter_revision = None if adapter is None else adapter.revision
+        # A store without buffers reads its master at each call, so a load changes it with no refresh.
+        return self.store.revision, self.store.replacements.count, adapter_revision
+
+    def _refresh_if_outdated(self) -> None:
+        # Not the adapter, which syncs itself when it is loaded or moved, and which other decoders may be reading.
+        if self.store.is_outdated:
+            self.store.refresh(self.weight)
 
     def drop_master(self) -> None:
         """Keep only the quantized weight, as of its last sync. It then has no gradient, and a sync skips it."""
-        if self.synced is None:
+        if self.store.buffers is None:
             self.sync()
+        self._refresh_if_outdated()
         self.weight = torch.nn.Parameter(self.weight.detach().to("meta"), requires_grad=False)
 
     def quantized_weight(self) -> Quantized:
-        if self.store.is_outdated:
-            self.sync(None)
+        self._refresh_if_outdated()
         return self.store.read(self.weight)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *others: Any) -> None:
-        given = state.get(f"{prefix}weight")
+        key = f"{prefix}weight"
+        given = state.get(key)
         fits = isinstance(given, Tensor) and given.shape == self.weight.shape and not given.is_meta
         if fits and not self.has_master and not metadata.get("assign_to_params_buffers"):
             # There is nothing to copy it into, so it is quantized at once.
-            device, self.store.buffers = self.store.device, None
-            self.sync(master=state[f"{prefix}weight"].to(device))
-            state[f"{prefix}weight"] = self.weight
+            device = self.store.device
+            self.store.buffers = None
+            self.sync(master=state[key].to(device))
+            state[key] = self.weight
         super()._load_from_state_dict(state, prefix, metadata, *others)
         self.store.mark_replaced()
 
@@ -119,10 +118,15 @@ class QuantizedLayer(torch.nn.Module):
     def input_form(self, device: torch.device) -> InputForm:
         """Fused kernels write the unquantized input only if asked. A subclass that reads it must ask here."""
         if self.store.input_amax is not None:
-            return InputForm(BF16, False, True)
-        learns = torch.is_grad_enabled() and self.weight.requires_grad
-        form = input_form(self.store.recipe, self.store.backend_on(device), learns)
-        return form._replace(keep_original=True) if self.has_forward_hooks or self.low_rank else form
+            return InputForm(BF16, pack=False, keep_original=True)
+        form = input_form(self.store.recipe, self.store.backend_on(device), self._learns)
+        if self.has_forward_hooks or self.low_rank is not None:
+            return form._replace(keep_original=True)
+        return form
+
+    @property
+    def _learns(self) -> bool:
+        return torch.is_grad_enabled() and self.weight.requires_grad
 
     def quantize_input(self, x: Tensor) -> Activation:
         """Quantize [tokens, features] once, for this layer and any other with the same recipe."""
@@ -141,12 +145,15 @@ class QuantizedLayer(torch.nn.Module):
         # A pre-hook may have changed the input.
         if quantized is None or self._forward_pre_hooks or _global_forward_pre_hooks:
             quantized = self.quantize_input(input).quantized
-        if not adapted or (adapter := self.low_rank) is None:
+        adapter = self.low_rank
+        if adapter is None or not adapted:
             return self.project(Activation(input, quantized), dtype, dispatch)
+
+        def project(x: Tensor) -> Tensor:
+            return self.project(Activation(x, quantized), dtype, dispatch)
+
         backend = self.backend_on(input.device)
-        output, narrow = adapter.shrink(
-            input, lambda x: self.project(Activation(x, quantized), dtype, dispatch), backend, dispatch
-        )
+        output, narrow = adapter.shrink(input, project, backend, dispatch)
         return adapter.expand(output, narrow, backend, dispatch)
 
     def feed(self, consumer: Callable[[Tensor], Result], x: Activation, recompute: bool) -> Result:
@@ -165,17 +172,21 @@ class QuantizedLayer(torch.nn.Module):
         self, x: Activation, dtype: torch.dtype | None = None, dispatch: Dispatch | None = None
     ) -> Tensor:
         """The arithmetic of a call, without its hooks and its adapter. `dtype` defaults to the input's."""
-        store, weight, quantized = self.store, self.weight, self.quantized_weight()
-        recipe, backend = store.recipe, store.backend_on(x.handle.device)
-        plan = Plan(recipe, backend, dispatch, weight if store.accumulates_in_place else None)
+        store = self.store
+        weight = self.weight
+        quantized = self.quantized_weight()
+        backend = store.backend_on(x.handle.device)
+        accumulator = weight if store.accumulates_in_place else None
+        setup = ProductSetup(store.recipe, backend, dispatch, accumulator)
         if store.input_amax is not None:
             x = self._with_static_scale(x.handle, store.input_amax, backend)
-        if weight.is_meta and recipe.dgrad_weight.source == "original" and x.handle.requires_grad:
+        if weight.is_meta and store.recipe.dgrad_weight.source == "original" and x.handle.requires_grad:
             weight = backend.dequantize(quantized)
-        return product(x, weight, quantized, getattr(self, "bias", None), plan, dtype or x.handle.dtype)
+        bias = getattr(self, "bias", None)
+        return product(x, weight, quantized, bias, setup, dtype or x.handle.dtype)
 
     def _with_static_scale(self, x: Tensor, amax: Tensor, backend: Backend) -> Activation:
-        form = input_form(self.recipe, backend, torch.is_grad_enabled() and self.weight.requires_grad)
+        form = input_form(self.recipe, backend, self._learns)
         operand = replace(form.operand, outer="tensor")
         quantized = backend.quantize(x.detach(), operand, pack=form.pack, amax=amax)
         if form.operand.outer == "row" and quantized.scale is not None:
@@ -187,11 +198,15 @@ class QuantizedLayer(torch.nn.Module):
         """Quantize and project. Siblings that are given the same `source` tensor share one quantization."""
         store = self.store
         if self.low_rank is not None:
-            return QuantizedLayer.forward(self, rows, None if counts is None else Dispatch(counts))
+            dispatch = None if counts is None else Dispatch(counts)
+            return QuantizedLayer.forward(self, rows, dispatch)
         is_stateless = store.buffers is None and store.input_moments is None and store.input_amax is None
         if torch.compiler.is_compiling() and is_stateless and isinstance(store.backend_choice, str):
-            setting = (store.shared_amax(), counts, self._recipe_key, store.backend_choice)
-            return compiled_product(rows, self.weight, getattr(self, "bias", None), *setting)
+            bias = getattr(self, "bias", None)
+            amax = store.shared_amax()
+            return compiled_product(
+                rows, self.weight, bias, amax, counts, self._recipe_key, store.backend_choice
+            )
         return self._multiply_eagerly(rows, counts, source)
 
     @outside_graphs
@@ -202,7 +217,8 @@ class QuantizedLayer(torch.nn.Module):
             key = (self.input_form(rows.device), rows.dtype)
             shared = self.store.siblings.quantized(source, key, lambda: self.quantize_input(rows).quantized)
             x = Activation(rows, shared)
-        return self.project(x, dispatch=None if counts is None else Dispatch(counts))
+        dispatch = None if counts is None else Dispatch(counts)
+        return self.project(x, dispatch=dispatch)
 
     def as_rows(self, x: Tensor, width: int) -> Tensor:
         """Check an input [..., width] and flatten it. Under autocast it takes the autocast dtype."""
