@@ -84,9 +84,11 @@ def test_an_abort_frees_its_pages_and_may_be_repeated():
     sampler.step()
     second = sampler.add(Request(tuple(range(40)), 0), Sampling(2))
     assert sampler.step() == sampler.step() == sampler.step() == {}, "the second waits for pages"
-    sampler.abort(first), sampler.abort(first)
+    sampler.abort(first)
+    sampler.abort(first)
     assert [*sampler.step(), *sampler.step()] == [second] and not sampler.busy
-    sampler.abort(second), sampler.abort(sampler.add(REQUESTS[0], Sampling(2)))
+    sampler.abort(second)
+    sampler.abort(sampler.add(REQUESTS[0], Sampling(2)))
     assert not sampler.busy and sampler.cache.entries == []
 
 
@@ -116,8 +118,8 @@ def test_responses_under_way_start_over_when_the_weights_change(device, syncs):
     early = sampler.add(requests[0], Sampling(20))
     sampler.step()
     model.load_state_dict(other.state_dict())
-    for decoder in (model, other) * syncs:
-        decoder.sync()
+    if syncs:
+        model.sync()
     late, ended = sampler.add(requests[1], Sampling(20)), drain(sampler)
     wanted = Sampler(other, record_routes=True).generate(requests, Sampling(20))
     assert [everything(ended[early]), everything(ended[late])] == list(map(everything, wanted))

@@ -40,7 +40,9 @@ def test_a_full_cache_preempts_and_changes_no_sample(device, architecture):
 
 
 def test_a_groups_prompt_is_stored_once():
-    scheduler = Scheduler(group_requests([range(1, 42)], 5, 0, 0), max_new_tokens=16, max_running=8)
+    scheduler = Scheduler(max_running=8)
+    for ticket, request in enumerate(group_requests([range(1, 42)], 5, 0, 0)):
+        scheduler.add(ticket, request, Sampling(16))
     scheduler.give_pages(scheduler.most_pages)
     assert scheduler.admit() == [0, 1, 2, 3, 4]
     assert len(np.unique(scheduler.page_table)) == 3 + 5 == scheduler.most_pages - 1
@@ -74,9 +76,8 @@ def test_every_eos_id_ends_a_response_even_in_the_last_place(device):
 def test_top_p_and_top_k_normalize_over_the_kept_set(device):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
     for top_k, top_p in ((0, 0.75), (2, 1.0)):
-        assert keep_likeliest(logits, 1.0, top_k, top_p).log_softmax(-1)[0, 0] == pytest.approx(
-            -0.4700, abs=1e-4
-        )
+        kept = keep_likeliest(logits, torch.ones(1), top_k, torch.tensor([top_p]))
+        assert kept.log_softmax(-1)[0, 0] == pytest.approx(-0.4700, abs=1e-4)
     sampler, requests = Sampler(random_decoder(device=device)), group_requests(PROMPTS, 2, 0, 0)
     greedy, narrow = (
         sampler.generate(requests, Sampling(5, **options))
@@ -106,6 +107,6 @@ def test_syncing_back_and_forth_equals_cold_loads(device):
         for (_, ours), (_, fresh) in zip(
             model.quantized_layers(), cold[seed].quantized_layers(), strict=True
         ):
-            for part, expected in zip(ours.synced, fresh.synced, strict=True):
+            for part, expected in zip(ours.quantized_weight(), fresh.quantized_weight(), strict=True):
                 assert part is expected is None or torch.equal(part.float(), expected.float())
     assert changed[1] == 0 and min(changed[2:]) > 0.8

@@ -77,7 +77,8 @@ def test_bursts_that_run_past_a_turns_end_leave_no_trace():
     model = random_decoder("bf16")
     bursting = Sampler(model)
     runner = bursting.runner
-    runner.burst_steps, runner._plan = 16, runner._plan.repeat(16, 1, 1)
+    runner.burst_steps = 16
+    runner._step_inputs = runner._step_inputs.repeat(16, 1, 1)
     runner._outputs = {name: output.repeat(16, 1) for name, output in runner._outputs.items()}
     assert contents(play(bursting)) == contents(play(Sampler(model)))
 

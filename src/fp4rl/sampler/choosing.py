@@ -9,22 +9,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fp4rl.backends import Backend
-from fp4rl.backends.records import Temperature, by_row
 from fp4rl.sampler.settings import Sampling
 
-_GREEDY, _UNCUT = -2, -1
+# A row's rule is one of these, or else its top-k, which is 0 if only top-p cuts.
+_GREEDY = -2
+_UNCUT = -1
 
 
-def keep_likeliest(logits: Tensor, temperature: Temperature, top_k: int, top_p: float | Tensor) -> Tensor:
-    """Set the logits outside the kept set to -inf. Tokens that tie with the last kept one stay."""
-    if not top_k and not isinstance(top_p, Tensor) and top_p == 1:
-        return logits
-    ranked = logits.topk(min(top_k or logits.shape[1], logits.shape[1]), dim=-1).values
-    probabilities = (ranked.float() / by_row(temperature, logits).float()).softmax(-1)
+def keep_likeliest(logits: Tensor, temperature: Tensor, top_k: int, top_p: Tensor) -> Tensor:
+    """Set the logits outside the kept set to -inf. Tokens that tie with the last kept one stay.
+
+    `temperature` and `top_p` have an entry for each row.
+    """
+    vocabulary = logits.shape[1]
+    candidates = min(top_k, vocabulary) if top_k else vocabulary
+    ranked = logits.topk(candidates, dim=-1).values
+    probabilities = (ranked.float() / temperature[:, None].float()).softmax(-1)
     # In FP64, because a GPU's order of summation depends on the number of rows.
-    before = probabilities.cumsum(-1, dtype=torch.float64).float() - probabilities
-    kept = (before < by_row(top_p, logits).float()).sum(-1, keepdim=True).clamp_(min=1)
-    return logits.masked_fill(logits < ranked.gather(1, kept - 1), -torch.inf)
+    mass_before = probabilities.cumsum(-1, dtype=torch.float64).float() - probabilities
+    kept = (mass_before < top_p[:, None].float()).sum(-1, keepdim=True).clamp_(min=1)
+    least_kept = ranked.gather(1, kept - 1)
+    return logits.masked_fill(logits < least_kept, -torch.inf)
 
 
 class RowSettings(NamedTuple):
@@ -35,30 +40,49 @@ class RowSettings(NamedTuple):
 
     @classmethod
     def of(cls, samplings: Sequence[Sampling], logits_divisor: float) -> "RowSettings":
-        temperature, top_p, top_k = np.array([(s.temperature, s.top_p, s.top_k) for s in samplings], float).T
-        rule = np.where(temperature == 0, _GREEDY, np.where((top_k == 0) & (top_p == 1), _UNCUT, top_k))
-        divisor = np.where(temperature == 0, 1, temperature) * logits_divisor
-        return cls(np.stack([divisor, top_p, rule]), tuple(sorted(map(int, set(rule.tolist())))))
+        rows = [(sampling.temperature, sampling.top_p, sampling.top_k) for sampling in samplings]
+        temperature, top_p, top_k = np.array(rows, np.float64).T
+        is_greedy = temperature == 0
+        rule = top_k.copy()
+        rule[(top_k == 0) & (top_p == 1)] = _UNCUT
+        rule[is_greedy] = _GREEDY
+        divisor = np.where(is_greedy, 1, temperature) * logits_divisor
+        in_use = sorted(set(rule.astype(np.int64).tolist()))
+        return cls(np.stack([divisor, top_p, rule]), tuple(in_use))
+
+
+def _cut(logits: Tensor, temperature: Tensor, top_p: Tensor, rule: Tensor, rules: tuple[int, ...]) -> Tensor:
+    kept = logits
+    for top_k in rules:
+        if top_k in (_GREEDY, _UNCUT):
+            continue
+        cut = keep_likeliest(logits, temperature, top_k, top_p)
+        kept = cut if len(rules) == 1 else torch.where(rule[:, None] == top_k, cut, kept)
+    return kept
+
+
+def _greedy(backend: Backend, logits: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = logits.argmax(-1)
+    return tokens, backend.score(logits, tokens, temperature).logprobs
 
 
 def choose_tokens(
     backend: Backend,
     logits: Tensor,
     uniforms: Tensor,
-    settings: tuple[Temperature, Tensor, Tensor],
+    temperature: Tensor,
+    top_p: Tensor,
+    rule: Tensor,
     rules: tuple[int, ...],
 ) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probs. `settings` are RowSettings.values on the device."""
-    (temperature, top_p, rule), kept, drawn = settings, logits, None
-    for top_k in (top_k for top_k in rules if top_k >= 0):
-        cut = keep_likeliest(logits, temperature, top_k, top_p)
-        kept = cut if len(rules) == 1 else torch.where(rule[:, None] == top_k, cut, kept)
-    if rules != (_GREEDY,):
-        drawn = backend.sample(kept, uniforms, temperature)
-        if _GREEDY not in rules:
-            return drawn
-    best = logits.argmax(-1)
-    logprobs = backend.score(logits, best, temperature).logprobs
-    if drawn is None:
-        return best, logprobs
-    return best.where(rule == _GREEDY, drawn[0]), logprobs.where(rule == _GREEDY, drawn[1])
+    """Tokens and their log-probs. `temperature`, `top_p` and `rule` are RowSettings.values on the device."""
+    if rules == (_GREEDY,):
+        return _greedy(backend, logits, temperature)
+    kept = _cut(logits, temperature, top_p, rule, rules)
+    tokens, logprobs = backend.sample(kept, uniforms, temperature)
+    if _GREEDY in rules:
+        best_tokens, best_logprobs = _greedy(backend, logits, temperature)
+        is_greedy = rule == _GREEDY
+        tokens = torch.where(is_greedy, best_tokens, tokens)
+        logprobs = torch.where(is_greedy, best_logprobs, logprobs)
+    return tokens, logprobs

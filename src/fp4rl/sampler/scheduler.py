@@ -1,6 +1,6 @@
-"""Which responses run, and which cache pages they hold. Host-side bookkeeping only.
+"""Which sequences run, and which cache pages they hold. Host-side bookkeeping only.
 
-A prompt's last token counts as the first of each response's own inputs. So the prefix before it is shared by
+A prompt's last token counts as the first of each sequence's own inputs. So the prefix before it is shared by
 the whole group, and every sampled token comes from a decoding step.
 """
 
@@ -12,165 +12,206 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp4rl.backends import PAGE_TOKENS
-from fp4rl.sampler.sequence import SCRATCH_PAGE, Draft, Prefix, pages_for
+from fp4rl.sampler.sequence import SCRATCH_PAGE, Prefix, SequenceState, pages_for
 from fp4rl.sampler.settings import Request, Sampling
 
 Indices = NDArray[np.int64]
 
 
 def slots_at(page_table: NDArray[np.int32], places: Indices) -> Indices:
-    """Cache slots for `places` [count, responses], counted along each response's row of the page table."""
+    """Cache slots for `places` [count, sequences], counted along each sequence's row of the page table."""
     pages = page_table[np.arange(len(page_table)), places // PAGE_TOKENS].astype(np.int64)
     return pages * PAGE_TOKENS + places % PAGE_TOKENS
 
 
 class Scheduler:
-    """First come, first served. When pages run out, a response between turns gives its own back, or else the newest."""
+    """First come, first served. When pages run out, a sequence between turns gives its own back, or else the newest."""
 
-    def __init__(
-        self, requests: Sequence[Request] = (), max_new_tokens: int = 1, max_running: int = 256
-    ) -> None:
+    def __init__(self, max_running: int) -> None:
         self.max_running = max_running
-        self.drafts: dict[int, Draft] = {}
+        self.sequences: dict[int, SequenceState] = {}
+        """By ticket. Each ticket is in one of `waiting`, `running` and `paused`."""
         self.prefixes: dict[tuple[int, ...], Prefix] = {}
         self.waiting: deque[int] = deque()
         self.running: list[int] = []
         self.paused: set[int] = set()
-        self._keeping: dict[int, Draft] = {}
+        self.pages = 1
+        """The size of the cache, with the scratch page."""
+        self.preemptions = 0
+        self._free: list[int] = []
+        self._keeping: dict[int, SequenceState] = {}
         """Those that hold pages between two turns, oldest first."""
-        self.free: list[int] = []
-        self.pages, self.preemptions = 1, 0
-        self._tabled: list[Draft] = []
-        for ticket, request in enumerate(requests):
-            self.add(ticket, request, Sampling(max_new_tokens))
+        self._tabled: list[SequenceState] = []
+        """Those that the page table was last built for."""
 
     def add(self, ticket: int, request: Request, sampling: Sampling, pauses: bool = False) -> None:
         prefix = self.prefixes.setdefault(request.prompt_ids, Prefix(request.prompt_ids[:-1]))
         prefix.requests += 1
-        self.drafts[ticket] = Draft(request, sampling, prefix, pauses)
+        self.sequences[ticket] = SequenceState(request, sampling, prefix, pauses)
         self.waiting.append(ticket)
+
+    def running_sequences(self) -> list[SequenceState]:
+        return [self.sequences[ticket] for ticket in self.running]
 
     @property
     def most_pages(self) -> int:
-        """Enough that no response ever waits for a page."""
+        """Enough that no sequence ever waits for a page."""
+        sequences = self.sequences.values()
+        holders = self.max_running + sum(1 for sequence in sequences if sequence.pauses)
         shared = (pages_for(len(prefix.tokens)) for prefix in self.prefixes.values())
-        own = (len(draft.pages) - draft.prefix_pages for draft in self.drafts.values())
-        holders = self.max_running + sum(draft.pauses for draft in self.drafts.values())
-        return 1 + sum(sum(heapq.nlargest(holders, sizes)) for sizes in (shared, own))
+        own = (len(sequence.pages) - sequence.prefix_pages for sequence in sequences)
+        return 1 + sum(heapq.nlargest(holders, shared)) + sum(heapq.nlargest(holders, own))
 
     def give_pages(self, pages: int) -> None:
         """The cache has grown to this many."""
-        self.free[:0], self.pages = range(pages - 1, self.pages - 1, -1), pages
+        # Pages are taken from the end of the list, so the new ones come last, and the lowest of them first.
+        self._free[:0] = reversed(range(self.pages, pages))
+        self.pages = pages
 
     def admit(self) -> list[int]:
-        """Start as many waiting responses as fit. Their prefixes and earlier tokens still need a prefill."""
-        started = len(self.running)
+        """Start as many waiting sequences as fit. Their prefixes and earlier tokens still need a prefill."""
+        already_running = len(self.running)
         while self.waiting and len(self.running) < self.max_running:
-            draft = self.drafts[self.waiting[0]]
-            prefix, pages = draft.prefix, draft.prefix_pages + pages_for(draft.generated + 1)
-            # Two spare pages for each running response, or the newcomer would be preempted at once.
-            spare = 2 * len(self.running) if self.preemptions else 0
-            present = draft.held or (draft.prefix_pages if prefix.readers else 0)
-            if pages - present + spare > len(self.free):
-                if self.running or not self._evict():
-                    break
-                continue
-            if not draft.held:
-                if not prefix.readers:
-                    prefix.pages = self._take(draft.prefix_pages)
-                prefix.readers += 1
-                draft.held, draft.pages[: draft.prefix_pages] = draft.prefix_pages, prefix.pages
-            draft.pages[draft.held : pages] = self._take(pages - draft.held)
-            draft.held = max(pages, draft.held)
-            self._keeping.pop(self.waiting[0], None)
-            self.running.append(self.waiting.popleft())
-        return self.running[started:]
-
-    def reserve(self, steps: int) -> list[Draft]:
-        """Make room for `steps` more tokens, at most a page's worth, in each response. Returns those that run."""
-        while True:
-            running = [self.drafts[ticket] for ticket in self.running]
-            short = [d for d in running if (d.held - d.prefix_pages) * PAGE_TOKENS < d.generated + steps]
-            if len(short) <= len(self.free):
+            sequence = self.sequences[self.waiting[0]]
+            pages = sequence.prefix_pages + pages_for(sequence.generated + 1)
+            if self._can_hold(sequence, pages):
+                self._hold(sequence, pages)
+                ticket = self.waiting.popleft()
+                self._keeping.pop(ticket, None)
+                self.running.append(ticket)
+            elif self._keeping and not self.running:
+                self._evict()
+            else:
                 break
-            if not self._evict():
+        return self.running[already_running:]
+
+    def _can_hold(self, sequence: SequenceState, pages: int) -> bool:
+        missing = pages - sequence.held_pages
+        if not sequence.held_pages and sequence.prefix.readers:
+            missing -= sequence.prefix_pages
+        # Two spare pages for each running sequence, or the newcomer would be preempted at once.
+        spare = 2 * len(self.running) if self.preemptions else 0
+        return missing + spare <= len(self._free)
+
+    def _hold(self, sequence: SequenceState, pages: int) -> None:
+        if not sequence.held_pages:
+            prefix = sequence.prefix
+            if not prefix.readers:
+                prefix.pages = self._take(sequence.prefix_pages)
+            prefix.readers += 1
+            sequence.pages[: sequence.prefix_pages] = prefix.pages
+            sequence.held_pages = sequence.prefix_pages
+        if pages > sequence.held_pages:
+            sequence.pages[sequence.held_pages : pages] = self._take(pages - sequence.held_pages)
+            sequence.held_pages = pages
+
+    def reserve(self, tokens: int) -> list[SequenceState]:
+        """Make room for `tokens` more, at most a page's worth, in each sequence. Returns those that run."""
+        while True:
+            running = self.running_sequences()
+            short = [
+                sequence
+                for sequence in running
+                if (sequence.held_pages - sequence.prefix_pages) * PAGE_TOKENS < sequence.generated + tokens
+            ]
+            if len(short) <= len(self._free):
+                break
+            if self._keeping:
+                self._evict()
+            else:
                 self.preemptions += 1
-                self.preempt(1)
-        for draft in short:
-            draft.pages[draft.held] = self.free.pop()
-            draft.held += 1
+                self._preempt_newest()
+        for sequence in short:
+            sequence.pages[sequence.held_pages] = self._free.pop()
+            sequence.held_pages += 1
         return running
 
     @property
     def page_table(self) -> NDArray[np.int32]:
-        """A row for each running response."""
-        running = [self.drafts[ticket] for ticket in self.running]
+        """A row for each running sequence."""
+        running = self.running_sequences()
         if running != self._tabled:
-            self._table = np.full((len(running), max(len(d.pages) for d in running)), SCRATCH_PAGE, np.int32)
-            # Each response's pages become a view of its row, so the table stays current.
-            for row, draft in zip(self._table, running, strict=True):
-                row[: draft.held], draft.pages = draft.pages[: draft.held], row[: len(draft.pages)]
+            width = max(len(sequence.pages) for sequence in running)
+            self._table = np.full((len(running), width), SCRATCH_PAGE, np.int32)
+            for row, sequence in zip(self._table, running, strict=True):
+                row[: sequence.held_pages] = sequence.pages[: sequence.held_pages]
+                # Its pages become a view of its row, so the table stays current.
+                sequence.pages = row[: len(sequence.pages)]
             self._tabled = running
-        return self._table[:, : max(draft.held for draft in running)]
-
-    def preempt(self, count: int) -> None:
-        """The newest responses keep their tokens, and go back to the head of the queue."""
-        for _ in range(count):
-            self.waiting.appendleft(self.running.pop())
-            self._free_pages(self.drafts[self.waiting[0]])
+        return self._table[:, : max(sequence.held_pages for sequence in running)]
 
     def pause(self, ticket: int) -> None:
-        """It keeps its pages until another response needs them."""
+        """It keeps its pages until another sequence needs them."""
         self.running.remove(ticket)
         self.paused.add(ticket)
-        draft = self._keeping[ticket] = self.drafts[ticket]
-        draft.reusable = draft.generated
+        sequence = self.sequences[ticket]
+        sequence.cached_inputs = sequence.generated
+        self._keeping[ticket] = sequence
 
     def resume(self, ticket: int, inserted: Sequence[int]) -> None:
         self.paused.remove(ticket)
-        self.drafts[ticket].insert(inserted)
+        self.sequences[ticket].insert(inserted)
         self.waiting.appendleft(ticket)
+        # Its pages are no longer a view of the table.
         self._tabled = []
-
-    def _evict(self) -> bool:
-        if not self._keeping:
-            return False
-        self.preemptions += 1
-        self._free_pages(self._keeping.popitem()[1])
-        return True
-
-    def free_all_pages(self) -> None:
-        self.preempt(len(self.running))
-        while self._keeping:
-            self._free_pages(self._keeping.popitem()[1])
 
     def start_over(self) -> None:
         """Forget everything that was computed."""
-        self.free_all_pages()
-        for draft in self.drafts.values():
-            draft.start_over()
-            draft.prefix.routes = None
+        self._free_all_pages()
+        for sequence in self.sequences.values():
+            sequence.start_over()
+            sequence.prefix.routes = None
+
+    def forget_cache(self) -> None:
+        """The cache is gone. Sequences keep their tokens, and wait for give_pages()."""
+        self._free_all_pages()
+        self._free = []
+        self.pages = 1
 
     def retire(self, tickets: Iterable[int]) -> None:
         for ticket in tickets:
-            draft = self.drafts.pop(ticket)
-            is_running = self._keeping.pop(ticket, None) is None and draft.held
-            (self.running if is_running else self.paused if ticket in self.paused else self.waiting).remove(
-                ticket
-            )
-            if draft.held:
-                self._free_pages(draft)
-            draft.prefix.requests -= 1
-            if not draft.prefix.requests:
-                del self.prefixes[draft.request.prompt_ids]
+            sequence = self.sequences.pop(ticket)
+            if ticket in self.paused:
+                self.paused.remove(ticket)
+            elif sequence.held_pages and ticket not in self._keeping:
+                self.running.remove(ticket)
+            else:
+                self.waiting.remove(ticket)
+            self._keeping.pop(ticket, None)
+            if sequence.held_pages:
+                self._free_pages(sequence)
+            sequence.prefix.requests -= 1
+            if not sequence.prefix.requests:
+                del self.prefixes[sequence.request.prompt_ids]
 
-    def _free_pages(self, draft: Draft) -> None:
-        self.free += draft.pages[draft.prefix_pages : draft.held].tolist()
-        draft.held, draft.reusable, prefix = 0, 0, draft.prefix
+    def _preempt_newest(self) -> None:
+        """It keeps its tokens, and goes back to the head of the queue."""
+        ticket = self.running.pop()
+        self.waiting.appendleft(ticket)
+        self._free_pages(self.sequences[ticket])
+
+    def _evict(self) -> None:
+        """Takes the pages of the sequence that paused last."""
+        self.preemptions += 1
+        _, sequence = self._keeping.popitem()
+        self._free_pages(sequence)
+
+    def _free_all_pages(self) -> None:
+        while self.running:
+            self._preempt_newest()
+        while self._keeping:
+            _, sequence = self._keeping.popitem()
+            self._free_pages(sequence)
+
+    def _free_pages(self, sequence: SequenceState) -> None:
+        self._free += sequence.pages[sequence.prefix_pages : sequence.held_pages].tolist()
+        sequence.held_pages = 0
+        sequence.cached_inputs = 0
+        prefix = sequence.prefix
         prefix.readers -= 1
         if not prefix.readers:
-            self.free += prefix.pages
+            self._free += prefix.pages
             prefix.is_filled = False
 
     def _take(self, count: int) -> list[int]:
-        return [self.free.pop() for _ in range(count)]
+        return [self._free.pop() for _ in range(count)]

@@ -52,9 +52,8 @@ def group_requests(
     seen = Counter() if seen is None else seen
     requests = []
     for prompt in map(tuple, prompts):
-        shared = hashlib.blake2b(
-            f"{seed} {step} ".encode() + np.array(prompt, "<i8").tobytes(), digest_size=8
-        )
+        key = f"{seed} {step} ".encode() + np.array(prompt, "<i8").tobytes()
+        shared = hashlib.blake2b(key, digest_size=8)
         for place in range(seen[prompt], seen[prompt] + group_size):
             own = shared.copy()
             own.update(place.to_bytes(8, "little"))
@@ -66,6 +65,8 @@ def group_requests(
 def stream_uniforms(streams: NDArray[np.uint64], indices: NDArray[np.int64]) -> NDArray[np.float64]:
     """The numbers in [0, 1) at `indices` of SplitMix64 streams."""
     state = streams + (indices.astype(np.uint64) + np.uint64(1)) * _GOLDEN_GAMMA
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        state = (state ^ (state >> np.uint64(shift))) * np.uint64(multiplier)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    state = state ^ (state >> np.uint64(31))
+    # The top 53 bits are as many as an FP64 number holds.
     return (state >> np.uint64(11)).astype(np.float64) * 2.0**-53

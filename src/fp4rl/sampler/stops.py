@@ -7,7 +7,8 @@ from fp4rl.chat import Tokenizer
 
 class StopTexts:
     def __init__(self, texts: Sequence[str], tokenizer: Tokenizer) -> None:
-        self.texts, self.tokenizer = tuple(texts), tokenizer
+        self.texts = tuple(texts)
+        self.tokenizer = tokenizer
         # A token holds a byte at least. One more keeps a leading space, which a decoder may drop.
         self._reach = max(len(text.encode()) for text in texts) + 1
 
