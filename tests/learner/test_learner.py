@@ -82,12 +82,10 @@ def test_packing_keeps_every_response_whole_and_within_budget(seed):
         int(torch.randint(10, 150, ())),
     )
     batches = plan_micro_batches(responses, range(12), budget)
-    assert [index for batch in batches for family in batch for index in family] == list(range(12))
+    assert [index for batch in batches for group in batch for index in group] == list(range(12))
     for batch in batches:
-        assert (
-            sum(rows_of(responses, family) for family in batch) <= budget or len(batch) == len(batch[0]) == 1
-        )
-        assert all(len({responses[index].prompt_ids for index in family}) == 1 for family in batch)
+        assert sum(rows_of(responses, group) for group in batch) <= budget or len(batch) == len(batch[0]) == 1
+        assert all(len({responses[index].prompt_ids for index in group}) == 1 for group in batch)
 
 
 class LargestTensor(TorchDispatchMode):

@@ -20,6 +20,7 @@ from fp4rl.learner.packing import Chunk, MicroBatch, build_micro_batch, plan_mic
 from fp4rl.learner.teacher import Teacher
 from fp4rl.models import Decoder, Pass, Recompute, Routes
 from fp4rl.nn.divergence import TeacherRows
+from fp4rl.nn.vocabulary import round_chunk_tokens
 from fp4rl.response import Response
 
 _LEAST_TRUSTED_SHARE = 0.4
@@ -28,6 +29,7 @@ _STARVED = (
     f"GPU memory is so short that micro-batches hold under {_STARVED_TOKENS:,} tokens, which makes updates many "
     "times slower. Stop other programs on the card, or use --lora-rank"
 )
+_STARTING_OVER = "out of GPU memory: starting this update over with smaller micro-batches"
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 """Takes the indices [b] of some whole responses and their log-probs [b, t]; returns their part of the loss.
@@ -71,10 +73,12 @@ class Learner:
         require_choice("recompute", recompute, get_args(RecomputeChoice))
         if replay_routes and model.config.experts is None:
             raise UsageError("routing_replay is true, but the model has no experts. Remove --routing-replay.")
-        self.model, self.temperature = model, temperature
+        self.model = model
+        self.temperature = temperature
         self._trusted_share = 1.0
         """The share of the estimated room that is used. It shrinks when the estimate proves wrong."""
-        self.micro_batch_tokens, self.replay_routes = micro_batch_tokens, replay_routes
+        self.micro_batch_tokens = micro_batch_tokens
+        self.replay_routes = replay_routes
         self.recompute: RecomputeChoice = recompute
         self.retries = True
         """Whether running out of memory starts an update over. It cannot if gradients have already been sent."""
@@ -93,7 +97,10 @@ class Learner:
             raise UsageError(
                 "routing replay needs the sampler's routes. Create the Sampler with record_routes=True."
             )
-        learns = [loss is not None] * len(responses) if learns is None or loss is None else learns
+        if loss is None:
+            learns = [False] * len(responses)
+        elif learns is None:
+            learns = [True] * len(responses)
         is_fresh = all(parameter.grad is None for parameter in self.model.parameters())
         can_start_over = self.retries and self.micro_batch_tokens is None and is_fresh
         while True:
@@ -104,9 +111,7 @@ class Learner:
                     raise
             self.model.zero_grad()
             self._trusted_share *= 0.75
-            warnings.warn(
-                "out of GPU memory: starting this update over with smaller micro-batches", stacklevel=2
-            )
+            warnings.warn(_STARTING_OVER, stacklevel=2)
 
     def _run_once(
         self,
@@ -115,19 +120,24 @@ class Learner:
         learns: Sequence[bool],
         teacher: Teacher | None,
     ) -> Scores:
-        model, shape = self.model, (len(responses), max((r.sampled_count for r in responses), default=0))
-        zeros = torch.zeros(shape, device=model.device)
-        scores = Scores(
-            zeros, zeros.clone(), zeros.new_zeros(()), divergence=None if teacher is None else zeros.clone()
-        )
-        for learning in (False, True):
-            indices = [
-                index
-                for index, flag in enumerate(learns)
-                if flag == learning and responses[index].sampled_count
-            ]
-            with torch.set_grad_enabled(learning):
-                self._run_some(responses, indices, loss if learning else None, teacher, scores)
+        longest = max((response.sampled_count for response in responses), default=0)
+        zeros = torch.zeros(len(responses), longest, device=self.model.device)
+        scores = Scores(logprobs=zeros, entropy=zeros.clone(), loss=zeros.new_zeros(()))
+        if teacher is not None:
+            scores.divergence = zeros.clone()
+        only_scored = []
+        learned = []
+        for index, is_learned in enumerate(learns):
+            if not responses[index].sampled_count:
+                continue
+            if is_learned:
+                learned.append(index)
+            else:
+                only_scored.append(index)
+        with torch.no_grad():
+            self._run_some(responses, only_scored, None, teacher, scores)
+        with torch.enable_grad():
+            self._run_some(responses, learned, loss, teacher, scores)
         return scores
 
     def _run_some(
@@ -138,33 +148,41 @@ class Learner:
         teacher: Teacher | None,
         scores: Scores,
     ) -> None:
-        model, choice = self.model, self.recompute
-        estimated = tokens_that_fit(model, 0 if loss is None else self.gradient_bytes())
+        model = self.model
+        gradient_bytes = 0 if loss is None else self.gradient_bytes()
+        estimated = tokens_that_fit(model, gradient_bytes)
         fitting = {kind: int(tokens * self._trusted_share) for kind, tokens in estimated.items()}
-        budget = self.micro_batch_tokens or (
-            default_budget(model, fitting) if choice == "auto" else fitting[choice]
-        )
+        budget = self._budget(fitting)
         planned = plan_micro_batches(responses, indices, budget)
         if self.micro_batch_tokens is None and budget < _STARVED_TOKENS and len(planned) > 1:
             warnings.warn(_STARVED, stacklevel=1)
-        for families in planned:
+        for groups in planned:
+            chunk_tokens = self._chunk_tokens(has_teacher=teacher is not None)
             batch = build_micro_batch(
-                responses,
-                families,
-                model.backend.row_multiple,
-                self._chunk_tokens(teacher is not None),
-                model.device,
+                responses, groups, model.backend.row_multiple, chunk_tokens, model.device
             )
-            rows = batch.layout.rows - batch.layout.padding
-            recompute = (
-                "none" if loss is None else least_recompute(rows, fitting) if choice == "auto" else choice
-            )
+            recompute = "none" if loss is None else self._recompute_for(batch, fitting)
             self._run_micro_batch(batch, loss, teacher, recompute, scores)
 
+    def _budget(self, fitting: dict[Recompute, int]) -> int:
+        """A micro-batch's most tokens. `fitting` says how many fit with each kind of recomputation."""
+        if self.micro_batch_tokens:
+            return self.micro_batch_tokens
+        if self.recompute == "auto":
+            return default_budget(self.model, fitting)
+        return fitting[self.recompute]
+
+    def _recompute_for(self, batch: MicroBatch, fitting: dict[Recompute, int]) -> Recompute:
+        if self.recompute == "auto":
+            return least_recompute(batch.layout.rows - batch.layout.padding, fitting)
+        return self.recompute
+
     def _chunk_tokens(self, has_teacher: bool) -> int:
-        """Beside a teacher, its logits and two gradients share the room that one set of logits has."""
         alone = self.model.head.chunk_tokens()
-        return max(alone // 4 // 128, 1) * 128 if has_teacher else alone
+        if not has_teacher:
+            return alone
+        # The teacher's logits and two gradients share the room that one set of logits has.
+        return round_chunk_tokens(alone // 4)
 
     def _run_micro_batch(
         self,
@@ -174,54 +192,65 @@ class Learner:
         recompute: Recompute,
         scores: Scores,
     ) -> None:
-        model, routes = self.model, Routes()
+        model = self.model
+        routes = Routes()
         if self.replay_routes and batch.routes is not None and model.config.experts:
             routes.forced = dict(zip(sorted(model.config.experts.layers), batch.routes, strict=True))
         # First, so that its temporaries are gone before the activations pile up.
-        taught = None if teacher is None else teacher.rows(batch, self.temperature)
+        teacher_rows = None if teacher is None else teacher.rows(batch, self.temperature)
         hidden = model(batch.inputs, Pass(batch.layout, routes=routes, recompute=recompute))
-        gradient = None if loss is None else torch.zeros_like(hidden)
-        for chunk in batch.chunks:
-            rows = hidden.detach().index_select(0, chunk.rows).requires_grad_(loss is not None)
-            logprobs, divergence = self._score(rows, chunk, taught, scores)
-            if loss is not None and gradient is not None:
+        if loss is None:
+            for chunk in batch.chunks:
+                self._score(hidden.index_select(0, chunk.rows), chunk, teacher_rows, scores)
+        else:
+            # The head is differentiated chunk by chunk, and the layers below it once.
+            gradient = torch.zeros_like(hidden)
+            for chunk in batch.chunks:
+                rows = hidden.detach().index_select(0, chunk.rows).requires_grad_()
+                logprobs, divergence = self._score(rows, chunk, teacher_rows, scores)
                 part = loss(chunk.indices, logprobs)
                 if teacher is not None and teacher.loss is not None and divergence is not None:
                     part = part + teacher.loss(chunk.indices, divergence)
                 part.backward()
                 scores.loss += part.detach()
                 assert rows.grad is not None
-                gradient.index_copy_(0, chunk.rows[: len(chunk.places)], rows.grad[: len(chunk.places)])
-        if gradient is not None and hidden.requires_grad:
-            hidden.backward(gradient)
+                gradient.index_copy_(0, chunk.unpadded(chunk.rows), chunk.unpadded(rows.grad))
+            if hidden.requires_grad:
+                hidden.backward(gradient)
         scores.micro_batches += 1
         if batch.routes is not None:
-            sampled = torch.cat([chunk.rows[: len(chunk.places)] for chunk in batch.chunks])
-            ours, theirs = (
-                chosen[sampled].sort().values for chosen in (routes.stacked(), batch.routes.transpose(0, 1))
-            )
-            flipped = (ours != theirs).any(-1).sum(0)
+            flipped = _flipped_tokens(routes.stacked(), batch.routes.transpose(0, 1), batch.chunks)
             scores.flipped = flipped if scores.flipped is None else scores.flipped + flipped
 
     def _score(
-        self, rows: Tensor, chunk: Chunk, taught: TeacherRows | None, scores: Scores
+        self, rows: Tensor, chunk: Chunk, teacher_rows: TeacherRows | None, scores: Scores
     ) -> tuple[Tensor, Tensor | None]:
-        head, temperature = self.model.head, self.model.effective_temperature(self.temperature)
-        if taught is None:
-            flat = list(head.logprobs(rows, chunk.targets, temperature))
+        """Writes the chunk's part of `scores`. Returns its log-probs and divergences, with their gradients."""
+        head = self.model.head
+        temperature = self.model.effective_temperature(self.temperature)
+        divergence = None
+        if teacher_rows is None:
+            logprobs, entropy = head.logprobs(rows, chunk.targets, temperature)
         else:
-            theirs = taught._replace(hidden=taught.hidden.index_select(0, chunk.rows))
-            flat = head.logprobs_beside(theirs, rows, chunk.targets, temperature, self._chunk_tokens(True))
-        size = len(chunk.indices) * chunk.longest
-        placed = (
-            v.new_zeros(size, *v.shape[1:]).index_copy(0, chunk.places, v[: len(chunk.places)]) for v in flat
-        )
-        logprobs, entropy, *divergence = (values.unflatten(0, (-1, chunk.longest)) for values in placed)
-        scores.logprobs[chunk.indices, : chunk.longest] = (
-            logprobs if logprobs.dim() == 2 else logprobs[..., 0]
-        ).detach()
-        scores.entropy[chunk.indices, : chunk.longest] = entropy
-        if scores.divergence is None:
-            return logprobs, None
-        scores.divergence[chunk.indices, : chunk.longest] = divergence[0].detach()
-        return logprobs, divergence[0]
+            theirs = teacher_rows._replace(hidden=teacher_rows.hidden.index_select(0, chunk.rows))
+            chunk_tokens = self._chunk_tokens(has_teacher=True)
+            logprobs, entropy, divergence = head.logprobs_beside(
+                theirs, rows, chunk.targets, temperature, chunk_tokens
+            )
+        logprobs = chunk.by_response(logprobs)
+        of_sampled = logprobs if logprobs.dim() == 2 else logprobs[..., 0]
+        scores.logprobs[chunk.indices, : chunk.longest] = of_sampled.detach()
+        scores.entropy[chunk.indices, : chunk.longest] = chunk.by_response(entropy)
+        if divergence is not None:
+            assert scores.divergence is not None
+            divergence = chunk.by_response(divergence)
+            scores.divergence[chunk.indices, : chunk.longest] = divergence.detach()
+        return logprobs, divergence
+
+
+def _flipped_tokens(ours: Tensor, theirs: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+    """For each expert layer, how many sampled tokens have different experts. Both are [rows, layers, top_k]."""
+    sampled = torch.cat([chunk.unpadded(chunk.rows) for chunk in chunks])
+    our_experts = ours[sampled].sort().values
+    their_experts = theirs[sampled].sort().values
+    return (our_experts != their_experts).any(-1).sum(0)

@@ -39,11 +39,12 @@ class Teacher:
     @torch.no_grad()
     def rows(self, batch: MicroBatch, temperature: float) -> TeacherRows:
         if isinstance(self.model, Recording):
-            model, hidden = self.model.model, self.model.hidden(batch)
+            model = self.model.model
+            hidden = self.model.hidden(batch)
         else:
             model = self.model
             # Ids beyond the teacher's embedding only pad the student's, and stand for no text.
-            hidden = model(batch.inputs.clamp(max=model.config.vocabulary - 1), Pass(batch.layout))
-        return TeacherRows(
-            hidden, model.head.logits, model.effective_temperature(temperature), self.direction
-        )
+            inputs = batch.inputs.clamp(max=model.config.vocabulary - 1)
+            hidden = model(inputs, Pass(batch.layout))
+        divisor = model.effective_temperature(temperature)
+        return TeacherRows(hidden, model.head.logits, divisor, self.direction)
