@@ -45,7 +45,8 @@ class AlignConfig(ProbeSettings):
 @torch.no_grad()
 def stale_weights(learner: Decoder, sampler: Decoder) -> list[str]:
     """The sampler's tensors that are not what the learner's master weights would give now."""
-    layers, theirs = dict(sampler.quantized_layers()), dict(sampler.named_parameters())
+    layers = dict(sampler.quantized_layers())
+    theirs = dict(sampler.named_parameters())
     stale = [name for name in sampler.adapter_parameters() if name not in learner.adapter_parameters()]
     for name, master in learner.master_parameters().items():
         layer = layers.get(name.removesuffix(".weight"))
@@ -54,9 +55,11 @@ def stale_weights(learner: Decoder, sampler: Decoder) -> list[str]:
         elif layer.recipe.weight.rounding == "stochastic":
             continue
         else:
-            both = (layer.store.quantize(master.detach()), layer.quantized_weight())
-            is_fresh = torch.equal(*map(sampler.backend.dequantize, both))
-        stale += [] if is_fresh else [name]
+            fresh = sampler.backend.dequantize(layer.store.quantize(master.detach()))
+            held = sampler.backend.dequantize(layer.quantized_weight())
+            is_fresh = torch.equal(fresh, held)
+        if not is_fresh:
+            stale.append(name)
     return stale
 
 
@@ -106,12 +109,13 @@ def _token_orders(requests: Sequence[Request], length: int) -> tuple[list[Token]
         (index, position) for index, prefix in enumerate(prefixes) for position in range(prefix + length)
     ]
     starts = [0, *itertools.accumulate(prefixes)]
-    rows = [
-        starts[index] + at
-        if at < prefixes[index]
-        else starts[-1] + (at - prefixes[index]) * len(requests) + index
-        for index, at in tokens
-    ]
+    rows = []
+    for index, position in tokens:
+        if position < prefixes[index]:
+            rows.append(starts[index] + position)
+        else:
+            step = position - prefixes[index]
+            rows.append(starts[-1] + step * len(requests) + index)
     return tokens, torch.tensor(rows)
 
 
@@ -128,7 +132,8 @@ def align(
     require(count == len(requests), "the number of distinct prompts", count, "be that of the requests")
     tokens, sampler_rows = _token_orders(requests, max_new_tokens)
     scorer = Learner(learner, temperature, len(tokens), replay_routes=routing_replay)
-    sampling, decoder = Recorder(sampler), Sampler(sampler, len(requests), record_routes=True, graphs=False)
+    sampling = Recorder(sampler)
+    decoder = Sampler(sampler, len(requests), record_routes=True, graphs=False)
     with sampling.attached():
         responses = decoder.generate(requests, Sampling(max_new_tokens, (), temperature))
     if decoder.preemptions:
@@ -139,7 +144,8 @@ def align(
     rows = _differences(learning.records(torch.arange(len(tokens))), sampling.records(sampler_rows), tokens)
     sampled = torch.from_numpy(np.concatenate([response.sampler_logprobs for response in responses]))
     predicting = [(index, at) for index, at in tokens if at >= len(requests[index].prompt_ids) - 1]
-    ours, theirs = (Record(values, None, False) for values in (scored, sampled))
+    ours = Record(scored, experts=None, replayed=False)
+    theirs = Record(sampled, experts=None, replayed=False)
     rows.append(_compared(Place("end", "log-probs", "output"), ours, theirs, predicting))
     stale = stale_weights(learner, sampler)
     first = next((row for row in rows if row["differing_share"]), None)
@@ -168,7 +174,8 @@ def _by_depth(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def align_models(config: AlignConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
-    probe, hardware = config.probe(notify), config.hardware()
+    probe = config.probe(notify)
+    hardware = config.hardware()
     recipe = config.with_cache(config.sampler_recipe)
     other = None if config.sampler_model is None else locate(config.sampler_model)
     same_shape = other is None or read_config(other.base) == read_config(probe.folder)

@@ -113,7 +113,8 @@ def diagnose(source: str | Path, fields: Sequence[str] = (), precision: Precisio
     require_choice("precision", precision, get_args(Precision))
     path = rollouts_file(source)
     own = _precision_of_run(path)
-    evidence = Evidence(read_rollouts(path, fields, own != "unknown", left_out := LeftOut()))
+    left_out = LeftOut()
+    evidence = Evidence(read_rollouts(path, fields, may_be_growing=own != "unknown", left_out=left_out))
     precision = own if precision == "unknown" else precision
     counts = {name: int(evidence.statistics.sums[name]) for name in ("responses", "tokens")}
     if left_out.placeholders and not counts["tokens"]:
@@ -125,9 +126,9 @@ def diagnose(source: str | Path, fields: Sequence[str] = (), precision: Precisio
         result[name] = value if evidence.has_advantages or not name.startswith(_NEED_ADVANTAGES) else math.nan
     result |= {"by_position": evidence.by_position(), "by_probability": evidence.by_probability()}
     result |= {"masks": list(left_out.masks), "placeholder_tokens": left_out.placeholders}
-    findings = [made_up(left_out.placeholders)] * bool(left_out.placeholders) + find_causes(
-        evidence, precision
-    )
+    findings = find_causes(evidence, precision)
+    if left_out.placeholders:
+        findings.insert(0, made_up(left_out.placeholders))
     result["findings"] = [finding._asdict() for finding in findings]
     result |= {"verdict": _verdict(result, precision), "notes": _notes(result, evidence)}
     return Diagnosis(path, result, evidence)

@@ -19,7 +19,8 @@ _BATCH_TOKENS = 1 << 18
 _WORST_RESPONSES = 8
 _MOST_STEPS = 100_000
 # A token is confident if both sides give it at least this, and informative unless one is all but certain.
-_CONFIDENT, _CERTAIN = np.log(0.5), -1e-5
+_CONFIDENT = np.log(0.5)
+_CERTAIN = -1e-5
 
 
 class Sums:
@@ -30,8 +31,10 @@ class Sums:
 
     def add(self, values: Floats, bins: np.ndarray | None = None) -> None:
         bins = np.zeros(len(values), dtype=np.int64) if bins is None else bins
-        for sums, weights in ((self.count, None), (self.total, values), (self.squares, np.square(values))):
-            sums += np.bincount(bins, weights, len(sums))
+        size = len(self.count)
+        self.count += np.bincount(bins, minlength=size)
+        self.total += np.bincount(bins, values, size)
+        self.squares += np.bincount(bins, np.square(values), size)
 
     @property
     def means(self) -> Floats:
@@ -58,7 +61,8 @@ def _batches(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
         longest = max(longest, len(rollout.mask))
         if batch and (len(batch) + 1) * max(longest, 16) > _BATCH_TOKENS:
             yield batch
-            batch, longest = [], len(rollout.mask)
+            batch = []
+            longest = len(rollout.mask)
         batch.append(rollout)
     if batch:
         yield batch
@@ -72,8 +76,10 @@ class Evidence:
     def __init__(self, rollouts: Iterable[Rollout]) -> None:
         self.statistics = GapStatistics()
         bins = len(PROBABILITY_EDGES) - 1
-        self.size_by_position, self.gap_by_position = Sums(_POSITION_BINS), Sums(_POSITION_BINS)
-        self.size_by_probability, self.gap_by_probability = Sums(bins), Sums(bins)
+        self.size_by_position = Sums(_POSITION_BINS)
+        self.gap_by_position = Sums(_POSITION_BINS)
+        self.size_by_probability = Sums(bins)
+        self.gap_by_probability = Sums(bins)
         self.size_at = {place: Sums(bins) for place in ("first", "resumed", "inner", "last")}
         """By the higher of the two probabilities, which a fault on one side leaves alone.
 
@@ -83,7 +89,8 @@ class Evidence:
         self.sharpness = Sums()
         """For confident tokens: the log of the probability that the learner leaves to others, over the sampler's."""
         self.certain_in_sampler_only = 0
-        self.above, self.below = 0, 0
+        self.above = 0
+        self.below = 0
         self.size_by_step: dict[int, Sums] = defaultdict(Sums)
         """Of the logarithm of each response's mean, so that no single response decides."""
         self.size_without_outliers = Sums()
@@ -94,7 +101,10 @@ class Evidence:
             self._add(batch)
 
     def _add(self, batch: list[Rollout]) -> None:
-        _, learners, samplers, masks, advantages, *_ = zip(*batch, strict=True)
+        learners = [rollout.learner for rollout in batch]
+        samplers = [rollout.sampler for rollout in batch]
+        masks = [rollout.mask for rollout in batch]
+        advantages = [rollout.advantage for rollout in batch]
         self.has_advantages |= any(advantage is not None for advantage in advantages)
         signed = [advantage or 0.0 for advantage in advantages]
         tokens = padded_tokens(learners, samplers, signed, masks)
@@ -102,11 +112,12 @@ class Evidence:
             self.statistics.add(tokens)
         else:
             # As in the loss, a segment holds unmasked tokens alone.
-            kept = [r.learner[r.mask] for r in batch], [r.sampler[r.mask] for r in batch]
-            self.statistics.add(padded_tokens(*kept, signed))
-        learner, sampler, mask = (
-            side.numpy() for side in (tokens.logprobs, tokens.sampler_logprobs, tokens.mask)
-        )
+            kept_learners = [rollout.learner[rollout.mask] for rollout in batch]
+            kept_samplers = [rollout.sampler[rollout.mask] for rollout in batch]
+            self.statistics.add(padded_tokens(kept_learners, kept_samplers, signed))
+        learner = tokens.logprobs.numpy()
+        sampler = tokens.sampler_logprobs.numpy()
+        mask = tokens.mask.numpy()
         self._add_places(learner, sampler, mask)
         self._add_shapes(learner[mask], sampler[mask])
         for shift, sums in self.size_when_shifted.items():
@@ -125,8 +136,9 @@ class Evidence:
 
     def _keep_worst(self, batch: list[Rollout], largest: Floats) -> None:
         """A group's responses often share their worst token, so each size of gap is kept once."""
-        sizes, firsts = (part[-_WORST_RESPONSES:] for part in np.unique(largest, return_index=True))
-        found = {size: batch[index] for size, index in zip(sizes, firsts, strict=True) if size} | self._worst
+        sizes, firsts = np.unique(largest, return_index=True)
+        worst = zip(sizes[-_WORST_RESPONSES:], firsts[-_WORST_RESPONSES:], strict=True)
+        found = {size: batch[index] for size, index in worst if size} | self._worst
         self._worst = dict(heapq.nlargest(_WORST_RESPONSES, found.items(), key=lambda entry: entry[0]))
 
     @property
@@ -135,9 +147,11 @@ class Evidence:
 
     def _add_places(self, learner: Floats, sampler: Floats, mask: np.ndarray) -> None:
         counted = mask.cumsum(1)
-        position, is_last = counted[mask] - 1, (counted == counted[:, -1:])[mask]
+        position = counted[mask] - 1
+        is_last = (counted == counted[:, -1:])[mask]
         gap = (learner - sampler)[mask]
-        sizes, by_position = np.abs(gap), np.frexp(position)[1]
+        sizes = np.abs(gap)
+        _, by_position = np.frexp(position)
         by_probability = _probability_bins(sampler[mask])
         self.size_by_position.add(sizes, by_position)
         self.gap_by_position.add(gap, by_position)

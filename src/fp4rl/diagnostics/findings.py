@@ -58,7 +58,8 @@ def _shifted(evidence: Evidence) -> Finding | None:
 
 
 def _top_p(evidence: Evidence) -> Finding | None:
-    tokens, certain = evidence.size_by_position.count.sum(), evidence.certain_in_sampler_only
+    tokens = evidence.size_by_position.count.sum()
+    certain = evidence.certain_in_sampler_only
     below = evidence.below / max(evidence.below + evidence.above, 1)
     if certain >= max(5, 0.005 * tokens):
         sign = f"the sampler gives {certain:,} tokens a probability of exactly 1 where the learner does not"
@@ -130,8 +131,10 @@ def _growing(evidence: Evidence) -> Finding | None:
     if len(steps) < 2:
         return None
     tenth = max(len(steps) // 10, 1)
-    early, late = ([evidence.size_by_step[step] for step in part] for part in (steps[:tenth], steps[-tenth:]))
-    before, after = (math.exp(np.mean([sums.mean for sums in part])) for part in (early, late))
+    early = [evidence.size_by_step[step] for step in steps[:tenth]]
+    late = [evidence.size_by_step[step] for step in steps[-tenth:]]
+    before = math.exp(np.mean([sums.mean for sums in early]))
+    after = math.exp(np.mean([sums.mean for sums in late]))
     error = math.hypot(*(sums.standard_error for sums in early + late)) / tenth
     if after < max(2 * before, before + 0.02) or math.log(after / before) < 4 * error:
         return None
@@ -145,7 +148,8 @@ def _growing(evidence: Evidence) -> Finding | None:
 
 
 def _too_large(evidence: Evidence, precision: Precision) -> Finding | None:
-    sizes, usual = evidence.size_by_position, USUAL_GAP[precision]
+    sizes = evidence.size_by_position
+    usual = USUAL_GAP[precision]
     if (sizes.count.sum() < LEAST_TOKENS and usual) or sizes.mean <= usual:
         return None
     scope = "W4A4 on both sides" if precision == "unknown" else precision

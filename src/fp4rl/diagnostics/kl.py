@@ -26,8 +26,8 @@ _BACKWARD_TOKENS = 1024
 def head_inputs(model: Decoder, responses: Sequence[Response]) -> list[Tensor]:
     """For each response, the hidden states [tokens, width] that predict its tokens."""
     states = []
-    for families in plan_micro_batches(responses, range(len(responses)), CPU_TOKENS):
-        batch = build_micro_batch(responses, families, model.backend.row_multiple, CPU_TOKENS, model.device)
+    for groups in plan_micro_batches(responses, range(len(responses)), CPU_TOKENS):
+        batch = build_micro_batch(responses, groups, model.backend.row_multiple, CPU_TOKENS, model.device)
         hidden = model(batch.inputs, Pass(batch.layout))
         states += [
             hidden[part.start : part.start + part.length].clone() for part in batch.layout.continuations
@@ -79,12 +79,14 @@ def layer_harm(reference: Decoder, quantized: Decoder, responses: Sequence[Respo
     A layer's error is weighed by the log-probs' gradient at its output, so one backward pass serves all layers.
     `responses` must be the BF16 `reference`'s own samples.
     """
-    twins, harms = dict(quantized.quantized_layers()), defaultdict[str, float](float)
+    twins = dict(quantized.quantized_layers())
+    harms: dict[str, float] = defaultdict(float)
 
     def observe(
         name: str, layer: QuantizedLayer, x: Tensor, dispatch: Dispatch | None, output: Tensor
     ) -> None:
-        twin, exact = twins[name], output.detach()
+        twin = twins[name]
+        exact = output.detach()
         if layer.low_rank:
             exact = layer.project(layer.quantize_input(x), dispatch=dispatch)
         error = twin.project(twin.quantize_input(x), dispatch=dispatch) - exact

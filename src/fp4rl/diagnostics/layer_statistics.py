@@ -29,10 +29,9 @@ def operand_statistics(
 
     `amax` is an input's static maximum.
     """
-    calibration: dict[str, Any] = {} if moments is None else {"moments": moments}
     if amax is not None:
-        operand, calibration = replace(operand, outer="tensor"), {"amax": amax}
-    quantized = backend.quantize(x, operand, pack=True, seed=0, **calibration)
+        operand = replace(operand, outer="tensor")
+    quantized = backend.quantize(x, operand, pack=True, seed=0, amax=amax, moments=moments)
     outer = 1.0 if quantized.scale is None else quantized.scale.unsqueeze(-1)
     found = quantization_statistics(x, quantized.expanded.float() * outer)
     clipped = 0
@@ -53,27 +52,22 @@ def layer_statistics(
 ) -> Iterator[dict[str, Any]]:
     """A row for each quantized layer. Inputs are those of one extra forward pass over `responses`."""
     rows: dict[str, dict[str, Any]] = {}
-    backend, layers = model.backend, dict(model.quantized_layers())
+    layers = dict(model.quantized_layers())
 
     def note(name: str, role: str, x: Tensor, operand: Operand, **calibration: Tensor | None) -> None:
         if operand.format != "bf16":
-            found = operand_statistics(x, operand, backend, **calibration)
-            rows.setdefault(name, {"layer": name}).update(
-                {f"{role}_{key}": value for key, value in found.items()}
-            )
+            row = rows.setdefault(name, {"layer": name})
+            for key, value in operand_statistics(x, operand, model.backend, **calibration).items():
+                row[f"{role}_{key}"] = value
 
     def observe(name: str, layer: QuantizedLayer, x: Tensor, *_: object) -> None:
         note(name, "input", x, layer.recipe.activation, amax=layer.store.input_amax)
 
     for parameter, master in masters:
-        if (name := parameter.removesuffix(".weight")) in layers:
-            note(
-                name,
-                "weight",
-                master.detach(),
-                layers[name].recipe.weight,
-                moments=layers[name].store.input_moments,
-            )
+        name = parameter.removesuffix(".weight")
+        if name in layers:
+            layer = layers[name]
+            note(name, "weight", master.detach(), layer.recipe.weight, moments=layer.store.input_moments)
     tokens = sum(len(response.prompt_ids) + len(response) for response in responses)
     with observing_projections(model, observe):
         Learner(model, micro_batch_tokens=tokens).run(responses)

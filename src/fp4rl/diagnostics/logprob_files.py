@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fp4rl.diagnostics.placeholders import placeholders
 from fp4rl.errors import UsageError, require, require_choice, suggestion
 from fp4rl.objectives.statistics import Floats
 from fp4rl.runs.folder import ROLLOUTS
@@ -59,6 +58,16 @@ _LEAST_LOGPROB = -1e30
 _PARQUET_ROWS = 64
 _UNEQUAL = "values, but their lengths must be equal. One may include the prompt or EOS"
 
+# No sampled token is this unlikely.
+_SENTINELS_FROM = -999.0
+# torch's index for "ignore".
+_IGNORE_INDEX = -100.0
+# A run of exact zeros of this length is made up, if the other side has a log-prob below this in it. Top-p makes
+# zeros too, but only for tokens that the learner gives a probability of at least p.
+_IMPLAUSIBLE_RUNS = ((4, -2.5), (16, -0.7), (32, -0.25))
+_LEAST_WHOLE_RESPONSE = 8
+_NOT_CERTAIN = -5e-3
+
 
 class Rollout(NamedTuple):
     """Masked tokens hold zeros."""
@@ -96,7 +105,10 @@ def field_names(pairs: Sequence[str]) -> dict[str, tuple[str, ...]]:
         ours = f"{ours}_logprobs" if ours in ("learner", "sampler") else ours
         require_choice("a name in fields", ours, FIELDS)
         # Masks add up, but replace the usual ones.
-        names[ours] = (*(names[ours] if ours == "mask" and ours in mapped else ()), theirs)
+        if ours == "mask" and ours in mapped:
+            names[ours] += (theirs,)
+        else:
+            names[ours] = (theirs,)
         mapped.add(ours)
     return names
 
@@ -112,19 +124,46 @@ def _numbers(name: str, values: Any) -> Floats:
 
 def _checked_logprobs(name: str, values: Floats, mask: np.ndarray) -> Floats:
     values = np.where(mask, values, 0)
-    if len(broken := np.flatnonzero(~(np.isfinite(values) & (values > _LEAST_LOGPROB)))):
+    is_sound = np.isfinite(values) & (values > _LEAST_LOGPROB)
+    broken = np.flatnonzero(~is_sound)
+    if len(broken):
         raise UsageError(
             f"{name} holds {len(broken)} NaN, null or infinite values, the first at position {broken[0]}. "
             "Fix what wrote them, or give a mask if they are padding"
         )
     if len(values) and values.max() > _MOST_ABOVE_ZERO:
-        are_shares = values.max() <= 1 and values.min() >= 0
-        likely = "They look like probabilities: take their logarithm" if are_shares else ""
+        if values.max() <= 1 and values.min() >= 0:
+            advice = "They look like probabilities: take their logarithm"
+        else:
+            advice = "They may be logits, or losses"
         raise UsageError(
             f"{name} holds {values.max():.4g} at position {values.argmax()}, but a log-prob is never above 0. "
-            + (likely or "They may be logits, or losses")
+            f"{advice}"
         )
     return values
+
+
+def _made_up_zeros(own: Floats, other: Floats) -> np.ndarray:
+    is_zero = own == 0
+    if len(own) and is_zero.all():
+        limit = _NOT_CERTAIN if len(own) >= _LEAST_WHOLE_RESPONSE else -0.7
+        if other.min() < limit:
+            return is_zero
+    found = np.zeros(len(own), bool)
+    spans = np.flatnonzero(np.diff(is_zero, prepend=False, append=False)).reshape(-1, 2)
+    shortest, _ = _IMPLAUSIBLE_RUNS[0]
+    for start, end in spans[spans[:, 1] - spans[:, 0] >= shortest]:
+        least = other[start:end].min()
+        found[start:end] = any(end - start >= length and least < limit for length, limit in _IMPLAUSIBLE_RUNS)
+    return found
+
+
+def _placeholders(learner: Floats, sampler: Floats) -> np.ndarray:
+    """Which tokens have, on either side, a value that a trainer wrote where it had no log-prob."""
+    both = np.stack([learner, sampler])
+    found: np.ndarray = ((both <= _SENTINELS_FROM) | (both == _IGNORE_INDEX)).any(0)
+    learner, sampler = np.where(found, -1e-9, both)
+    return found | _made_up_zeros(sampler, learner) | _made_up_zeros(learner, sampler)
 
 
 def _advantage(value: Any, mask: np.ndarray) -> float | None:
@@ -146,13 +185,11 @@ def _masks(row: dict[str, Any], names: tuple[str, ...], length: int) -> dict[str
     """Every one that has a value for each token. verl also writes masks that include the prompt."""
     masks = {}
     for name, value in lookup(row, names):
-        is_of_the_response = name == _RESPONSE_MASK and not (
-            isinstance(value, list) and len(_unwrapped(value)) > 1
-        )
-        values = _numbers(
-            name, [value] if is_of_the_response and not isinstance(value, list) else _unwrapped(value)
-        )
-        masks[name] = np.broadcast_to(values > 0, length) if is_of_the_response else values > 0
+        if name == _RESPONSE_MASK and not isinstance(value, list):
+            value = [value]
+        mask = _numbers(name, _unwrapped(value)) > 0
+        is_of_the_response = name == _RESPONSE_MASK and len(mask) <= 1
+        masks[name] = np.broadcast_to(mask, length) if is_of_the_response else mask
     fitting = {name: mask for name, mask in masks.items() if len(mask) == length}
     if len(fitting) < len(masks) and not fitting.keys() - {_RESPONSE_MASK}:
         name = next(name for name in masks if name not in fitting)
@@ -160,31 +197,47 @@ def _masks(row: dict[str, Any], names: tuple[str, ...], length: int) -> dict[str
     return fitting
 
 
+def _first_found(row: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((_unwrapped(value) for _, value in lookup(row, names)), None)
+
+
+def _logprob_list(row: dict[str, Any], ours: str, names: tuple[str, ...]) -> Floats:
+    found = _first_found(row, names)
+    if found is not None:
+        return _numbers(ours, found)
+    if any(row.get(name) == [] for name in names):
+        return np.zeros(0)
+    fix = f"Add --fields {ours}=YOURS"
+    if ours == "learner_logprobs":
+        fix += ", or --model to score the tokens"
+    raise UsageError(
+        f"it has no {names[0]}.{suggestion(names[0], row)} Its fields are: {', '.join(row)}. {fix}"
+    )
+
+
+def _integer(value: Any) -> int | None:
+    return value if type(value) is int else None
+
+
 def read_rollout(number: int, row: dict[str, Any], names: Mapping[str, tuple[str, ...]]) -> Rollout:
-    found = {
-        ours: next((_unwrapped(v) for _, v in lookup(row, theirs)), None) for ours, theirs in names.items()
-    }
-    lists = {}
-    for name in ("learner_logprobs", "sampler_logprobs"):
-        if found[name] is None and not any(row.get(theirs) == [] for theirs in names[name]):
-            raise UsageError(
-                f"it has no {names[name][0]}.{suggestion(names[name][0], row)} Its fields are: {', '.join(row)}. "
-                f"Add --fields {name}=YOURS{', or --model to score the tokens' * (name == 'learner_logprobs')}"
-            )
-        lists[name] = _numbers(name, [] if found[name] is None else found[name])
-    if len({len(values) for values in lists.values()}) > 1:
-        raise UsageError(
-            " and ".join(f"{name} has {len(values)}" for name, values in lists.items()) + f" {_UNEQUAL}"
-        )
-    masks = _masks(row, names["mask"], length := len(lists["learner_logprobs"]))
+    learner = _logprob_list(row, "learner_logprobs", names["learner_logprobs"])
+    sampler = _logprob_list(row, "sampler_logprobs", names["sampler_logprobs"])
+    length = len(learner)
+    if len(sampler) != length:
+        raise UsageError(f"learner_logprobs has {length} and sampler_logprobs has {len(sampler)} {_UNEQUAL}")
+    masks = _masks(row, names["mask"], length)
     mask = np.all([np.ones(length, bool), *masks.values()], axis=0)
-    learner, sampler = (_checked_logprobs(name, values, mask) for name, values in lists.items())
-    advantage, made_up = _advantage(found["advantage"], mask), placeholders(learner[mask], sampler[mask])
+    learner = _checked_logprobs("learner_logprobs", learner, mask)
+    sampler = _checked_logprobs("sampler_logprobs", sampler, mask)
+    advantage = _advantage(_first_found(row, names["advantage"]), mask)
+    made_up = _placeholders(learner[mask], sampler[mask])
     mask[np.flatnonzero(mask)[made_up]] = False
-    step, version = (found[name] if type(found[name]) is int else None for name in ("step", "weight_version"))
+    step = _integer(_first_found(row, names["step"]))
+    version = _integer(_first_found(row, names["weight_version"]))
     lag = None if step is None or version is None else step - 1 - version
-    tokens = found["tokens"] or found["token_ids"]
-    tokens = tokens if isinstance(tokens, list) and len(tokens) == len(mask) else None
+    tokens = _first_found(row, names["tokens"]) or _first_found(row, names["token_ids"])
+    if not isinstance(tokens, list) or len(tokens) != length:
+        tokens = None
     learner, sampler = np.where(mask, [learner, sampler], 0)
     return Rollout(
         number, learner, sampler, mask, advantage, step, lag, tokens, tuple(masks), int(made_up.sum())
@@ -213,26 +266,29 @@ def _refuse_pickles(path: Path) -> None:
 
 
 def file_rows(path: Path, may_be_growing: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
-    is_parquet = path.suffix.lower() == ".parquet"
     with explained_read_errors(path):
         _refuse_pickles(path)
-        yield from (
-            parquet_rows(path, _PARQUET_ROWS) if is_parquet else jsonl_rows(path, False, may_be_growing)
-        )
+        if path.suffix.lower() == ".parquet":
+            yield from parquet_rows(path, _PARQUET_ROWS)
+        else:
+            yield from jsonl_rows(path, False, may_be_growing)
 
 
 def read_rollouts(
     path: Path, fields: Sequence[str] = (), may_be_growing: bool = False, left_out: LeftOut | None = None
 ) -> Iterator[Rollout]:
     """Rows count from 1. If `may_be_growing`, a last line without its end is not read."""
-    names, left_out = field_names(fields), left_out or LeftOut()
-    unfound, seen = [pair.partition("=")[2] for pair in fields], dict[str, None]()
+    names = field_names(fields)
+    left_out = left_out or LeftOut()
+    unfound = [pair.partition("=")[2] for pair in fields]
+    seen: dict[str, None] = {}
     for number, row in file_rows(path, may_be_growing):
         try:
             rollout = read_rollout(number, row, names)
         except UsageError as error:
             raise UsageError(f"{path}, row {number}: {error}.") from None
-        if unfound := [name for name in unfound if name not in row and not lookup(row, (name,))]:
+        unfound = [name for name in unfound if name not in row and not lookup(row, (name,))]
+        if unfound:
             seen |= dict.fromkeys(_dotted_names(row))
         left_out.masks |= dict.fromkeys(rollout.masks)
         left_out.placeholders += rollout.placeholders
@@ -247,6 +303,7 @@ def read_rollouts(
 
 def _dotted_names(row: dict[str, Any]) -> Iterator[str]:
     for name, value in row.items():
-        yield from (
-            (f"{name}.{inner}" for inner in _dotted_names(value)) if isinstance(value, dict) else [name]
-        )
+        if isinstance(value, dict):
+            yield from (f"{name}.{inner}" for inner in _dotted_names(value))
+        else:
+            yield name

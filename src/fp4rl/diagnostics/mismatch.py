@@ -52,7 +52,8 @@ class Pairing(NamedTuple):
 
 def pairings(recipe: Recipe, has_experts: bool, can_be_exact: bool = True) -> list[Pairing]:
     """Ordered so that each model is loaded once."""
-    bf16, name = get_recipe("bf16"), recipe.name
+    bf16 = get_recipe("bf16")
+    name = recipe.name
     pairs = ((bf16, bf16), (recipe, recipe), (recipe, bf16), (bf16, recipe))
     rows = [Pairing("learner × sampler", *pair) for pair in pairs]
     if has_experts:
@@ -123,14 +124,17 @@ class Mismatch:
         if model.recipe.name not in self._kl:
             responses = self._sampled(self.reference.recipe)
             states = self._reference_states if model is self.reference else head_inputs(model, responses)
-            sums, counts = kl_sums(model, self._reference_states, states), list(map(len, responses))
-            mean, interval = sum(sums) / sum(counts), ratio_interval(sums, counts)
+            sums = kl_sums(model, self._reference_states, states)
+            counts = [len(response) for response in responses]
+            mean = sum(sums) / sum(counts)
+            interval = ratio_interval(sums, counts)
             self._kl[model.recipe.name] = {"kl_from_bf16": mean, "kl_from_bf16_interval": interval}
         return self._kl[model.recipe.name]
 
     def measure(self, pairing: Pairing) -> dict[str, Any]:
         """`kl_from_bf16` is the learner's, on the BF16 model's responses."""
-        learner, sampler = (r.replace(kv_cache=pairing.kv_cache) for r in (pairing.learner, pairing.sampler))
+        learner = pairing.learner.replace(kv_cache=pairing.kv_cache)
+        sampler = pairing.sampler.replace(kv_cache=pairing.kv_cache)
         responses = self._sampled(sampler, pairing.exact)
         model = self._model(learner, pairing.exact)
         scores = Learner(model, self.config.temperature, replay_routes=pairing.routing_replay).run(responses)
@@ -150,13 +154,14 @@ class Mismatch:
         """The layers with the largest estimated harm, and the measured effect of keeping them in BF16."""
         model = self._model(self.recipe.replace(kv_cache="bf16"), False)
         harm = layer_harm(self.reference, model, self._sampled(self.reference.recipe))
-        chosen, layers = list(harm)[: self.config.sensitive], dict(model.quantized_layers())
+        chosen = list(harm)[: self.config.sensitive]
+        layers = dict(model.quantized_layers())
         kept, written = sparing_recipe(self.recipe, {name: layers[name] for name in chosen}, "bf16")
         weights = {name: layers[name].weight.numel() for name in harm}
         del model, layers
         return {
             "layers": [{"name": name, "share_of_harm": harm[name] / sum(harm.values())} for name in chosen],
-            "share_of_weights": sum(map(weights.__getitem__, chosen)) / sum(weights.values()),
+            "share_of_weights": sum(weights[name] for name in chosen) / sum(weights.values()),
             "recipe": written,
             "row": self.measure(Pairing("sensitive layers in BF16", kept, kept)),
         }

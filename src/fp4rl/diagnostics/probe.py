@@ -44,10 +44,10 @@ class ProbeSettings(PromptSettings, ModelSettings):
         required("model", self.model or self.adapter)
         data = self.load(required("data", self.data), needs_labels=False, notify=notify)
         source = self.origin()
-        folder, tokenizer = source.base, Tokenizer.load(source.files)
+        folder = source.base
+        tokenizer = Tokenizer.load(source.files)
         prompts = load_prompts(data, tokenizer, self, prompt_room(folder, self.max_new_tokens), notify)
         distinct = list(dict.fromkeys(prompt.ids for prompt in prompts))
         drawn = np.random.default_rng(self.seed).permutation(len(distinct))[: self.prompts]
-        return Probe(
-            folder, tokenizer, group_requests([distinct[index] for index in drawn], 1, self.seed, 0), source
-        )
+        requests = group_requests([distinct[index] for index in drawn], 1, self.seed, 0)
+        return Probe(folder, tokenizer, requests, source)

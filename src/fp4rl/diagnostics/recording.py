@@ -47,10 +47,8 @@ class Recorder:
         """A CUDA graph's replay calls no hooks, so sample with graphs=False to see decoding."""
         with contextlib.ExitStack() as hooks:
             # The head sees only some tokens. The log-probs stand for it.
-            for name, module in [
-                *self.model.layers.named_modules(prefix="layers"),
-                ("norm", self.model.norm),
-            ]:
+            modules = [*self.model.layers.named_modules(prefix="layers"), ("norm", self.model.norm)]
+            for name, module in modules:
                 hook = functools.partial(self._observe, name)
                 hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             yield
@@ -60,7 +58,8 @@ class Recorder:
 
         def joined(parts: list[Record]) -> Record:
             experts = [part.experts for part in parts if part.experts is not None]
-            values, replayed = torch.cat([part.values for part in parts]), any(p.replayed for p in parts)
+            values = torch.cat([part.values for part in parts])
+            replayed = any(part.replayed for part in parts)
             return Record(values[order], torch.cat(experts)[order] if experts else None, replayed)
 
         return {place: joined(parts) for place, parts in self._parts.items()}
@@ -69,21 +68,24 @@ class Recorder:
         operation = name.removeprefix(f"{self._layer}.")
         if isinstance(module, RMSNorm):
             layer, _, operation = name.rpartition(".")
-            self._layer, (x, stream) = layer or "end", output
+            self._layer = layer or "end"
+            x, stream = output
             self._note("embedding" if inputs[1] is None else f"residual before {operation}", "output", stream)
             self._note(operation, "output", x.handle)
             self._note_quantized(operation, inputs[2].operand, x.handle, x.quantized)
         elif isinstance(module, QuantizedLayer):
             if operation in ("self_attn.o_proj", "mlp.down_proj"):
-                is_mlp, operand = operation == "mlp.down_proj", module.input_form(output.device).operand
+                is_mlp = operation == "mlp.down_proj"
+                operand = module.input_form(output.device).operand
                 self._note("mlp.swiglu" if is_mlp else "self_attn.attention", "output", inputs[0])
                 quantizer = "mlp.swiglu" if is_mlp else "self_attn.quantize"
                 self._note_quantized(quantizer, operand, inputs[0], options["quantized"])
-            elif inputs[1:]:
+            elif len(inputs) > 1:
                 self._places = inputs[1].places
             self._note(operation, "output", output)
         elif operation == "mlp.routing":
-            self._choices, ordered = inputs[0], inputs[0].sort()
+            self._choices = inputs[0]
+            ordered = inputs[0].sort()
             self._note(operation, "experts", ordered.values)
             self._note(operation, "gates", inputs[1].gather(1, ordered.indices))
         elif isinstance(module, HookPoint):
@@ -93,10 +95,13 @@ class Recorder:
             self._note("mlp.combine", "output", output)
 
     def _note(self, operation: str, part: str, values: Tensor, replayed: bool = False) -> None:
-        values, experts = values.detach(), None
-        values = values.bfloat16() if values.element_size() == 1 else values
+        values = values.detach()
+        if values.element_size() == 1:
+            values = values.bfloat16()
+        experts = None
         if self._places is not None and self._choices is not None:
-            values, experts = values[self._places], self._choices.cpu()
+            values = values[self._places]
+            experts = self._choices.cpu()
         record = Record(values.to("cpu", copy=True), experts, replayed)
         self._parts.setdefault(Place(self._layer, operation, part), []).append(record)
 

@@ -27,14 +27,17 @@ def _places(listed: Sequence[Any], ids: Sequence[Any]) -> list[int]:
 
 def _from_llama_cpp(reply: Row, tokenizer: Tokenizer) -> Row:
     """It lists no log-prob for a token that ends inside a character, so those are masked."""
-    entries, ids, prompt = (reply.get(key) for key in ("completion_probabilities", "tokens", "prompt"))
+    entries = reply.get("completion_probabilities")
+    ids = reply.get("tokens")
+    prompt = reply.get("prompt")
     is_whole = isinstance(entries, list) and all(isinstance(e, dict) and "logprob" in e for e in entries)
     if not (is_whole and entries and isinstance(ids, list) and isinstance(prompt, str)):
         raise UsageError(
             'it has no log-probs. Ask llama-server for "n_probs": 1, without post_sampling_probs'
         )
     listed = [entry.get("id") for entry in entries]
-    earliest, latest = _places(listed, ids), _places(listed[::-1], ids[::-1])[::-1]
+    earliest = _places(listed, ids)
+    latest = _places(listed[::-1], ids[::-1])[::-1]
     if -1 in earliest:
         raise UsageError(
             'its tokens are not those of its log-probs. Ask llama-server for "return_tokens": true'
@@ -70,8 +73,10 @@ def _ids(row: Row, names: tuple[str, ...], config: ModelConfig) -> list[int]:
 
 
 def _response(row: Row, names: Mapping[str, tuple[str, ...]], config: ModelConfig) -> Response:
-    prompt, ids = (_ids(row, names[field], config) for field in ("prompt_ids", "token_ids"))
-    if (length := len(prompt) + len(ids)) > config.max_positions:
+    prompt = _ids(row, names["prompt_ids"], config)
+    ids = _ids(row, names["token_ids"], config)
+    length = len(prompt) + len(ids)
+    if length > config.max_positions:
         raise UsageError(f"it has {length} tokens, but the model has {config.max_positions} positions")
     return Response(tuple(prompt), np.array(ids), np.zeros(len(ids), np.float32))
 

@@ -40,9 +40,12 @@ def mean_with_interval(
 ) -> tuple[float, list[float]]:
     """For independent estimates, each side's distances add in squares."""
     mean = sum(values) / len(values)
-    distances = [[bounds[side] - v for v, bounds in zip(values, intervals, strict=True)] for side in (0, 1)]
-    below, above = (math.hypot(*side) / len(values) for side in distances)
-    lowest, highest = min(bounds[0] for bounds in intervals), max(bounds[1] for bounds in intervals)
+    lows = [low for low, _ in intervals]
+    highs = [high for _, high in intervals]
+    below = math.hypot(*[low - value for low, value in zip(lows, values, strict=True)]) / len(values)
+    above = math.hypot(*[high - value for high, value in zip(highs, values, strict=True)]) / len(values)
+    lowest = min(lows)
+    highest = max(highs)
     return mean, [max(mean - below, min(lowest, 0.0)), min(mean + above, max(highest, 1.0))]
 
 
@@ -88,11 +91,12 @@ class Evaluation:
         passes = {k: sum(pass_at(k, self.samples, count) for count in right) / len(right) for k in tries}
         verdicts = Counter(grade.verdict for grade in self.grades)
         truncated = sum(not attempt.finished for attempt in self.attempts)
+        accuracy = verdicts["correct"] / len(self.grades)
         return {
             "problems": len(right),
             "samples": self.samples,
-            "accuracy": (share := verdicts["correct"] / len(self.grades)),
-            "accuracy_interval": wilson_interval(share, len(right)),
+            "accuracy": accuracy,
+            "accuracy_interval": wilson_interval(accuracy, len(right)),
             "pass_at_k": passes[self.samples],
             "pass_at_k_interval": wilson_interval(passes[self.samples], len(right)),
             "pass_at": {str(k): share for k, share in passes.items()},
@@ -105,7 +109,7 @@ class Evaluation:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for index, (attempt, grade) in enumerate(zip(self.attempts, self.grades, strict=True)):
-            yield {
+            row = {
                 "problem": index // self.samples,
                 "sample": index % self.samples,
                 "prompt": attempt.problem.messages[-1]["content"],
@@ -114,7 +118,10 @@ class Evaluation:
                 "answer": grade.answer,
                 "verdict": grade.verdict if attempt.finished else "truncated",
                 "tokens": len(attempt.token_ids),
-            } | ({"messages": attempt.messages} if attempt.turns else {})
+            }
+            if attempt.turns:
+                row["messages"] = attempt.messages
+            yield row
 
 
 def _mean_and_interval(values: Sequence[float]) -> tuple[float, list[float]]:

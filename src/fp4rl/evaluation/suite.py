@@ -83,17 +83,19 @@ class Suite:
         required("model", config.model or config.adapter)
         if not config.data:
             raise UsageError("data is not set, but this command needs it. Add --data.")
-        self.task = task = Task(config, notify)
-        self.reward = reward = task.reward
+        task = Task(config, notify)
+        self.task = task
+        self.reward = task.reward
         sets = {name: task.load(config, name) for name in config.data}
         source = config.origin()
-        self.tokenizer, room = Tokenizer.load(source.files), prompt_room(source.base, config.max_new_tokens)
-        self.prompts = {
-            name: self._drawn(
-                load_prompts(data, self.tokenizer, config, room, notify, reward.is_graded, task.schemas)
+        self.tokenizer = Tokenizer.load(source.files)
+        room = prompt_room(source.base, config.max_new_tokens)
+        self.prompts: dict[str, list[Prompt]] = {}
+        for name, data in sets.items():
+            prompts = load_prompts(
+                data, self.tokenizer, config, room, notify, self.reward.is_graded, task.schemas
             )
-            for name, data in sets.items()
-        }
+            self.prompts[name] = self._drawn(prompts)
         self._dialogues = Dialogues(task, self.tokenizer, config, room) if task.host else None
         self.model = model or config.load_frozen(source)
         self.responses = config.samples * sum(map(len, self.prompts.values()))
@@ -121,17 +123,15 @@ class Suite:
 
     def run(self, progress: Callable[[int], None] | None = None) -> Iterator[tuple[str, Evaluation]]:
         config = self.config
-        is_strict, start = "dapo" in (config.grader, *self.reward.names), 0
+        is_strict = "dapo" in (config.grader, *self.reward.names)
+        reward = self._rewards if self.reward.replaces_grader else None
         try:
             attempts = self._attempts(progress)
+            start = 0
             for name, prompts in self.prompts.items():
-                own = attempts[start : (start := start + len(prompts) * config.samples)]
-                yield (
-                    name,
-                    judged(
-                        own, config.samples, is_strict, self._rewards if self.reward.replaces_grader else None
-                    ),
-                )
+                end = start + len(prompts) * config.samples
+                yield name, judged(attempts[start:end], config.samples, is_strict, reward)
+                start = end
         finally:
             self.task.close()
 
@@ -145,8 +145,12 @@ class Suite:
 
 def mean_across_sets(summaries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Each set counts the same, whatever its size."""
+    names = ["accuracy", "pass_at_k"]
+    if "reward" in summaries[0]:
+        names.append("reward")
     means: dict[str, Any] = {}
-    for name in ("accuracy", "pass_at_k", *(["reward"] if "reward" in summaries[0] else [])):
-        columns = ([summary[key] for summary in summaries] for key in (name, f"{name}_interval"))
-        means[name], means[f"{name}_interval"] = mean_with_interval(*columns)
+    for name in names:
+        values = [summary[name] for summary in summaries]
+        intervals = [summary[f"{name}_interval"] for summary in summaries]
+        means[name], means[f"{name}_interval"] = mean_with_interval(values, intervals)
     return means

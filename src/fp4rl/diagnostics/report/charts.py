@@ -17,7 +17,8 @@ _COLOURS = (
     *("#882255", "#999933", "#332288", "#44aa99", "#aa4499", "#661100", "#000000"),
 )
 _STYLES: tuple[Any, ...] = ("-", "--", ":", "-.")
-_MOST_POINTS, _MOST_MARKS = 400, 15
+_MOST_POINTS = 400
+_MOST_MARKS = 15
 
 Rows = Sequence[dict[str, Any]]
 
@@ -29,9 +30,8 @@ def colour(index: int) -> str:
 def moving_average(values: np.ndarray, window: int) -> np.ndarray:
     """Trailing, over fewer values at the start, and leaving NaN out."""
     known = np.isfinite(values)
-    totals, counts = (
-        np.convolve(part, np.ones(window))[: len(values)] for part in (np.where(known, values, 0), known)
-    )
+    totals = np.convolve(np.where(known, values, 0), np.ones(window))[: len(values)]
+    counts = np.convolve(known, np.ones(window))[: len(values)]
     return np.where(counts > 0, totals / counts.clip(1), np.nan)
 
 
@@ -71,7 +71,8 @@ def known_values(rows: Rows, name: str) -> np.ndarray:
 def _plot(axes: Axes, x: np.ndarray, values: np.ndarray, window: int, **look: Any) -> None:
     is_known = np.isfinite(values)
     shown = slice(None, None, -max(int(is_known.sum()) // _MOST_POINTS, 1))
-    x, values = x[is_known][shown], moving_average(values, window)[is_known][shown]
+    x = x[is_known][shown]
+    values = moving_average(values, window)[is_known][shown]
     axes.plot(x, values, marker="o" if len(x) <= _MOST_MARKS else "", markersize=3.5, **look)
 
 
@@ -90,7 +91,8 @@ def line_chart(
                 if not len(known_values(rows, name)):
                     continue
                 x = np.nancumsum(column(rows, "time_step")) / 60 if by_time else column(rows, "step")
-                values, window = column(rows, name), max(len(rows) // 10, 1) if smooth else 1
+                values = column(rows, name)
+                window = max(len(rows) // 10, 1) if smooth else 1
                 shade = colour(index if len(runs) > 1 else place)
                 if len(fields) == 1 and window > 1:
                     _plot(axes, x, values, 1, color=shade, alpha=0.2, linewidth=0.8, zorder=1)
@@ -111,6 +113,6 @@ def bar_chart(title: str, x_label: str, labels: Sequence[str], series: Sequence[
         width = 0.8 / len(series)
         for index, values in enumerate(series):
             axes.bar(np.arange(len(labels)) - 0.4 + (index + 0.5) * width, values, width, color=colour(index))
-        axes.set_xticks(range(len(labels)), labels, rotation=40 * (len(labels) > 5))
+        axes.set_xticks(range(len(labels)), labels, rotation=40 if len(labels) > 5 else 0)
 
     return _svg(title, x_label, draw)

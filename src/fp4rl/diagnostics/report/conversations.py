@@ -17,7 +17,8 @@ Row = dict[str, Any]
 
 def _shortened(text: str) -> str:
     """Both ends stay, since an answer comes last."""
-    half, over = _MOST_CHARACTERS // 2, len(text) - _MOST_CHARACTERS
+    half = _MOST_CHARACTERS // 2
+    over = len(text) - _MOST_CHARACTERS
     return f"{text[:half]}\n[… {over:,} characters left out …]\n{text[-half:]}" if over > 100 else text
 
 

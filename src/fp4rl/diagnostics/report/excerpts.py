@@ -13,15 +13,19 @@ from fp4rl.errors import UsageError
 from fp4rl.models import find_model
 from fp4rl.runs import RunFolder
 
-_BEFORE, _AFTER = 60, 20
+_BEFORE = 60
+_AFTER = 20
 
 
 def tokenizer_beside(file: Path) -> Tokenizer | None:
     """That of the run which a file of rollouts lies in: its own copy, or else its starting model's."""
     run = RunFolder(file.resolve().parent)
-    for source in (lambda: run.path, lambda: str(run.read_config().get("model"))) if run.has_steps() else ():
-        with contextlib.suppress(UsageError):
-            return Tokenizer.load(find_model(source(), weights=False))
+    if not run.has_steps():
+        return None
+    with contextlib.suppress(UsageError):
+        return Tokenizer.load(find_model(run.path, weights=False))
+    with contextlib.suppress(UsageError):
+        return Tokenizer.load(find_model(str(run.read_config().get("model")), weights=False))
     return None
 
 

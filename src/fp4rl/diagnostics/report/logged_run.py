@@ -35,12 +35,12 @@ class LoggedRun:
         """Rows of `step` and `score` under each set's title. Step 0 is the model before training."""
         found: dict[str, Rows] = {}
         for name in dict.fromkeys([*self.names_after("start_accuracy/"), *self.names_after("accuracy/")]):
-            scores = [
-                {"step": row["step"] - (prefix == "start_"), "score": row[key]}
-                for row in self.rows
-                for prefix in ("start_", "")
-                if (key := f"{prefix}accuracy/{name}") in row
-            ]
+            scores = []
+            for row in self.rows:
+                if f"start_accuracy/{name}" in row:
+                    scores.append({"step": row["step"] - 1, "score": row[f"start_accuracy/{name}"]})
+                if f"accuracy/{name}" in row:
+                    scores.append({"step": row["step"], "score": row[f"accuracy/{name}"]})
             is_reward = name in (*self.names_after("start_reward/"), *self.names_after("reward/"))
             found[f"{'Mean reward' if is_reward else 'Accuracy'} on {name}"] = scores
         return found
@@ -59,8 +59,10 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
 
 
 def read_runs(folders: Sequence[str | Path]) -> list[LoggedRun]:
-    runs, sources = [], [RunFolder(folder) for folder in folders]
-    for index, (run, name) in enumerate(zip(sources, _short_names([s.path for s in sources]), strict=True)):
+    sources = [RunFolder(folder) for folder in folders]
+    names = _short_names([source.path for source in sources])
+    runs = []
+    for index, (run, name) in enumerate(zip(sources, names, strict=True)):
         rows = list(run.rows(METRICS)) if run.path.is_dir() else []
         if not rows or any(type(row.get("step")) is not int for row in rows):
             raise UsageError(f"{run.path} holds no {METRICS} with a step in each row. Name a run's folder.")

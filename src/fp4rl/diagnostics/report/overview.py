@@ -36,7 +36,9 @@ _WARNINGS = {
 def _change(values: Sequence[float]) -> str:
     """From the first that is known to the last."""
     known = [f"{value:.3f}" for value in values if np.isfinite(value)]
-    return " → ".join([*known[:1], *known[1:][-1:]])
+    if len(known) > 1:
+        return f"{known[0]} → {known[-1]}"
+    return known[0] if known else ""
 
 
 def _number(value: float) -> str:
@@ -45,7 +47,10 @@ def _number(value: float) -> str:
 
 def _tenths(run: LoggedRun, name: str) -> str:
     tenth = max(len(run.rows) // 10, 1)
-    return _change([mean(part, name) for part in (run.rows[:tenth], run.rows[-tenth:])][: len(run.rows)])
+    means = [mean(run.rows[:tenth], name)]
+    if len(run.rows) > 1:
+        means.append(mean(run.rows[-tenth:], name))
+    return _change(means)
 
 
 def _recipe(run: LoggedRun) -> str:

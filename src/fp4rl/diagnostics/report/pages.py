@@ -32,7 +32,8 @@ def _render(template: str, **contents: Any) -> str:
 
 
 def _worst_of_run(run: LoggedRun) -> dict[str, Any]:
-    path, section = run.folder.path / ROLLOUTS, {"name": run.name}
+    path = run.folder.path / ROLLOUTS
+    section = {"name": run.name}
     if not path.exists():
         return section | {"note": "Train with --save-rollouts to see them."}
     try:
@@ -66,7 +67,8 @@ def diagnosis_page(diagnosis: Diagnosis, tokenizer: Tokenizer | None = None) -> 
     charts = []
     for name, label in (("position", "From position"), ("probability", "From the sampler's probability")):
         rows = result[f"by_{name}"]
-        starts, sizes = [f"{row['from']:g}" for row in rows], list(column(rows, "gap_mean_abs"))
+        starts = [f"{row['from']:g}" for row in rows]
+        sizes = list(column(rows, "gap_mean_abs"))
         charts.append(bar_chart(f"Mean |gap| by {name}", label, starts, [sizes]))
     if diagnosis.evidence.has_advantages:
         shares = [result[name] for name in REGION_LABELS]

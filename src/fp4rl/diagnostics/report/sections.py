@@ -91,7 +91,8 @@ def _moves(logs: Sequence[Rows], name: str) -> bool:
 
 
 def _learning(runs: Sequence[LoggedRun]) -> Section:
-    section, logs = Section("Learning", runs), [run.rows for run in runs]
+    section = Section("Learning", runs)
+    logs = [run.rows for run in runs]
     section.add({"Reward by step": "reward"})
     scores = [run.evaluations() for run in runs]
     for title in dict.fromkeys(title for own in scores for title in own):
