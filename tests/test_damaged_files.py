@@ -153,7 +153,9 @@ def test_exports(export, tmp_path, data):
     damage_file(data, folder / data.draw(st.sampled_from(["config.json", "model.safetensors"])))
     with contextlib.suppress(UsageError):
         model = load_model(folder, stored_recipe(folder) or "bf16", CPU, trainable=False, static_scales=True)
-        assert all(layer.synced.expanded.isfinite().all() for _, layer in model.quantized_layers())
+        assert all(
+            layer.quantized_weight().expanded.isfinite().all() for _, layer in model.quantized_layers()
+        )
 
 
 @examples(200)

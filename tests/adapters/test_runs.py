@@ -1,6 +1,5 @@
 """Training adapters, resuming, and finding their base again."""
 
-import dataclasses
 import json
 import pickle
 import re
@@ -97,7 +96,6 @@ def test_a_rate_that_was_chosen_is_kept(tiny_model, tmp_path):
         return results(tmp_path, *dry)["settings"]["lr"]
 
     assert (rate(), rate("--lora-rank", 1), rate("--lora-rank", 1, "--lr", 1e-6)) == (1e-6, 1e-5, 1e-6)
-    assert dataclasses.asdict(TrainConfig())["lr"] == 1e-6
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,10 @@ def exported(tmp_path):
 
 def sampler_weights(model):
     """In BF16, under the checkpoint's names."""
-    decoded = {f"{n}.weight": model.backend.dequantize(layer.synced) for n, layer in model.quantized_layers()}
+    decoded = {
+        f"{n}.weight": model.backend.dequantize(layer.quantized_weight())
+        for n, layer in model.quantized_layers()
+    }
     return dict(split_parameters(model.config, decoded.items()))
 
 
@@ -134,8 +137,12 @@ def test_transformers_loads_the_samplers_weights(exported, tmp_path, architectur
         if name.endswith("down_proj"):
             (key,) = (key for key in theirs if name.rsplit(".", 2)[0] in key and "down_proj" in key)
             # transformers 5.27 drops the outer scales of packed experts. The rest must still be right.
-            lacks_outer_scale = architecture == "qwen3-moe" and torch.equal(theirs[key], layer.synced.values)
-            assert lacks_outer_scale or torch.equal(theirs[key], model.backend.dequantize(layer.synced))
+            lacks_outer_scale = architecture == "qwen3-moe" and torch.equal(
+                theirs[key], layer.quantized_weight().values
+            )
+            assert lacks_outer_scale or torch.equal(
+                theirs[key], model.backend.dequantize(layer.quantized_weight())
+            )
     assert torch.equal(
         theirs["model.layers.1.self_attn.k_proj.weight"],
         sampler_weights(model)["model.layers.1.self_attn.k_proj.weight"],
@@ -218,7 +225,7 @@ def test_we_load_what_compressed_tensors_wrote(tmp_path):
     assert all(
         torch.equal(sampler_weights(model)[name], weight.bfloat16()) for name, weight in wanted.items()
     )
-    assert float(model.layers[0].mlp.down_proj.static_amax) == pytest.approx(26.88)
+    assert float(model.layers[0].mlp.down_proj.store.input_amax) == pytest.approx(26.88)
     assert results(tmp_path, "eval", "--model", tmp_path, "--data", "arithmetic:0-3", "--max-new-tokens", 2)[
         "sets"
     ]

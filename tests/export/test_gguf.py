@@ -60,8 +60,8 @@ def test_gguf_decodes_the_samplers_weights(tmp_path, tokenizer, architecture, re
     write_gguf(tmp_path, model, tokenizer)
     stored, ours = decoded(tmp_path), {n: p.detach().bfloat16().float() for n, p in model.named_parameters()}
     for name, layer in model.quantized_layers():
-        scale = 1 if layer.synced.scale is None else layer.synced.scale[..., None]
-        ours[f"{name}.weight"] = layer.synced.values.float() * scale
+        scale = 1 if layer.quantized_weight().scale is None else layer.quantized_weight().scale[..., None]
+        ours[f"{name}.weight"] = layer.quantized_weight().values.float() * scale
     names, seen = (
         gguf.get_tensor_name_map(
             gguf.MODEL_ARCH.QWEN3MOE if "moe" in architecture else gguf.MODEL_ARCH.QWEN3, 2
@@ -121,7 +121,7 @@ def test_an_adapter_must_be_merged(tiny_model, tmp_path, capsys):
     record = results(tmp_path, "export", tmp_path / "adapter", "--out", tmp_path / "out", "--merge", *FEW)
     assert record["update_kept"] == pytest.approx(1, abs=0.01) and record["served"][0]["computes"] == "BF16"
     name, layer = "blk.0.attn_output.weight", model.layers[0].self_attn.o_proj
-    change = torch.tensor(decoded(tmp_path / "out")[name]) - layer.synced.values
+    change = torch.tensor(decoded(tmp_path / "out")[name]) - layer.quantized_weight().values
     assert torch.cosine_similarity(change.flatten(), layer.low_rank.delta().flatten(), 0) > 0.99
 
 

@@ -59,7 +59,7 @@ def test_eight_bit_activations_on_hopper_keep_their_weights(tmp_path):
     write_layout(tmp_path, model, "compressed-tensors", {})
     loaded = load_model(tmp_path, stored_recipe(tmp_path), CPU, trainable=False)
     for name, layer in loaded.projections().items():
-        ours, theirs = layer.synced, model.get_submodule(name).synced
+        ours, theirs = layer.quantized_weight(), model.get_submodule(name).quantized_weight()
         assert torch.equal(ours.values.float(), 4 * theirs.values.float())
         # The file holds the outer scale's inverse.
         torch.testing.assert_close(4 * ours.scale, theirs.scale, rtol=3e-7, atol=0)
@@ -123,4 +123,7 @@ def test_transformers_does_misread_packed_experts(tmp_path, architecture):
     held = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     (theirs,) = (held[key] for key in held if "layers.0" in key and key.endswith("experts.down_proj"))
     # Once this fails, the warning can go.
-    assert relative_error(theirs, model.backend.dequantize(model.layers[0].mlp.down_proj.synced)) > 0.5
+    assert (
+        relative_error(theirs, model.backend.dequantize(model.layers[0].mlp.down_proj.quantized_weight()))
+        > 0.5
+    )

@@ -67,8 +67,8 @@ def test_fused_projections_share_one_outer_scale(tmp_path):
         (ours.self_attn.qkv_proj, layer.self_attn.q_proj, layer.self_attn.v_proj),
     ]:
         expected = quantize_nvfp4(small.weight, amax=large.weight.detach().abs().max())
-        assert_same(fused.synced.amax, expected.amax)
-        assert_same(fused.synced.codes[: len(small.weight)], expected.codes)
+        assert_same(fused.quantized_weight().amax, expected.amax)
+        assert_same(fused.quantized_weight().codes[: len(small.weight)], expected.codes)
 
 
 def test_the_sampler_loads_alone_without_master_weights(folder):

@@ -11,9 +11,10 @@ from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
 from fp4rl.models import save_model
 from fp4rl.nn import sync_weights
+from fp4rl.policy import Models, Policy
+from fp4rl.policy.masters import MasterWeights
 from fp4rl.recipes import get_recipe, recipe_names
 from fp4rl.sampler import Sampler, Sampling, group_requests
-from fp4rl.train import Engine, TrainConfig
 from tests.support.compare import assert_same
 from tests.support.models import CPU, random_decoder, transformers_model
 from tests.support.responses import PROMPTS, random_responses, sample, transcripts
@@ -130,15 +131,17 @@ def test_a_model_trains_around_weights_that_have_no_master(architecture, device,
     frozen = {name: layer for name, layer in model.quantized_layers() if "down_proj" not in name}
     for layer in frozen.values():
         layer.drop_master()
-    sizes = {"prompts_per_step": 3, "group_size": 2, "max_new_tokens": 6, "lr": 1e-2}
-    engine = Engine(model, TrainConfig(recipe="nvfp4-hopper-fast", **sizes), ())
-    for step in (1, 2):
-        update = engine.update(engine.rollout(PROMPTS, step), torch.tensor([1.0, -1.0] * 3), step)
-        assert update.metrics["gap_max_abs"] == 0 < update.metrics["grad_norm"] and engine.sync(step) > 0.1
+    policy = Policy(Models(MasterWeights(model)), recipe="nvfp4-hopper-fast")
+    before = {
+        name: layer.quantized_weight().expanded.float().clone() for name, layer in model.quantized_layers()
+    }
+    for _ in range(2):
+        metrics = policy.forward_backward(policy.sample(PROMPTS, 2, 6), [1.0, -1.0] * 3)
+        metrics |= policy.optim_step(lr=1e-2)
+        assert metrics["gap_max_abs"] == 0 < metrics["grad_norm"] and metrics["codes_changed_share"] > 0.1
     for name, layer in model.quantized_layers():
-        assert (layer.store.version, layer.weight in engine.optimizer.adam.state) == (
-            (1, False) if name in frozen else (3, True)
-        )
+        has_moved = not torch.equal(layer.quantized_weight().expanded.float(), before[name])
+        assert has_moved == (layer.weight in policy.optimizer.inner.state) == (name not in frozen)
     for needs_masters in (lambda: model.twin("fp8"), lambda: save_model(model, None, tmp_path / "out")):
         with pytest.raises(UsageError, match="embed_tokens has no master weight"):
             needs_masters()

@@ -98,7 +98,7 @@ def test_a_stop_text_frees_its_choice_while_the_others_go_on(served):
     with served.http.stream("POST", "/v1/completions", json=fields | {"stream": True}) as answer:
         lines = answer.iter_lines()
         next(line for line in lines if '"finish_reason":"stop"' in line)
-        eventually(lambda: len(served.sampler._scheduler.drafts) == 1)
+        eventually(lambda: len(served.sampler._scheduler.sequences) == 1)
 
 
 def test_a_request_that_breaks_the_sampler_fails_alone(served, gate, caplog):
@@ -112,7 +112,9 @@ def test_a_request_that_breaks_the_sampler_fails_alone(served, gate, caplog):
         texts = [next(innocent).choices[0].text]
         guilty = pool.submit(post, served, {"prompt": [9] * 4})
         eventually(
-            lambda: len(served.sampler._scheduler.drafts) == 2 or not served.service.worker._commands.empty()
+            lambda: (
+                len(served.sampler._scheduler.sequences) == 2 or not served.service.worker._commands.empty()
+            )
         )
         gate.open()
         assert guilty.result().status_code == 500 and "private" not in guilty.result().text

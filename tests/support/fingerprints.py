@@ -113,7 +113,7 @@ def samplings():
 def long_head():
     """Logits in several chunks, which the backward pass makes again."""
     model = decoder("bf16", "llama3-tied")
-    hidden = model.head.embed(torch.arange(200)).detach().requires_grad_()
+    hidden = model.head.quantized_weight().expanded[:200].clone().requires_grad_()
     for name, tokens in {"one": torch.arange(200), "several": torch.arange(600).view(200, 3) % 272}.items():
         logprobs, entropy = model.head.logprobs(hidden, tokens, 0.7, chunk_tokens=64)
         logprobs.sum().backward()

@@ -127,10 +127,10 @@ def check_job(name, job, ranks, alone):
         assert_equal(part(tensors, "start."), part(wanted, "start."))
         assert_equal(part(tensors, "end."), part(seen[0], "end."))
         for layer_name, layer in fresh.quantized_layers():
-            field = "values" if layer.synced.codes is None else "codes"
+            field = "values" if layer.quantized_weight().codes is None else "codes"
             assert_equal(
                 tensors[f"end.sampler.{layer_name}.{field}"],
-                comparable(field, getattr(layer.synced, field)),
+                comparable(field, getattr(layer.quantized_weight(), field)),
             )
         assert name == "tiles" or "lora_rank" in job or tensors["held"] < 1.25 * wanted["held"] / ranks
     if name in NOT_COMPARABLE:

@@ -83,7 +83,7 @@ def test_the_first_rollout_measures_the_kl_from_bf16_and_points_to_prepare(make,
     trainer = make(model=str(tiny_moe))
     first, second = trainer.train()
     rollouts = [row for row in trainer.folder.rows("rollouts.jsonl") if row["step"] == 1]
-    responses = [Response(tuple(r["prompt_ids"]), np.array(r["token_ids"]), np.zeros(1)) for r in rollouts]
+    responses = [Response(r["prompt_ids"], r["token_ids"]) for r in rollouts]
     models = [load_model(tiny_moe, recipe, CPU) for recipe in ("bf16", "nvfp4")]
     sums = kl_sums(models[0], *(head_inputs(model, responses) for model in models))
     assert first["kl_from_bf16"] == pytest.approx(sum(sums) / sum(map(len, responses)), rel=1e-4)

@@ -179,7 +179,7 @@ def test_another_sampler_recipe_has_a_gap_and_follows_the_weights(make):
     trainer = make(recipe="bf16", sampler_recipe="nvfp4")
     assert all(row["gap_mean_abs"] > 0 and row["codes_changed_share"] > 0 for row in trainer.train())
     synced, fresh = (
-        model.layers[0].mlp.down_proj.synced
+        model.layers[0].mlp.down_proj.quantized_weight()
         for model in (trainer.policy.sampler_model, trainer.policy.model.twin("nvfp4"))
     )
     assert_same(synced.codes, fresh.codes)

@@ -157,7 +157,9 @@ def test_reasoning_that_the_prompt_opens_is_not_opened_again(tmp_path):
 
 def test_the_loss_is_the_mean_over_the_assistants_tokens(tmp_path):
     start = warm_start(tmp_path, ROWS, micro_batch_tokens=64)
-    scores = start.learner.run([replace(example, loss_mask=None) for example in start.examples]).logprobs
+    scores = start.policy.learner.run(
+        [replace(example, loss_mask=None) for example in start.examples]
+    ).logprobs
     own = torch.cat([row[: len(e)][e.loss_mask] for row, e in zip(scores, start.examples, strict=True)])
     assert next(start.run())["loss"] == pytest.approx(-float(own.mean()), rel=1e-6)
     assert "⟦Hello<|end|>⟧\\nBye\\n⟦Bye<|end|>⟧" in warm_start(tmp_path, ROWS[::-1]).describe()[-1]
@@ -172,7 +174,9 @@ def test_a_model_learns_to_say_every_turn(tmp_path):
     )
     assert list(start.run())[-1]["accuracy"] >= 0.9
     prompts = [start.examples[0].prompt_ids, *map(before_last_turn, start.examples)]
-    said = start.sampler.generate(group_requests(prompts, 1, 0, 0), Sampling(8, start.tokenizer.stop_ids, 0))
+    said = start.policy.sampler.generate(
+        group_requests(prompts, 1, 0, 0), Sampling(8, start.tokenizer.stop_ids, 0)
+    )
     assert start.tokenizer.decode([response.token_ids for response in said]) == ["Hello", "1", "2"]
     assert len((tmp_path / "out" / "problems.jsonl").read_text().splitlines()) == 2
 

@@ -54,18 +54,16 @@ def attempts_of(
 ) -> list[Attempt]:
     """`responses` holds an equal group for each prompt, in order."""
     group_size = len(responses) // len(prompts)
-    token_ids = [response.token_ids.tolist() for response in responses]
     endings = tokenizer.decode([prompt.ids[-_TOKENS_OF_A_TAG:] for prompt in prompts], special_tokens=True)
-    return [
-        Attempt(
-            prompts[index // group_size].problem,
-            text,
-            token_ids[index],
-            responses[index].finished,
-            is_reasoning(endings[index // group_size]),
-        )
-        for index, text in enumerate(tokenizer.response_texts(token_ids))
-    ]
+    attempts = []
+    for index, response in enumerate(responses):
+        group = index // group_size
+        token_ids = response.token_ids.tolist()
+        # A Policy has decoded its responses already, and a bare Sampler has not.
+        text = response.text or tokenizer.response_texts([token_ids])[0]
+        opens_reasoning = is_reasoning(endings[group])
+        attempts.append(Attempt(prompts[group].problem, text, token_ids, response.finished, opens_reasoning))
+    return attempts
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ def weight_in_vllm(model, name, dialect):
 
 def assert_same_weights(theirs, ours, form):
     for name, layer in ours.projections().items():
-        held = layer.synced
+        held = layer.quantized_weight()
         wanted = held.values.float() * (1 if held.scale is None else held.scale[..., None])
         # They multiply the same three numbers in another order.
         torch.testing.assert_close(weight_in_vllm(theirs, name, DIALECTS[form]), wanted, rtol=5e-7, atol=0)
