@@ -21,7 +21,8 @@ def _shown(value: float | None, form: str) -> str:
 
 
 def _show_difference(result: dict[str, Any]) -> None:
-    first, operations = result["first_difference"], result["operations"]
+    first = result["first_difference"]
+    operations = result["operations"]
     where = first.get("note") or (
         f"response {first['response']}, position {first['position']}: "
         f"{first['learner']:.9g} in the learner and {first['sampler']:.9g} in the sampler"

@@ -41,7 +41,8 @@ def _listed(headers: Sequence[str], rows: Sequence[Sequence[object]], title: str
 def _loaded(options: Options, file: str) -> DataSet:
     """As train would read it. Labels that train would refuse are still counted."""
     names = reward_names(options.reward)
-    is_graded, has_own_reward = any(name in GRADERS for name in names), any(":" in name for name in names)
+    is_graded = any(name in GRADERS for name in names)
+    has_own_reward = any(":" in name for name in names)
     try:
         data = options.load(file, is_graded, lambda _: None, has_own_reward)
     except LabelError as error:
@@ -52,7 +53,8 @@ def _loaded(options: Options, file: str) -> DataSet:
 
 
 def _as_seen(options: Options, data: DataSet) -> dict[str, Any]:
-    for_math, first = any(name in GRADERS for name in reward_names(options.reward)), data.problems[0]
+    for_math = any(name in GRADERS for name in reward_names(options.reward))
+    first = data.problems[0]
     tokenizer = None
     if options.model:
         from fp4rl.chat import Tokenizer
@@ -65,7 +67,8 @@ def _as_seen(options: Options, data: DataSet) -> dict[str, Any]:
     if tokenizer is None:
         turns = first.messages if is_templated(first, turn_tokens) else options.messages(first, for_math)
         return {"first_prompt": "\n".join(f"[{turn['role']}] {turn['content']}" for turn in turns)}
-    lengths, shown = [], ""
+    lengths = []
+    shown = ""
     for prompt, length in encoded_prompts(data, tokenizer, options, _MOST_COUNTED_TOKENS, for_math):
         lengths.append(length)
         shown = shown or tokenizer.decode([prompt.ids], special_tokens=True)[0]

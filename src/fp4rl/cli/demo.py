@@ -16,7 +16,8 @@ from fp4rl.runs.atomic import require_unused
 def main(arguments: Sequence[str]) -> int:
     demo = parse(DemoConfig, "demo", arguments)
     require_unused(Path(demo.out).expanduser())
-    warm_start, training = demo.warm_start(), demo.training()
+    warm_start = demo.warm_start()
+    training = demo.training()
     run_warm_start(warm_start)
     trainer, rows = run_training(training)
     if trainer.stop_signal is None:

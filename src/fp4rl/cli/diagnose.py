@@ -61,7 +61,8 @@ def _with_learner(options: Options, path: Path) -> Iterator[tuple[Path, Tokenize
         yield path, None
         return
     source = options.origin()
-    tokenizer, config = Tokenizer.load(source.files), read_config(source.base)
+    tokenizer = Tokenizer.load(source.files)
+    config = read_config(source.base)
     rows = list(unscored_rows(path, options.fields, tokenizer, config))
     model = options.load_frozen(source)
     say(f"The learner is {source.name} in {model.recipe.name}.")

@@ -88,7 +88,8 @@ def main(arguments: Sequence[str]) -> None:
     suite = Suite(fields_for(EvalConfig, options), say)
     say(banner.describe_backend(suite.model), *banner.describe_model(suite.model))
     say(*suite.task.describe(), *describe_prompts(suite.prompts[options.data[0]], suite.tokenizer, options))
-    sets, names = {}, set_names(options.data)
+    sets = {}
+    names = set_names(options.data)
     with progress_bar() as bar:
         task = bar.add_task("Sampling", total=suite.responses)
         for source, evaluation in suite.run(lambda ended: bar.advance(task, ended)):
@@ -101,11 +102,11 @@ def main(arguments: Sequence[str]) -> None:
         options.json, {"model": options.model, "recipe": suite.model.recipe.name, "sets": sets, "mean": mean}
     )
     graded = ["Accuracy", f"pass@{options.samples}", *map(str.capitalize, _COUNTS)]
+    lines = [_line(name, summary) for name, summary in sets.items()]
+    if len(sets) > 1:
+        lines.append(_line("Mean", mean))
     show_table(
         ["Set", "Problems", *(["Mean reward", "Truncated"] if "reward" in mean else graded)],
-        [
-            *(_line(name, summary) for name, summary in sets.items()),
-            *([_line("Mean", mean)] * (len(sets) > 1)),
-        ],
+        lines,
         f"{options.samples} samples a problem at temperature {options.temperature:g}, with 95% intervals over problems",
     )

@@ -10,10 +10,15 @@ from fp4rl.train.record import stored_settings
 
 def settings_of_run(model: str | None, names: Collection[str]) -> dict[str, Any]:
     """`model` may be a run, its result or one of its checkpoints. Any other gives none."""
-    path = Path(model or "").expanduser().resolve()
-    within = {"model": 1, "adapter": 1}.get(path.name, 2 * (path.parent.name == "checkpoints"))
-    runs = (RunFolder(folder) for folder in ([path, *path.parents][: within + 1] if model else ()))
-    run = next((run for run in runs if run.has_steps()), None)
-    return (
-        {} if run is None else {name: value for name, value in stored_settings(run).items() if name in names}
-    )
+    if not model:
+        return {}
+    path = Path(model).expanduser().resolve()
+    folders = [path]
+    if path.name in ("model", "adapter"):
+        folders.append(path.parent)
+    elif path.parent.name == "checkpoints":
+        folders.append(path.parent.parent)
+    for run in map(RunFolder, folders):
+        if run.has_steps():
+            return {name: value for name, value in stored_settings(run).items() if name in names}
+    return {}

@@ -30,7 +30,9 @@ def _show(rows: Sequence[dict[str, Any]], title: str) -> None:
         ]
         for row in rows
     ]
-    show_table(headers + ["Routing flips"] * has_experts, lines, title)
+    if has_experts:
+        headers.append("Routing flips")
+    show_table(headers, lines, title)
 
 
 def _progress_line(row: dict[str, Any]) -> str:

@@ -46,12 +46,14 @@ def peek(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
 
 def _repeated_flags(kind: type, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """All values of each flag that takes a list and is given more than once, and the other arguments."""
-    hints, parser = typing.get_type_hints(kind), argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    hints = typing.get_type_hints(kind)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     names = Counter(
         word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")
     )
     for name in (name for name, count in names.items() if count > 1 and name in hints):
-        flag, options = f"--{name.replace('_', '-')}", (hints[name], *typing.get_args(hints[name]))
+        flag = f"--{name.replace('_', '-')}"
+        options = (hints[name], *typing.get_args(hints[name]))
         if listed := next((hint for hint in options if typing.get_origin(hint) is tuple), None):
             entry = kind_of_entry if (kind_of_entry := typing.get_args(listed)[0]) in (int, float) else str
             parser.add_argument(*{flag, f"--{name}"}, dest=name, action="extend", nargs="*", type=entry)

@@ -22,7 +22,8 @@ def run_preparation(preparation: Preparation) -> int:
     """Returns the exit status."""
     say(*preparation.describe())
     with progress_bar() as bar:
-        task, shown = bar.add_task(""), ""
+        task = bar.add_task("")
+        shown = ""
         for stage, done, total, row in preparation.run():
             if stage != shown:
                 bar.reset(task, description=(shown := stage), total=total)

@@ -60,9 +60,11 @@ def _run(study: Study, card: Card, arm: str, seed: int, keep_weights: bool) -> i
     release_memory()
     with card.turn():
         trainer = study.trainer(arm, seed)
-    steps, folder = trainer.config.steps, trainer.folder
+    steps = trainer.config.steps
+    folder = trainer.folder
     say(f"Arm {arm}, seed {seed}", *trainer.describe())
-    masters, done = trainer.policy.model, trainer.progress.step
+    masters = trainer.policy.model
+    done = trainer.progress.step
 
     def line(row: dict[str, Any]) -> str | None:
         return None if row["step"] % max(steps // 10, 1) else step_line(row)

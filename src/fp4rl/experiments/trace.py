@@ -33,7 +33,8 @@ class Labeller:
     """Marks each backend operation in the trace. On a CPU there are no kernels to go by."""
 
     def __init__(self, model: Decoder) -> None:
-        self.model, self.inner = model, model.backend
+        self.model = model
+        self.inner = model.backend
 
     def attached(self) -> AbstractContextManager[None]:
         return self.model.using(self)

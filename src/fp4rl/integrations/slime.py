@@ -55,7 +55,8 @@ def _token_losses(tokens: Tokens, settings: LossSettings) -> tuple[Tensor, Tenso
     No hook counts a whole update's repair segments, so each token bears its segment's penalty.
     """
     losses = clipped_losses(tokens, settings) * correction_weights(tokens, settings)
-    weights, evenly = token_emphasis(tokens, settings), tokens.mask.to(losses.dtype)
+    weights = token_emphasis(tokens, settings)
+    evenly = tokens.mask.to(losses.dtype)
     losses = losses * weights * evenly.sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-6)
     if settings.correction == "triage":
         penalties = repair_penalties(tokens).repeat_interleave(REPAIR_SEGMENT, dim=1)

@@ -92,7 +92,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.recipe = get_recipe(recipe)
         _loss_settings(given.get("args") or trl.GRPOConfig, correction)
         super().__init__(*arguments, **options)
-        self.loss_settings, self.save_rollouts = _loss_settings(self.args, correction), save_rollouts
+        self.loss_settings = _loss_settings(self.args, correction)
+        self.save_rollouts = save_rollouts
         if self.use_vllm or self.accelerator.num_processes > 1:
             warnings.warn(
                 "fp4rl's TRL trainer has never run with vLLM or with several processes", stacklevel=2
@@ -133,14 +134,18 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _update_totals(self, inputs: dict[str, Any]) -> Totals:
         """The denominators of the whole optimizer step, over the number of ranks, whose gradients are averaged."""
-        batches, scale = [inputs], 1.0
+        batches = [inputs]
+        scale = 1.0
         if self.model.training:
-            accumulated, held = self.current_gradient_accumulation_steps, self.args.steps_per_generation
-            batches, scale = self._buffered_inputs, accumulated / held
+            accumulated = self.current_gradient_accumulation_steps
+            held = self.args.steps_per_generation
+            batches = self._buffered_inputs
+            scale = accumulated / held
             # Otherwise a step spans rollouts, some not yet sampled, and this one's counts stand for them.
             if held % accumulated == 0:
                 first = self._step % held // accumulated * accumulated
-                batches, scale = batches[first : first + accumulated], 1.0
+                batches = batches[first : first + accumulated]
+                scale = 1.0
         own = torch.stack([torch.stack(Totals.of(_mask(batch))) for batch in batches]).sum(0)
         return Totals(*self.accelerator.reduce(own.float(), "mean") * scale)
 
@@ -157,10 +162,12 @@ class GRPOTrainer(trl.GRPOTrainer):
         logprobs, entropies, balancing = self._get_per_token_logps_and_entropies(
             model, ids, mask, length, compute_entropy=True, compute_aux_loss=self.aux_loss_enabled
         )
-        sampled, old = inputs["sampling_per_token_logps"], inputs.get("old_per_token_logps")
+        sampled = inputs["sampling_per_token_logps"]
+        old = inputs.get("old_per_token_logps")
         tokens = Tokens.of(logprobs, sampled, inputs["advantages"], _mask(inputs), old)
         tokens.require_finite()
-        totals, mode = self._update_totals(inputs), "train" if self.model.training else "eval"
+        totals = self._update_totals(inputs)
+        mode = "train" if self.model.training else "eval"
         loss = policy_loss(tokens, self.loss_settings, totals)
         means = {"entropy": entropies}
         if self.beta:

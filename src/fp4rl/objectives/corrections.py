@@ -38,7 +38,8 @@ def centered_scores(
         torch.where(mask, side, 0).to(tokens.logprobs.dtype) for side in (top_logprobs, sampler_top_logprobs)
     )
     with torch.no_grad():
-        p, q = live.exp(), sampled.exp()
+        p = live.exp()
+        q = sampled.exp()
         kappa = (1 - q.sum(-1, keepdim=True)).clamp(min=_LEAST_MASS) / (1 - p.sum(-1, keepdim=True)).clamp(
             min=_LEAST_MASS
         )

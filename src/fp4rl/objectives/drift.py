@@ -42,9 +42,11 @@ class DriftWatch:
             history.append(max(-value, 0) if kind == "tail" else value)
         if len(history) < EARLY_STEPS + RECENT_STEPS:
             return None
-        early, recent = statistics.median(history[:EARLY_STEPS]), statistics.median(history[-RECENT_STEPS:])
+        early = statistics.median(history[:EARLY_STEPS])
+        recent = statistics.median(history[-RECENT_STEPS:])
         noise = statistics.stdev(history[:EARLY_STEPS]) * math.sqrt(1 / EARLY_STEPS + 1 / RECENT_STEPS)
-        limit = max(_FACTOR * early, early + _STANDARD_ERRORS * noise, _HARMLESS_TAIL * (kind == "tail"))
+        harmless = _HARMLESS_TAIL if kind == "tail" else 0.0
+        limit = max(_FACTOR * early, early + _STANDARD_ERRORS * noise, harmless)
         # A raised warning lasts until halfway back, or a value near the limit would repeat it.
         if recent <= ((early + limit) / 2 if kind in self._active else limit):
             return None

@@ -37,7 +37,8 @@ def _by_ratio(ratio: Tensor, kind: str, settings: LossSettings) -> Tensor:
 
 def correction_weights(tokens: Tokens, settings: LossSettings) -> Tensor:
     """[B, T], detached: what the correction multiplies each token's loss by. TRIAGE's gate comes on top."""
-    kind, gap = settings.correction, tokens.gap
+    kind = settings.correction
+    gap = tokens.gap
     if kind == "sequence-mask":
         return sequence_mask(tokens, settings.mask_threshold).expand_as(gap)
     if kind in ("sequence-tis", "geometric-tis"):

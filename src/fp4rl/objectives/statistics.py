@@ -42,7 +42,9 @@ def padded_tokens(
 class Histogram:
     """Quantiles to within 0.25%, or 3e-7 near zero, which is itself exact."""
 
-    _UNIT, _STEPS, _REACH = 1e-4, 200, 5000
+    _UNIT = 1e-4
+    _STEPS = 200
+    _REACH = 5000
 
     def __init__(self) -> None:
         self.counts = np.zeros(2 * self._REACH + 1, dtype=np.int64)
@@ -52,9 +54,11 @@ class Histogram:
         self.counts += np.bincount(bins.astype(np.int64) + self._REACH, minlength=len(self.counts))
 
     def quantile(self, share: float, of_sizes: bool = False) -> float:
-        counts, zero = self.counts, self._REACH
+        counts = self.counts
+        zero = self._REACH
         if of_sizes:
-            counts, zero = np.append(counts[zero], counts[zero + 1 :] + counts[zero - 1 :: -1]), 0
+            counts = np.append(counts[zero], counts[zero + 1 :] + counts[zero - 1 :: -1])
+            zero = 0
         total = counts.cumsum()
         if not total[-1]:
             return math.nan
@@ -65,7 +69,9 @@ class _EffectiveShare:
     """(Σw)² / (N·Σw²), from the weights' logarithms."""
 
     def __init__(self) -> None:
-        self.count, self.log_sum, self.log_squares = 0, -math.inf, -math.inf
+        self.count = 0
+        self.log_sum = -math.inf
+        self.log_squares = -math.inf
 
     def add(self, logs: Floats) -> None:
         top = logs.max()
@@ -84,7 +90,8 @@ def _ratio(top: float, bottom: float) -> float:
 
 def _share_in_worst_segments(segments_by_count: NDArray[np.int64]) -> float:
     """The share of tail tokens that the 5% of segments with most of them hold."""
-    worst_first, counts = segments_by_count[::-1], np.arange(len(segments_by_count))[::-1]
+    worst_first = segments_by_count[::-1]
+    counts = np.arange(len(segments_by_count))[::-1]
     wanted = math.ceil(_TAIL_SHARE * worst_first.sum())
     taken = np.diff(np.minimum(worst_first.cumsum(), wanted), prepend=0)
     return _ratio(float(taken @ counts), float(worst_first @ counts))
@@ -94,8 +101,11 @@ class GapStatistics:
     def __init__(self) -> None:
         self.sums: dict[str, float] = defaultdict(float)
         self.largest = 0.0
-        self.gaps, self._sequence_sums, self._sequence_means = Histogram(), Histogram(), Histogram()
-        self._token_ess, self._sequence_ess = _EffectiveShare(), _EffectiveShare()
+        self.gaps = Histogram()
+        self._sequence_sums = Histogram()
+        self._sequence_means = Histogram()
+        self._token_ess = _EffectiveShare()
+        self._sequence_ess = _EffectiveShare()
         self._segments_by_tail_count = np.zeros((2, GATE_SEGMENT + 1), dtype=np.int64)
 
     @torch.no_grad()
@@ -110,9 +120,12 @@ class GapStatistics:
             "repair_loss": penalties.sum(),
             "repair_segments": Totals.of(tokens.mask).repair_segments,
         }
-        mask, padded = tokens.mask.cpu().numpy(), tokens.gap.cpu().numpy()
-        gap, lengths = padded[mask].astype(np.float64), mask.sum(1)
-        sizes, totals = np.abs(gap), padded.sum(1, dtype=np.float64)[lengths > 0]
+        mask = tokens.mask.cpu().numpy()
+        padded = tokens.gap.cpu().numpy()
+        gap = padded[mask].astype(np.float64)
+        lengths = mask.sum(1)
+        sizes = np.abs(gap)
+        totals = padded.sum(1, dtype=np.float64)[lengths > 0]
         limited = np.minimum(gap, _LOG_WEIGHT_LIMIT)
         sums = {
             "tokens": len(gap),
@@ -156,7 +169,8 @@ class GapStatistics:
 
     def summary(self) -> dict[str, float]:
         """NaN where a ratio has nothing to divide by."""
-        sums, count = self.sums, max(self.sums["tokens"], 1)
+        sums = self.sums
+        count = max(self.sums["tokens"], 1)
         concentration, by_chance = map(_share_in_worst_segments, self._segments_by_tail_count)
         return {
             "gap_mean_abs": sums["size"] / count,

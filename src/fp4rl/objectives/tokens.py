@@ -50,7 +50,8 @@ class Tokens:
             wanted = logprobs.shape if name in alike else logprobs.shape[:1]
             if tensor.shape != wanted:
                 raise UsageError(f"{name} has shape {tuple(tensor.shape)}, but must have {tuple(wanted)}.")
-        dtype, mask = torch.promote_types(logprobs.dtype, torch.float32), mask.bool()
+        dtype = torch.promote_types(logprobs.dtype, torch.float32)
+        mask = mask.bool()
         sides = (logprobs, sampler_logprobs.detach(), old_logprobs.detach())
         live, sampled, old = (torch.where(mask, side.to(dtype), 0) for side in sides)
         return cls(live, sampled, old, advantages.detach().to(dtype)[:, None], mask)

@@ -55,7 +55,8 @@ class _InputProducts:
 
 def _inverse_factor(products: Tensor, tokens: float) -> Tensor:
     """The upper triangle U with UᵀU the inverse of the damped mean products."""
-    means, width = products.double() / max(tokens, 1), len(products)
+    means = products.double() / max(tokens, 1)
+    width = len(products)
     squares = means.diagonal()
     # With few tokens for its width, correlations are mostly chance, so they are given little weight.
     distrust = 1e-4 + (width / max(tokens, 1)) ** 2
@@ -85,11 +86,13 @@ def compensated(weights: Tensor, factors: Tensor, operand: Operand) -> tuple[Ten
     sizes = weights.abs()
     amax = sizes.amax((1, 2) if operand.outer == "tensor" else 2, keepdim=True)
     # The largest weights stay as they are, and no other passes them, so that the outer scale is known beforehand.
-    is_peak, moved = sizes == amax, weights.clone()
+    is_peak = sizes == amax
+    moved = weights.clone()
     moments = weights.new_empty(len(weights), weights.shape[2])
     identity = torch.eye(BLOCK, device=weights.device)
     for start in range(0, weights.shape[2], BLOCK):
-        here, later = slice(start, start + BLOCK), slice(start + BLOCK, None)
+        here = slice(start, start + BLOCK)
+        later = slice(start + BLOCK, None)
         whitening = torch.linalg.solve_triangular(factors[:, here, here], identity, upper=True)
         moments[:, here] = whitening.square().sum(-1)
         kept = torch.where(is_peak[..., here], weights[..., here], moved[..., here].clamp(-amax, amax))
@@ -119,7 +122,9 @@ def compensate(model: Decoder, responses: Sequence[Response], backend: Backend) 
     `backend` runs the masters in BF16, to measure their inputs.
     """
     smooth(model)
-    products, moments, done = _InputProducts(model), model.input_moments(), 0
+    products = _InputProducts(model)
+    moments = model.input_moments()
+    done = 0
     observe_inputs(model.twin("bf16", backend, sync=False), responses, products.observe)
     for names in _batches(products.layers):
         yield done

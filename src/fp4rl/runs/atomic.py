@@ -10,7 +10,8 @@ from filelock import BaseFileLock, FileLock
 
 from fp4rl.errors import UsageError
 
-PARTIAL, LOCK = ".partial", ".lock"
+PARTIAL = ".partial"
+LOCK = ".lock"
 
 
 def _flush(path: Path) -> None:

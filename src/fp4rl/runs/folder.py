@@ -14,7 +14,9 @@ from fp4rl.errors import UsageError
 from fp4rl.runs.atomic import LOCK, PARTIAL, remove_folder, require_unused, write_atomically
 
 FORMAT_VERSION = 1
-METRICS, ROLLOUTS, LAYERS = "metrics.jsonl", "rollouts.jsonl", "layers.jsonl"
+METRICS = "metrics.jsonl"
+ROLLOUTS = "rollouts.jsonl"
+LAYERS = "layers.jsonl"
 SAMPLES = "samples.jsonl"
 _LOGS = (METRICS, ROLLOUTS, LAYERS, SAMPLES)
 PHASES = ("rollout", "reward", "update", "sync")
@@ -133,7 +135,8 @@ class RunFolder:
         """Drop the rows of steps that will be run again, and any half line. Returns the logs that have lost rows."""
         short = []
         for log in _LOGS:
-            path, size = self.path / log, sizes.get(log, 0)
+            path = self.path / log
+            size = sizes.get(log, 0)
             if size and (not path.exists() or path.stat().st_size < size):
                 short.append(path)
                 path.touch()

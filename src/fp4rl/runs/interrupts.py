@@ -59,7 +59,9 @@ def time_limit(seconds: float, stop_requests: Sequence[int] = ()) -> Iterator[No
     if not _on_main_thread():
         yield
         return
-    done, main, deadline = threading.Event(), threading.get_ident(), time.monotonic() + seconds
+    done = threading.Event()
+    main = threading.get_ident()
+    deadline = time.monotonic() + seconds
 
     def watch() -> None:
         while not stop_requests and (left := deadline - time.monotonic()) > 0:

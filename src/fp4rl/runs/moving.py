@@ -25,7 +25,8 @@ def _followed(place: Any, before: Path | None, now: Path, is_data: bool) -> Any:
 def with_moved_paths(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A path that is gone is replaced by the one that lies to the run as it once did, if that exists."""
     stated = Path(str(record.get("folder") or record.get("out")))
-    before, now = stated if stated.is_absolute() else None, folder.resolve()
+    before = stated if stated.is_absolute() else None
+    now = folder.resolve()
 
     def code(name: Any) -> Any:
         if not isinstance(name, str):

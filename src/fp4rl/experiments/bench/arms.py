@@ -130,7 +130,8 @@ def _check_update(metrics: dict[str, Any], arm: Arm, check_gap: bool = True) -> 
     check(0 < metrics["grad_norm"] < math.inf, f"the gradient's norm is {metrics['grad_norm']} under {arm}")
     if check_gap:
         allowed = metrics["gap_max_abs"] == 0 if arm.exact else metrics["gap_mean_abs"] < 1
-        mean, most = metrics["gap_mean_abs"], metrics["gap_max_abs"]
+        mean = metrics["gap_mean_abs"]
+        most = metrics["gap_max_abs"]
         check(allowed, f"the gap is {mean} on average and at most {most} under {arm}")
 
 

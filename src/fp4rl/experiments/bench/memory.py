@@ -72,7 +72,8 @@ def memory_estimate(session: Session) -> dict[str, Any]:
     """The value is the ratio furthest from 1: of a small step, the usual one, and a small one with adapters."""
     if session.device.type != "cuda":
         return NEEDS_A_GPU
-    arm, usual = Arm(session.recipe()), session.workload(session.sizes.step)
+    arm = Arm(session.recipe())
+    usual = session.workload(session.sizes.step)
     cases = [
         _beside_its_estimate(session, session.dense, _SMALL_STEP, arm),
         _beside_its_estimate(session, session.dense, usual, arm, time_steps(session, arm, usual)["step"]),

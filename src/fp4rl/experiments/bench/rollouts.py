@@ -29,5 +29,6 @@ def rollout_ragged(session: Session) -> dict[str, Any]:
 
 
 def rollout_small(session: Session) -> dict[str, Any]:
-    shape, work = ModelConfig.from_dict(session.sizes.small), session.workload(session.sizes.rollout_small)
+    shape = ModelConfig.from_dict(session.sizes.small)
+    work = session.workload(session.sizes.rollout_small)
     return with_controls(session, lambda arm: time_rollouts(session, arm, shape, work))

@@ -52,10 +52,12 @@ def serve(session: Session) -> dict[str, Any]:
         return {"value": None, "note": MISSING_EXTRA}
     from fp4rl.serving.server import Server
 
-    shape, work = session.dense, session.workload(session.sizes.serve)
+    shape = session.dense
+    work = session.workload(session.sizes.serve)
     model = random_model(session, shape, TrainConfig(recipe=session.recipe()), trainable=False)
     settings = ServerSettings(api_key=secrets.token_hex())
-    alone, service = Sampler(model, work.prompts), Service(model, _tokenizer(shape.vocabulary), settings)
+    alone = Sampler(model, work.prompts)
+    service = Service(model, _tokenizer(shape.vocabulary), settings)
     warm_up = group_requests(random_prompts(shape, work, 0), 1, 0, 0)
     short = Sampling(min(_WARM_UP_TOKENS, work.new_tokens))
     alone.generate(warm_up, short)
@@ -66,7 +68,8 @@ def serve(session: Session) -> dict[str, Any]:
     served, generated = runs.values()
     with listen(settings.host, 0) as listener, Server(service, listener).in_background():
         for seed in range(1, session.config.repeats + 1):
-            prompts, start = random_prompts(shape, work, seed), time.perf_counter()
+            prompts = random_prompts(shape, work, seed)
+            start = time.perf_counter()
             responses = alone.generate(group_requests(prompts, 1, seed, 0), Sampling(work.new_tokens))
             generated.append(time.perf_counter() - start)
             shared = {"seed": seed, "max_tokens": work.new_tokens, "ignore_eos": True}

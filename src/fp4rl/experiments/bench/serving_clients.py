@@ -18,7 +18,9 @@ def _ask(host: str, port: int, key: str, body: dict[str, Any]) -> tuple[list[int
     connection = http.client.HTTPConnection(host, port)
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
     connection.request("POST", "/v1/completions", json.dumps(body | _STREAMING), headers)
-    response, ids, logprobs = connection.getresponse(), [], []
+    response = connection.getresponse()
+    ids = []
+    logprobs = []
     if response.status != 200:
         raise RuntimeError(response.read().decode())
     for line in response:

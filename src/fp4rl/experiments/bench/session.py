@@ -110,7 +110,8 @@ class BenchConfig:
 
 class Session:
     def __init__(self, config: BenchConfig) -> None:
-        self.config, self.sizes = config, SIZES[config.shapes]
+        self.config = config
+        self.sizes = SIZES[config.shapes]
         self.device = default_device(config.device)
         if config.shapes == "qwen3" and (self.device.type != "cuda" or free_bytes(self.device) < 72 << 30):
             raise UsageError(

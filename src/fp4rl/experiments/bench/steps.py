@@ -16,7 +16,8 @@ _MOE_UPDATE_LAYERS = 4
 
 
 def with_controls(session: Session, measure: Callable[[Arm], Timing]) -> dict[str, Any]:
-    ours, baseline = measure(Arm(session.recipe())), measure(BF16_ARM)
+    ours = measure(Arm(session.recipe()))
+    baseline = measure(BF16_ARM)
     return speedup(ours, baseline, [measure(arm) for arm in CONTROLS if session.config.controls])
 
 
@@ -80,7 +81,8 @@ def statistics(session: Session) -> dict[str, Any]:
 
 def _cost(session: Session, arm: Arm, without: Arm) -> dict[str, Any]:
     # The baseline goes first, because NCCL keeps the memory that it takes.
-    baseline, ours = _step_phases(session, without), _step_phases(session, arm)
+    baseline = _step_phases(session, without)
+    ours = _step_phases(session, arm)
     value = ours["step"].seconds / baseline["step"].seconds
     return speedup(ours["step"], baseline["step"]) | {"value": value, "phases": by_phase(ours, baseline)}
 

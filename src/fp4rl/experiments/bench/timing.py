@@ -60,7 +60,8 @@ def time_alternately(
     graph: bool = False,
 ) -> list[Timing]:
     """Seconds for one call of each. They take turns, so that a card that heats up slows them alike."""
-    on_gpu, peaks = device.type == "cuda", {}
+    on_gpu = device.type == "cuda"
+    peaks = {}
     for name, work in works.items():
         release_memory()
         work()

@@ -37,7 +37,8 @@ def baseline(session: Session) -> dict[str, Any]:
     ids = np.random.default_rng(0).integers(shape.vocabulary, size=(2, session.sizes.sequence_tokens))
     model = Decoder(shape, "bf16", device, get_backend("auto", device, exact=False)).randomize(0)
     responses = [Response((int(row[0]),), row[1:], np.zeros(len(row) - 1, dtype=np.float32)) for row in ids]
-    learner, losses = Learner(model, micro_batch_tokens=ids.size, recompute="none"), {}
+    learner = Learner(model, micro_batch_tokens=ids.size, recompute="none")
+    losses = {}
 
     def our_pass() -> None:
         losses["ours"] = learner.run(responses, lambda _, logprobs: -logprobs.sum() / ids[:, 1:].size).loss
@@ -73,7 +74,8 @@ def numbered_tokenizer(size: int) -> Any:
     words = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, unk_token="2"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
-    tokenizer.pad_token, tokenizer.eos_token = "0", "1"
+    tokenizer.pad_token = "0"
+    tokenizer.eos_token = "1"
     return tokenizer
 
 

@@ -60,7 +60,7 @@ def accuracy_figure(by_arm: ByArm, summary: dict[str, Any]) -> Figure | None:
     accuracy.set_yticks(range(len(bars)), [label for label, *_ in bars])
     accuracy.invert_yaxis()
     accuracy.margins(x=0.12)
-    title = "Held-out accuracy" + ", greedy" * bool(prefix)
+    title = "Held-out accuracy, greedy" if prefix else "Held-out accuracy"
     tidy_axes(accuracy, title, "Percent, with 95% intervals over problems")
     _draw_curves(rewards, by_arm, "reward")
     rewards.legend(frameon=False, fontsize=9)

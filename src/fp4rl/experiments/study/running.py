@@ -48,7 +48,8 @@ _STORED_DEFAULTS = {"reward": "math"}
 
 
 def weights_hash(model: str) -> str:
-    digest, source = hashlib.sha256(), locate(model)
+    digest = hashlib.sha256()
+    source = locate(model)
     adapter = sorted(source.adapter.glob("*.safetensors")) if source.adapter else []
     for path in [*sorted(source.base.glob("model*.safetensors")), *adapter]:
         with path.open("rb") as file:
@@ -75,7 +76,8 @@ def _settings(config: TrainConfig | PrepareConfig, as_in_0_1: bool = False) -> d
 
 class Study:
     def __init__(self, plan: StudyPlan, notify: Callable[[str], None] = print) -> None:
-        self.plan, self.notify = plan, notify
+        self.plan = plan
+        self.notify = notify
         self.results: dict[tuple[str, int], Result] = {}
         self._prepared_folders: dict[str, Path] = {}
         for path in sorted((plan.out / "results").glob("*.json")):
@@ -92,7 +94,8 @@ class Study:
         result = read_json(path)
         version = result.get("format_version")
         require(version == RESULT_VERSION, f"the format_version of {path}", version, f"be {RESULT_VERSION}")
-        arm, seed = str(result.get("arm")), result.get("seed")
+        arm = str(result.get("arm"))
+        seed = result.get("seed")
         if type(seed) is not int or not {*_MUST_AGREE, "settings", "curves", "accuracy"} <= result.keys():
             raise UsageError(f"{path} is damaged. Delete it, and the study makes it again.")
         if arm not in self.plan.arms:
@@ -193,14 +196,16 @@ class Study:
 
     def trainer(self, arm: str, seed: int) -> Trainer:
         """Resumes a run that was interrupted."""
-        config, out = self.plan.arms[arm], self.plan.out / "runs" / f"{arm}-seed{seed}"
+        config = self.plan.arms[arm]
+        out = self.plan.out / "runs" / f"{arm}-seed{seed}"
         self._require_same_start({"start_hash": self._start_hash}, required("model", config.model))
         final_sets = {"eval_fingerprint": fingerprint_of_sets(config)}
         self._require_same_start(final_sets, ", ".join(config.eval_data))
         if preparation := self.preparation(arm):
             preparation.prepare()
             del preparation
-        eval_data, resume = config.eval_data if config.eval_every else (), RunFolder(out).exists()
+        eval_data = config.eval_data if config.eval_every else ()
+        resume = RunFolder(out).exists()
         model = str(self._prepared(arm) or config.model)
         own = dataclasses.replace(
             config, model=model, out=str(out), seed=seed, resume=resume, eval_data=eval_data
@@ -223,7 +228,9 @@ class Study:
 
         `masters` stand in for the model in `folder`. The evaluation may change them.
         """
-        config, rows, record = self.plan.arms[arm], list(folder.rows(METRICS)), folder.read_config()
+        config = self.plan.arms[arm]
+        rows = list(folder.rows(METRICS))
+        record = folder.read_config()
         if masters is None:
             recipe = config.recipes()[1] if config.static_scales else "bf16"
             masters = load_model(folder.path, recipe, *config.hardware())

@@ -49,7 +49,8 @@ def fingerprint_of_sets(config: TrainConfig) -> str | None:
 def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Response]:
     """To training problems, as `prepare` samples them."""
     folder = find_model(required("model", config.model))
-    data, tokenizer = _data(config, required("data", config.data), False), Tokenizer.load(folder)
+    data = _data(config, required("data", config.data), False)
+    tokenizer = Tokenizer.load(folder)
     prompts = load_prompts(data, tokenizer, config, prompt_room(folder, config.max_new_tokens), _quiet)
     drawn = DataOrder(len(prompts), seed).take(min(len(prompts), COMPENSATION_PROBLEMS))
     requests = group_requests([prompts[index].ids for index in drawn], 1, seed, 0)
@@ -66,7 +67,8 @@ def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Ite
             set_static_amax(model, amax)
         return model
 
-    own, bf16 = config.recipes()[1], get_recipe("bf16")
+    own = config.recipes()[1]
+    bf16 = get_recipe("bf16")
     if own != bf16:
         yield "own", twin(own)
         yield "bf16", twin(bf16)
@@ -96,11 +98,9 @@ def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_afte
     """`right` has, for each accuracy and each set, every problem's share of right answers."""
     # Only its own rewards can judge a dialogue or a task of gym's.
     is_own_task = config.has_dialogues or "gym" in config.rewards
-    shared = [
-        f.name
-        for kind in (PromptSettings, RewardSettings)[: 1 + is_own_task]
-        for f in dataclasses.fields(kind)
-    ]
+    shared = [field.name for field in dataclasses.fields(PromptSettings)]
+    if is_own_task:
+        shared += [field.name for field in dataclasses.fields(RewardSettings)]
     base = EvalConfig(
         **{name: getattr(config, name) for name in (*shared, "model", "max_new_tokens", "max_batch", "stop")},
         data=config.eval_data or (required("data", config.data),),
@@ -111,7 +111,8 @@ def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_afte
         seed=seed,
     )
     greedy = {GREEDY: dataclasses.replace(base, temperature=0, samples=1)} if base.temperature else {}
-    accuracy, right = {}, {}
+    accuracy = {}
+    right = {}
     for name, model in _models(masters, config, seed, quantize_after):
         for prefix, settings in ({"": base} | ({} if name == "bf16" else greedy)).items():
             sets = [evaluation for _, evaluation in Suite(settings, _quiet, model).run()]

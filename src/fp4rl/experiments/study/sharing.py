@@ -18,7 +18,10 @@ class Card:
     """One run's use of it. With a `share` of 1 nothing is locked, and the run is timed as a whole."""
 
     def __init__(self, share: float, device: torch.device, folder: Path) -> None:
-        self.device, self.takes_turns, self._folder, self._name = device, share < 1, folder, "cpu"
+        self.device = device
+        self.takes_turns = share < 1
+        self._folder = folder
+        self._name = "cpu"
         if self.takes_turns and device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(share, device)
             self._name = str(torch.cuda.get_device_properties(device).uuid)
@@ -49,5 +52,6 @@ class Card:
             if row is None:
                 return
             self.was_shared |= is_shared(self.device)
-            self.timed_steps += [step] * is_timed
+            if is_timed:
+                self.timed_steps.append(step)
             yield row

@@ -75,7 +75,8 @@ def _over_problems(sets: Sequence[np.ndarray]) -> dict[str, Any]:
 
 
 def _intervals(results: Sequence[Result], name: str, baseline: Sequence[Result]) -> dict[str, Any]:
-    ours, theirs_name = _by_problem(results, name), GREEDY * name.startswith(GREEDY) + "own"
+    ours = _by_problem(results, name)
+    theirs_name = GREEDY * name.startswith(GREEDY) + "own"
     theirs = _by_problem(baseline, theirs_name)
     if not ours:
         return {}
@@ -124,7 +125,8 @@ def _arm_row(arm: str, results: Sequence[Result], baseline: Sequence[Result]) ->
 
 
 def summarize(study: Study) -> dict[str, Any]:
-    results, by_arm = list(study.results.values()), _by_arm(study)
+    results = list(study.results.values())
+    by_arm = _by_arm(study)
     baseline = next(iter(by_arm.values()))
     return {
         "start_hash": results[0]["start_hash"],
@@ -136,7 +138,9 @@ def summarize(study: Study) -> dict[str, Any]:
 
 def write_summary(study: Study) -> dict[str, Any]:
     """Writes summary.json, summary.md and summary.png, and with held-out problems accuracy.png."""
-    summary, by_arm, out = summarize(study), _by_arm(study), study.plan.out
+    summary = summarize(study)
+    by_arm = _by_arm(study)
+    out = study.plan.out
     pages = [
         f"{title}\n\n"
         + "".join(f"| {' | '.join(cells)} |\n" for cells in (headers, ["---"] * len(headers), *lines))

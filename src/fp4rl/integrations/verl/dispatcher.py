@@ -44,8 +44,10 @@ class Dispatcher:
     """A step's responses depend neither on the number of ranks nor on the order in which requests arrive."""
 
     def __init__(self, ranks: Sequence[Advance], prompt_length: int, response_length: int) -> None:
-        self._ranks, self._numbers = list(map(_Rank, ranks)), itertools.count()
-        self._response_length, self._whole_length = response_length, prompt_length + response_length
+        self._ranks = list(map(_Rank, ranks))
+        self._numbers = itertools.count()
+        self._response_length = response_length
+        self._whole_length = prompt_length + response_length
         self._places: Counter[tuple[Any, ...]] = Counter()
         self._homes: dict[tuple[int, ...], _Rank] = {}
         self._failure: Exception | None = None
@@ -94,7 +96,8 @@ class Dispatcher:
     async def _drive(self, rank: _Rank) -> None:
         try:
             while rank.open:
-                requests, rank.unsent = rank.unsent, []
+                requests = rank.unsent
+                rank.unsent = []
                 for number, output in (await rank.advance(requests)).items():
                     waiting = rank.open.pop(number)
                     if isinstance(output, str):
@@ -104,6 +107,7 @@ class Dispatcher:
         except Exception as error:
             for waiting in rank.open.values():
                 waiting.set_exception(error)
-            rank.open, rank.unsent = {}, []
+            rank.open = {}
+            rank.unsent = []
         finally:
             rank.task = None

@@ -92,7 +92,8 @@ class Replica(RolloutReplica):
             raise UsageError(
                 f"the rollout {NAME!r} reads the actor's weights, so it can serve no other model."
             )
-        name, config = f"{NAME}_{self._group.name_prefix}", self.config
+        name = f"{NAME}_{self._group.name_prefix}"
+        config = self.config
         # Every open request is a call under way.
         options = {"name": name, "get_if_exists": True, "num_cpus": 0, "max_concurrency": 1 << 20}
         self._server_handle = (
@@ -102,7 +103,8 @@ class Replica(RolloutReplica):
                 list(map(_RemoteRollout, self._group.workers)), config.prompt_length, config.response_length
             )
         )
-        self.servers, self._server_address = [self._server_handle], f"{name}_{self.replica_rank}"
+        self.servers = [self._server_handle]
+        self._server_address = f"{name}_{self.replica_rank}"
 
     async def sleep(self) -> None:
         await self._server_handle.finish.remote()

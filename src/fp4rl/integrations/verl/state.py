@@ -18,7 +18,8 @@ from fp4rl.runs.progress import damaged_file
 
 def rate_schedule(optim: Any) -> Callable[[int], float]:
     """From the number of steps so far to a share of the learning rate, by verl's own schedules."""
-    total, dummy = optim.total_training_steps, torch.optim.SGD([torch.zeros(())])
+    total = optim.total_training_steps
+    dummy = torch.optim.SGD([torch.zeros(())])
     warmup = optim.lr_warmup_steps if optim.lr_warmup_steps > 0 else int(optim.lr_warmup_steps_ratio * total)
     if optim.lr_scheduler_type == "constant":
         schedule = get_constant_schedule_with_warmup(dummy, warmup)
@@ -39,7 +40,8 @@ def source_of_checkpoint(folder: Path, config: PolicySettings) -> Source:
     has_adapters = holds_adapter(folder)
     rule = f"be {'above 0' if has_adapters else '0'}, as it was for {folder}"
     require(has_adapters == bool(config.lora_rank or config.adapter), "lora_rank", config.lora_rank, rule)
-    ours, theirs = config.recipes()[1], stored_recipe(folder)
+    ours = config.recipes()[1]
+    theirs = stored_recipe(folder)
     if theirs and dataclasses.replace(theirs, name=ours.name) != ours:
         raise UsageError(
             f"fp4rl.recipe is {ours.name!r} with a cache in {ours.kv_cache}, but {folder} was trained in "

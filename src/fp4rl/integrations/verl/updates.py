@@ -41,7 +41,8 @@ def _scoring(micro_batch: MicroBatch) -> Iterator[None]:
 
 def _sampled(data: Any, *fields: str, logprobs: Tensor | None = None) -> list[Tensor]:
     padded = data.select("response_mask", *fields).to_padded_tensor()
-    mask, live = padded["response_mask"], [] if logprobs is None else [logprobs]
+    mask = padded["response_mask"]
+    live = [] if logprobs is None else [logprobs]
     return sampled_first(mask, *(padded[field] for field in fields), *live)
 
 
@@ -65,7 +66,8 @@ class WholeUpdates:
         run = super().forward_backward_batch  # type: ignore[misc]
         if forward_only:
             return run(data, loss_function, forward_only)
-        job, tokens = self.engine_config.job, tokens_of(data)
+        job = self.engine_config.job
+        tokens = tokens_of(data)
         statistics = self._on_all_ranks(data, tokens)
         totals = Totals(*(torch.tensor(statistics.sums[name]) for name in Totals._fields))
 
@@ -85,7 +87,9 @@ class WholeUpdates:
 
     def _on_all_ranks(self, data: Any, tokens: Tokens) -> GapStatistics:
         """A fault on one rank stops all of them, which would otherwise wait for it."""
-        own, fault, group = GapStatistics(), None, self.get_data_parallel_group()
+        own = GapStatistics()
+        fault = None
+        group = self.get_data_parallel_group()
         try:
             tokens.require_finite()
             if self.engine_config.job.loss:
@@ -110,7 +114,8 @@ class WholeUpdates:
         columns = [data[field].unbind() for field in ("prompts", "responses", "response_mask")]
         steps, sessions = ([int(value) for value in data[field]] for field in ("global_steps", "session_id"))
         groups = list(data["uid"])
-        step, keys = max(steps), set()
+        step = max(steps)
+        keys = set()
         earlier = self._written[1] if step == self._written[0] else frozenset()
         for row, (prompt, response, mask) in enumerate(zip(*columns, strict=True)):
             key = (groups[row], sessions[row], len(prompt))
