@@ -138,7 +138,7 @@ def test_sharing_a_sequence_among_programs_changes_no_bit(kernels, device, cache
         assert_same(attend_cached(rotated[positions], cache, 0, batch, kernels.target, plan), whole)
     if kernels.name == "hopper" and cached_attention.choose_plan(4, heads, cache_format, device):
         for height, records in [(4, 1), (2, 4), (9, 2)]:
-            plan = cached_attention.Plan(height, records, slots=3)
+            plan = cached_attention.CudaDecodingPlan(height, records, slots=3)
             assert_same(cached_attention.attend_cached(rotated[positions], cache, 0, batch, plan), whole)
     assert not cache.arrivals.any()
 

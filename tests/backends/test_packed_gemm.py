@@ -88,9 +88,9 @@ def test_it_compiles_without_serializing_the_tensor_cores(is_fp8):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
     from fp4rl.backends.hopper.nvrtc import compile_for_hopper
-    from fp4rl.backends.hopper.packed_gemm import Plan, kernel_source, shared_bytes
+    from fp4rl.backends.hopper.packed_gemm import PackedGemmPlan, kernel_source, shared_bytes
 
-    has_size = f"static_assert(sizeof(Shared) == {shared_bytes(Plan(16, 4, 2), 2 - is_fp8)});"
+    has_size = f"static_assert(sizeof(Shared) == {shared_bytes(PackedGemmPlan(16, 4, 2), 2 - is_fp8)});"
     cubin, log = compile_for_hopper(kernel_source(16, 2, is_fp8, 4) + has_size)
     assert cubin.startswith(b"\x7fELF")
     assert "serialized" not in log

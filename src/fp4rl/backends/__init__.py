@@ -10,7 +10,6 @@ from fp4rl.backends.records import (
     NVFP4Caching,
     Quantized,
     RotaryInputs,
-    Rotation,
     TokenScores,
 )
 from fp4rl.backends.selection import default_device, get_backend, layer_backend
@@ -29,7 +28,6 @@ __all__ = [
     "PagedCache",
     "Quantized",
     "RotaryInputs",
-    "Rotation",
     "TokenScores",
     "default_device",
     "get_backend",

@@ -113,9 +113,6 @@ class RotaryInputs(NamedTuple):
     nvfp4: NVFP4Caching | None = None
 
 
-Rotation = RotaryInputs  # Its released name.
-
-
 class TokenScores(NamedTuple):
     """FP32 [tokens] each, for the distribution softmax(logits / temperature)."""
 

@@ -14,7 +14,7 @@ from fp4rl.backends import Backend
 from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.export.gguf_layout import ARCHITECTURES, SUPERBLOCK, check_model, parts_of, rope_divisors, settings
-from fp4rl.export.gguf_vocabulary import Vocabulary, read_vocabulary
+from fp4rl.export.gguf_vocabulary import GGUFVocabulary, read_vocabulary
 from fp4rl.export.layouts import WeightOf, as_held, lifted
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.scale_rules import BLOCK
@@ -87,7 +87,7 @@ def _tensors(model: Decoder, weight_of: WeightOf) -> Iterator[tuple[str, Tensor,
         yield "rope_freqs.weight", divisors, "F32"
 
 
-def _add_vocabulary(writer: Any, vocabulary: Vocabulary) -> None:
+def _add_vocabulary(writer: Any, vocabulary: GGUFVocabulary) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(vocabulary.splitting)
     writer.add_token_list(vocabulary.tokens)

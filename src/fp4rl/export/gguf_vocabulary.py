@@ -42,7 +42,7 @@ SPLITTINGS = {
 _STOP_KEYS = ("eos", "eot", "eom")
 
 
-class Vocabulary(NamedTuple):
+class GGUFVocabulary(NamedTuple):
     splitting: str
     tokens: list[str]
     kinds: list[str]
@@ -116,7 +116,7 @@ def _warnings(stated: dict[str, Any], splitting: str, stop_ids: tuple[int, ...])
     return found
 
 
-def read_vocabulary(tokenizer: Tokenizer, size: int) -> Vocabulary:
+def read_vocabulary(tokenizer: Tokenizer, size: int) -> GGUFVocabulary:
     """Padded to the `size` of the model's embedding. Refuses a tokenizer that llama.cpp would not reproduce."""
     inner = tokenizer.inner
     if not hasattr(inner, "backend_tokenizer"):
@@ -132,7 +132,7 @@ def read_vocabulary(tokenizer: Tokenizer, size: int) -> Vocabulary:
     special = dict(zip(_STOP_KEYS, tokenizer.stop_ids, strict=False))
     # Without one of its own, llama.cpp takes token 11 for the BOS.
     special["bos"] = special.get("eos", 0) if inner.bos_token_id is None else inner.bos_token_id
-    return Vocabulary(
+    return GGUFVocabulary(
         splitting,
         list(tokens),
         list(kinds),

@@ -22,7 +22,7 @@ _THREADS = 128
 _PARTS = {"bf16": 1, "fp8": 2, "nvfp4": 4}
 
 
-class Plan(NamedTuple):
+class CudaDecodingPlan(NamedTuple):
     """It changes speed, never a result."""
 
     height: int
@@ -68,20 +68,24 @@ def _tasks(heads: Heads) -> int:
 
 
 @functools.lru_cache(1024)
-def choose_plan(sequences: int, heads: Heads, form: CacheFormat, device: torch.device) -> Plan | None:
+def choose_plan(
+    sequences: int, heads: Heads, form: CacheFormat, device: torch.device
+) -> CudaDecodingPlan | None:
     """From timings on an H200. None where this kernel cannot run, or Triton's is faster."""
     if heads.dim not in HEAD_SIZES or not nvrtc.can_run(device):
         return None
     tasks, processors = sequences * _tasks(heads), multiprocessors(device)
     if tasks <= processors:
-        return Plan(3 * processors // _tasks(heads), most_records(tasks), 3)
+        return CudaDecodingPlan(3 * processors // _tasks(heads), most_records(tasks), 3)
     if tasks <= 2 * processors or form == "nvfp4":
-        return Plan(sequences, 1, 3)
+        return CudaDecodingPlan(sequences, 1, 3)
     # Here four warps repeat one softmax. That shortens a tile's wait, but wastes a full card's time.
-    return Plan(sequences, 1, 2) if form == "bf16" and heads.dim == 64 else None
+    return CudaDecodingPlan(sequences, 1, 2) if form == "bf16" and heads.dim == 64 else None
 
 
-def attend_cached(rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch, plan: Plan) -> Tensor:
+def attend_cached(
+    rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch, plan: CudaDecodingPlan
+) -> Tensor:
     heads, sequences, width = cache.heads, len(rotated), _tasks(cache.heads)
     out = rotated.new_empty(sequences, heads.query, heads.dim)
     # A record is one struct State for each thread.

@@ -16,7 +16,7 @@ from fp4rl.formats.elements import E2M1_MAGNITUDES, E4M3, to_e4m3
 _DEPTH, _COLUMNS = 256, 64
 
 
-class Plan(NamedTuple):
+class PackedGemmPlan(NamedTuple):
     """How a product is spread over the card. It changes speed, never a result."""
 
     tokens: int
@@ -44,7 +44,7 @@ def kernel_source(tokens: int, stages: int, is_fp8: bool, groups: int = 1) -> st
     )
 
 
-def shared_bytes(plan: Plan, itemsize: int) -> int:
+def shared_bytes(plan: PackedGemmPlan, itemsize: int) -> int:
     """The size of the kernel's struct Shared."""
     each_group = 2 * plan.tokens * _DEPTH * itemsize * 9 // 8 + plan.slots * _COLUMNS * _DEPTH * 9 // 16
     sums = plan.tokens * _COLUMNS * 4 if plan.groups > 1 else 16
@@ -52,7 +52,7 @@ def shared_bytes(plan: Plan, itemsize: int) -> int:
 
 
 @functools.cache
-def _kernel(plan: Plan, dtype: torch.dtype, device: torch.device) -> nvrtc.Kernel:
+def _kernel(plan: PackedGemmPlan, dtype: torch.dtype, device: torch.device) -> nvrtc.Kernel:
     source = kernel_source(plan.tokens, plan.slots, dtype == E4M3, plan.groups)
     return nvrtc.Kernel(
         source, "packed_gemm", 128 * plan.groups, shared_bytes(plan, dtype.itemsize), overlapped=True
@@ -60,14 +60,18 @@ def _kernel(plan: Plan, dtype: torch.dtype, device: torch.device) -> nvrtc.Kerne
 
 
 @functools.lru_cache(4096)
-def choose_plan(rows: int, columns: int, depth: int, itemsize: int, experts: int, processors: int) -> Plan:
+def choose_plan(
+    rows: int, columns: int, depth: int, itemsize: int, experts: int, processors: int
+) -> PackedGemmPlan:
     """From timings on an H200. Programs that share a multiprocessor hide each other's waits, without groups."""
     if experts:
-        return Plan(min(max(power_of_two(cdiv(2 * rows, experts)), 8), 64), 1, 1 if depth <= 1024 else 2)
+        return PackedGemmPlan(
+            min(max(power_of_two(cdiv(2 * rows, experts)), 8), 64), 1, 1 if depth <= 1024 else 2
+        )
     fitting = [size for size in (8, 16, 32, 64) if columns // _COLUMNS * cdiv(rows, size) <= processors]
     if not fitting:
-        return Plan(min(max(power_of_two(rows), 8), 64), 1, 2)
-    return Plan(fitting[0], 4 if fitting[0] * itemsize**2 <= 32 else 2, 2)
+        return PackedGemmPlan(min(max(power_of_two(rows), 8), 64), 1, 2)
+    return PackedGemmPlan(fitting[0], 4 if fitting[0] * itemsize**2 <= 32 else 2, 2)
 
 
 @functools.cache
@@ -91,7 +95,11 @@ def can_multiply(x: Quantized, weight: Quantized, dtype: torch.dtype) -> bool:
 
 
 def packed_gemm(
-    x: Quantized, weight: Quantized, bias: Tensor | None, dispatch: Dispatch | None, plan: Plan | None = None
+    x: Quantized,
+    weight: Quantized,
+    bias: Tensor | None,
+    dispatch: Dispatch | None,
+    plan: PackedGemmPlan | None = None,
 ) -> Tensor:
     a = x.expanded.contiguous()
     counts, gather, _ = dispatch or (None, None, None)

@@ -4,20 +4,11 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends.hopper.packed_gemm import can_multiply, packed_gemm
-from fp4rl.backends.kernels.products import (
-    ROW_MULTIPLE,
-    expanded_matmul,
-    input_gradient,
-    sorted_rows,
-    weight_gradient,
-)
+from fp4rl.backends.kernels.products import expanded_matmul, sorted_rows
 from fp4rl.backends.kernels.quantizers import expanded
 from fp4rl.backends.kernels.target import HOPPER
 from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.formats.elements import E4M3
-
-# This is the released place of all four.
-__all__ = ["ROW_MULTIPLE", "input_gradient", "matmul", "weight_gradient"]
 
 _PACKED_ROWS = 64
 _WIDE_COLUMNS = 16384

@@ -31,7 +31,7 @@ _RECORD_EXTRA = tl.constexpr(4)
 """Rows after a record's output: the greatest score, the total, and padding to a cache line."""
 
 
-class Plan(NamedTuple):
+class TritonDecodingPlan(NamedTuple):
     """It changes speed, never a result."""
 
     sharers: int
@@ -238,10 +238,10 @@ def most_records(tasks: int) -> int:
 
 
 @functools.lru_cache(1024)
-def choose_plan(tasks: int, form: CacheFormat, dim: int, processors: int) -> Plan:
+def choose_plan(tasks: int, form: CacheFormat, dim: int, processors: int) -> TritonDecodingPlan:
     """From timings on an H200."""
     sharers = 8 if tasks <= processors else 1
-    plan = Plan(sharers, most_records(tasks), warps=2, stages=5, registers=None)
+    plan = TritonDecodingPlan(sharers, most_records(tasks), warps=2, stages=5, registers=None)
     if form == "nvfp4":
         # Each warp takes 16 channels of a quarter.
         plan = plan._replace(warps=dim // 64, stages=3)
@@ -258,7 +258,7 @@ def attend_cached(
     layer: int,
     batch: DecodeBatch,
     target: Target = HOPPER,
-    plan: Plan | None = None,
+    plan: TritonDecodingPlan | None = None,
 ) -> Tensor:
     heads, block = cache.heads, HEADS_PER_PROGRAM
     grid = (len(rotated) * heads.kv, cdiv(heads.query // heads.kv, block))

@@ -8,8 +8,6 @@ from fp4rl.formats.fp8 import HEAD_EXPONENT_FLOOR
 # Whether a multiply and an add fuse depends on the code around them, and changes the last bit.
 STABLE = {"enable_fp_fusion": False}
 
-OVERLAPPED = STABLE | {"launch_pdl": True}  # A released name. Target.options() has taken its place.
-
 FP32_MAX = tl.constexpr(3.4028234663852886e38)
 LOG2_E = tl.constexpr(1.4426950408889634)
 _HEAD_EXPONENT_FLOOR = tl.constexpr(HEAD_EXPONENT_FLOOR)

@@ -56,9 +56,6 @@ class RMSNorm(torch.nn.Module):
         return normalize(update, stream, Norm(self.weight, None, self.eps), form, backend)
 
 
-Gain = RMSNorm  # Its released name.
-
-
 class HookPoint(torch.nn.Module):
     """Shows hooks what a fused operation has made. What they return is not used."""
 
