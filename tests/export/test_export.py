@@ -95,11 +95,10 @@ def test_compressed_tensors_decodes_the_samplers_weights(exported, architecture,
         }
         assert torch.equal(reader.decompress(state, scheme)["weight"].bfloat16(), wanted[f"{module}.weight"])
         assert state["weight_scale"].float().min() >= 2**-6
-    for kind in ["weight"] + ["input"] * (recipe != "nvfp4-w4a16"):
-        assert (
-            len({float(tensors[f"model.layers.0.self_attn.{x}_proj.{kind}_global_scale"]) for x in "qkv"})
-            == 1
-        )
+    kinds = ["weight"] if recipe == "nvfp4-w4a16" else ["weight", "input"]
+    for kind in kinds:
+        scales = {float(tensors[f"model.layers.0.self_attn.{x}_proj.{kind}_global_scale"]) for x in "qkv"}
+        assert len(scales) == 1
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
@@ -122,31 +121,45 @@ def test_modelopt_decodes_the_samplers_weights(exported, architecture):
     assert ("model.layers.0.mlp.gate" in inner["exclude_modules"]) == (architecture == "qwen3-moe")
 
 
+def read_by_transformers(out, form):
+    pytest.importorskip("compressed_tensors")
+    from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+    options = {} if form == "bf16" else {"quantization_config": CompressedTensorsConfig(dequantize=True)}
+    return AutoModelForCausalLM.from_pretrained(out, **options).state_dict()
+
+
+DROPS_OUTER_SCALES = pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="transformers 5.27 drops the outer scales of packed experts"
+)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "form"),
+    [
+        ("qwen3", "compressed-tensors"),
+        pytest.param("qwen3-moe", "compressed-tensors", marks=DROPS_OUTER_SCALES),
+        ("granite-moe", "bf16"),
+    ],
+)
+def test_transformers_loads_the_samplers_mlps(exported, architecture, form):
+    model, out, _ = exported(architecture, form=form)
+    theirs = read_by_transformers(out, form)
+    for index, layer in enumerate(model.layers):
+        (key,) = (key for key in theirs if f"layers.{index}." in key and "down_proj" in key)
+        assert torch.equal(theirs[key], model.backend.dequantize(layer.mlp.down_proj.quantized_weight()))
+
+
 @pytest.mark.parametrize(
     ("architecture", "form"),
     [("qwen3", "compressed-tensors"), ("qwen3-moe", "compressed-tensors"), ("granite-moe", "bf16")],
 )
-def test_transformers_loads_the_samplers_weights(exported, tmp_path, architecture, form):
-    pytest.importorskip("compressed_tensors")
-    from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+def test_transformers_loads_the_samplers_attention_and_tokenizer(exported, architecture, form):
+    from transformers import AutoTokenizer
 
     model, out, _ = exported(architecture, form=form)
-    options = {} if form == "bf16" else {"quantization_config": CompressedTensorsConfig(dequantize=True)}
-    theirs = AutoModelForCausalLM.from_pretrained(out, **options).state_dict()
-    for name, layer in model.quantized_layers():
-        if name.endswith("down_proj"):
-            (key,) = (key for key in theirs if name.rsplit(".", 2)[0] in key and "down_proj" in key)
-            # transformers 5.27 drops the outer scales of packed experts. The rest must still be right.
-            lacks_outer_scale = architecture == "qwen3-moe" and torch.equal(
-                theirs[key], layer.quantized_weight().values
-            )
-            assert lacks_outer_scale or torch.equal(
-                theirs[key], model.backend.dequantize(layer.quantized_weight())
-            )
-    assert torch.equal(
-        theirs["model.layers.1.self_attn.k_proj.weight"],
-        sampler_weights(model)["model.layers.1.self_attn.k_proj.weight"],
-    )
+    name = "model.layers.1.self_attn.k_proj.weight"
+    assert torch.equal(read_by_transformers(out, form)[name], sampler_weights(model)[name])
     assert AutoTokenizer.from_pretrained(out).chat_template
 
 
@@ -154,12 +167,8 @@ def test_transformers_loads_the_samplers_weights(exported, tmp_path, architectur
 @pytest.mark.parametrize("form", ["compressed-tensors", "bf16"])
 @pytest.mark.parametrize("architecture", ["mistral", "granite", "smollm3", "phi3", "phi4-mini"])
 def test_transformers_loads_every_weight_of_other_dense_families(exported, architecture, form):
-    pytest.importorskip("compressed_tensors")
-    from transformers import AutoModelForCausalLM, CompressedTensorsConfig
-
     model, out, _ = exported(architecture, form=form)
-    options = {} if form == "bf16" else {"quantization_config": CompressedTensorsConfig(dequantize=True)}
-    theirs = AutoModelForCausalLM.from_pretrained(out, **options).state_dict()
+    theirs = read_by_transformers(out, form)
     assert [
         name for name, ours in sampler_weights(model).items() if not torch.equal(ours, theirs[name])
     ] == []
