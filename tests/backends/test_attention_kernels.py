@@ -8,12 +8,13 @@ from fp4rl.backends import (
     Heads,
     NVFP4Caching,
     PackedLayout,
-    PagedCache,
     RotaryInputs,
 )
+from fp4rl.backends.cache import single_kv_cache
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.backends.self_check import decoding_differences
 from fp4rl.formats import quantize_fp8_heads
+from tests.backends.test_cache import second_cache_of_nan
 from tests.support.compare import BF16_ROUNDING, assert_same, on_cpu, relative_error
 
 REFERENCE = ReferenceBackend()
@@ -89,20 +90,15 @@ def test_decoding_after_a_shared_prefix_equals_the_full_pass(
     prefix, length = 21, 60
     for backend, place in ((kernels, device), (REFERENCE, CPU)):
         layout = PackedLayout([(prefix, [length])], place)
-        cache = PagedCache(2, HEADS, cache_format, place)
-        cache.allocate(8)
-        for memory in cache.entries + cache.scales:
-            memory.view(torch.uint8).fill_(0xFF)
+        cache = second_cache_of_nan(HEADS, cache_format, place)
         pages = torch.tensor([5, 2, 7, 0, 3, 6], dtype=torch.int32, device=place)
         places = torch.where(layout.positions < prefix, layout.positions, layout.positions + 11)
         slots = pages[places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
         rotation = make_rotation(layout, round_to_fp8=cache_format == "fp8")
-        rotated = backend.rotate(
-            random_heads(layout).flatten(1), HEADS, rotation, CacheWrite(cache, 1, slots)
-        )
+        rotated = backend.rotate(random_heads(layout).flatten(1), HEADS, rotation, CacheWrite(cache, slots))
         positions = torch.tensor([prefix, 63, 64, prefix + length - 1], device=place)
         batch = DecodeBatch(pages.repeat(4, 1), torch.full_like(positions, prefix), positions)
-        decoded = backend.attend_cached(rotated[positions], cache, 1, batch)
+        decoded = backend.attend_cached(rotated[positions], cache, batch)
         assert_same(decoded, backend.attend(rotated, HEADS, layout)[0][positions])
 
 
@@ -119,15 +115,14 @@ def test_sharing_a_sequence_among_programs_changes_no_bit(kernels, device, cache
     # The full pass's last tile of queries lies on both sides of a span's end.
     prefix, length = 2 * span - PAGE_TOKENS, 40
     layout, pages = PackedLayout([(prefix, [length])], device), (prefix + length) // PAGE_TOKENS + 1
-    cache = PagedCache(1, heads, cache_format, device)
-    cache.allocate(pages)
+    cache = single_kv_cache(heads, cache_format, pages, device)
     angles = torch.randn(layout.rows, dim // 2).to(device)
     nvfp4 = NVFP4Caching(layout.positions, None, True) if cache.is_nvfp4 else None
     rotation = RotaryInputs(
         layout.positions, angles.cos(), angles.sin(), None, None, 1e-6, cache.is_fp8, nvfp4
     )
     qkv = torch.randn(layout.rows, 3 * dim).bfloat16().to(device)
-    rotated = kernels.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
+    rotated = kernels.rotate(qkv, heads, rotation, CacheWrite(cache, layout.positions))
     positions = torch.tensor([span - 1, span, 2 * span - 1, 2 * span + 9], device=device)
     whole = kernels.attend(rotated, heads, layout)[0][positions]
     expected = REFERENCE.attend(rotated.cpu(), heads, PackedLayout([(prefix, [length])], CPU))[0]
@@ -135,12 +130,12 @@ def test_sharing_a_sequence_among_programs_changes_no_bit(kernels, device, cache
     batch = DecodeBatch(torch.arange(pages).int().repeat(4, 1).to(device), positions * 0, positions)
     for sharers, records in [(1, 1), (2, 4), (3, 2)]:
         plan = choose_plan(4, cache_format, dim, 4)._replace(sharers=sharers, records=records)
-        assert_same(attend_cached(rotated[positions], cache, 0, batch, kernels.target, plan), whole)
+        assert_same(attend_cached(rotated[positions], cache, batch, kernels.target, plan), whole)
     if kernels.name == "hopper" and cached_attention.choose_plan(4, heads, cache_format, device):
         for height, records in [(4, 1), (2, 4), (9, 2)]:
             plan = cached_attention.CudaDecodingPlan(height, records, slots=3)
-            assert_same(cached_attention.attend_cached(rotated[positions], cache, 0, batch, plan), whole)
-    assert not cache.arrivals.any()
+            assert_same(cached_attention.attend_cached(rotated[positions], cache, batch, plan), whole)
+    assert not cache.table.arrivals.any()
 
 
 @pytest.mark.parametrize(("cache_format", "dim"), [("bf16", 128), ("fp8", 64), ("nvfp4", 128)])

@@ -8,7 +8,6 @@ from fp4rl.backends import (
     Heads,
     NVFP4Caching,
     PackedLayout,
-    PagedCache,
     RotaryInputs,
 )
 from fp4rl.backends.reference import ReferenceBackend
@@ -17,6 +16,7 @@ from fp4rl.errors import UsageError
 from fp4rl.formats import quantize_nvfp4
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.nvfp4_heads import WIDE_POSITIONS, quantize_nvfp4_heads
+from tests.backends.test_cache import second_cache_of_nan
 from tests.support.compare import assert_same
 
 REFERENCE, CPU = ReferenceBackend(), torch.device("cpu")
@@ -44,10 +44,7 @@ def test_heads_are_nvfp4_after_the_first_positions_and_exact_in_bf16():
 def filled(backend, device, heads, qkv, means, prefix, rounds=True):
     """A prefix and its continuation on scattered pages, among memory that holds NaN."""
     layout = PackedLayout([(prefix, [len(qkv) - prefix])], device)
-    cache = PagedCache(2, heads, "nvfp4", device)
-    cache.allocate(8)
-    for memory in cache.entries + cache.scales:
-        memory.view(torch.uint8).fill_(0xFF)
+    cache = second_cache_of_nan(heads, "nvfp4", device)
     pages = torch.tensor([5, 2, 7, 0, 3, 6], dtype=torch.int32, device=device)
     places = layout.positions + (layout.positions >= prefix) * (-prefix % PAGE_TOKENS)
     slots = pages[places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
@@ -55,7 +52,7 @@ def filled(backend, device, heads, qkv, means, prefix, rounds=True):
     cos = torch.ones(len(qkv), heads.dim // 2, device=device)
     caching = NVFP4Caching(layout.positions, None if means is None else means.to(device), rounds)
     rotation = RotaryInputs(layout.positions, cos, 0 * cos, None, None, 1e-6, False, caching)
-    rotated = backend.rotate(qkv.flatten(1).to(device), heads, rotation, CacheWrite(cache, 1, slots))
+    rotated = backend.rotate(qkv.flatten(1).to(device), heads, rotation, CacheWrite(cache, slots))
     return rotated, cache, layout, pages
 
 
@@ -72,9 +69,9 @@ def test_the_kernels_store_the_references_bytes_and_decode_as_the_full_pass(
         rotated, cache, layout, pages = filled(backend, place, heads, qkv, means, prefix)
         positions = torch.tensor([prefix, prefix + 3, 63, 69], device=place)
         batch = DecodeBatch(pages.repeat(4, 1), torch.full_like(positions, prefix), positions)
-        decoded = backend.attend_cached(rotated[positions], cache, 1, batch)
+        decoded = backend.attend_cached(rotated[positions], cache, batch)
         assert_same(decoded, backend.attend(rotated, heads, layout)[0][positions])
-        found.append((rotated, cache.entries[1], cache.scales[1].view(torch.int32)))
+        found.append((rotated, cache.entries, cache.scales.view(torch.int32)))
     for ours, expected in zip(*found, strict=True):
         assert_same(ours, expected)
 

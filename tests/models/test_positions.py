@@ -73,11 +73,13 @@ def test_the_tables_are_transformers_own_up_to_the_last_position_and_after_savin
     write_config(tmp_path, config)
     saved = json.loads((tmp_path / "config.json").read_text())
     assert ModelConfig.from_dict(saved) == config
-    positions, tables = torch.linspace(0, usable - 1, 100).long(), rotary_tables(config, CPU)
+    attention = config.layers[0].mixer
+    tables = rotary_tables(attention, usable, CPU)
+    positions = torch.linspace(0, usable - 1, 100).long()
     for file in (stated, saved):
         for ours, theirs in zip(tables, their_tables(file, positions), strict=True):
             # The FP32 frequencies, all at most 1, may differ in their last bits, and an angle grows with its position.
-            errors = (ours[positions, : config.rotated_channels // 2] - theirs).abs()
+            errors = (ours[positions, : attention.rotary.channels // 2] - theirs).abs()
             assert (errors <= 4e-7 * (1 + positions[:, None])).all()
 
 

@@ -22,11 +22,11 @@ from fp4rl.backends import (
     Norm,
     NVFP4Caching,
     PackedLayout,
-    PagedCache,
     Quantized,
     RotaryInputs,
 )
 from fp4rl.backends.blackwell import BlackwellBackend
+from fp4rl.backends.cache import single_kv_cache
 from fp4rl.backends.hopper import HopperBackend
 from fp4rl.backends.portable import PortableBackend
 from fp4rl.backends.start_check import CHECKS, Noise
@@ -102,13 +102,13 @@ def launch_linear_kernels(backend, recipe, width=2560, mlp_width=9728):
 
 def launch_attention_kernels(backend, cache_format, heads=QWEN3_HEADS, head_norms=True):
     layout, gain = PackedLayout([(3, [5])], CPU), torch.ones(heads.dim) if head_norms else None
-    cache = PagedCache(1, heads, cache_format, CPU)
+    cache = single_kv_cache(heads, cache_format, 1, CPU)
     qkv, table = bf16(8, heads.total * heads.dim), torch.zeros(8, heads.dim // 2)
     nvfp4 = NVFP4Caching(layout.positions, torch.zeros(heads.kv, heads.dim), True) if cache.is_nvfp4 else None
     rotation = RotaryInputs(layout.positions, table, table, gain, gain, 1e-6, cache.is_fp8, nvfp4)
-    rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
+    rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, layout.positions))
     backend.attend_cached(
-        rotated, cache, 0, DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)
+        rotated, cache, DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)
     )
     out, saved = (backend if backend.exact else HopperBackend()).attend(rotated, heads, layout)
     backend.rotate_backward(backend.attend_backward(out, rotated, saved, heads, layout), qkv, heads, rotation)
@@ -165,9 +165,11 @@ def launch_portable_tiles(backend, recipe):
 
 
 def launch_for_model(backend, config):
+    layer = config.layers[0]
+    head_norms = layer.mixer.head_norm_eps is not None
     for recipe in map(get_recipe, ("nvfp4", "nvfp4-hopper-fast")):
-        launch_linear_kernels(backend, recipe, config.width, config.mlp_width)
-        launch_attention_kernels(backend, recipe.kv_cache, config.heads, config.head_norms)
+        launch_linear_kernels(backend, recipe, config.width, layer.mlp.hidden)
+        launch_attention_kernels(backend, recipe.kv_cache, layer.mixer.heads, head_norms)
     launch_other_kernels(backend, config.vocabulary, config.width)
 
 

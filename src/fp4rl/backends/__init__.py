@@ -1,6 +1,14 @@
 """One protocol for the arithmetic, and its implementations."""
 
-from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, PagedCache
+from fp4rl.backends.cache import (
+    PAGE_TOKENS,
+    AddressTable,
+    CacheWrite,
+    DecodeBatch,
+    KVCache,
+    LayerCache,
+    PagedCache,
+)
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend, BackendName
 from fp4rl.backends.records import (
@@ -16,12 +24,15 @@ from fp4rl.backends.selection import default_device, get_backend, layer_backend
 
 __all__ = [
     "PAGE_TOKENS",
+    "AddressTable",
     "Backend",
     "BackendName",
     "CacheWrite",
     "DecodeBatch",
     "Dispatch",
     "Heads",
+    "KVCache",
+    "LayerCache",
     "NVFP4Caching",
     "Norm",
     "PackedLayout",

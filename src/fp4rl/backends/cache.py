@@ -1,8 +1,8 @@
-"""The paged store of keys and values."""
+"""What the layers keep of earlier tokens, in pages that they all number alike."""
 
-import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,63 +25,126 @@ def scale_words(dim: int) -> int:
     return -(-dim // 64)
 
 
-class PagedCache:
-    """Memory is held only between allocate() and release(), so that training can use it in between.
+class AddressTable:
+    """Kernels find each layer's tensors through it, which lets a captured CUDA graph outlive an allocation."""
 
-    Kernels find it through `addresses`, which lets a captured CUDA graph outlive an allocation.
-    """
-
-    def __init__(self, layers: int, heads: Heads, cache_format: CacheFormat, device: torch.device) -> None:
-        self.heads, self.format = heads, cache_format
-        self.is_fp8, self.is_nvfp4 = cache_format == "fp8", cache_format == "nvfp4"
-        self.dtype = E4M3 if self.is_fp8 else torch.int16 if self.is_nvfp4 else torch.bfloat16
-        self._entry_shape = (PAGE_TOKENS, heads.dim)
-        self._scale_shape: tuple[int, ...] = (PAGE_TOKENS if self.is_fp8 else 0,)
-        if self.is_nvfp4:
-            self._entry_shape = (NVFP4_ROWS, heads.dim // 4)
-            self._scale_shape = (1 + scale_words(heads.dim), PAGE_TOKENS)
+    def __init__(self, layers: int, device: torch.device) -> None:
         self.addresses = torch.zeros(layers, 2, dtype=torch.int64, device=device)
         self.arrivals = torch.zeros(_MOST_MULTIPROCESSORS, dtype=torch.int32, device=device)
         """For a kernel's programs that share a sequence, to find the last of them. Zero between launches."""
-        self.entries: list[Tensor] = []
-        """For each layer, [pages, key heads then value heads, PAGE_TOKENS, dim]."""
-        self.scales: list[Tensor] = []
-        """For each layer of an FP8 cache, FP32 [pages, key heads then value heads, PAGE_TOKENS].
 
-        reference/nvfp4_cache.py describes both tensors of an NVFP4 cache.
-        """
+
+class LayerCache(Protocol):
+    """One mixer's part of a PagedCache. Only that calls grow(), because the address table must follow."""
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        """Those whose addresses are the layer's row of the table."""
+
+    def grow(self, pages: int) -> None:
+        """Keeps what is stored."""
+
+    def release(self) -> None: ...
+
+
+class KVCache:
+    """One attention layer's keys and values. `layer` is its row of the address table."""
+
+    entries: Tensor
+    """[pages, key heads then value heads, PAGE_TOKENS, dim]."""
+    scales: Tensor
+    """Of an FP8 cache, FP32 [pages, key heads then value heads, PAGE_TOKENS].
+
+    reference/nvfp4_cache.py describes both tensors of an NVFP4 cache.
+    """
+
+    def __init__(self, heads: Heads, cache_format: CacheFormat, table: AddressTable, layer: int) -> None:
+        self.heads = heads
+        self.format = cache_format
+        self.is_fp8 = cache_format == "fp8"
+        self.is_nvfp4 = cache_format == "nvfp4"
+        self.table = table
+        self.layer = layer
+        entry_shape = (PAGE_TOKENS, heads.dim)
+        scale_shape: tuple[int, ...]
+        if self.is_nvfp4:
+            dtype = torch.int16
+            entry_shape = (NVFP4_ROWS, heads.dim // 4)
+            scale_shape = (1 + scale_words(heads.dim), PAGE_TOKENS)
+        elif self.is_fp8:
+            dtype = E4M3
+            scale_shape = (PAGE_TOKENS,)
+        else:
+            dtype = torch.bfloat16
+            scale_shape = (0,)
+        self._no_entries = table.addresses.new_empty(0, 2 * heads.kv, *entry_shape, dtype=dtype)
+        self._no_scales = table.addresses.new_empty(0, 2 * heads.kv, *scale_shape, dtype=torch.float32)
+        self.release()
 
     @property
     def page_bytes(self) -> int:
-        head_bytes = math.prod(self._entry_shape) * self.dtype.itemsize + math.prod(self._scale_shape) * 4
-        return len(self.addresses) * 2 * self.heads.kv * head_bytes
+        return sum(math.prod(tensor.shape[1:]) * tensor.itemsize for tensor in self.tensors)
 
-    def allocate(self, pages: int) -> None:
-        self.release()
-        self.grow(pages)
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self.entries, self.scales
+
+    def grow(self, pages: int) -> None:
+        self.entries = _grown(self.entries, pages)
+        self.scales = _grown(self.scales, pages)
+
+    def release(self) -> None:
+        self.entries = self._no_entries
+        self.scales = self._no_scales
+
+
+def _grown(stored: Tensor, pages: int) -> Tensor:
+    larger = stored.new_empty(pages, *stored.shape[1:])
+    if len(stored):
+        larger[: len(stored)] = stored
+    return larger
+
+
+class PagedCache:
+    """Every layer's cache. Memory is held only between grow() and release(), so that training can use it otherwise."""
+
+    def __init__(self, layers: Sequence[LayerCache], table: AddressTable) -> None:
+        self.layers = tuple(layers)
+        self.table = table
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(layer.page_bytes for layer in self.layers)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(tensor.nbytes for layer in self.layers for tensor in layer.tensors)
 
     def grow(self, pages: int) -> None:
         """Keeps what is stored. It moves a layer at a time, so the old cache and the new need not fit together."""
-        shape = (pages, 2 * self.heads.kv)
-        kinds = (
-            (self.entries, (*shape, *self._entry_shape), self.dtype),
-            (self.scales, (*shape, *self._scale_shape), torch.float32),
-        )
-        for layer, (tensors, size, dtype) in itertools.product(range(len(self.addresses)), kinds):
-            larger = self.addresses.new_empty(size, dtype=dtype)
-            if layer < len(tensors):
-                larger[: len(tensors[layer])] = tensors[layer]
-            tensors[layer : layer + 1] = [larger]
-        pairs = zip(self.entries, self.scales, strict=True)
-        self.addresses.copy_(torch.tensor([[tensor.data_ptr() for tensor in pair] for pair in pairs]))
+        for layer in self.layers:
+            layer.grow(pages)
+        addresses = [[tensor.data_ptr() for tensor in layer.tensors] for layer in self.layers]
+        self.table.addresses.copy_(torch.tensor(addresses))
 
     def release(self) -> None:
-        self.entries, self.scales = [], []
+        for layer in self.layers:
+            layer.release()
+
+
+def single_kv_cache(heads: Heads, cache_format: CacheFormat, pages: int, device: torch.device) -> KVCache:
+    """With its memory and an address table of its own, for trying kernels without a model."""
+    table = AddressTable(1, device)
+    cache = KVCache(heads, cache_format, table, 0)
+    PagedCache([cache], table).grow(pages)
+    return cache
 
 
 class CacheWrite(NamedTuple):
-    cache: PagedCache
-    layer: int
+    cache: KVCache
     slots: Tensor
     """[tokens]: page * PAGE_TOKENS + offset."""
 

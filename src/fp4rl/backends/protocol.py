@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from fp4rl.backends.cache import CacheWrite, DecodeBatch, PagedCache
+from fp4rl.backends.cache import CacheWrite, DecodeBatch, KVCache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, RotaryInputs, Temperature, TokenScores
 from fp4rl.recipes import Operand, Recipe
@@ -140,7 +140,7 @@ class Backend(Protocol):
         self, gradient: Tensor, rotated: Tensor, saved: tuple[Tensor, ...], heads: Heads, layout: PackedLayout
     ) -> Tensor: ...
 
-    def attend_cached(self, rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
+    def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
         """Attention of one token a sequence over the cache, which already holds that token."""
 
     def score(self, logits: Tensor, tokens: Tensor, temperature: Temperature) -> TokenScores: ...

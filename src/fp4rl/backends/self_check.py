@@ -2,12 +2,12 @@
 
 import torch
 
-from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, PagedCache
+from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, single_kv_cache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend
 from fp4rl.backends.records import Dispatch, Heads, NVFP4Caching, Quantized, RotaryInputs
 from fp4rl.backends.reference.quantizers import quantize
-from fp4rl.recipes import Recipe
+from fp4rl.recipes import CacheFormat, Recipe
 
 TESTED_TRITON = "3.6"
 TESTED_TORCH = f"torch 2.11, which brings Triton {TESTED_TRITON}"
@@ -36,13 +36,15 @@ def decoded_and_whole(
     nvfp4 = NVFP4Caching(layout.positions, None, True) if nvfp4_cache else None
     rotation = RotaryInputs(layout.positions, angles.cos(), angles.sin(), None, None, 1e-6, fp8_cache, nvfp4)
     pages = -(-tokens // PAGE_TOKENS)
-    cache = PagedCache(1, heads, "nvfp4" if nvfp4_cache else "fp8" if fp8_cache else "bf16", device)
-    cache.allocate(pages)
-    rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, 0, layout.positions))
+    cache_format: CacheFormat = "fp8" if fp8_cache else "bf16"
+    if nvfp4_cache:
+        cache_format = "nvfp4"
+    cache = single_kv_cache(heads, cache_format, pages, device)
+    rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, layout.positions))
     page_table = torch.arange(pages, dtype=torch.int32, device=device).repeat(tokens, 1)
     batch = DecodeBatch(page_table, torch.zeros_like(layout.positions), layout.positions)
-    together = backend.attend_cached(rotated, cache, 0, batch)
-    alone = backend.attend_cached(rotated[-1:], cache, 0, DecodeBatch(*(part[-1:] for part in batch)))
+    together = backend.attend_cached(rotated, cache, batch)
+    alone = backend.attend_cached(rotated[-1:], cache, DecodeBatch(*(part[-1:] for part in batch)))
     whole = backend.attend(rotated, heads, layout)[0]
     return torch.cat([together, alone]), torch.cat([whole, whole[-1:]])
 
@@ -64,16 +66,15 @@ def decoding_differences(
 def product_error(backend: Backend, recipe: Recipe, device: torch.device, experts: int = 0) -> float:
     """A forward product's relative distance from FP64 arithmetic on operands that the CPU quantized."""
     generator = torch.Generator().manual_seed(0)
-    counts = torch.tensor([150, 0, 42][:experts] or [192], dtype=torch.int32)
+    counts = torch.tensor([150, 0, 42][:experts] if experts else [192], dtype=torch.int32)
     x = torch.randn(int(counts.sum()), 512, generator=generator).bfloat16()
-    weight = torch.randn(*([experts] if experts else []), 160, 512, generator=generator)
-    pairs = ((x, recipe.activation), (weight, recipe.weight))
-    left, right = (backend.quantize(tensor.to(device), operand, seed=1) for tensor, operand in pairs)
+    weight = torch.randn((experts, 160, 512) if experts else (160, 512), generator=generator)
+    left = backend.quantize(x.to(device), recipe.activation, seed=1)
+    right = backend.quantize(weight.to(device), recipe.weight, seed=1)
     ours = backend.matmul(left, right, torch.float32, None, Dispatch(counts.to(device)) if experts else None)
-    a, b = (_in_fp64(quantize(tensor, operand, seed=1)) for tensor, operand in pairs)
-    expected = torch.cat(
-        [rows @ matrix.T for rows, matrix in zip(a.split(counts.tolist()), b.view(-1, 160, 512), strict=True)]
-    )
+    by_expert = _in_fp64(quantize(x, recipe.activation, seed=1)).split(counts.tolist())
+    matrices = _in_fp64(quantize(weight, recipe.weight, seed=1)).view(-1, 160, 512)
+    expected = torch.cat([rows @ matrix.T for rows, matrix in zip(by_expert, matrices, strict=True)])
     return float((ours.cpu() - expected).norm() / expected.norm())
 
 

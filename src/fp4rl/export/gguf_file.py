@@ -45,21 +45,18 @@ def check_gguf(model: Decoder, tokenizer: Tokenizer) -> list[str]:
 
 def _superblocks(codes: Tensor, block_scales: Tensor) -> Tensor:
     """Four scales, then four blocks. Our byte j of a block holds elements 2j and 2j + 1, and theirs j and j + 8."""
-    low, high = (
-        torch.stack([codes & 15, codes >> 4], -1).view(*codes.shape[:-1], -1, 2, BLOCK // 2).unbind(-2)
-    )
+    elements = torch.stack([codes & 15, codes >> 4], -1)
+    low, high = elements.view(*codes.shape[:-1], -1, 2, BLOCK // 2).unbind(-2)
     blocks = (low | high << 4).view(*codes.shape[:-1], -1, SUPERBLOCK // 2)
     return torch.cat([block_scales.unflatten(-1, (-1, _SCALES)), blocks], -1).flatten(-2)
 
 
 def _from_superblocks(packed: Tensor) -> tuple[Tensor, Tensor]:
     sizes = [_SCALES, SUPERBLOCK // 2]
-    block_scales, blocks = (
-        part.flatten(-2) for part in packed.unflatten(-1, (-1, sum(sizes))).split(sizes, -1)
-    )
-    blocks = blocks.unflatten(-1, (-1, BLOCK // 2))
+    block_scales, blocks = packed.unflatten(-1, (-1, sum(sizes))).split(sizes, -1)
+    blocks = blocks.flatten(-2).unflatten(-1, (-1, BLOCK // 2))
     even, odd = torch.cat([blocks & 15, blocks >> 4], -1).flatten(-2).unflatten(-1, (-1, 2)).unbind(-1)
-    return even | odd << 4, block_scales
+    return even | odd << 4, block_scales.flatten(-2)
 
 
 def _tensors(model: Decoder, weight_of: WeightOf) -> Iterator[tuple[str, Tensor, str]]:
@@ -103,7 +100,8 @@ def _add_vocabulary(writer: Any, vocabulary: GGUFVocabulary) -> None:
 
 
 def write_gguf(folder: Path, model: Decoder, tokenizer: Tokenizer, weight_of: WeightOf = as_held) -> None:
-    gguf, architecture = _library(), ARCHITECTURES[model.config.model_type]
+    gguf = _library()
+    architecture = ARCHITECTURES[model.config.model_type]
     writer = gguf.GGUFWriter(folder / GGUF_FILE, architecture, use_temp_file=True)
     writer.add_file_type(gguf.LlamaFileType["MOSTLY_NVFP4" if model.has_nvfp4_weights else "MOSTLY_BF16"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -132,14 +130,17 @@ def read_gguf(folder: Path, config: ModelConfig, device: torch.device, backend: 
     kept = {
         projection: "bf16"
         for name, layer in Decoder(config, "bf16", device, backend).projections().items()
-        for projection in projection_names(name, layer)
+        for projection in projection_names(config, name)
         if f"{parts_of(config, f'{name}.weight', layer.weight.shape)[0].module}.scale" not in stored
     }
     model = Decoder(config, get_recipe({"base": "nvfp4-w4a16", "overrides": kept}), device, backend)
     for name, parameter in model.base_parameters().items():
-        (owner, _, leaf), shape = name.rpartition("."), parameter.shape
-        parts, layer = parts_of(config, name, shape), model.get_submodule(owner)
-        order, along = torch.cat([part.rows for part in parts]).argsort().to(device), -min(len(shape), 2)
+        owner, _, leaf = name.rpartition(".")
+        layer = model.get_submodule(owner)
+        shape = parameter.shape
+        parts = parts_of(config, name, shape)
+        order = torch.cat([part.rows for part in parts]).argsort().to(device)
+        along = -1 if len(shape) == 1 else -2
         if leaf != "weight" or f"{parts[0].module}.scale" not in stored:
             values = torch.cat([read(f"{part.module}.{leaf}") / part.factor for part in parts], along)
             model.set_parameter(name, values.index_select(along, order), trainable=False)
@@ -147,10 +148,10 @@ def read_gguf(folder: Path, config: ModelConfig, device: torch.device, backend: 
         assert isinstance(layer, QuantizedLayer)
         packed = torch.cat([read(f"{part.module}.weight") for part in parts], along)
         codes, block_scales = _from_superblocks(packed.index_select(along, order))
-        scales = (read(f"{part.module}.scale").view(*shape[:-2], 1) / part.factor for part in parts)
-        scale = torch.cat(
-            [s.expand(*shape[:-2], len(p.rows)) for s, p in zip(scales, parts, strict=True)], -1
-        )
-        layer.store.hold(packed_weight(codes, block_scales.view(E4M3), scale))
+        row_scales = []
+        for part in parts:
+            scale = read(f"{part.module}.scale").view(*shape[:-2], 1) / part.factor
+            row_scales.append(scale.expand(*shape[:-2], len(part.rows)))
+        layer.store.hold(packed_weight(codes, block_scales.view(E4M3), torch.cat(row_scales, -1)))
         layer.weight.requires_grad_(False)
     return model

@@ -1,5 +1,6 @@
 """A decoder in llama.cpp's terms: its architecture, its settings, and where each tensor's rows come from."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from fp4rl.errors import UsageError
 from fp4rl.models import Decoder, ModelConfig
-from fp4rl.models.architecture.rope_settings import ORIGINAL, SHARE
+from fp4rl.models.architecture.rope_settings import ORIGINAL, SHARE, Rope
+from fp4rl.models.architecture.specs import DenseMLPSpec, ExpertMLPSpec
 from fp4rl.models.network.rotary import rotary_tables
 
 SUPERBLOCK = 64
@@ -32,6 +34,7 @@ _NAMES = {
     "gate_up_proj": ["ffn_gate", "ffn_up"],
     "down_proj": ["ffn_down"],
 }
+_WITH_MULTIPLIERS = ("granite", "granitemoe")
 _PLAIN_ROPE = {"rope_type", "rope_theta", "factor", ORIGINAL, "low_freq_factor", "high_freq_factor"}
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
 
@@ -45,61 +48,67 @@ class Part(NamedTuple):
     """What its outer scale is multiplied by, or its values if it has none."""
 
 
-def _obstacles(model: Decoder) -> list[tuple[object, str, str]]:
-    """Whether the model has each, its name, and what llama.cpp does about it."""
-    config, experts, kind = model.config, model.config.experts, model.config.rope["rope_type"]
-    is_llama = ARCHITECTURES.get(config.model_type) == "llama"
-    unread = [k for k, v in config.rope.items() if k not in _PLAIN_ROPE and v != _YARN_DEFAULTS.get(k)]
-    found: list[tuple[object, str, str]] = [
-        (
-            config.model_type not in ARCHITECTURES,
-            f"model_type {config.model_type}",
-            "drops outer scales for it",
-        ),
-        (config.mlp_bias, "mlp_bias", "multiplies those biases by the outer scales"),
-        (config.output_bias and not is_llama, "attention_bias", "reads no such output bias for Qwen3"),
-        (experts and not experts.renormalize, "norm_topk_prob false", "always renormalizes the gates"),
-        (
-            experts and len(experts.layers) < config.layers,
-            "dense layers, by mlp_only_layers or decoder_sparse_step",
-            "needs experts in every layer",
-        ),
-        (SHARE in config.rope, SHARE, "rotates whole heads wherever it applies outer scales"),
-        (kind == "longrope" or (kind == "llama3" and not is_llama), f"rope_type {kind}", "is not given it"),
-        (unread, f"{' and '.join(unread)} in its rope_parameters", "is given only plain YaRN"),
-    ]
+def _rope(config: ModelConfig) -> Rope:
+    rotary = config.layers[0].mixer.rotary
+    assert rotary is not None
+    return rotary.settings
+
+
+def _obstacles_in_config(config: ModelConfig) -> Iterator[tuple[str, str]]:
+    """What the model has, and what llama.cpp does about it. Only the first of them counts."""
+    if config.model_type not in ARCHITECTURES:
+        yield f"model_type {config.model_type}", "drops outer scales for it"
+    is_llama = ARCHITECTURES[config.model_type] == "llama"
+    for layer in config.layers:
+        if isinstance(layer.mlp, DenseMLPSpec) and layer.mlp.bias:
+            yield "mlp_bias", "multiplies those biases by the outer scales"
+        if layer.mixer.output_bias and not is_llama:
+            yield "attention_bias", "reads no such output bias for Qwen3"
+        if isinstance(layer.mlp, ExpertMLPSpec) and not layer.mlp.renormalize:
+            yield "norm_topk_prob false", "always renormalizes the gates"
+    has_dense_layers = any(isinstance(layer.mlp, DenseMLPSpec) for layer in config.layers)
+    if config.model_type == "qwen3_moe" and has_dense_layers:
+        yield "dense layers, by mlp_only_layers or decoder_sparse_step", "needs experts in every layer"
+    if any(layer != config.layers[0] for layer in config.layers):
+        yield "layers that differ", "is given one shape for all"
+    rope = _rope(config)
+    kind = rope["rope_type"]
+    if SHARE in rope:
+        yield SHARE, "rotates whole heads wherever it applies outer scales"
+    if kind == "longrope" or (kind == "llama3" and not is_llama):
+        yield f"rope_type {kind}", "is not given it"
+    unread = [key for key in rope if key not in _PLAIN_ROPE and rope[key] != _YARN_DEFAULTS.get(key)]
+    if unread:
+        yield f"{' and '.join(unread)} in its rope_parameters", "is given only plain YaRN"
+
+
+def _obstacles(model: Decoder) -> Iterator[tuple[str, str]]:
+    yield from _obstacles_in_config(model.config)
     for name, layer in model.projections().items():
-        weight, width = layer.recipe.weight, layer.weight.shape[-1]
+        weight = layer.recipe.weight
+        width = layer.weight.shape[-1]
         is_nvfp4 = weight.format == "nvfp4"
-        found += [
-            (
-                weight.format != "bf16" and (not is_nvfp4 or weight.outer == "row"),
-                f"{name} in {weight.describe()}",
-                "takes BF16, or NVFP4 with one outer scale a matrix",
-            ),
-            (
-                is_nvfp4 and width % SUPERBLOCK,
-                f"{name} with {width} inputs",
-                f"needs a multiple of {SUPERBLOCK}",
-            ),
-        ]
-    return found
+        if weight.format != "bf16" and (not is_nvfp4 or weight.outer == "row"):
+            yield f"{name} in {weight.describe()}", "takes BF16, or NVFP4 with one outer scale a matrix"
+        if is_nvfp4 and width % SUPERBLOCK:
+            yield f"{name} with {width} inputs", f"needs a multiple of {SUPERBLOCK}"
 
 
 def check_model(model: Decoder) -> None:
-    for is_there, name, reason in _obstacles(model):
-        if is_there:
-            raise UsageError(
-                f"the model has {name}, but llama.cpp {reason}. Choose another format than gguf."
-            )
+    """The layers of a model that passes are all alike, so the first stands for them in the rest of this file."""
+    if obstacle := next(_obstacles(model), None):
+        name, reason = obstacle
+        raise UsageError(f"the model has {name}, but llama.cpp {reason}. Choose another format than gguf.")
 
 
 def _factor(config: ModelConfig, name: str) -> float:
     """Granite's multipliers, in a Llama whose residual stream is smaller by the embedding's."""
-    if not config.family.multipliers:
+    if config.model_type not in _WITH_MULTIPLIERS:
         return 1.0
-    update = config.residual_multiplier / config.embedding_multiplier
-    query, logits = config.heads.softmax_scale * config.head_dim**0.5, 1 / config.logits_divisor
+    layer = config.layers[0]
+    update = layer.residual_multiplier / config.embedding_multiplier
+    query = layer.mixer.softmax_scale * layer.mixer.head_dim**0.5
+    logits = 1 / config.logits_divisor
     return {"attn_q": query, "attn_output": update, "ffn_down": update, "output_norm": logits}.get(name, 1.0)
 
 
@@ -113,11 +122,13 @@ def parts_of(config: ModelConfig, parameter: str, shape: torch.Size) -> list[Par
     rows = torch.arange(shape[-2] if len(shape) > 1 else shape[0])
     spans = list(rows.chunk(len(_NAMES[leaf])))
     if leaf == "qkv_proj":
-        heads = (config.heads.query, config.heads.kv, config.heads.kv)
-        spans = list(rows.split([count * config.head_dim for count in heads]))
+        attention = config.layers[0].mixer
+        heads = (attention.query_heads, attention.kv_heads, attention.kv_heads)
+        spans = list(rows.split([count * attention.head_dim for count in heads]))
         if ARCHITECTURES[config.model_type] == "llama":
-            spans[:2] = (_interleaved(span, config.head_dim) for span in spans[:2])
-    block, stacked = f"blk.{parents[1]}." if parents else "", "_exps" * (len(shape) == 3)
+            spans[:2] = [_interleaved(span, attention.head_dim) for span in spans[:2]]
+    block = f"blk.{parents[1]}." if parents else ""
+    stacked = "_exps" if len(shape) == 3 else ""
     return [
         Part(f"{block}{name}{stacked}", span, _factor(config, name))
         for name, span in zip(_NAMES[leaf], spans, strict=True)
@@ -126,35 +137,41 @@ def parts_of(config: ModelConfig, parameter: str, shape: torch.Size) -> list[Par
 
 def settings(config: ModelConfig) -> dict[str, int | float | str]:
     """Each key follows the architecture's name."""
-    rope, experts = config.rope, config.experts
+    rope = _rope(config)
+    attention = config.layers[0].mixer
+    mlp = config.layers[0].mlp
     stated: dict[str, int | float | str] = {
         "context_length": config.max_positions,
         "vocab_size": config.vocabulary,
         "embedding_length": config.width,
-        "feed_forward_length": config.mlp_width,
-        "block_count": config.layers,
-        "attention.head_count": config.heads.query,
-        "attention.head_count_kv": config.heads.kv,
-        "attention.key_length": config.head_dim,
-        "attention.value_length": config.head_dim,
+        "feed_forward_length": config.source["intermediate_size"],
+        "block_count": len(config.layers),
+        "attention.head_count": attention.query_heads,
+        "attention.head_count_kv": attention.kv_heads,
+        "attention.key_length": attention.head_dim,
+        "attention.value_length": attention.head_dim,
         "attention.layer_norm_rms_epsilon": config.norm_eps / config.embedding_multiplier**2,
-        "rope.dimension_count": config.head_dim,
+        "rope.dimension_count": attention.head_dim,
         "rope.freq_base": float(rope["rope_theta"]),
     }
     if rope["rope_type"] in ("linear", "yarn"):
         stated |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": float(rope["factor"])}
     if rope["rope_type"] == "yarn":
         stated["rope.scaling.original_context_length"] = rope[ORIGINAL]
-    if experts:
-        stated |= {"expert_count": experts.count, "expert_used_count": experts.top_k}
-        stated["expert_feed_forward_length"] = experts.width
+    if isinstance(mlp, ExpertMLPSpec):
+        stated["expert_count"] = mlp.count
+        stated["expert_used_count"] = mlp.top_k
+        stated["expert_feed_forward_length"] = mlp.hidden
     return stated
 
 
 def rope_divisors(config: ModelConfig) -> Tensor | None:
     """By how much Llama 3 slows each pair of channels."""
-    if config.rope["rope_type"] != "llama3":
+    rope = _rope(config)
+    if rope["rope_type"] != "llama3":
         return None
-    pairs = torch.arange(config.head_dim // 2)
-    cos, sin = (table[1, pairs] for table in rotary_tables(config, torch.device("cpu")))
-    return config.rope["rope_theta"] ** (-pairs / len(pairs)) / sin.atan2(cos)
+    attention = config.layers[0].mixer
+    pairs = torch.arange(attention.head_dim // 2)
+    tables = rotary_tables(attention, config.max_positions, torch.device("cpu"))
+    frequencies = tables.sin[1, pairs].atan2(tables.cos[1, pairs])
+    return rope["rope_theta"] ** (-pairs / len(pairs)) / frequencies

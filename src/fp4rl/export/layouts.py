@@ -16,10 +16,10 @@ from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.json_files import write_json
 from fp4rl.models import Decoder
 from fp4rl.models.files.checkpoint import write_config
-from fp4rl.models.files.naming import pieces
+from fp4rl.models.files.naming import experts_module, pieces
 from fp4rl.models.files.nvfp4 import DIALECTS, FP8_EXACT_LIFT, MODELOPT_FILE
 from fp4rl.models.files.tensors import write_tensors
-from fp4rl.models.network.layers import ExpertMLP
+from fp4rl.models.network.mlp import ExpertMLP
 from fp4rl.nn import QuantizedLayer
 
 EXPORT_VERSION = 1
@@ -56,7 +56,8 @@ def lifted(layer: QuantizedLayer, held: Quantized) -> Quantized:
 
 def _stored(layer: QuantizedLayer, held: Quantized, place: tuple[int | slice, ...]) -> NVFP4Tensor:
     """A piece of a lifted weight."""
-    peak, matrix = layer.recipe.weight.peak * _lift(layer), place[: layer.weight.dim() - 2]
+    peak = layer.recipe.weight.peak * _lift(layer)
+    matrix = place[: layer.weight.dim() - 2]
     if held.codes is None or held.block_scales is None or held.amax is None:
         raise UsageError(
             "the model's fused projections have unequal outer scales, which engines would misread."
@@ -73,10 +74,12 @@ def _tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     layers = {f"{name}.weight": layer for name, layer in model.quantized_layers()}
     for name, parameter in model.base_parameters().items():
-        layer, parts = layers.get(name), pieces(model.config, name, parameter.shape)
+        layer = layers.get(name)
+        parts = pieces(model.config, name)
         held = None if layer is None else weight_of(name, layer)
         if layer and held and layer.recipe.weight.format == "nvfp4" and form in DIALECTS:
-            dialect, amax = DIALECTS[form], input_amax.get(name.removesuffix(".weight"))
+            dialect = DIALECTS[form]
+            amax = input_amax.get(name.removesuffix(".weight"))
             held = lifted(layer, held)
             for part in parts:
                 module = part.name.removesuffix(".weight")
@@ -90,25 +93,23 @@ def _unquantized_linears(model: Decoder) -> list[str]:
     return ["lm_head"] + [
         part.name.removesuffix(".weight")
         for name, layer in model.quantized_layers()
-        if name.startswith("layers.") and layer.recipe.weight.format == "bf16"
-        for part in pieces(model.config, f"{name}.weight", layer.weight.shape)
+        if name in model.config.linears and layer.recipe.weight.format == "bf16"
+        for part in pieces(model.config, f"{name}.weight")
     ]
 
 
 def _unquantized_experts(model: Decoder) -> list[str]:
     """Engines ask about a layer's experts as one module, or about its first expert, even if they are stored stacked."""
-    names = ["mlp.experts"]
-    if model.config.family.stacked_experts:
-        names = [
-            f"block_sparse_moe.experts{part}" for part in ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
-        ]
-    return [
-        f"model.layers.{mlp.index}.{name}"
-        for mlp in model.modules()
-        if isinstance(mlp, ExpertMLP)
-        and mlp.gate_up_proj.recipe.weight.format == mlp.down_proj.recipe.weight.format == "bf16"
-        for name in names
-    ]
+    names = []
+    for name, mlp in model.named_modules():
+        if not isinstance(mlp, ExpertMLP):
+            continue
+        if mlp.gate_up_proj.recipe.weight.format == mlp.down_proj.recipe.weight.format == "bf16":
+            experts = experts_module(model.config, f"{name}.down_proj")
+            names.append(experts)
+            if mlp.spec.stacked:
+                names += [f"{experts}.0.{part}" for part in ("gate_proj", "up_proj", "down_proj")]
+    return names
 
 
 def _quantization_config(form: str, has_inputs: bool, ignored: list[str]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fp4rl.models import Decoder
 from fp4rl.models.files.nvfp4 import DIALECTS
-from fp4rl.models.network.layers import ExpertMLP
+from fp4rl.models.network.mlp import ExpertMLP
 
 
 class Served(NamedTuple):
@@ -26,12 +26,11 @@ def served_as(form: str, model: Decoder, is_w4a4: bool) -> list[Served]:
 def reader_warnings(form: str, model: Decoder) -> list[str]:
     if form not in DIALECTS:
         return []
-    experts = {
-        (mlp.gate_up_proj.recipe.weight.format, mlp.down_proj.recipe.weight.format)
-        for mlp in model.modules()
-        if isinstance(mlp, ExpertMLP)
-    } - {("bf16", "bf16")}
-    are_stacked, found = model.config.family.stacked_experts, []
+    mlps = [module for module in model.modules() if isinstance(module, ExpertMLP)]
+    formats = {(mlp.gate_up_proj.recipe.weight.format, mlp.down_proj.recipe.weight.format) for mlp in mlps}
+    experts = formats - {("bf16", "bf16")}
+    are_stacked = any(mlp.spec.stacked for mlp in mlps)
+    found = []
     if form == "modelopt":
         found.append("transformers 5.27 refuses ModelOpt's format.")
     elif experts:

@@ -18,25 +18,29 @@ FIXED_BYTES = 1800 << 20
 _BUSY_TOKENS = {"bf16": 2048, "quantized": 6144}
 
 
+def _keeps_bf16_inputs(model: Decoder) -> bool:
+    if model.lora is not None:
+        # Adapters read the inputs as they were before rounding.
+        return True
+    recipe = model.recipe
+    is_mixed = bool(recipe.overrides or recipe.bf16_first or recipe.bf16_last or recipe.bf16_attention)
+    return is_mixed or recipe.activation.format == "bf16" or recipe.wgrad_activation.source == "original"
+
+
 def bytes_per_token(model: Decoder, recompute: Recompute) -> int:
-    """Saved activations, plus the temporaries of the layer whose backward pass is running."""
-    config, recipe, experts = model.config, model.recipe, model.config.experts
-    attended = config.heads.query * config.heads.dim
-    hidden = experts.top_k * experts.width if experts else config.mlp_width
-    in_bf16 = 2 * config.width + config.heads.total * config.heads.dim + attended + 2 * hidden
-    in_bf16 += (experts.top_k + 1) * config.width if experts else 0
-    mixed = recipe.overrides or recipe.bf16_first or recipe.bf16_last or recipe.bf16_attention
-    keeps_bf16 = mixed or recipe.activation.format == "bf16" or recipe.wgrad_activation.source == "original"
-    # Adapters read the inputs as they were before rounding.
-    keeps_bf16 = keeps_bf16 or model.lora is not None
-    inputs = 2 * (2 * config.width + hidden) if keeps_bf16 else 2 * config.width + attended + hidden
-    # Padded heads are copied without their padding.
-    inputs += 2 * config.heads.query * config.head_dim if keeps_bf16 and config.family.respaced_heads else 0
-    layer = 2 * in_bf16 + inputs + 4 * config.heads.query
+    """Saved activations, plus the temporaries of the layer whose backward pass is running.
+
+    Where layers differ, each counts as the largest.
+    """
+    layers = model.config.layers
+    bf16_inputs = _keeps_bf16_inputs(model)
+    largest = max(layer.saved_bytes(bf16_inputs, recomputes_mlp=False) for layer in layers)
+    temporaries = 2 * largest
     if recompute == "layers":
-        return config.layers * 4 * config.width + 3 * layer
-    saved = layer - 4 * hidden if recompute == "mlp" and not experts else layer
-    return config.layers * saved + 2 * layer
+        # Each layer keeps its two BF16 inputs, and one of them has been run again.
+        return len(layers) * 4 * model.config.width + largest + temporaries
+    saved = max(layer.saved_bytes(bf16_inputs, recomputes_mlp=recompute == "mlp") for layer in layers)
+    return len(layers) * saved + temporaries
 
 
 def missing_gradient_bytes(parameters: Iterable[Tensor]) -> int:
@@ -49,10 +53,11 @@ def tokens_that_fit(model: Decoder, gradient_bytes: int) -> dict[Recompute, int]
         return dict.fromkeys(get_args(Recompute), CPU_TOKENS)
     room = free_bytes(model.device) - gradient_bytes - FIXED_BYTES
     multiple = model.backend.row_multiple
-    return {
-        recompute: min(max(room // bytes_per_token(model, recompute) // multiple, 1) * multiple, _MOST_TOKENS)
-        for recompute in get_args(Recompute)
-    }
+    fitting = {}
+    for recompute in get_args(Recompute):
+        multiples = max(room // bytes_per_token(model, recompute) // multiple, 1)
+        fitting[recompute] = min(multiples * multiple, _MOST_TOKENS)
+    return fitting
 
 
 def default_budget(model: Decoder, fitting: dict[Recompute, int]) -> int:

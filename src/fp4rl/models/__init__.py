@@ -6,7 +6,7 @@ from fp4rl.models.files.checkpoint import load_model, save_model
 from fp4rl.models.files.hub import find_model, prompt_room, read_config
 from fp4rl.models.files.source import Source, locate
 from fp4rl.models.network.decoder import Decoder
-from fp4rl.models.network.layers import Pass, Recompute, Routes
+from fp4rl.models.network.passes import Pass, Recompute, Routes
 
 __all__ = [
     "Decoder",

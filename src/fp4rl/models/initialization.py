@@ -6,8 +6,8 @@ from fp4rl.chat import Tokenizer
 from fp4rl.errors import require
 from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.architecture.presets import (
-    _QWEN3,
-    _QWEN3_MOE,
+    QWEN3,
+    QWEN3_MOE,
 )
 
 _END = "<|end|>"
@@ -43,7 +43,7 @@ def small_qwen3(
     """With `experts`, a token's experts together are about as wide as the dense MLP."""
     require(width % 64 == 0 and width > 0, "width", width, "be a positive multiple of 64")
     head_dim = 64 if width >= 256 else 32
-    config = _QWEN3 | {
+    config = QWEN3 | {
         "vocab_size": -(-len(tokenizer.inner) // 16) * 16,
         "hidden_size": width,
         "intermediate_size": 3 * width,
@@ -58,7 +58,7 @@ def small_qwen3(
     }
     if experts:
         expert_width = max(3 * width // top_k // 32, 1) * 32
-        config |= _QWEN3_MOE | {
+        config |= QWEN3_MOE | {
             "num_experts": experts,
             "num_experts_per_tok": top_k,
             "moe_intermediate_size": expert_width,

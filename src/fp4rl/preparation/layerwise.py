@@ -16,15 +16,14 @@ _TOKENS_AT_ONCE = 8192
 
 @torch.no_grad()
 def _wave(model: Decoder, batches: list[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor]]:
-    rotations, states = [], list[tuple[Tensor, Tensor | None]]()
-    for batch in batches:
-        update, rotation = model.enter(batch.inputs, Pass(batch.layout))
-        states.append((update, None))
-        rotations.append(rotation)
+    # Each batch's last output and its residual stream.
+    states: list[tuple[Tensor, Tensor | None]] = [
+        (model.enter(batch.inputs, Pass(batch.layout)), None) for batch in batches
+    ]
     for layer in model.layers:
         with resident(layer):
             for index, batch in enumerate(batches):
-                states[index] = layer(*states[index], rotations[index], Pass(batch.layout))
+                states[index] = layer(*states[index], Pass(batch.layout))
     for batch, state in zip(batches, states, strict=True):
         yield batch, model.leave(*state)
 
@@ -35,7 +34,6 @@ def pass_by_layer(model: Decoder, responses: Sequence[Response]) -> Iterator[tup
     # Two BF16 rows for each token, in a quarter of the free memory.
     size = max(free_bytes(model.device) // 4 // (4 * model.config.width * _TOKENS_AT_ONCE), 1)
     for start in range(0, len(plan), size):
-        some = plan[start : start + size]
-        yield from _wave(
-            model, [build_micro_batch(responses, part, 1, _TOKENS_AT_ONCE, model.device) for part in some]
-        )
+        parts = plan[start : start + size]
+        batches = [build_micro_batch(responses, part, 1, _TOKENS_AT_ONCE, model.device) for part in parts]
+        yield from _wave(model, batches)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4rl.backends import Dispatch
+from fp4rl.backends import Dispatch, Heads
 from fp4rl.errors import Fp4rlError
 from fp4rl.models import Decoder
 from fp4rl.models.network.hooks import Observer, observing_projections
-from fp4rl.models.network.layers import Attention
 from fp4rl.nn import QuantizedLayer
 from fp4rl.preparation.layerwise import pass_by_layer
 from fp4rl.response import Response
@@ -46,18 +45,16 @@ def observe_inputs(model: Decoder, responses: Sequence[Response], observe: Obser
 @contextlib.contextmanager
 def _summing_keys(model: Decoder) -> Iterator[Tensor]:
     """After the rotation, which leaves a mean only to the slow channels."""
-    heads = model.config.heads
-    sums = torch.zeros(model.config.layers, heads.kv, heads.dim, dtype=torch.float64, device=model.device)
+    sums = torch.zeros(model.config.key_means_shape, dtype=torch.float64, device=model.device)
 
-    def add(layer: int, _: object, shown: tuple[Tensor, ...]) -> None:
-        sums[layer] += heads.split(shown[0])[1].sum(0, dtype=torch.float64)
+    def add(own: Tensor, heads: Heads, _: object, shown: tuple[Tensor, ...]) -> None:
+        keys = heads.split(shown[0])[1]
+        own += keys.sum(0, dtype=torch.float64)
 
     with contextlib.ExitStack() as hooks:
-        for block in model.modules():
-            if isinstance(block, Attention):
-                hooks.enter_context(
-                    block.rotary.register_forward_pre_hook(functools.partial(add, block.index))
-                )
+        for row, mixer in enumerate(model.attentions()):
+            hook = functools.partial(add, mixer.key_means_in(sums[row]), mixer.heads)
+            hooks.enter_context(mixer.rotary.register_forward_pre_hook(hook))
         yield sums
 
 
@@ -69,27 +66,27 @@ def measure_moments(model: Decoder, responses: Sequence[Response]) -> Moments:
     def observe(name: str, _: QuantizedLayer, x: Tensor, dispatch: Dispatch | None, __: Tensor) -> None:
         squares = x.float().square()
         if dispatch is None:
-            total, count = squares.sum(0), torch.tensor(len(x))
+            total = squares.sum(0)
+            count = torch.tensor(len(x))
         else:
             by_expert = squares if dispatch.sources is None else squares[dispatch.sources]
             total = torch.stack([rows.sum(0) for rows in by_expert.split(dispatch.counts.tolist())])
             count = dispatch.counts.long()
-        sums[name], counts[name] = sums.get(name, 0) + total.double(), counts.get(name, 0) + count
+        sums[name] = sums.get(name, 0) + total.double()
+        counts[name] = counts.get(name, 0) + count
 
     with _summing_keys(model) as key_sums:
         observe_inputs(model, responses, observe)
     means = {name: _means(sums[name], counts[name]).float() for name in sums}
-    if broken := next((name for name, mean in means.items() if not mean.isfinite().all()), None):
-        raise Fp4rlError(f"the input of {broken} is not finite in BF16, so the model cannot be calibrated.")
-    few = {
-        name.removesuffix(".down_proj"): (seen < FEW_TOKENS).nonzero().flatten().tolist()
-        for name, seen in counts.items()
-        if seen.dim() and name.endswith("down_proj")
-    }
+    for name, mean in means.items():
+        if not mean.isfinite().all():
+            raise Fp4rlError(f"the input of {name} is not finite in BF16, so the model cannot be calibrated.")
+    pooled_experts = {}
+    for name, linear in model.config.projections.items():
+        if linear.experts and linear.writes_stream:
+            few = (counts[name] < FEW_TOKENS).nonzero().flatten().tolist()
+            if few:
+                pooled_experts[name.rpartition(".")[0]] = few
+    # The first projection belongs to a mixer, which sees every token once.
     tokens = int(next(iter(counts.values())))
-    return Moments(
-        means,
-        tokens,
-        {name: experts for name, experts in few.items() if experts},
-        (key_sums / tokens).float(),
-    )
+    return Moments(means, tokens, pooled_experts, (key_sums / tokens).float())

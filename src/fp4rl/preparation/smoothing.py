@@ -4,16 +4,33 @@ import torch
 from torch import Tensor
 
 from fp4rl.models import Decoder
-from fp4rl.models.network.layers import ExpertMLP, Layer
+from fp4rl.nn import QuantizedLayer
 
 _MOST_FACTOR = 16.0
 
 
 def _factors(moments: Tensor, weight: Tensor) -> Tensor:
     """They give a channel the same root mean square in the input and in the weight, after SmoothQuant."""
-    inputs, columns = (t.reshape(-1, t.shape[-1]).mean(0) for t in (moments, weight.square().mean(-2)))
+    channels = weight.shape[-1]
+    inputs = moments.reshape(-1, channels).mean(0)
+    columns = weight.square().mean(-2).reshape(-1, channels).mean(0)
     balance = (inputs / columns) ** 0.25
     return (balance / balance.nanmedian()).nan_to_num(1.0).clamp(1 / _MOST_FACTOR, _MOST_FACTOR)
+
+
+def _smooth_norm(gain: Tensor, readers: list[QuantizedLayer]) -> None:
+    """The first reader, for which the norm quantizes, decides the factors."""
+    first = readers[0]
+    # Wider activations have little to gain, and the weights would pay for it.
+    if first.recipe.activation.format != "nvfp4":
+        return
+    assert first.store.input_moments is not None
+    factors = _factors(first.store.input_moments, first.weight)
+    gain.div_(factors)
+    for reader in readers:
+        reader.weight.mul_(factors)
+        if reader.store.input_moments is not None:
+            reader.store.input_moments = reader.store.input_moments / factors.square()
 
 
 @torch.no_grad()
@@ -22,20 +39,8 @@ def smooth(model: Decoder) -> None:
 
     The model must be calibrated, and needs a sync afterwards.
     """
-    for layer in model.layers:
-        assert isinstance(layer, Layer)
-        router = [layer.mlp.gate] if isinstance(layer.mlp, ExpertMLP) else []
-        for norm, projection, others in (
-            (layer.input_layernorm, layer.self_attn.qkv_proj, []),
-            (layer.post_attention_layernorm, layer.mlp.gate_up_proj, router),
-        ):
-            # Wider activations have little to gain, and the weights would pay for it.
-            if projection.recipe.activation.format != "nvfp4":
-                continue
-            moments = projection.store.input_moments
-            assert moments is not None
-            factors = _factors(moments, projection.weight)
-            norm.weight.div_(factors)
-            for reader in (projection, *others):
-                reader.weight.mul_(factors)
-            projection.store.input_moments = moments / factors.square()
+    linears = dict(model.quantized_layers())
+    for index, layer in enumerate(model.config.layers):
+        for norm, readers in layer.norm_readers().items():
+            gain = model.get_parameter(f"layers.{index}.{norm}.weight")
+            _smooth_norm(gain, [linears[f"layers.{index}.{reader}"] for reader in readers])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fp4rl.backends.cache import DecodeBatch, PagedCache
+from fp4rl.backends.cache import DecodeBatch, KVCache
 from fp4rl.backends.hopper import cached_attention, nvrtc, products
 from fp4rl.backends.kernels.backend import KernelBackend
 from fp4rl.backends.kernels.target import HOPPER
@@ -32,7 +32,7 @@ class HopperBackend(KernelBackend):
     ) -> Tensor:
         return products.matmul(x, weight, dtype, bias, dispatch, self.exact)
 
-    def attend_cached(self, rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
+    def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
         if plan := cached_attention.choose_plan(len(rotated), cache.heads, cache.format, rotated.device):
-            return cached_attention.attend_cached(rotated, cache, layer, batch, plan)
-        return super().attend_cached(rotated, cache, layer, batch)
+            return cached_attention.attend_cached(rotated, cache, batch, plan)
+        return super().attend_cached(rotated, cache, batch)

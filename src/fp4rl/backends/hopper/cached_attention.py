@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4rl.backends.cache import NVFP4_ROWS, PAGE_TOKENS, DecodeBatch, PagedCache, scale_words
+from fp4rl.backends.cache import NVFP4_ROWS, PAGE_TOKENS, DecodeBatch, KVCache, scale_words
 from fp4rl.backends.hopper import nvrtc
 from fp4rl.backends.kernels.attention import KEY_SPAN, KEY_TILE
 from fp4rl.backends.kernels.decoding import HEADS_PER_PROGRAM, most_records
@@ -41,7 +41,7 @@ def kernel_source(heads: Heads, form: CacheFormat, slots: int) -> str:
         "KV_HEADS": heads.kv,
         "PARTS": _PARTS[form],
         "PAGE_ROWS": NVFP4_ROWS if is_nvfp4 else PAGE_TOKENS,
-        "WIDE": WIDE_POSITIONS * is_nvfp4,
+        "WIDE": WIDE_POSITIONS if is_nvfp4 else 0,
         "SPAN": KEY_SPAN.value,
         "SLOTS": slots,
         "SCORE_FACTOR": f"float({(heads.softmax_scale * LOG2_E.value).hex()})",
@@ -52,7 +52,8 @@ def kernel_source(heads: Heads, form: CacheFormat, slots: int) -> str:
 
 def shared_bytes(dim: int, form: CacheFormat, slots: int) -> int:
     """The size of the kernel's struct Shared."""
-    token = 2 * dim // _PARTS[form] + 4 * (1 + scale_words(dim) * (form == "nvfp4"))
+    block_scale_words = scale_words(dim) if form == "nvfp4" else 0
+    token = 2 * dim // _PARTS[form] + 4 * (1 + block_scale_words)
     return slots * 2 * KEY_TILE.value * token + 64 * (KEY_TILE.value + 8) + 16 * dim + 16
 
 
@@ -74,7 +75,8 @@ def choose_plan(
     """From timings on an H200. None where this kernel cannot run, or Triton's is faster."""
     if heads.dim not in HEAD_SIZES or not nvrtc.can_run(device):
         return None
-    tasks, processors = sequences * _tasks(heads), multiprocessors(device)
+    tasks = sequences * _tasks(heads)
+    processors = multiprocessors(device)
     if tasks <= processors:
         return CudaDecodingPlan(3 * processors // _tasks(heads), most_records(tasks), 3)
     if tasks <= 2 * processors or form == "nvfp4":
@@ -83,16 +85,18 @@ def choose_plan(
     return CudaDecodingPlan(sequences, 1, 2) if form == "bf16" and heads.dim == 64 else None
 
 
-def attend_cached(
-    rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch, plan: CudaDecodingPlan
-) -> Tensor:
-    heads, sequences, width = cache.heads, len(rotated), _tasks(cache.heads)
+def attend_cached(rotated: Tensor, cache: KVCache, batch: DecodeBatch, plan: CudaDecodingPlan) -> Tensor:
+    heads = cache.heads
+    sequences = len(rotated)
+    width = _tasks(heads)
     out = rotated.new_empty(sequences, heads.query, heads.dim)
     # A record is one struct State for each thread.
     shape = (sequences * width, plan.records, _THREADS, 4 + heads.dim // 16)
     records = rotated.new_empty(shape, dtype=torch.float32) if plan.records > 1 else None
-    table, lengths = batch.page_table.int(), [part.long().contiguous() for part in batch[1:]]
-    tensors = (rotated.contiguous(), out, records, cache.arrivals, cache.addresses, table, *lengths)
+    page_table = batch.page_table.int()
+    lengths = (batch.prefix_lengths.long().contiguous(), batch.positions.long().contiguous())
+    table = cache.table
+    tensors = (rotated.contiguous(), out, records, table.arrivals, table.addresses, page_table, *lengths)
     kernel = _kernel(heads, cache.format, plan.slots, rotated.device)
-    kernel.launch((width, plan.height), tensors, (sequences, layer, table.stride(0), plan.records))
+    kernel.launch((width, plan.height), tensors, (sequences, cache.layer, page_table.stride(0), plan.records))
     return out

@@ -17,7 +17,8 @@ _WIDE_COLUMNS = 16384
 def _packed_is_faster(rows: int, weight: Quantized, dispatch: Dispatch | None) -> bool:
     """Decoding weights costs arithmetic, which pays only where every multiprocessor has a share of it."""
     if dispatch is not None:
-        return 4 * rows <= _PACKED_ROWS * len(dispatch.counts) * (1 if weight.is_expanded else 4)
+        rows_per_expert = _PACKED_ROWS // 4 if weight.is_expanded else _PACKED_ROWS
+        return rows <= rows_per_expert * len(dispatch.counts)
     if not weight.is_expanded:
         return rows <= _PACKED_ROWS
     return rows <= 16 and weight.expanded.dtype == E4M3 and len(weight.expanded) >= _WIDE_COLUMNS

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from fp4rl.backends.cache import DecodeBatch, PagedCache
+from fp4rl.backends.cache import DecodeBatch, KVCache
 from fp4rl.backends.kernels import (
     attention,
     attention_backward,
@@ -113,8 +113,8 @@ class KernelBackend:
                 "differ from the full pass. Use --kv-cache fp8."
             )
 
-    def attend_cached(self, rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
-        return decoding.attend_cached(rotated, cache, layer, batch, self.target)
+    def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
+        return decoding.attend_cached(rotated, cache, batch, self.target)
 
     def matmul(
         self,

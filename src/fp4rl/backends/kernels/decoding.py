@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.cache import DecodeBatch, PagedCache
+from fp4rl.backends.cache import DecodeBatch, KVCache
 from fp4rl.backends.kernels.attention import KEY_SPAN, KEY_TILE, NO_SCORE, merging_factors
 from fp4rl.backends.kernels.cache_reading import load_part, locate
 from fp4rl.backends.kernels.launcher import Launcher
@@ -254,26 +254,26 @@ def choose_plan(tasks: int, form: CacheFormat, dim: int, processors: int) -> Tri
 
 def attend_cached(
     rotated: Tensor,
-    cache: PagedCache,
-    layer: int,
+    cache: KVCache,
     batch: DecodeBatch,
     target: Target = HOPPER,
     plan: TritonDecodingPlan | None = None,
 ) -> Tensor:
-    heads, block = cache.heads, HEADS_PER_PROGRAM
+    heads = cache.heads
+    block = HEADS_PER_PROGRAM
     grid = (len(rotated) * heads.kv, cdiv(heads.query // heads.kv, block))
     plan = plan or choose_plan(grid[0] * grid[1], cache.format, heads.dim, multiprocessors(rotated.device))
-    parts, is_shared = 4 if cache.is_nvfp4 else 2, plan.sharers > 1
-    problem = _Problem(
-        cache.format, parts, heads.dim // parts, block, 16 * plan.warps, plan.records * is_shared
-    )
+    parts = 4 if cache.is_nvfp4 else 2
+    is_shared = plan.sharers > 1
+    records_per_task = plan.records if is_shared else 0
+    problem = _Problem(cache.format, parts, heads.dim // parts, block, 16 * plan.warps, records_per_task)
     out = rotated.new_empty(len(rotated), heads.query, heads.dim, dtype=torch.bfloat16)
     record_shape = (*grid, plan.records, heads.dim + _RECORD_EXTRA.value, block)
     records = rotated.new_empty(record_shape, dtype=torch.float32) if is_shared else None
-    pages = (cache.addresses, layer, batch.page_table.stride(0), *batch)
+    pages = (cache.table.addresses, cache.layer, batch.page_table.stride(0), *batch)
     launch = STABLE | target.options() | {"num_warps": plan.warps, "num_stages": plan.stages}
     launch["maxnreg"] = plan.registers
     _decoding_kernel[(*grid, plan.sharers)](
-        rotated, out, records, cache.arrivals, *pages, problem, heads, target, **launch
+        rotated, out, records, cache.table.arrivals, *pages, problem, heads, target, **launch
     )
     return out

@@ -99,7 +99,9 @@ def _caching_kernel(
 def cache_heads(
     rotated: Tensor, heads: Heads, caching: NVFP4Caching, write: CacheWrite | None, target: Target
 ) -> None:
-    cached = (None, 0, None) if write is None else (write.cache.addresses, write.layer, write.slots)
+    cached = (
+        (None, 0, None) if write is None else (write.cache.table.addresses, write.cache.layer, write.slots)
+    )
     launch = STABLE | target.options(overlapped=True) | {"num_warps": heads.dim // 32}
     _caching_kernel[(len(rotated), cdiv(2 * heads.kv, _HEADS_PER_PROGRAM))](
         rotated,

@@ -115,9 +115,12 @@ def rotate(
         return rotated
     out = qkv.new_empty(len(qkv), heads.total, heads.dim)
     inputs = (qkv.contiguous(), _Tables(*rotation[:5]), rotation.eps)
-    cached = (None, 0, None) if write is None else (write.cache.addresses, write.layer, write.slots)
+    cached = (
+        (None, 0, None) if write is None else (write.cache.table.addresses, write.cache.layer, write.slots)
+    )
     roundings = (rotation.round_to_fp8, write is not None and write.cache.is_fp8)
-    grid, warps = (len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM)), max(heads.dim // 32, 1)
+    grid = (len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM))
+    warps = max(heads.dim // 32, 1)
     launch = STABLE | target.options(overlapped=True) | {"num_warps": warps}
     _rotate_kernel[grid](*inputs, out, *cached, *roundings, heads, _HEADS_PER_PROGRAM, target, **launch)
     return out

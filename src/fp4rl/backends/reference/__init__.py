@@ -7,7 +7,7 @@ but that almost never survives the rounding.
 import torch
 from torch import Tensor
 
-from fp4rl.backends.cache import DecodeBatch, PagedCache
+from fp4rl.backends.cache import DecodeBatch, KVCache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.records import Dispatch, Heads, Quantized
 from fp4rl.backends.reference import attention, experts, logprobs, producers, products, quantizers, rotary
@@ -82,5 +82,5 @@ class ReferenceBackend:
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return attention.attend(rotated.to(self._attention_dtype), heads, layout).bfloat16(), ()
 
-    def attend_cached(self, rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch) -> Tensor:
-        return attention.attend_cached(rotated, cache, layer, batch, self._attention_dtype)
+    def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
+        return attention.attend_cached(rotated, cache, batch, self._attention_dtype)

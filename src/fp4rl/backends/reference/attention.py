@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4rl.backends.cache import PAGE_TOKENS, DecodeBatch, PagedCache
+from fp4rl.backends.cache import PAGE_TOKENS, DecodeBatch, KVCache
 from fp4rl.backends.layout import PackedLayout, Segment
 from fp4rl.backends.records import Heads
 from fp4rl.backends.reference.nvfp4_cache import read_heads
@@ -25,7 +25,8 @@ class _PaddedBatch(NamedTuple):
 
 def _padded(segments: list[Segment], device: torch.device) -> _PaddedBatch:
     start, length, prefix_start, prefix_length, _ = torch.tensor(segments).T.unsqueeze(-1)
-    queries, keys = torch.arange(int(length.max())), torch.arange(int((prefix_length + length).max()))
+    queries = torch.arange(int(length.max()))
+    keys = torch.arange(int((prefix_length + length).max()))
     last = start + length - 1
     key_rows = torch.where(keys < prefix_length, prefix_start + keys, start + keys - prefix_length)
     visible = keys <= (prefix_length + queries)[:, None, :, None]
@@ -54,9 +55,8 @@ def attend(rotated: Tensor, heads: Heads, layout: PackedLayout) -> Tensor:
     for query_rows, key_rows, visible, real in layout.derived(_padded_batches, q.dtype != torch.bfloat16):
         inputs = (gathered(q, query_rows), gathered(k, key_rows), gathered(v, key_rows))
         padded = F.scaled_dot_product_attention(*inputs, visible, scale=heads.softmax_scale, enable_gqa=True)
-        out.index_copy_(
-            0, query_rows.flatten()[real], padded.transpose(1, 2).flatten(0, 1).index_select(0, real)
-        )
+        attended = padded.transpose(1, 2).flatten(0, 1).index_select(0, real)
+        out.index_copy_(0, query_rows.flatten()[real], attended)
     return out
 
 
@@ -69,20 +69,17 @@ def attend_backward(
     return result.bfloat16()
 
 
-def _read(cache: PagedCache, layer: int, index: Tensor, positions: Tensor) -> Tensor:
+def _read(cache: KVCache, index: Tensor, positions: Tensor) -> Tensor:
     if cache.is_nvfp4:
-        return read_heads(cache, layer, index, positions)
-    entries = (
-        cache.entries[layer].view(-1, cache.heads.dim).index_select(0, index.flatten()).view(*index.shape, -1)
-    )
-    return entries.float() * cache.scales[layer].flatten()[index].unsqueeze(-1) if cache.is_fp8 else entries
+        return read_heads(cache, index, positions)
+    entries = cache.entries.view(-1, cache.heads.dim).index_select(0, index.flatten()).view(*index.shape, -1)
+    return entries.float() * cache.scales.flatten()[index].unsqueeze(-1) if cache.is_fp8 else entries
 
 
-def attend_cached(
-    rotated: Tensor, cache: PagedCache, layer: int, batch: DecodeBatch, dtype: torch.dtype
-) -> Tensor:
+def attend_cached(rotated: Tensor, cache: KVCache, batch: DecodeBatch, dtype: torch.dtype) -> Tensor:
     heads = cache.heads
-    last, prefix = batch.positions[:, None], batch.prefix_lengths[:, None]
+    last = batch.positions[:, None]
+    prefix = batch.prefix_lengths[:, None]
     positions = torch.arange(int(last.max()) + 1, device=last.device)
     # Padding repeats the last token, because unwritten memory may hold NaN.
     read = positions.minimum(last)
@@ -94,7 +91,7 @@ def attend_cached(
     visible = (positions <= last)[:, None, None]
 
     def attend_some(rows: Tensor, at: Tensor, q: Tensor, mask: Tensor) -> Tensor:
-        k, v = _read(cache, layer, rows, at).to(dtype).chunk(2, dim=1)
+        k, v = _read(cache, rows, at).to(dtype).chunk(2, dim=1)
         return F.scaled_dot_product_attention(q, k, v, mask, scale=heads.softmax_scale)
 
     sequences = max(_CPU_PIECE // (index[0].numel() * heads.dim), 1) if index.is_cpu else len(index)

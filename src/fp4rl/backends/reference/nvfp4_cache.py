@@ -18,7 +18,7 @@ from fp4rl.backends.cache import (
     PAGE_TOKENS,
     SCALE_BYTE_OFFSET,
     CacheWrite,
-    PagedCache,
+    KVCache,
     scale_words,
 )
 from fp4rl.backends.records import Heads, NVFP4Caching
@@ -37,7 +37,7 @@ def _unwoven(x: Tensor, parts: int) -> Tensor:
 
 
 def _store(rounded: NVFP4Heads, is_wide: Tensor, write: CacheWrite) -> None:
-    entries, scales = write.cache.entries[write.layer], write.cache.scales[write.layer]
+    entries, scales = write.cache.tensors
     pages, offsets = write.slots // PAGE_TOKENS, write.slots % PAGE_TOKENS
     entries[pages, :, offsets] = pack_e2m1(_woven(rounded.elements, 4)).view(torch.int16)
     halves = rounded.elements[is_wide].to(E4M3).view(torch.uint8).chunk(2, -1)
@@ -64,15 +64,16 @@ def cache_heads(rotated: Tensor, heads: Heads, caching: NVFP4Caching, write: Cac
         keys_and_values.copy_(rounded.dequantize())
 
 
-def read_heads(cache: PagedCache, layer: int, index: Tensor, positions: Tensor) -> Tensor:
+def read_heads(cache: KVCache, index: Tensor, positions: Tensor) -> Tensor:
     """FP32 [..., dim]. `index` counts tokens through pages and heads, and `positions` broadcasts against it."""
-    entries, scales = cache.entries[layer].flatten(0, 1), cache.scales[layer].flatten(0, 1)
+    entries = cache.entries.flatten(0, 1)
+    scales = cache.scales.flatten(0, 1)
     heads, offsets = index // PAGE_TOKENS, index % PAGE_TOKENS
-    words, outer = entries[heads, offsets].view(torch.uint8), scales[heads, 0, offsets].unsqueeze(-1)
+    words = entries[heads, offsets].view(torch.uint8)
+    outer = scales[heads, 0, offsets].unsqueeze(-1)
     ranks = _unwoven(scales.view(torch.int32)[heads, 1:, offsets].contiguous().view(torch.uint8), 4)
-    block_scales = ((ranks[..., : cache.heads.dim // BLOCK].int() + SCALE_BYTE_OFFSET) << 21).view(
-        torch.float32
-    )
+    scale_bits = (ranks[..., : cache.heads.dim // BLOCK].int() + SCALE_BYTE_OFFSET) << 21
+    block_scales = scale_bits.view(torch.float32)
     values = _unwoven(unpack_e2m1(words), 4) * (block_scales * 2.0**-NVFP4_SHIFT).repeat_interleave(BLOCK, -1)
     is_wide = (positions < WIDE_POSITIONS).expand_as(index)
     rest = entries[heads[is_wide], PAGE_TOKENS + offsets[is_wide]].view(torch.uint8)

@@ -39,14 +39,14 @@ def rotate(qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite 
 
 
 def _store(keys_and_values: Tensor, write: CacheWrite) -> None:
-    cache, layer, slots = write
+    cache, slots = write
     where = (slots // PAGE_TOKENS, slice(None), slots % PAGE_TOKENS)
     if cache.is_fp8:
         fp8 = quantize_fp8_heads(keys_and_values)
-        cache.entries[layer].view(torch.uint8)[where] = fp8.codes.view(torch.uint8)
-        cache.scales[layer][where] = fp8.scale
+        cache.entries.view(torch.uint8)[where] = fp8.codes.view(torch.uint8)
+        cache.scales[where] = fp8.scale
     else:
-        cache.entries[layer][where] = keys_and_values
+        cache.entries[where] = keys_and_values
 
 
 def rotate_backward(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.experiments.bench.session import Session
-from fp4rl.experiments.bench.timing import check_close, speedup, time_alternately
+from fp4rl.experiments.bench.timing import Timing, check_close, speedup, time_alternately
 from fp4rl.nn import Linear
 from fp4rl.recipes import get_recipe
 
@@ -19,14 +19,7 @@ _COLD_LAYERS = 6
 
 
 def _projections(session: Session, layers: int, packed_only: bool = False) -> list[Linear]:
-    shape = session.dense
-    heads = shape.heads
-    sizes = [
-        (shape.width, heads.total * heads.dim),
-        (heads.query * heads.dim, shape.width),
-        (shape.width, 2 * shape.mlp_width),
-        (shape.mlp_width, shape.width),
-    ]
+    sizes = [(linear.inputs, linear.outputs) for linear in session.dense.layers[0].linears().values()]
     recipe = get_recipe(session.recipe("nvfp4-hopper"))
     projections = [
         Linear(*size, False, recipe, session.device, torch.bfloat16, backend=session.backend)
@@ -44,7 +37,8 @@ def _inputs(projections: list[Linear], tokens: int) -> list[Tensor]:
 
 
 def _check(projection: Linear, x: Tensor, out: Tensor) -> None:
-    reference, recipe = ReferenceBackend(), projection.recipe
+    reference = ReferenceBackend()
+    recipe = projection.recipe
     rows = reference.quantize(x[:64], recipe.activation)
     operands = (rows, reference.quantize(projection.weight, recipe.weight))
     check_close(out[:64], reference.matmul(*operands, torch.float32, None, None), _TOLERANCE, "a projection")
@@ -65,6 +59,10 @@ def linear(session: Session) -> dict[str, Any]:
     return speedup(ours, baseline) | {"tflops": operations / ours.seconds / 1e12}
 
 
+def _for_one_layer(timing: Timing) -> Timing:
+    return dataclasses.replace(timing, runs=[seconds / _COLD_LAYERS for seconds in timing.runs])
+
+
 @torch.no_grad()
 def _decode(session: Session, tokens: int, packed_only: bool = False) -> dict[str, Any]:
     projections = _projections(session, _COLD_LAYERS, packed_only)
@@ -78,11 +76,8 @@ def _decode(session: Session, tokens: int, packed_only: bool = False) -> dict[st
         ],
         "torch BF16": lambda: [x @ p.weight.T for p, x in zip(projections, inputs, strict=True)],
     }
-    ours, baseline = (
-        dataclasses.replace(timing, runs=[seconds / _COLD_LAYERS for seconds in timing.runs])
-        for timing in time_alternately(works, session.device, calls=20, graph=True)
-    )
-    return speedup(ours, baseline)
+    ours, baseline = time_alternately(works, session.device, calls=20, graph=True)
+    return speedup(_for_one_layer(ours), _for_one_layer(baseline))
 
 
 def decode_linear(session: Session) -> dict[str, Any]:

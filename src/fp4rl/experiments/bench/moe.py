@@ -11,6 +11,7 @@ from torch import Tensor
 from fp4rl.backends import Dispatch, Quantized, get_backend
 from fp4rl.experiments.bench.session import Session
 from fp4rl.experiments.bench.timing import check_close, speedup, time_alternately
+from fp4rl.models.architecture.specs import ExpertMLPSpec
 from fp4rl.nn import GroupedLinear
 from fp4rl.nn.routing import run_experts
 from fp4rl.recipes import BF16
@@ -20,37 +21,30 @@ class _Block:
     """The same block written several ways. All of them start from the router's choices."""
 
     def __init__(self, session: Session) -> None:
-        shape, device, self.backend = session.moe, session.device, session.backend
-        assert shape.experts is not None
-        self.experts, tokens = shape.experts.count, session.sizes.layer_tokens
+        spec = session.moe.layers[0].mlp
+        assert isinstance(spec, ExpertMLPSpec)
+        device = session.device
+        tokens = session.sizes.layer_tokens
         recipe = session.recipe("nvfp4-hopper")
-        self.gate_up = GroupedLinear(
-            self.experts,
-            shape.width,
-            2 * shape.experts.width,
-            recipe,
-            device,
-            torch.bfloat16,
-            backend=self.backend,
-        )
-        self.down = GroupedLinear(
-            self.experts,
-            shape.experts.width,
-            shape.width,
-            recipe,
-            device,
-            torch.bfloat16,
-            backend=self.backend,
-        )
+        self.backend = session.backend
+        self.experts = spec.count
+
+        def grouped(inputs: int, outputs: int) -> GroupedLinear:
+            return GroupedLinear(
+                spec.count, inputs, outputs, recipe, device, torch.bfloat16, backend=self.backend
+            )
+
+        self.gate_up = grouped(spec.width, 2 * spec.hidden)
+        self.down = grouped(spec.hidden, spec.width)
         self.gate_up.sync()
         self.down.sync()
         self.operand = self.down.recipe.activation
         generator = torch.Generator().manual_seed(0)
         popularity = torch.rand(self.experts, generator=generator) ** 2 + 0.05
-        choices = torch.multinomial(popularity.expand(tokens, -1), shape.experts.top_k, generator=generator)
+        choices = torch.multinomial(popularity.expand(tokens, -1), spec.top_k, generator=generator)
         self.choices = choices.int().to(device)
         self.gates = torch.rand(choices.shape, generator=generator).softmax(-1).to(device)
-        self.x = torch.randn(tokens, shape.width, generator=generator).to(device, torch.bfloat16)
+        self.x = torch.randn(tokens, spec.width, generator=generator).to(device, torch.bfloat16)
 
     def ours(self) -> Tensor:
         return run_experts(

@@ -50,7 +50,7 @@ def _require_agreement(wanted: LoRA, stored: LoRA, model: Decoder, folder: Path)
     require(wanted.rank == stored.rank, "lora_rank", wanted.rank, rule(stored.rank))
     alpha = stored.scale * stored.rank
     require(not wanted.alpha or wanted.scale == stored.scale, "lora_alpha", wanted.alpha, rule(f"{alpha:g}"))
-    is_same = not wanted.targets or wanted.chosen(model.projections()) == stored.chosen(model.projections())
+    is_same = not wanted.targets or wanted.chosen(model.config) == stored.chosen(model.config)
     require(is_same, "lora_targets", wanted.targets, rule("the adapter's own"))
     is_same = wanted.experts in ("shared", stored.experts) or model.config.experts is None
     require(is_same, "lora_experts", wanted.experts, rule(stored.experts))
@@ -58,7 +58,10 @@ def _require_agreement(wanted: LoRA, stored: LoRA, model: Decoder, folder: Path)
 
 def read_adapter(folder: Path, model: Decoder, wanted: LoRA | None = None) -> None:
     """Gives the model the folder's adapters. What `wanted` states must hold for them."""
-    lora, adapters = (read_peft if (folder / PEFT_CONFIG).exists() else _read_compact)(folder, model)
+    if (folder / PEFT_CONFIG).exists():
+        lora, adapters = read_peft(folder, model)
+    else:
+        lora, adapters = _read_compact(folder, model)
     if wanted is not None:
         _require_agreement(wanted, lora, model, folder)
     model.set_adapters(lora, adapters)
@@ -69,9 +72,10 @@ def write_adapter(folder: Path, model: Decoder, compact: bool = False) -> None:
     if model.lora is None or model.base is None:
         raise UsageError("the adapter cannot be saved, because its base was not loaded from a folder.")
     name = model.base.name
+    record = {"format_version": ADAPTER_VERSION, "base": {"name": name, "files": model.base.files}}
     if compact:
         write_tensors(folder, model.adapter_parameters().items(), _COMPACT)
+        record["lora"] = dataclasses.asdict(model.lora)
     else:
         write_peft(folder, model, str(model.base.folder) if name.startswith("..") else name)
-    record = {"format_version": ADAPTER_VERSION, "base": {"name": name, "files": model.base.files}}
-    write_json(folder / ADAPTER_FILE, record | ({"lora": dataclasses.asdict(model.lora)} if compact else {}))
+    write_json(folder / ADAPTER_FILE, record)

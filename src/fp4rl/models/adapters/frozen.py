@@ -34,7 +34,7 @@ def bare_base(model: Decoder) -> Decoder:
     bare.requires_grad_(False).load_state_dict(model.base_parameters(), assign=True)
     for (_, ours), (_, theirs) in zip(model.quantized_layers(), bare.quantized_layers(), strict=True):
         theirs.store = ours.store
-    bare.key_means = model.key_means
+    bare.set_key_means(model.key_means)
     return bare
 
 
@@ -65,7 +65,8 @@ def streamed_bf16(folder: Path, empty: Decoder, lender: Decoder | None = None) -
 
     A `lender` that was loaded from there shares its embedding and head.
     """
-    reader, projections = open_weights(folder), empty.projections()
+    reader = open_weights(folder)
+    projections = empty.projections()
     refuse_unused_tensors(reader, empty)
     lent = dict(lender.quantized_layers()) if lender else {}
     empty.requires_grad_(False)

@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 from fp4rl.errors import UsageError, require, require_choice, suggestion
 from fp4rl.models.architecture.config import ModelConfig
-from fp4rl.models.files.naming import projection_names, row_pieces
-from fp4rl.nn import GroupedLinear, QuantizedLayer
+from fp4rl.models.files.naming import projection_names, projection_spans
+from fp4rl.nn import QuantizedLayer
 from fp4rl.nn.adapter import Adapter, Shared
 
 ExpertAdapters = Literal["shared", "separate"]
@@ -36,12 +36,15 @@ class LoRA:
     def scale(self) -> float:
         return (self.alpha or DEFAULT_ALPHA) / self.rank
 
-    def chosen(self, layers: dict[str, QuantizedLayer]) -> list[str]:
-        """The names of the projections that it targets."""
-        names = [part for name, layer in layers.items() for part in projection_names(name, layer)]
+    def chosen(self, config: ModelConfig) -> list[str]:
+        """The names of the projections' parts that it targets."""
+        names = [part for module in config.projections for part in projection_names(config, module)]
+        if not self.targets:
+            return names
         found: set[str] = set()
-        for target in self.targets or _ALL[:1]:
-            if not (matches := [name for name in names if target in _ALL or f".{target}." in f".{name}."]):
+        for target in self.targets:
+            matches = [name for name in names if target in _ALL or f".{target}." in f".{name}."]
+            if not matches:
                 words = sorted({word for name in names for word in name.split(".")[3:]})
                 raise UsageError(
                     f"lora_targets names {target!r}, but no projection of this model has that in its name. "
@@ -51,35 +54,34 @@ class LoRA:
         return [name for name in names if name in found]
 
 
-def adapted_spans(
-    config: ModelConfig, name: str, layer: QuantizedLayer, chosen: list[str]
-) -> dict[tuple[str, ...], range]:
-    """The rows that each pair of factors updates, by the names of the projections that it stands for."""
-    parts, rows = projection_names(name, layer), layer.weight.shape[-2]
-    spans = [range(rows)[span] for _, span in row_pieces(config, name.rpartition(".")[2], rows)]
-    own: dict[tuple[str, ...], range] = {
-        (part,): span for part, span in zip(parts, spans, strict=True) if part in chosen
-    }
-    if not own or not isinstance(layer, GroupedLinear):
-        return own
-    if len(own) < len(parts):
-        raise UsageError(
-            f"an adapter on {next(iter(own))[0]} needs one on both gate_proj and up_proj: neither PEFT nor a "
-            "serving engine takes experts with one alone."
-        )
-    # Such a checkpoint knows gate and up as one matrix only.
-    return {tuple(parts): range(rows)} if config.family.stacked_experts else own
+def adapted_spans(config: ModelConfig, module: str, chosen: list[str]) -> dict[tuple[str, ...], range]:
+    """The rows that each pair of factors updates, by the names of the parts that it stands for."""
+    linear = config.projections[module]
+    spans = projection_spans(config, module)
+    targeted = [part for part in spans if part in chosen]
+    if linear.experts and targeted:
+        if len(targeted) < len(spans):
+            raise UsageError(
+                f"an adapter on {targeted[0]} needs one on both gate_proj and up_proj: neither PEFT nor a "
+                "serving engine takes experts with one alone."
+            )
+        if linear.stored_as:
+            # Such a checkpoint knows gate and up as one matrix only.
+            return {tuple(spans): range(linear.outputs)}
+    return {(part,): spans[part] for part in targeted}
 
 
 def empty_adapters(
     config: ModelConfig, layers: dict[str, QuantizedLayer], lora: LoRA, device: object
 ) -> dict[str, Adapter]:
     """All zeros, by layer. Shared experts have in common the two factors that touch the residual stream."""
-    chosen, adapters = lora.chosen(layers), {}
+    chosen = lora.chosen(config)
+    adapters = {}
     for name, layer in layers.items():
+        linear = config.projections[name]
         shared: Shared = None
-        if isinstance(layer, GroupedLinear) and lora.experts == "shared":
-            shared = "b" if name.endswith("down_proj") else "a"
-        if spans := list(adapted_spans(config, name, layer, chosen).values()):
+        if linear.experts and lora.experts == "shared":
+            shared = "b" if linear.writes_stream else "a"
+        if spans := list(adapted_spans(config, name, chosen).values()):
             adapters[name] = Adapter(layer.weight.shape, spans, lora.rank, lora.scale, shared, device)
     return adapters

@@ -11,17 +11,28 @@ from fp4rl.models.files.hub import PEFT_CONFIG
 
 # These are honoured, or the stored tensors show their effect, or they had one only while PEFT trained.
 _ACCEPTED = {
-    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *(
-        "base_model_name_or_path",
-        "revision",
-        "auto_mapping",
-        "peft_version",
-        "inference_mode",
-        "lora_dropout",
-    ),
-    *("megatron_core", "qalora_group_size", "eva_config", "runtime_config", "ensure_weight_tying"),
+    "peft_type",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_modules",
+    "target_parameters",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "base_model_name_or_path",
+    "revision",
+    "auto_mapping",
+    "peft_version",
+    "inference_mode",
+    "lora_dropout",
+    "megatron_core",
+    "qalora_group_size",
+    "eva_config",
+    "runtime_config",
+    "ensure_weight_tying",
 }
 # Other ways to start, such as PiSSA's, also change the base.
 _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
@@ -34,10 +45,10 @@ _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
 class PeftConfig:
     def __init__(self, folder: Path) -> None:
         self.path = folder / PEFT_CONFIG
-        self.stated = stated = read_json(self.path)
-        kind = stated.get("peft_type")
+        self.stated = read_json(self.path)
+        kind = self.stated.get("peft_type")
         require(str(kind).upper() == "LORA", f"peft_type in {self.path}", kind, "be LORA")
-        for option, value in stated.items():
+        for option, value in self.stated.items():
             if value and option not in _ACCEPTED and value not in _ALLOWED_VALUES.get(option, ()):
                 raise UsageError(
                     f"{option} in {self.path} is {value!r}, but fp4rl cannot honour that. Merge the adapter with "
@@ -45,7 +56,8 @@ class PeftConfig:
                 )
 
     def _number(self, option: str, patterns: str, module: str) -> float:
-        value, special = self.stated.get(option), self.stated.get(patterns) or {}
+        value = self.stated.get(option)
+        special = self.stated.get(patterns) or {}
         try:
             value = next((special[key] for key in special if re.fullmatch(rf"(.*\.)?({key})", module)), value)
         except (re.error, TypeError):

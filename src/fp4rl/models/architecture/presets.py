@@ -2,14 +2,14 @@
 
 from typing import Any
 
-_QWEN3: dict[str, Any] = {
+QWEN3: dict[str, Any] = {
     "model_type": "qwen3",
     "architectures": ["Qwen3ForCausalLM"],
     "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
 }
 
-_QWEN3_MOE = _QWEN3 | {
+QWEN3_MOE = QWEN3 | {
     "model_type": "qwen3_moe",
     "architectures": ["Qwen3MoeForCausalLM"],
     "norm_topk_prob": True,
@@ -24,7 +24,7 @@ _FULL_SIZE = {
 }
 
 QWEN3_4B = (
-    _QWEN3
+    QWEN3
     | _FULL_SIZE
     | {
         "hidden_size": 2560,
@@ -36,14 +36,14 @@ QWEN3_4B = (
 )
 
 QWEN3_30B_A3B = (
-    _QWEN3_MOE
+    QWEN3_MOE
     | _FULL_SIZE
     | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 )
 
 QWEN3_32B = (
-    _QWEN3
+    QWEN3
     | _FULL_SIZE
     | {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64}
     | {"num_attention_heads": 64, "num_key_value_heads": 8}

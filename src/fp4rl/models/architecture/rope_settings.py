@@ -1,14 +1,15 @@
 """A config.json's rotary settings, in the spellings of transformers 4 and 5."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.models.architecture.config_values import MOST_SIZE, is_positive, positive, setting, size
-from fp4rl.models.architecture.families import Family
+from fp4rl.models.architecture.specs import RotarySpec
 
 Rope = Mapping[str, Any]
-"""Checked, under transformers' keys, with rope_type and rope_theta always among them."""
+"""The settings of a RotarySpec."""
 
 ORIGINAL = "original_max_position_embeddings"
 SHARE = "partial_rotary_factor"
@@ -33,35 +34,69 @@ def _stated(source: Mapping[str, Any]) -> Mapping[str, Any]:
     return stated
 
 
-def rotated_channels(rope: Rope, head_dim: int) -> int:
-    return int(head_dim * rope.get(SHARE, 1))
-
-
-def read_rope(source: Mapping[str, Any], family: Family, head_dim: int, positions: int) -> Rope:
+def read_rotary(
+    source: Mapping[str, Any],
+    head_dim: int,
+    positions: int,
+    *,
+    may_be_partial: bool = False,
+    longrope_names: tuple[str, ...] = (),
+) -> RotarySpec:
+    """`positions` are those that the file states. `longrope_names` are what older files call longrope."""
     stated = _stated(source)
     kind = stated.get("rope_type", stated.get("type", "default"))
-    kind = "longrope" if kind in family.longrope_names else kind
+    if kind in longrope_names:
+        kind = "longrope"
     require_choice("the model's rope_type", kind, _REQUIRED)
     theta = positive(stated, "rope_theta", positive(source, "rope_theta", 10000.0))
     if kind not in ("default", "llama3"):
         _refuse_hidden_theta(source, theta)
-    rope: dict[str, Any] = {"rope_type": kind, "rope_theta": theta} | _share(source, family, head_dim)
-    # transformers takes a zero for a setting that is left out.
-    keys = [*_REQUIRED[kind], *(key for key in _OPTIONAL.get(kind, ()) if stated.get(key))]
-    rope |= {key: positive(stated, key) for key in keys}
+    rope: dict[str, Any] = {"rope_type": kind, "rope_theta": theta}
+    share = _rotated_share(source, head_dim, may_be_partial)
+    if share != 1:
+        rope[SHARE] = share
+    channels = int(head_dim * share)
+    for key in _REQUIRED[kind]:
+        rope[key] = positive(stated, key)
+    for key in _OPTIONAL.get(kind, ()):
+        # transformers takes a zero for a setting that is left out.
+        if stated.get(key):
+            rope[key] = positive(stated, key)
     if kind in ("yarn", "longrope"):
         rope[ORIGINAL] = size(source, ORIGINAL, setting(stated, ORIGINAL, positions))
         require(rope[ORIGINAL] > 1, f"the model's {ORIGINAL}", rope[ORIGINAL], "be above 1")
     if kind == "yarn":
         require(theta > 1, "the model's rope_theta", theta, "be above 1")
-        factor = positive(stated, "factor", positions / rope[ORIGINAL] if "factor" in stated else None)
-        most = MOST_SIZE // rope[ORIGINAL]
-        require(1 <= factor <= most, "the factor of the model's YaRN", factor, f"be from 1 to {most}")
-        rope |= {"factor": factor} | ({} if stated.get("truncate", True) else {"truncate": False})
+        rope["factor"] = _yarn_factor(stated, positions, rope[ORIGINAL])
+        if not stated.get("truncate", True):
+            rope["truncate"] = False
     if kind == "longrope":
-        pairs = rotated_channels(rope, head_dim) // 2
-        rope |= {key: _factors(stated, key, pairs) for key in ("short_factor", "long_factor")}
-    return rope
+        for key in ("short_factor", "long_factor"):
+            rope[key] = _factors(stated, key, channels // 2)
+    return RotarySpec(rope, channels, _amplitude(rope, positions))
+
+
+def _yarn_factor(stated: Mapping[str, Any], positions: int, original: int) -> float:
+    # A null stands for the ratio of the two lengths, but the key must be there.
+    default = positions / original if "factor" in stated else None
+    factor = positive(stated, "factor", default)
+    most = MOST_SIZE // original
+    require(1 <= factor <= most, "the factor of the model's YaRN", factor, f"be from 1 to {most}")
+    return factor
+
+
+def _amplitude(rope: Rope, positions: int) -> float:
+    if "attention_factor" in rope:
+        return float(rope["attention_factor"])
+    if rope["rope_type"] == "yarn":
+        growth = 0.1 * math.log(rope["factor"])
+        if "mscale" in rope and "mscale_all_dim" in rope:
+            return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+        return 1 + growth
+    if rope["rope_type"] == "longrope":
+        stretch = max(rope.get("factor", positions / rope[ORIGINAL]), 1)
+        return math.sqrt(1 + math.log(stretch, rope[ORIGINAL]))
+    return 1.0
 
 
 def _refuse_hidden_theta(source: Mapping[str, Any], theta: float) -> None:
@@ -74,14 +109,15 @@ def _refuse_hidden_theta(source: Mapping[str, Any], theta: float) -> None:
         )
 
 
-def _share(source: Mapping[str, Any], family: Family, head_dim: int) -> dict[str, Any]:
-    share, field = setting(_stated(source), SHARE, setting(source, SHARE, 1)), f"the model's {SHARE}"
+def _rotated_share(source: Mapping[str, Any], head_dim: int, may_be_partial: bool) -> float:
+    share: float = setting(_stated(source), SHARE, setting(source, SHARE, 1))
     if share == 1:
-        return {}
-    require(family.respaced_heads, field, share, f"be 1 in a {source['model_type']} model")
+        return 1.0
+    field = f"the model's {SHARE}"
+    require(may_be_partial, field, share, f"be 1 in a {source['model_type']} model")
     channels = int(head_dim * share) if is_positive(share) and share < 1 else 0
     require(channels > 0 and channels % 2 == 0, field, share, f"choose an even part of {head_dim} channels")
-    return {SHARE: share}
+    return share
 
 
 def _factors(stated: Mapping[str, Any], key: str, pairs: int) -> list[float]:
@@ -91,14 +127,15 @@ def _factors(stated: Mapping[str, Any], key: str, pairs: int) -> list[float]:
     return [float(factor) for factor in factors]
 
 
-def older_rope_spellings(rope: Rope, source: Mapping[str, Any], family: Family) -> dict[str, Any]:
-    kind, stated = rope["rope_type"], _stated(source)
-    outside = ["rope_theta", SHARE, *([ORIGINAL] if kind == "longrope" else [])]
+def older_rope_spellings(rope: Rope, source: Mapping[str, Any]) -> dict[str, Any]:
+    kind = rope["rope_type"]
+    outside = ["rope_theta", SHARE]
+    if kind == "longrope":
+        outside.append(ORIGINAL)
     spellings = {key: rope[key] for key in outside if key in rope}
+    if kind == "default":
+        return spellings
     scaling = {key: value for key, value in rope.items() if key not in outside}
     if kind == "llama3":
-        scaling |= {key: stated[key] for key in _REQUIRED[kind]}
-    if family.longrope_names:
-        # Phi-3 in transformers 4 refuses any other name for it.
-        scaling["type"] = scaling.pop("rope_type")
-    return spellings | ({} if kind == "default" else {"rope_scaling": scaling})
+        scaling |= {key: _stated(source)[key] for key in _REQUIRED[kind]}
+    return spellings | {"rope_scaling": scaling}

@@ -13,7 +13,8 @@ from fp4rl.models.network.decoder import Decoder
 
 # It is a safetensors file. Under that suffix, serving engines would take it for weights.
 CALIBRATION_FILE = "fp4rl_calibration.tensors"
-_VERSION, _KEY_MEANS = "1", "key_means"
+_VERSION = "1"
+_KEY_MEANS = "key_means"
 _FIX = "Run `fp4rl prepare` again, or delete the file to round without calibration."
 
 
@@ -23,7 +24,9 @@ def _checksum(moments: Mapping[str, Tensor]) -> str:
 
 def write_calibration(folder: Path, model: Decoder) -> None:
     """Writes nothing for a model that is not calibrated."""
-    held = model.input_moments() | ({} if model.key_means is None else {_KEY_MEANS: model.key_means})
+    held = model.input_moments()
+    if model.key_means is not None:
+        held[_KEY_MEANS] = model.key_means
     if moments := {name: tensor.to("cpu", copy=True) for name, tensor in held.items()}:
         metadata = {"format_version": _VERSION, "sha256": _checksum(moments)}
         (folder / CALIBRATION_FILE).write_bytes(safetensors.torch.save(moments, metadata))
@@ -37,7 +40,8 @@ def read_calibration(folder: Path, model: Decoder) -> None:
         return
     try:
         with safe_open(path, framework="pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
+            metadata = file.metadata() or {}
+            names = file.keys()
             moments = {name: file.get_tensor(name) for name in names}
     except (OSError, SafetensorError) as error:
         raise UsageError(f"the calibration in {path} is damaged ({error}). {_FIX}") from None

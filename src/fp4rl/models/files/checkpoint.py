@@ -33,19 +33,20 @@ from fp4rl.models.network.decoder import Decoder, WeightStorage
 from fp4rl.models.network.key_bias import warn_of_key_bias
 from fp4rl.recipes import Recipe, RecipeLike, get_recipe
 
-_RECIPE_FILE, _RECIPE_VERSION = "fp4rl_recipe.json", 1
+_RECIPE_FILE = "fp4rl_recipe.json"
+_RECIPE_VERSION = 1
 
 
 def stored_recipe(folder: Path) -> Recipe | None:
     """The precision of an NVFP4 checkpoint, or the one that a model of ours last sampled in."""
     reader = None if (folder / ADAPTER_FILE).exists() else open_weights(folder)
     if isinstance(reader, NVFP4Reader):
-        model = Decoder(read_config(folder), "bf16", torch.device("cpu"))
+        config = read_config(folder)
         kept = {
             part: "bf16"
-            for name, layer in model.quantized_layers()
-            for part in projection_names(name, layer)
-            if not is_stored_in_nvfp4(model, name, reader)
+            for name in config.projections
+            for part in projection_names(config, name)
+            if not is_stored_in_nvfp4(config, name, reader)
         }
         base = "nvfp4" if reader.quantizes_inputs else "nvfp4-w4a16"
         cache = "fp8" if reader.fp8_cache else "bf16"
@@ -60,19 +61,22 @@ def stored_recipe(folder: Path) -> Recipe | None:
 
 
 def write_recipe(folder: Path, recipe: Recipe) -> None:
-    write_json(
-        folder / _RECIPE_FILE, {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe)}
-    )
+    record = {"format_version": _RECIPE_VERSION, "recipe": dataclasses.asdict(recipe)}
+    write_json(folder / _RECIPE_FILE, record)
 
 
 def read_weights(
     folder: Path, model: Decoder, trainable: bool, storage: WeightStorage, static_scales: bool = False
 ) -> None:
     """Fills an empty decoder, a tensor at a time. The weights under adapters are frozen, and packed by default."""
-    trainable &= model.lora is None
-    model.choose_storage("packed" if model.lora and storage == "auto" else storage, trainable)
-    reader, kept = open_weights(folder), []
+    if model.lora is not None:
+        trainable = False
+        if storage == "auto":
+            storage = "packed"
+    model.choose_storage(storage, trainable)
+    reader = open_weights(folder)
     refuse_unused_tensors(reader, model)
+    kept = []
     if isinstance(reader, NVFP4Reader) and not trainable:
         kept = layers_to_keep(model, reader, whatever_the_rule=model.lora is not None)
         for name in kept:
@@ -101,9 +105,8 @@ def load_model(
     Those that a model was trained with apply unless it is `trainable`, or `trained_scales` is false.
     A model that has an adapter, or gets a new one from `lora` and `seed`, trains nothing else.
     """
-    require(
-        not (trainable and static_scales), "static_scales", static_scales, "be false for a trainable model"
-    )
+    if trainable:
+        require(not static_scales, "static_scales", static_scales, "be false for a trainable model")
     source = model if isinstance(model, Source) else locate(model)
     decoder = Decoder(config_of_weights(source.base), recipe, device or default_device(), backend)
     warn_of_bound(decoder.config)

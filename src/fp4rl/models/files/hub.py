@@ -21,7 +21,8 @@ _TOKENIZER_FILES = [
     "*template.json",
     "*.jinja",
 ]
-ADAPTER_FILE, PEFT_CONFIG = "fp4rl_adapter.json", "adapter_config.json"
+ADAPTER_FILE = "fp4rl_adapter.json"
+PEFT_CONFIG = "adapter_config.json"
 _SMALL_FILES = ["*config.json", "*.index.json", "fp4rl_*.json", *_TOKENIZER_FILES]
 
 
@@ -50,9 +51,9 @@ def find_model(model: str | Path, weights: bool = True) -> Path:
     folder = _download(str(model), _SMALL_FILES)
     # An unsupported model is refused before its weights are fetched.
     read_config(folder)
-    return (
-        _download(str(model), [*_SMALL_FILES, "model*.safetensors", CALIBRATION_FILE]) if weights else folder
-    )
+    if not weights:
+        return folder
+    return _download(str(model), [*_SMALL_FILES, "model*.safetensors", CALIBRATION_FILE])
 
 
 def _last_checkpoint(run: Path) -> Path:
@@ -92,11 +93,10 @@ def _fetch(repository: str, patterns: list[str]) -> Path:
 
 
 def _download(repository: str, patterns: list[str]) -> Path:
+    # A bar only for the weights, and only for a person.
+    shows_bars = patterns != _SMALL_FILES and sys.stderr.isatty()
     try:
-        # A bar only for the weights, and only for a person.
-        with (
-            contextlib.nullcontext() if patterns != _SMALL_FILES and sys.stderr.isatty() else _without_bars()
-        ):
+        with contextlib.nullcontext() if shows_bars else _without_bars():
             return _fetch(repository, patterns)
     except Exception as error:  # The hub's client raises many unrelated types.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -116,7 +116,8 @@ def warn_of_bound(config: ModelConfig) -> None:
 
 def prompt_room(folder: Path, max_new_tokens: int) -> int:
     """The most tokens that a prompt may have."""
-    warn_of_bound(config := read_config(folder))
+    config = read_config(folder)
+    warn_of_bound(config)
     positions = config.max_positions
     rule = f"be below the model's {positions} positions"
     require(max_new_tokens < positions, "max_new_tokens", max_new_tokens, rule)

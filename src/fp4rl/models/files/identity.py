@@ -24,8 +24,14 @@ def identify(name: str, folder: Path) -> Base:
 
 
 def difference(now: dict[str, str], before: dict[str, str]) -> str | None:
-    name = next((name for name in sorted({*now, *before}) if now.get(name) != before.get(name)), None)
-    return name and f"{name} {'is missing' if name not in now else 'differs' if name in before else 'is new'}"
+    for name in sorted({*now, *before}):
+        if name not in now:
+            return f"{name} is missing"
+        if name not in before:
+            return f"{name} is new"
+        if now[name] != before[name]:
+            return f"{name} differs"
+    return None
 
 
 @functools.cache
@@ -43,6 +49,5 @@ def checksums(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
     """By each file's path within `folder`. One that has not changed is read once in a process."""
     files = [path for path in paths if path.is_file()]
     with ThreadPoolExecutor(8) as pool:
-        return dict(
-            zip((str(path.relative_to(folder)) for path in files), pool.map(_checksum, files), strict=True)
-        )
+        digests = list(pool.map(_checksum, files))
+    return {str(path.relative_to(folder)): digest for path, digest in zip(files, digests, strict=True)}

@@ -1,16 +1,12 @@
-"""How the decoder's fused parameters map to the tensors of a Hugging Face checkpoint."""
+"""How the decoder's fused parameters map to the tensors of a Hugging Face checkpoint.
+
+A `module` is a name in the decoder, such as `layers.0.self_attn.qkv_proj`.
+"""
 
 from collections.abc import Container
 from typing import NamedTuple
 
 from fp4rl.models.architecture.config import ModelConfig
-from fp4rl.nn import GroupedLinear, Linear, QuantizedLayer
-
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-
-
-class UnsplitLinear(Linear):
-    """A fused projection that checkpoints hold whole. Recipes and adapters know it by its fused name."""
 
 
 class Piece(NamedTuple):
@@ -20,47 +16,53 @@ class Piece(NamedTuple):
     """Where it lies in the parameter."""
 
 
-def projection_names(module: str, layer: QuantizedLayer) -> list[str]:
-    """The names by which a recipe addresses a layer. Embedding, head and routers have none."""
-    parent, _, leaf = module.rpartition(".")
-    if not leaf.endswith("_proj"):
-        return []
-    if isinstance(layer, UnsplitLinear):
-        return [f"model.{module}"]
-    if isinstance(layer, GroupedLinear):
+def _layer_of(module: str) -> str:
+    return f"model.layers.{module.split('.')[1]}"
+
+
+def _parent_of(module: str) -> str:
+    return f"model.{module.rpartition('.')[0]}"
+
+
+def experts_module(config: ModelConfig, module: str) -> str:
+    """transformers' name for what holds all the experts of which `module` is a projection."""
+    if stored_as := config.linears[module].stored_as:
+        return f"{_layer_of(module)}.{stored_as.rpartition('.')[0]}.experts"
+    return f"{_parent_of(module)}.experts"
+
+
+def projection_spans(config: ModelConfig, module: str) -> dict[str, range]:
+    """The rows of each of a projection's parts, by the name under which recipes and adapters address it."""
+    linear = config.projections[module]
+    parent = _parent_of(module)
+    if linear.experts:
         parent += ".experts"
-    return [f"model.{parent}.{part}" for part in _FUSED.get(leaf, [leaf])]
+    return {f"{parent}.{part}": span for part, span in linear.spans().items()}
 
 
-def row_pieces(config: ModelConfig, leaf: str, rows: int) -> list[tuple[str, slice]]:
-    if config.family.fused_files:
-        return [(leaf, slice(None))]
-    if leaf == "qkv_proj":
-        query_end, key_end = config.heads.query * config.head_dim, rows - config.heads.kv * config.head_dim
-        spans = [slice(0, query_end), slice(query_end, key_end), slice(key_end, rows)]
-    else:
-        spans = [slice(0, rows // 2), slice(rows // 2, rows)] if leaf in _FUSED else [slice(None)]
-    return list(zip(_FUSED.get(leaf, [leaf]), spans, strict=True))
+def projection_names(config: ModelConfig, module: str) -> list[str]:
+    return list(projection_spans(config, module))
 
 
-def pieces(
-    config: ModelConfig, parameter: str, shape: tuple[int, ...], present: Container[str] = ()
-) -> list[Piece]:
+def pieces(config: ModelConfig, parameter: str, present: Container[str] = ()) -> list[Piece]:
     """A parameter's tensors. `present`, a checkpoint's names, decides between layouts of experts."""
     if parameter == "lm_head.weight":
         return [Piece(parameter)]
-    *parents, leaf, kind = f"model.{parameter}".split(".")
-    parent = ".".join(parents)
-    if (stacked := config.family.stacked_experts) and parents[-1] == "mlp":
-        return [Piece(f"{parent.removesuffix('mlp')}{stacked[leaf]}.weight")]
-    if len(shape) < 3:
-        return [
-            Piece(f"{parent}.{part}.{kind}", (rows,)) for part, rows in row_pieces(config, leaf, shape[0])
-        ]
-    if f"{parent}.experts.{leaf}" in present:
-        return [Piece(f"{parent}.experts.{leaf}")]
+    module, _, kind = parameter.rpartition(".")
+    linear = config.linears.get(module)
+    if linear is None:
+        return [Piece(f"model.{parameter}")]
+    if linear.stored_as:
+        return [Piece(f"{_layer_of(module)}.{linear.stored_as}.{kind}")]
+    rows = {part: slice(span.start, span.stop) for part, span in linear.spans().items()}
+    if not linear.experts:
+        return [Piece(f"{_parent_of(module)}.{part}.{kind}", (rows[part],)) for part in rows]
+    experts = experts_module(config, module)
+    whole = f"{experts}.{module.rpartition('.')[2]}"
+    if whole in present:
+        return [Piece(whole)]
     return [
-        Piece(f"{parent}.experts.{expert}.{part}.weight", (expert, rows))
-        for expert in range(shape[0])
-        for part, rows in row_pieces(config, leaf, shape[1])
+        Piece(f"{experts}.{expert}.{part}.{kind}", (expert, rows[part]))
+        for expert in range(linear.experts)
+        for part in rows
     ]

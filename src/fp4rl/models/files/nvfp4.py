@@ -67,9 +67,7 @@ DIALECTS = {
 
 def _is_nvfp4(arguments: Any) -> bool:
     wanted = {"num_bits": 4, "type": "float", "group_size": BLOCK}
-    return isinstance(arguments, Mapping) and all(
-        arguments.get(key) == value for key, value in wanted.items()
-    )
+    return isinstance(arguments, Mapping) and all(arguments.get(key) == wanted[key] for key in wanted)
 
 
 def _compressed_tensors_has_inputs(stated: Mapping[str, Any]) -> bool:
@@ -83,27 +81,27 @@ def _compressed_tensors_has_inputs(stated: Mapping[str, Any]) -> bool:
         for scheme in schemes
     )
     kinds = {bool(scheme.get("input_activations")) for scheme in schemes} if is_known else set()
-    require(
-        len(kinds) == 1, "the model's config_groups", groups, "all be NVFP4, or all be NVFP4 weights alone"
-    )
+    rule = "all be NVFP4, or all be NVFP4 weights alone"
+    require(len(kinds) == 1, "the model's config_groups", groups, rule)
     transforms = stated.get("transform_config")
-    require(
-        not transforms, "the model's transform_config", transforms, "be empty: rotations are not supported"
-    )
+    rule = "be empty: rotations are not supported"
+    require(not transforms, "the model's transform_config", transforms, rule)
     return kinds.pop()
 
 
 def _mappings(named: Any) -> list[Mapping[str, Any]]:
-    return [e if isinstance(e, Mapping) else {} for e in named.values()] if isinstance(named, Mapping) else []
+    if not isinstance(named, Mapping):
+        return []
+    return [entry if isinstance(entry, Mapping) else {} for entry in named.values()]
 
 
 def _modelopt_has_inputs(stated: Mapping[str, Any]) -> bool:
-    field, algorithms = "the model's quant_algo", {str(stated.get("quant_algo")).upper()}
+    field = "the model's quant_algo"
+    algorithms = {str(stated.get("quant_algo")).upper()}
     if algorithms == {"MIXED_PRECISION"}:
         field = "the quant_algo of the model's quantized_layers"
-        algorithms = {
-            str(layer.get("quant_algo")).upper() for layer in _mappings(stated.get("quantized_layers"))
-        }
+        layers = _mappings(stated.get("quantized_layers"))
+        algorithms = {str(layer.get("quant_algo")).upper() for layer in layers}
     require_choice(field, " and ".join(sorted(algorithms)), ["NVFP4", "W4A16_NVFP4"])
     groups = _mappings(stated.get("config_groups"))
     are_weights_alone = groups and not any(group.get("input_activations") for group in groups)
@@ -115,9 +113,8 @@ def _has_fp8_cache(stated: Mapping[str, Any]) -> bool:
     schemes = {key: scheme for key, scheme in schemes.items() if str(scheme).upper() != "NONE"}
     for key, scheme in schemes.items():
         is_fp8 = isinstance(scheme, Mapping) and (scheme.get("num_bits"), scheme.get("type")) == (8, "float")
-        require(
-            is_fp8 or str(scheme).upper() == "FP8", f"the model's {key}", scheme, "be FP8, or be left out"
-        )
+        names_fp8 = str(scheme).upper() == "FP8"
+        require(is_fp8 or names_fp8, f"the model's {key}", scheme, "be FP8, or be left out")
     return bool(schemes)
 
 
@@ -140,33 +137,34 @@ class NVFP4Reader(TensorReader):
 
     def __init__(self, folder: Path, dialect: Dialect, quantizes_inputs: bool, fp8_cache: bool) -> None:
         super().__init__(folder)
-        self.dialect, self.quantizes_inputs, self.fp8_cache = dialect, quantizes_inputs, fp8_cache
+        self.dialect = dialect
+        self.quantizes_inputs = quantizes_inputs
+        self.fp8_cache = fp8_cache
         self._raw = TensorReader(folder)
         parts = {"weight_scale", dialect.codes, dialect.weight_outer, dialect.input_outer} - {"weight"}
-        split = [(name, *name.rpartition(".")[::2]) for name in self._raw.files]
-        self.quantized = {
-            f"{module}.weight": self.files[name] for name, module, leaf in split if leaf in parts
-        }
-        # Our FP8 cache scales each token and head, so static cache scales are not read.
-        unread = {*parts, "k_scale", "v_scale"}
-        self.files = {
-            name: self.files[name] for name, _, leaf in split if leaf not in unread
-        } | self.quantized
+        self.quantized: dict[str, Path] = {}
+        plain = {}
+        for name, path in self._raw.files.items():
+            module, _, leaf = name.rpartition(".")
+            if leaf in parts:
+                self.quantized[f"{module}.weight"] = path
+            # Our FP8 cache scales each token and head, so static cache scales are not read.
+            elif leaf not in ("k_scale", "v_scale"):
+                plain[name] = path
+        self.files = plain | self.quantized
 
     def _outer(self, name: str, count: int | None = None) -> Tensor:
         stored = self._raw.read(name).float().flatten()
-        if (
-            not len(stored)
-            or len(stored) != (count or len(stored))
-            or not ((stored > 0) & stored.isfinite()).all()
-        ):
+        has_count = len(stored) == count if count else len(stored) > 0
+        if not has_count or not ((stored > 0) & stored.isfinite()).all():
             raise UsageError(
                 f"{name} in {self.folder} must be one positive number for each matrix, but is not."
             )
         return divide(1.0, stored) if self.dialect.is_reciprocal else stored
 
     def stored(self, name: str, shape: tuple[int, ...]) -> StoredWeight:
-        module, (*leading, width) = name.removesuffix(".weight"), shape
+        module = name.removesuffix(".weight")
+        *leading, width = shape
         codes = self._raw.read(f"{module}.{self.dialect.codes}", (*leading, width // 2))
         block_scales = self._raw.read(f"{module}.weight_scale", (*leading, width // BLOCK))
         if (codes.dtype, block_scales.dtype) != (torch.uint8, E4M3) or width % BLOCK:
@@ -194,7 +192,8 @@ class NVFP4Reader(TensorReader):
         """A parameter's pieces as one operand, packed, with the very codes and scales that are stored."""
         *leading, width = shape
         codes = torch.empty(*leading, width // 2, dtype=torch.uint8)
-        block_scales, scale = torch.empty(*leading, width // BLOCK, dtype=E4M3), torch.empty(leading)
+        block_scales = torch.empty(*leading, width // BLOCK, dtype=E4M3)
+        scale = torch.empty(leading)
         for name, place in places.items():
             codes[place], block_scales[place], scale[place] = self.stored(name, (*scale[place].shape, width))
         return packed_weight(codes, block_scales, scale)

@@ -18,11 +18,14 @@ from fp4rl.models.network.decoder import Decoder
 
 def config_of_weights(folder: Path) -> ModelConfig:
     """config.json, but untied if the weights hold a head of their own. transformers keeps both too."""
-    config, reader = read_config(folder), open_weights(folder)
+    config = read_config(folder)
+    reader = open_weights(folder)
     if not config.tied or "lm_head.weight" not in reader.files:
         return config
-    names, shape = ("lm_head.weight", "model.embed_tokens.weight"), (config.vocabulary, config.width)
-    if torch.equal(*(reader.read(name, shape).bfloat16() for name in names)):
+    shape = (config.vocabulary, config.width)
+    head = reader.read("lm_head.weight", shape).bfloat16()
+    embedding = reader.read("model.embed_tokens.weight", shape).bfloat16()
+    if torch.equal(head, embedding):
         return config
     warnings.warn(
         f"{folder} says tie_word_embeddings, but its lm_head.weight is unlike its embedding. Both are kept, and "
@@ -37,7 +40,7 @@ def read_parameter(
 ) -> Tensor:
     """On the model's device, fused as the decoder holds it."""
     fused = torch.empty(model.get_parameter(name).shape, dtype=dtype, device=model.device)
-    for piece in pieces(model.config, name, fused.shape, reader.files):
+    for piece in pieces(model.config, name, reader.files):
         stored = reader.read(piece.name + suffix, fused[piece.place].shape)
         if stored.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
             raise UsageError(
@@ -59,13 +62,14 @@ def split_parameters(
 ) -> Iterator[tuple[str, Tensor]]:
     """The inverse of read_parameters."""
     for name, tensor in tensors:
-        for piece in pieces(config, name, tensor.shape):
+        for piece in pieces(config, name):
             yield piece.name + suffix, tensor[piece.place]
 
 
 def refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
-    shapes = {name: parameter.shape for name, parameter in model.base_parameters().items()}
-    used = {piece.name for name in shapes for piece in pieces(model.config, name, shapes[name], reader.files)}
+    used = {
+        piece.name for name in model.base_parameters() for piece in pieces(model.config, name, reader.files)
+    }
     # Some checkpoints repeat a tied head, and old ones store the rotary frequencies.
     harmless = ("lm_head.weight", "inv_freq")
     unused = [name for name in reader.files if name not in used and not name.endswith(harmless)]

@@ -30,9 +30,9 @@ class Source(NamedTuple):
     def identified(self) -> Base:
         """Reads all of the base's files."""
         base = identify(self.name, self.base)
-        if self.files != self.base and (
-            changed := difference(base.files, adapter_record(self.files)["base"]["files"])
-        ):
+        if self.files == self.base:
+            return base
+        if changed := difference(base.files, adapter_record(self.files)["base"]["files"]):
             message = (
                 f"{self.base} is not the base that the adapter in {self.adapter} was trained on: {changed}."
             )
@@ -45,11 +45,11 @@ class Source(NamedTuple):
 def adapter_record(folder: Path) -> dict[str, Any]:
     path = folder / ADAPTER_FILE
     record = read_json(path)
-    version, base = record.get("format_version"), record.get("base")
+    version = record.get("format_version")
     require(version == ADAPTER_VERSION, f"the format_version of {path}", version, "be 1. Upgrade fp4rl")
-    if not (
-        isinstance(base, dict) and isinstance(base.get("name"), str) and isinstance(base.get("files"), dict)
-    ):
+    base = record.get("base")
+    is_named = isinstance(base, dict) and isinstance(base.get("name"), str)
+    if not is_named or not isinstance(record["base"].get("files"), dict):
         raise UsageError(f"{path} is damaged: it does not name its base.")
     return record
 

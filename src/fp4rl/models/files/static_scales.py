@@ -45,7 +45,8 @@ def write_static_scales(folder: Path, model: Decoder) -> None:
 
 def _stored_amax(path: Path, model: Decoder) -> dict[str, Tensor]:
     stored = read_json(path)
-    version, amax = stored.get("format_version"), stored.get("input_amax")
+    version = stored.get("format_version")
+    amax = stored.get("input_amax")
     require(version == _VERSION, f"the format_version of {path}", version, f"be {_VERSION}. Upgrade fp4rl")
     if not amax or not isinstance(amax, dict):
         raise UsageError(f"{path} is damaged: it has no input_amax. {_FIX}")
@@ -64,7 +65,8 @@ def read_static_scales(folder: Path, model: Decoder) -> None:
     # A link whose target is gone must not pass for a model without scales.
     if not (path.exists() or path.is_symlink()):
         return
-    amax, layers = _stored_amax(path, model), scaled_layers(model)
+    amax = _stored_amax(path, model)
+    layers = scaled_layers(model)
     if amax.keys() == layers.keys() and not any(obstacle_to_static_scales(q.recipe) for q in layers.values()):
         for layer in layers.values():
             # Those of an NVFP4 base under an adapter give way, and its weights' scales are fixed as in training.

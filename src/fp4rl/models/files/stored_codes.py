@@ -8,6 +8,7 @@ from torch import Tensor
 from fp4rl.backends import Quantized
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.scale_rules import FP8_EXACT_SCALES
+from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.files.naming import pieces
 from fp4rl.models.files.nvfp4 import FP8_EXACT_LIFT, NVFP4Reader
 from fp4rl.models.network.decoder import Decoder
@@ -17,23 +18,23 @@ from fp4rl.recipes import Recipe, get_recipe
 _NEAREST = get_recipe("nvfp4").weight
 
 
-def _places(model: Decoder, layer: str, reader: NVFP4Reader) -> dict[str, tuple[int | slice, ...]]:
-    name = f"{layer}.weight"
-    return dict(pieces(model.config, name, model.get_parameter(name).shape, reader.files))
+def _places(config: ModelConfig, layer: str, reader: NVFP4Reader) -> dict[str, tuple[int | slice, ...]]:
+    return dict(pieces(config, f"{layer}.weight", reader.files))
 
 
-def is_stored_in_nvfp4(model: Decoder, layer: str, reader: NVFP4Reader) -> bool:
-    return all(name in reader.quantized for name in _places(model, layer, reader))
+def is_stored_in_nvfp4(config: ModelConfig, layer: str, reader: NVFP4Reader) -> bool:
+    return all(name in reader.quantized for name in _places(config, layer, reader))
 
 
 def layers_to_keep(model: Decoder, reader: NVFP4Reader, whatever_the_rule: bool) -> list[str]:
     """Those whose recipe would choose scales as the file did, or else all that are 4-bit on both sides."""
-    return [
-        name
-        for name, layer in model.quantized_layers()
-        if (layer.recipe.weight.format == "nvfp4" if whatever_the_rule else layer.recipe.weight == _NEAREST)
-        and is_stored_in_nvfp4(model, name, reader)
-    ]
+    kept = []
+    for name, layer in model.quantized_layers():
+        weight = layer.recipe.weight
+        may_keep = weight.format == "nvfp4" if whatever_the_rule else weight == _NEAREST
+        if may_keep and is_stored_in_nvfp4(model.config, name, reader):
+            kept.append(name)
+    return kept
 
 
 def _for_fp8_cores(stored: Quantized) -> Quantized | None:
@@ -60,7 +61,8 @@ def _on_bf16_cores(recipe: Recipe) -> Recipe:
 
 
 def hold_stored_codes(model: Decoder, name: str, reader: NVFP4Reader, static_scales: bool) -> None:
-    layer, places = model.get_submodule(name), _places(model, name, reader)
+    layer = model.get_submodule(name)
+    places = _places(model.config, name, reader)
     assert isinstance(layer, QuantizedLayer)
     parts = reader.fused(places, layer.weight.shape)
     stored = Quantized(*(part if part is None or part.is_meta else part.to(model.device) for part in parts))
@@ -68,7 +70,8 @@ def hold_stored_codes(model: Decoder, name: str, reader: NVFP4Reader, static_sca
     if exact is not None:
         stored = exact._replace(values=exact.expanded.to(E4M3)) if model.backend.expands_to_e4m3 else exact
     elif layer.recipe.weight != _NEAREST:
-        model.lost_fp8_cores += layer.recipe.weight.fits_e4m3 and layer.recipe.activation.fits_e4m3
+        if layer.recipe.weight.fits_e4m3 and layer.recipe.activation.fits_e4m3:
+            model.lost_fp8_cores += 1
         layer.configure(_on_bf16_cores(layer.recipe), model.backend, name)
     if layer.store.forms != "packed":
         stored = stored._replace(values=model.backend.expand(stored))

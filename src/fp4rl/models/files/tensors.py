@@ -13,6 +13,10 @@ from fp4rl.errors import UsageError
 from fp4rl.json_files import read_json, write_json
 
 
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
+
+
 class TensorReader:
     """The tensors of `stem`.safetensors, or of the shards that its index lists."""
 
@@ -26,7 +30,8 @@ class TensorReader:
                 self.files.update(dict.fromkeys(shard.keys(), path))
 
     def _shards(self, stem: str) -> list[Path]:
-        single, index = self.folder / f"{stem}.safetensors", self.folder / f"{stem}.safetensors.index.json"
+        single = self.folder / f"{stem}.safetensors"
+        index = self.folder / f"{stem}.safetensors.index.json"
         if single.exists():
             return [single]
         if not index.exists():
@@ -35,9 +40,7 @@ class TensorReader:
                 "save the model with safetensors."
             )
         names = read_json(index).get("weight_map")
-        if not isinstance(names, dict) or not all(
-            isinstance(n, str) and Path(n).name == n for n in names.values()
-        ):
+        if not isinstance(names, dict) or not all(map(_is_file_name, names.values())):
             raise UsageError(f"{index} must have a weight_map from tensors to files in the same folder.")
         return [self.folder / name for name in sorted(set(names.values()))]
 
@@ -73,7 +76,8 @@ def write_tensors(
 
     def flush() -> None:
         # safetensors ignores the umask, so an empty file shows which mode it would give.
-        (path := folder / f"{stem}-{len(shards)}.partial").touch()
+        path = folder / f"{stem}-{len(shards)}.partial"
+        path.touch()
         mode = path.stat().st_mode
         try:
             save_file(pending, path, metadata={"format": "pt"})

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fp4rl.backends import Backend, NVFP4Caching, PackedLayout, PagedCache, RotaryInputs, get_backend
+from fp4rl.backends import AddressTable, Backend, PackedLayout, PagedCache, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
 from fp4rl.formats.nvfp4 import checked_moments
@@ -16,8 +16,10 @@ from fp4rl.models.adapters.lora import LoRA, empty_adapters
 from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.files.identity import Base
 from fp4rl.models.files.naming import projection_names
-from fp4rl.models.network.layers import Layer, Pass, RMSNorm
-from fp4rl.models.network.rotary import rotary_tables
+from fp4rl.models.network.attention import Attention, check_kernels, share_rotary_tables
+from fp4rl.models.network.block import Layer
+from fp4rl.models.network.layers import RMSNorm
+from fp4rl.models.network.passes import Pass
 from fp4rl.nn import QuantizedLayer, sync_weights
 from fp4rl.nn.activation import InputForm
 from fp4rl.nn.adapter import ADAPTER_MODULE, Adapter
@@ -27,7 +29,12 @@ from fp4rl.recipes import BF16, RecipeLike, assign_recipes, get_recipe
 WeightStorage = Literal["auto", "packed", "expanded"]
 """Which forms of the 4-bit weights are kept. The choice changes speed and memory, never a result."""
 
+# What one parameter takes.
 PACKED_BYTES = 9 / 16
+MASTER_BYTES = 4
+GRADIENT_BYTES = 4
+ADAM_BYTES = 8
+
 # Without packed forms, one matrix in this many keeps its own, so that changed codes can still be counted.
 # It shares no factor with the four matrices of a layer, so each kind is among them.
 _SAMPLED_ONE_IN = 17
@@ -43,7 +50,9 @@ class Decoder(torch.nn.Module):
         self, config: ModelConfig, recipe: RecipeLike, device: torch.device, backend: Backend | None = None
     ) -> None:
         super().__init__()
-        self.config, self.recipe, self.device = config, get_recipe(recipe), device
+        self.config = config
+        self.recipe = get_recipe(recipe)
+        self.device = device
         self.backend = backend or get_backend("auto", device)
         self.lora: LoRA | None = None
         self.base: Base | None = None
@@ -51,32 +60,33 @@ class Decoder(torch.nn.Module):
         self.lost_fp8_cores = 0
         """How many projections hold a checkpoint's codes whose scales keep them off the recipe's FP8 cores."""
         self.key_means: Tensor | None = None
-        """FP32 [layers, kv heads, dim] of a calibrated model. Only an NVFP4 cache reads them."""
+        """FP32, from set_key_means(), if the model is calibrated. Only an NVFP4 cache reads them."""
         with torch.device("meta"):
             self.embed_tokens = Vocabulary(config.vocabulary, config.width, self.backend)
             self.layers = torch.nn.ModuleList(
-                Layer(config, index, self.backend) for index in range(config.layers)
+                Layer(spec, index, self.recipe.kv_cache, self.backend)
+                for index, spec in enumerate(config.layers)
             )
             self.norm = RMSNorm(config.width, config.norm_eps)
             self.lm_head = None if config.tied else Vocabulary(config.vocabulary, config.width, self.backend)
         self._assign_recipes()
         self._check_exactness()
-        self._check_attention(self.backend, device)
-        self.cos, self.sin = rotary_tables(config, device)
+        check_kernels(self.attentions(), self.backend, device)
+        share_rotary_tables(self.attentions(), config.max_positions, device)
 
     def _assign_recipes(self) -> None:
-        parts = {name: projection_names(name, layer) for name, layer in self.quantized_layers()}
-        assigned = assign_recipes(self.recipe, [part for names in parts.values() for part in names])
-        for name, layer in self.quantized_layers():
+        for _, layer in self.quantized_layers():
             layer.store.accumulates_in_place = True
+        parts = {name: projection_names(self.config, name) for name in self.config.projections}
+        assigned = assign_recipes(self.recipe, [part for names in parts.values() for part in names])
+        for name, layer in self.projections().items():
             recipes = {assigned[part] for part in parts[name]}
             if len(recipes) > 1:
                 raise UsageError(
                     f"recipe.overrides gives {', '.join(parts[name])} different recipes, but they are one fused "
                     "projection with one outer scale. Match all of them or none."
                 )
-            if recipes:
-                layer.configure(recipes.pop(), self.backend, parts[name][0])
+            layer.configure(recipes.pop(), self.backend, parts[name][0])
 
     def _check_exactness(self) -> None:
         if self.backend.exact and (obstacle := self.recipe.obstacle_to_exactness):
@@ -84,17 +94,16 @@ class Decoder(torch.nn.Module):
                 f"recipe {self.recipe.name!r} cannot run in exact mode: {obstacle}. Add --no-exact."
             )
 
-    def _check_attention(self, backend: Backend, device: torch.device) -> None:
-        backend.check_attention(self.config.heads, self.recipe.kv_cache == "fp8", device)
-        if self.recipe.kv_cache == "nvfp4":
-            backend.check_nvfp4_cache(self.config.heads, device)
+    def attentions(self) -> list[Attention]:
+        """The mixers that attend, in order."""
+        return [module for module in self.layers.modules() if isinstance(module, Attention)]
 
     def quantized_layers(self) -> Iterator[tuple[str, QuantizedLayer]]:
         return ((name, layer) for name, layer in self.named_modules() if isinstance(layer, QuantizedLayer))
 
     def projections(self) -> dict[str, QuantizedLayer]:
         """The layers that a recipe can quantize: all but the embedding, the head and the routers."""
-        return {name: layer for name, layer in self.quantized_layers() if name.endswith("_proj")}
+        return {name: layer for name, layer in self.quantized_layers() if name in self.config.projections}
 
     def adapters(self) -> dict[str, Adapter]:
         return {name: layer.low_rank for name, layer in self.projections().items() if layer.low_rank}
@@ -110,9 +119,8 @@ class Decoder(torch.nn.Module):
         generator = torch.Generator().manual_seed(seed)
         for adapter in adapters.values():
             bound = adapter.a.shape[-1] ** -0.5
-            adapter.a.detach().copy_(
-                torch.empty(adapter.a.shape).uniform_(-bound, bound, generator=generator)
-            )
+            drawn = torch.empty(adapter.a.shape).uniform_(-bound, bound, generator=generator)
+            adapter.a.detach().copy_(drawn)
             adapter.sync()
         self.set_adapters(lora, adapters)
         return self
@@ -136,28 +144,31 @@ class Decoder(torch.nn.Module):
         """For every projection, or for none. They choose the block scales from the next sync on."""
         layers = self.projections()
         if moments and (odd := sorted(layers.keys() ^ moments.keys())):
-            fault = (
-                "has no moments" if odd[0] in layers else "has moments, but is no projection of this model"
-            )
-            raise UsageError(f"{odd[0]} {fault}.")
-        shapes = {name: (*layer.weight.shape[:-2], layer.weight.shape[-1]) for name, layer in layers.items()}
-        checked = {
-            name: checked_moments(moments[name], shapes[name], name).to(self.device) for name in moments
-        }
+            if odd[0] in layers:
+                raise UsageError(f"{odd[0]} has no moments.")
+            raise UsageError(f"{odd[0]} has moments, but is no projection of this model.")
+        checked = {}
+        for name, given in moments.items():
+            *experts, _, inputs = layers[name].weight.shape
+            checked[name] = checked_moments(given, (*experts, inputs), name).to(self.device)
         for name, layer in layers.items():
             layer.store.input_moments = checked.get(name)
 
     def set_key_means(self, means: Tensor | None) -> None:
-        shape = (self.config.layers, self.config.heads.kv, self.config.heads.dim)
-        if means is not None and (means.shape != shape or not means.isfinite().all()):
-            raise UsageError(
-                f"key_means has shape {tuple(means.shape)}, but must be finite, with shape {shape}."
-            )
-        self.key_means = None if means is None else means.detach().to(self.device, torch.float32).contiguous()
+        if means is not None:
+            shape = self.config.key_means_shape
+            if means.shape != shape or not means.isfinite().all():
+                raise UsageError(
+                    f"key_means has shape {tuple(means.shape)}, but must be finite, with shape {shape}."
+                )
+            means = means.detach().to(self.device, torch.float32).contiguous()
+        self.key_means = means
+        for row, mixer in enumerate(self.attentions()):
+            mixer.key_means = None if means is None else mixer.key_means_in(means[row])
 
     def calibrate_like(self, other: "Decoder") -> None:
         self.set_input_moments(other.input_moments())
-        self.key_means = other.key_means
+        self.set_key_means(other.key_means)
 
     @property
     def head(self) -> Vocabulary:
@@ -171,20 +182,26 @@ class Decoder(torch.nn.Module):
         """Call before the weights are installed. `auto` keeps both forms while memory is plentiful."""
         layers = [layer for _, layer in self.quantized_layers() if layer.recipe.weight.format == "nvfp4"]
         if storage == "auto" and self.device.type == "cuda":
-            has_e4m3 = self.backend.expands_to_e4m3
-            expanded = sum(q.weight.numel() * (2 - (has_e4m3 and q.recipe.weight.fits_e4m3)) for q in layers)
-            packed = sum(layer.weight.numel() for layer in layers) * PACKED_BYTES
-            # Master weights, gradients and Adam's two moments.
-            spare = (
-                free_bytes(self.device) - 16 * trainable * sum(p.numel() for p in self.parameters()) // ranks
-            )
-            if expanded > (spare - packed) / 3:
-                storage = "packed"
-            elif packed > spare / 20 and self.config.experts is None:
-                storage = "expanded"
+            storage = self._affordable_storage(layers, trainable, ranks)
         for index, layer in enumerate(layers):
             is_sampled = storage == "expanded" and index % _SAMPLED_ONE_IN == 0
             layer.store.forms = "both" if storage == "auto" or is_sampled else storage
+
+    def _affordable_storage(self, layers: list[QuantizedLayer], trainable: bool, ranks: int) -> WeightStorage:
+        expanded = 0
+        for layer in layers:
+            in_e4m3 = self.backend.expands_to_e4m3 and layer.recipe.weight.fits_e4m3
+            expanded += layer.weight.numel() * (1 if in_e4m3 else 2)
+        packed = sum(layer.weight.numel() for layer in layers) * PACKED_BYTES
+        spare = free_bytes(self.device)
+        if trainable:
+            parameters = sum(parameter.numel() for parameter in self.parameters())
+            spare -= (MASTER_BYTES + GRADIENT_BYTES + ADAM_BYTES) * parameters // ranks
+        if expanded > (spare - packed) / 3:
+            return "packed"
+        if packed > spare / 20 and self.config.experts is None:
+            return "expanded"
+        return "auto"
 
     def set_parameter(self, name: str, master: Tensor, trainable: bool = True) -> None:
         """Install one FP32 tensor. Unless `trainable`, a matrix is quantized and its master dropped."""
@@ -243,13 +260,10 @@ class Decoder(torch.nn.Module):
         }
 
     def require_masters(self, purpose: str) -> None:
-        if name := next((name for name, layer in self.quantized_layers() if not layer.has_master), None):
-            fix = (
-                "Merge its adapter with `fp4rl export --merge`"
-                if self.lora
-                else "Load it with trainable=True"
-            )
-            raise UsageError(f"{name} has no master weight, but {purpose} needs one. {fix}.")
+        fix = "Merge its adapter with `fp4rl export --merge`" if self.lora else "Load it with trainable=True"
+        for name, layer in self.quantized_layers():
+            if not layer.has_master:
+                raise UsageError(f"{name} has no master weight, but {purpose} needs one. {fix}.")
 
     def changing_codes(self) -> list[Tensor]:
         """The packed FP4 codes that a sync writes."""
@@ -281,17 +295,21 @@ class Decoder(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """On another device, the model takes that device's automatic backend."""
-        here = self.cos.device
-        if (device := fn(torch.empty(0, device=here)).device) != here:
+        probe = torch.empty(0, device=self.device)
+        device = fn(probe).device
+        if device != probe.device:
             backend = get_backend("auto", device, self.backend.exact)
-            self._check_attention(backend, device)
+            check_kernels(self.attentions(), backend, device)
             self.set_backend(backend)
-            self.device, (self.cos, self.sin) = device, rotary_tables(self.config, device)
+            self.device = device
+            share_rotary_tables(self.attentions(), self.config.max_positions, device)
             self.set_key_means(self.key_means)
         return super()._apply(fn, recurse)
 
     def new_cache(self) -> PagedCache:
-        return PagedCache(self.config.layers, self.config.heads, self.recipe.kv_cache, self.device)
+        """An empty one, for which each mixer makes its own part."""
+        table = AddressTable(len(self.layers), self.device)
+        return PagedCache([cast(Layer, layer).mixer.new_cache(table) for layer in self.layers], table)
 
     def _check_length(self, layout: PackedLayout) -> None:
         real = (segment for segment in layout.segments if segment.start < layout.rows - layout.padding)
@@ -299,32 +317,26 @@ class Decoder(torch.nn.Module):
         if longest > self.config.max_positions:
             raise UsageError(f"a sequence takes {longest} positions. {self.config.position_bound}")
 
-    def enter(self, tokens: Tensor, step: Pass) -> tuple[Tensor, RotaryInputs]:
-        """The first layer's input, and what every layer's rotation needs."""
-        config = self.config
-        if config.position_bound and isinstance(step.batch, PackedLayout):
+    def enter(self, tokens: Tensor, step: Pass) -> Tensor:
+        """The first layer's input."""
+        if self.config.position_bound and isinstance(step.batch, PackedLayout):
             self._check_length(step.batch)
-        rounds = self.backend.exact and self.recipe.kv_cache == "fp8"
-        rotation = RotaryInputs(step.batch.positions, self.cos, self.sin, None, None, config.norm_eps, rounds)
-        if self.recipe.kv_cache == "nvfp4":
-            # With all layers' means, of which each takes its own.
-            rotation = rotation._replace(
-                nvfp4=NVFP4Caching(step.batch.positions, self.key_means, self.backend.exact)
-            )
-        update = self.embed_tokens(tokens)
-        return update if config.embedding_multiplier == 1 else update * config.embedding_multiplier, rotation
+        embedded: Tensor = self.embed_tokens(tokens)
+        multiplier = self.config.embedding_multiplier
+        return embedded if multiplier == 1 else embedded * multiplier
 
     def leave(self, update: Tensor, stream: Tensor | None) -> Tensor:
         return self.norm(update, stream, InputForm(BF16, False, True), self.backend)[0].handle
 
     def forward(self, tokens: Tensor, step: Pass) -> Tensor:
         """BF16 hidden states [tokens, width], ready for the head."""
-        (update, rotation), stream = self.enter(tokens, step), None
+        update = self.enter(tokens, step)
+        stream = None
         for layer in self.layers:
             if step.recompute == "layers":
-                update, stream = checkpoint(layer, update, stream, rotation, step, use_reentrant=False)
+                update, stream = checkpoint(layer, update, stream, step, use_reentrant=False)
             else:
-                update, stream = layer(update, stream, rotation, step)
+                update, stream = layer(update, stream, step)
         return self.leave(update, stream)
 
     def effective_temperature(self, temperature: float) -> float:

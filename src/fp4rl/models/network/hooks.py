@@ -18,7 +18,8 @@ Observer = Callable[[str, QuantizedLayer, Tensor, Dispatch | None, Tensor], None
 @contextlib.contextmanager
 def observing_projections(model: Decoder, observe: Observer) -> Iterator[None]:
     def hook(name: str, layer: QuantizedLayer, arguments: tuple[Any, ...], output: Tensor) -> None:
-        observe(name, layer, arguments[0].detach(), arguments[1] if arguments[1:] else None, output)
+        dispatch = arguments[1] if len(arguments) > 1 else None
+        observe(name, layer, arguments[0].detach(), dispatch, output)
 
     with contextlib.ExitStack() as hooks:
         for name, layer in model.projections().items():

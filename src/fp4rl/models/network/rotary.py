@@ -1,36 +1,46 @@
-"""The table of rotary angles that learner and sampler both read."""
+"""The tables of rotary angles that learner and sampler both read, and the order of channels that they assume."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4rl.backends import RotaryInputs
-from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.architecture.rope_settings import ORIGINAL, Rope
+from fp4rl.models.architecture.specs import AttentionSpec
 
 # The rows that pad a packed batch count their own positions.
 _PADDING_ROWS = 128
 
 
+class RotaryTables(NamedTuple):
+    """FP32 [positions, heads.dim / 2]. Pairs that do not rotate have 1 and 0."""
+
+    cos: Tensor
+    sin: Tensor
+
+
 def _yarn_kept(rope: Rope, channels: int) -> Tensor:
     """After YaRN (arXiv 2309.00071): a ramp over the pairs, between two counts of turns in the original context."""
-    fast, slow = (
-        channels / 2 * math.log(rope[ORIGINAL] / (2 * math.pi * turns), rope["rope_theta"])
-        for turns in (rope.get("beta_fast", 32), rope.get("beta_slow", 1))
-    )
+
+    def pair_with(turns: float) -> float:
+        return channels / 2 * math.log(rope[ORIGINAL] / (2 * math.pi * turns), rope["rope_theta"])
+
+    fast = pair_with(rope.get("beta_fast", 32))
+    slow = pair_with(rope.get("beta_slow", 1))
     if rope.get("truncate", True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    first, last = max(fast, 0), min(slow, channels - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    first = max(fast, 0)
+    last = min(slow, channels - 1)
     pairs = torch.arange(channels // 2, dtype=torch.float32, device="cpu")
     return 1 - ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
 def _frequencies(rope: Rope, channels: int) -> Tensor:
-    frequencies: Tensor = 1.0 / rope["rope_theta"] ** (
-        torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels
-    )
+    exponents = torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels
+    frequencies: Tensor = 1.0 / rope["rope_theta"] ** exponents
     match rope["rope_type"]:
         case "linear":
             return frequencies / rope["factor"]
@@ -40,7 +50,8 @@ def _frequencies(rope: Rope, channels: int) -> Tensor:
             kept = _yarn_kept(rope, channels)
         case "llama3":
             # Llama 3 slows the channels that turn few times in the original context, and blends those in between.
-            turns, low = rope[ORIGINAL] * frequencies / (2 * math.pi), rope["low_freq_factor"]
+            turns = rope[ORIGINAL] * frequencies / (2 * math.pi)
+            low = rope["low_freq_factor"]
             kept = ((turns - low) / (rope["high_freq_factor"] - low)).clamp(0, 1)
         case _:
             # Dynamic scaling starts only beyond max_position_embeddings.
@@ -48,35 +59,47 @@ def _frequencies(rope: Rope, channels: int) -> Tensor:
     return kept * frequencies + (1 - kept) * frequencies / rope["factor"]
 
 
-def _amplitude(config: ModelConfig) -> float:
-    """What the rotated channels of queries and keys are multiplied by."""
-    rope = config.rope
-    if "attention_factor" in rope:
-        return float(rope["attention_factor"])
-    if rope["rope_type"] == "yarn":
-        growth = 0.1 * math.log(rope["factor"])
-        if "mscale" in rope and "mscale_all_dim" in rope:
-            return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
-        return 1 + growth
-    if rope["rope_type"] == "longrope":
-        stated = config.source.get("max_position_embeddings") or config.family.default_positions
-        stretch = max(rope.get("factor", stated / rope[ORIGINAL]), 1)
-        return math.sqrt(1 + math.log(stretch, rope[ORIGINAL]))
-    return 1.0
+def rotary_tables(spec: AttentionSpec, positions: int, device: torch.device) -> RotaryTables:
+    """A layer that does not rotate at all has a single row."""
+    pairs = spec.heads.dim // 2
+    if spec.rotary is None:
+        ones = torch.ones(1, pairs, dtype=torch.float32, device=device)
+        return RotaryTables(ones, torch.zeros_like(ones))
+    rows = torch.arange(max(positions, _PADDING_ROWS), dtype=torch.float32, device="cpu")
+    angles = torch.outer(rows, _frequencies(spec.rotary.settings, spec.rotary.channels))
+    still = (0, pairs - angles.shape[1])
+    cos = F.pad(angles.cos().mul_(spec.rotary.amplitude), still, value=1.0)
+    sin = F.pad(angles.sin().mul_(spec.rotary.amplitude), still)
+    return RotaryTables(cos.to(device), sin.to(device))
 
 
-def rotary_tables(config: ModelConfig, device: torch.device) -> tuple[Tensor, Tensor]:
-    """FP32 cos and sin, [max_positions, heads.dim / 2]. Pairs that do not rotate have 1 and 0.
+class HeadSpacing:
+    """Lays out heads that rotate only in part, or whose size no kernel takes, so that the ordinary kernels serve them.
 
-    If some layers do not rotate at all, one more row holds just those.
+    Kernels pair channel i of a head with channel i + dim / 2. So each half starts with its rotated channels, goes on
+    with half of the others, and ends in zeros. Neither the order nor the zeros change a dot product. Activations are
+    moved and weights are not, which leaves files, adapters and quantized codes as other programs have them.
     """
-    positions = torch.arange(max(config.max_positions, _PADDING_ROWS), dtype=torch.float32, device="cpu")
-    angles = torch.outer(positions, _frequencies(config.rope, config.rotated_channels))
-    still = (0, config.heads.dim // 2 - angles.shape[1], 0, int(bool(config.unrotated_layers)))
-    cos, sin = (table.mul_(_amplitude(config)) for table in (angles.cos(), angles.sin()))
-    return F.pad(cos, still, value=1.0).to(device), F.pad(sin, still).to(device)
 
+    def __init__(self, spec: AttentionSpec) -> None:
+        channels = spec.head_dim if spec.rotary is None else spec.rotary.channels
+        self._rotated = channels // 2
+        self._still = (spec.head_dim - channels) // 2
+        self._zeros = (spec.heads.dim - spec.head_dim) // 2
 
-def unrotated(rotation: RotaryInputs) -> RotaryInputs:
-    """Every token reads the tables' last row. The first will not do, since YaRN scales it."""
-    return rotation._replace(positions=torch.full_like(rotation.positions, len(rotation.cos) - 1))
+    def spread(self, qkv: Tensor) -> Tensor:
+        """[tokens, heads * head_dim] to [tokens, heads * heads.dim]."""
+        if not (self._still or self._zeros):
+            return qkv
+        sizes = [self._rotated, self._rotated, self._still, self._still]
+        low, high, first, second = qkv.unflatten(1, (-1, sum(sizes))).split(sizes, 2)
+        zeros = low.new_zeros(*low.shape[:2], self._zeros)
+        return torch.cat([low, first, zeros, high, second, zeros], 2).flatten(1)
+
+    def gather(self, attended: Tensor) -> Tensor:
+        """The inverse, for attention's output."""
+        if not (self._still or self._zeros):
+            return attended
+        sizes = [self._rotated, self._still, self._zeros] * 2
+        low, first, _, high, second, _ = attended.unflatten(1, (-1, sum(sizes))).split(sizes, 2)
+        return torch.cat([low, high, first, second], 2).flatten(1)
