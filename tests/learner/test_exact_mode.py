@@ -53,7 +53,7 @@ def test_every_architecture_has_a_zero_gap(device, architecture):
 @pytest.mark.parametrize("architecture", ["smollm3", "phi3"])
 def test_an_nvfp4_cache_has_a_zero_gap_without_rotation_and_with_padded_heads(architecture):
     model = random_decoder("nvfp4-hopper-kv4", architecture)
-    model.set_key_means(torch.randn(model.config.layers, model.config.heads.kv, model.config.heads.dim))
+    model.set_key_means(torch.randn(model.config.key_means_shape))
     assert_zero_gap(model)
 
 

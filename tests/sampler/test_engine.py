@@ -60,7 +60,7 @@ def test_requests_that_join_and_leave_at_any_time_get_the_same_bits_as_alone(
             ended |= sampler.step()
         sampler.abort(doomed)
     ended |= drain(sampler)
-    assert ended.keys() == work.keys() and sampler.cache.entries == [] and sampler.step() == {}
+    assert ended.keys() == work.keys() and sampler.cache.held_bytes == 0 and sampler.step() == {}
     for ticket, (request, sampling) in work.items():
         assert everything(ended[ticket]) == everything(*alone.generate([request], sampling))
         if sampling.top_p == 1 and not sampling.top_k and "top_tokens" not in options:
@@ -89,7 +89,7 @@ def test_an_abort_frees_its_pages_and_may_be_repeated():
     assert [*sampler.step(), *sampler.step()] == [second] and not sampler.busy
     sampler.abort(second)
     sampler.abort(sampler.add(REQUESTS[0], Sampling(2)))
-    assert not sampler.busy and sampler.cache.entries == []
+    assert not sampler.busy and sampler.cache.held_bytes == 0
 
 
 @pytest.mark.parametrize(

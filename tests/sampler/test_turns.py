@@ -33,7 +33,7 @@ def play(sampler, chance=None, requests=REQUESTS, sampling=SAMPLING, insertions=
         for ticket in [ticket for ticket in paused if chance is None or chance.random() < 0.2]:
             paused.remove(ticket)
             sampler.resume(ticket, left[ticket].pop(0))
-    assert not sampler.cache.entries
+    assert not sampler.cache.held_bytes
     return [done[ticket] for ticket in left]
 
 

@@ -84,11 +84,11 @@ def test_a_client_that_leaves_frees_its_cache_and_its_place_in_the_queue(served,
             f"POST /v1/completions HTTP/1.1\r\n{headers}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         gate.release()
-        eventually(lambda: served.sampler.cache.entries)
+        eventually(lambda: served.sampler.cache.held_bytes)
     eventually(lambda: not served.service.responses)
     # One more step at most, so the responses cannot have ended by themselves.
     gate.release()
-    eventually(lambda: not served.sampler.busy and not served.sampler.cache.entries)
+    eventually(lambda: not served.sampler.busy and not served.sampler.cache.held_bytes)
 
 
 def test_a_stop_text_frees_its_choice_while_the_others_go_on(served):

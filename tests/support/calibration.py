@@ -12,7 +12,6 @@ def calibrated_copy(source, folder):
     model = Decoder(read_config(source), "bf16", CPU)
     shapes = {name: layer.weight.select(-2, 0).shape for name, layer in model.projections().items()}
     model.set_input_moments({name: torch.randn(shape).mul(3).exp() for name, shape in shapes.items()})
-    heads = model.config.heads
-    model.set_key_means(torch.randn(model.config.layers, heads.kv, heads.dim))
+    model.set_key_means(torch.randn(model.config.key_means_shape))
     write_calibration(shutil.copytree(source, folder), model)
     return model.input_moments()

@@ -1,7 +1,7 @@
 """How far quantization moves a model from its BF16 self, and which layers do most of that."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from fp4rl.backends import Dispatch
 from fp4rl.learner import Learner, Recording, Teacher
 from fp4rl.learner.memory import CPU_TOKENS
 from fp4rl.learner.packing import build_micro_batch, plan_micro_batches
-from fp4rl.models import Decoder, Pass
+from fp4rl.models import Decoder, ModelConfig, Pass
 from fp4rl.models.files.naming import projection_names
 from fp4rl.models.network.hooks import observing_projections
 from fp4rl.nn import QuantizedLayer
@@ -64,10 +64,10 @@ def mean_kl(
 
 
 def sparing_recipe(
-    recipe: Recipe, layers: Mapping[str, QuantizedLayer], replacement: str
+    recipe: Recipe, config: ModelConfig, layers: Sequence[str], replacement: str
 ) -> tuple[Recipe, dict[str, Any]]:
     """`recipe` with `replacement` in those layers, and the same as a --config file holds it."""
-    parts = (part for name, layer in layers.items() for part in projection_names(name, layer))
+    parts = (part for name in layers for part in projection_names(config, name))
     overrides = {part.removeprefix("model."): replacement for part in parts}
     written = {"base": recipe.name, "overrides": overrides | {p: r.name for p, r in recipe.overrides}}
     return get_recipe({"base": recipe, "overrides": overrides | dict(recipe.overrides)}), written

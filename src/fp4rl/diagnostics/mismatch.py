@@ -156,7 +156,7 @@ class Mismatch:
         harm = layer_harm(self.reference, model, self._sampled(self.reference.recipe))
         chosen = list(harm)[: self.config.sensitive]
         layers = dict(model.quantized_layers())
-        kept, written = sparing_recipe(self.recipe, {name: layers[name] for name in chosen}, "bf16")
+        kept, written = sparing_recipe(self.recipe, model.config, chosen, "bf16")
         weights = {name: layers[name].weight.numel() for name in harm}
         del model, layers
         return {

@@ -11,7 +11,8 @@ from torch import Tensor
 from fp4rl.backends import Quantized
 from fp4rl.formats.elements import unpack_e2m1
 from fp4rl.models import Decoder
-from fp4rl.models.network.layers import ExpertMLP, HookPoint, RMSNorm
+from fp4rl.models.network.layers import HookPoint, RMSNorm
+from fp4rl.models.network.mlp import ExpertMLP
 from fp4rl.nn import QuantizedLayer
 from fp4rl.recipes import Operand
 

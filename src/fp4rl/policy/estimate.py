@@ -6,14 +6,13 @@ from typing import NamedTuple
 from fp4rl.backends import PAGE_TOKENS
 from fp4rl.learner.memory import FIXED_BYTES, bytes_per_token
 from fp4rl.models import Decoder
-from fp4rl.models.network.decoder import PACKED_BYTES
+from fp4rl.models.network.decoder import ADAM_BYTES, GRADIENT_BYTES, MASTER_BYTES, PACKED_BYTES
 from fp4rl.nn import QuantizedLayer
 from fp4rl.nn.vocabulary import LOGITS_BYTES
 from fp4rl.policy.ranks.sharding import shard_length, whole_gradient_bytes
 from fp4rl.policy.settings import PolicySettings
 
 GIB = 2**30
-MASTER_BYTES, GRADIENT_BYTES, ADAM_BYTES = 4, 4, 8
 # The CUDA context, libraries and graphs, which torch's own count of its peak leaves out.
 _OUTSIDE_TORCH = 1.5 * GIB
 

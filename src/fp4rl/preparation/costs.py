@@ -23,7 +23,7 @@ def costliest_projections(teacher: Decoder, student: Decoder, held_out: Sequence
     chosen = list(harm)[: min(_MOST_LISTED, max(len(sizes) // 4, 1))]
     # FP8 runs on the same cores as a recipe with FP8-exact scales, so there it costs no speed.
     replacement = "fp8" if student.recipe.weight.scales == "fp8_exact" else "bf16"
-    spared, written = sparing_recipe(student.recipe, {name: layers[name] for name in chosen}, replacement)
+    spared, written = sparing_recipe(student.recipe, student.config, chosen, replacement)
     return {
         "projections": [
             {"name": name, "share_of_kl": shares[name], "share_of_weights": sizes[name] / sum(sizes.values())}

@@ -65,9 +65,8 @@ def choose_plan(
 ) -> PackedGemmPlan:
     """From timings on an H200. Programs that share a multiprocessor hide each other's waits, without groups."""
     if experts:
-        return PackedGemmPlan(
-            min(max(power_of_two(cdiv(2 * rows, experts)), 8), 64), 1, 1 if depth <= 1024 else 2
-        )
+        tokens = min(max(power_of_two(cdiv(2 * rows, experts)), 8), 64)
+        return PackedGemmPlan(tokens, 1, 1 if depth <= 1024 else 2)
     fitting = [size for size in (8, 16, 32, 64) if columns // _COLUMNS * cdiv(rows, size) <= processors]
     if not fitting:
         return PackedGemmPlan(min(max(power_of_two(rows), 8), 64), 1, 2)

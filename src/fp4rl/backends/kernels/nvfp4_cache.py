@@ -96,12 +96,17 @@ def _caching_kernel(
         )
 
 
+def write_arguments(write: CacheWrite | None) -> tuple[Tensor | None, int, Tensor | None]:
+    """A kernel's `addresses`, `layer` and `slots`."""
+    if write is None:
+        return None, 0, None
+    return write.cache.table.addresses, write.cache.layer, write.slots
+
+
 def cache_heads(
     rotated: Tensor, heads: Heads, caching: NVFP4Caching, write: CacheWrite | None, target: Target
 ) -> None:
-    cached = (
-        (None, 0, None) if write is None else (write.cache.table.addresses, write.cache.layer, write.slots)
-    )
+    cached = write_arguments(write)
     launch = STABLE | target.options(overlapped=True) | {"num_warps": heads.dim // 32}
     _caching_kernel[(len(rotated), cdiv(2 * heads.kv, _HEADS_PER_PROGRAM))](
         rotated,

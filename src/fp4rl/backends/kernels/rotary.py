@@ -10,7 +10,7 @@ from torch import Tensor
 from fp4rl.backends import cache
 from fp4rl.backends.cache import CacheWrite
 from fp4rl.backends.kernels.launcher import Launcher
-from fp4rl.backends.kernels.nvfp4_cache import cache_heads
+from fp4rl.backends.kernels.nvfp4_cache import cache_heads, write_arguments
 from fp4rl.backends.kernels.primitives import (
     STABLE,
     await_inputs,
@@ -115,9 +115,7 @@ def rotate(
         return rotated
     out = qkv.new_empty(len(qkv), heads.total, heads.dim)
     inputs = (qkv.contiguous(), _Tables(*rotation[:5]), rotation.eps)
-    cached = (
-        (None, 0, None) if write is None else (write.cache.table.addresses, write.cache.layer, write.slots)
-    )
+    cached = write_arguments(write)
     roundings = (rotation.round_to_fp8, write is not None and write.cache.is_fp8)
     grid = (len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM))
     warps = max(heads.dim // 32, 1)

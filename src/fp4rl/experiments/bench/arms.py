@@ -75,7 +75,7 @@ def routing_table(shape: ModelConfig) -> Tensor:
     patterns = (
         torch.rand(4096, shape.experts.count, generator=generator).topk(shape.experts.top_k).indices.int()
     )
-    return patterns[torch.randint(len(patterns), (shape.layers, shape.vocabulary), generator=generator)]
+    return patterns[torch.randint(len(patterns), (len(shape.layers), shape.vocabulary), generator=generator)]
 
 
 def _empty_model(session: Session, shape: ModelConfig, config: TrainConfig) -> Decoder:

@@ -49,9 +49,9 @@ def _bf16_weight_bytes(session: Session) -> int:
 
 def _least_bf16_bytes(session: Session, work: Workload) -> int:
     """Every decoding step must read all weights, each response's own keys, and each prompt's once."""
-    shape = session.dense
+    heads = [layer.mixer.heads for layer in session.dense.layers]
     tokens = work.prompts * (work.prompt_tokens + work.group_size * work.new_tokens // 2)
-    cache = 2 * tokens * shape.layers * 2 * shape.heads.kv * shape.heads.dim
+    cache = 2 * tokens * sum(2 * own.kv * own.dim for own in heads)
     return work.new_tokens * (_bf16_weight_bytes(session) + cache)
 
 
@@ -114,7 +114,7 @@ def update_bf16_backward(session: Session) -> dict[str, Any]:
 
 
 def update_moe(session: Session) -> dict[str, Any]:
-    layers = min(_MOE_UPDATE_LAYERS, session.moe.layers)
+    layers = min(_MOE_UPDATE_LAYERS, len(session.moe.layers))
     return _update(
         session, session.recipe(), ModelConfig.from_dict(session.sizes.moe | {"num_hidden_layers": layers})
     )

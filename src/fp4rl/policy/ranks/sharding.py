@@ -139,12 +139,12 @@ class ShardedWeights(MasterWeights):
             self.world.any(True)
             self._rounds += 1
 
-    def _reduce_after_backward(self, prefix: str, _: Any, inputs: tuple[Any, ...]) -> None:
+    def _reduce_after_backward(self, prefix: str, layer: Any, inputs: tuple[Any, ...]) -> None:
         """A layer's input gets its gradient last, so no rank holds more than two layers' whole gradients."""
 
         def reduce(_: Tensor) -> None:
             # Recomputation runs this hook's registration twice.
-            if self.model.get_parameter(f"{prefix}self_attn.o_proj.weight").grad is not None:
+            if layer.has_gradients():
                 self._reduce(prefix)
 
         if inputs[0].requires_grad:
