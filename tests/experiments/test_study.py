@@ -134,6 +134,22 @@ def test_stored_results_still_belong_to_their_study(tmp_path, plan, folder):
     assert shown == {(result["arm"], result["seed"]): result["accuracy"]["own"] for result in stored}
 
 
+@pytest.mark.parametrize(("version", "expected"), [("0.1.0", 0), ("0.2.0", 2)])
+def test_only_an_old_result_may_leave_out_a_rate_that_is_not_the_adapters_default(
+    tmp_path, capsys, version, expected
+):
+    plan = yaml.safe_load((CONFIGS / "study-gsm8k.yaml").read_text())
+    plan["arms"]["w4a8-lora"]["lr"] = 1e-6
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(plan))
+    result = json.loads((CONFIGS.parent / "studies/gsm8k/results/w4a8-lora-seed0.json").read_text())
+    del result["settings"]["lr"]
+    result["versions"]["fp4rl"] = version
+    (tmp_path / "results").mkdir()
+    (tmp_path / "results/w4a8-lora-seed0.json").write_text(json.dumps(result))
+    assert status("study", tmp_path / "study.yaml", "--out", tmp_path, "--no-train") == expected
+    assert ("another lr" in capsys.readouterr().err) == bool(expected)
+
+
 def test_a_summary_states_no_impossible_accuracy_and_no_time_from_a_shared_card(tmp_path):
     result = json.loads((CONFIGS.parent / "studies/collapse/results/none-2-seed0.json").read_text())
     (tmp_path / "results").mkdir()

@@ -59,7 +59,7 @@ def _steps(stated: dict[str, Any] | None) -> list[str]:
         case {"type": "Sequence", "pretokenizers": parts}:
             return [step for part in parts for step in _steps(part)]
         case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits}:
-            return ["gpt-2"] * splits + ["bytes"]
+            return ["gpt-2", "bytes"] if splits else ["bytes"]
         case {"type": "Digits", "individual_digits": True}:
             return ["digits"]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": how, "invert": inverts} if how == (

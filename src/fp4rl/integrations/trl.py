@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from fp4rl.errors import Fp4rlError, UsageError, require, require_choice
-from fp4rl.integrations.decoded_weights import decoded_weights
-from fp4rl.integrations.decoding_logprobs import DecodingLogprobs
 from fp4rl.integrations.rollout_file import append_rollouts, logprob_row
+from fp4rl.integrations.trl_sampling import DecodingLogprobs, decoded_weights
 from fp4rl.models.files.checkpoint import write_recipe
 from fp4rl.nn import convert
 from fp4rl.objectives import Correction, GapStatistics, LossSettings, Reduction, Tokens, Totals, policy_loss

@@ -1,5 +1,6 @@
 """From a policy's settings to its loaded models."""
 
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +13,13 @@ from fp4rl.models.adapters.files import read_adapter
 from fp4rl.models.adapters.frozen import bare_base
 from fp4rl.models.files.hub import holds_adapter
 from fp4rl.models.files.source import names_adapter
-from fp4rl.models.files.static_scales import read_static_scales
+from fp4rl.models.files.static_scales import SCALES_FILE, read_static_scales
 from fp4rl.models.settings import ModelSettings
+from fp4rl.policy.checkpoints import require_resumable
 from fp4rl.policy.masters import MasterWeights, NoisyWeights
 from fp4rl.policy.ranks.replicas import ReplicatedAdapters
 from fp4rl.policy.ranks.sharding import load_sharded
-from fp4rl.policy.ranks.world import World
+from fp4rl.policy.ranks.world import World, is_launched_by_torchrun
 from fp4rl.policy.settings import PolicySettings
 
 
@@ -128,3 +130,20 @@ def load_models(
     if settings.static_scales:
         read_static_scales(source.files, masters.model)
     return Models(masters, tokenizer, reference, load_teacher(teacher, settings) if teacher else None)
+
+
+def load_named_models(settings: PolicySettings, checkpoint: Path | None) -> Models:
+    """For a program that gave a Policy no more than its settings."""
+    if is_launched_by_torchrun():
+        raise UsageError("a Policy runs in one process. Start it without torchrun, or use Trainer.")
+    if checkpoint is None:
+        source = settings.origin()
+    else:
+        require_resumable(checkpoint, settings)
+        source = checkpoint_source(settings, checkpoint)
+    if (source.files / SCALES_FILE).exists() and not settings.static_scales:
+        warnings.warn("the model has static scales, which it loses without static_scales=True", stacklevel=3)
+    tokenizer = Tokenizer.load(source.files)
+    teacher = find_teacher(settings.teacher, tokenizer) if settings.teacher else None
+    device, _ = settings.hardware()
+    return load_models(settings, source, tokenizer, World(device), teacher)

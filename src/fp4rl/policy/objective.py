@@ -2,16 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from fp4rl.errors import UsageError, require_choice
-from fp4rl.objectives import Correction, Tokens, Totals, policy_loss
+from fp4rl.learner import Scores
+from fp4rl.objectives import Correction, Tokens, Totals, loss_metrics, policy_loss
+from fp4rl.objectives.corrections import reference_kl
 from fp4rl.objectives.loss import kl_penalty, reduced
 from fp4rl.policy.batch import Batch
 from fp4rl.policy.settings import PolicySettings
+from fp4rl.runs.clock import Clock
 
 CROSS_ENTROPY = "cross_entropy"
 
@@ -107,3 +110,25 @@ def _token_losses(function: TokenLoss, tokens: Tokens) -> Tensor:
         raise UsageError("the loss function's result has no gradient. Compute it from logprobs, with torch.")
     # Whatever the function makes of the padding, NaN included, must not count.
     return torch.where(tokens.mask, losses, 0)
+
+
+def first_pass_metrics(objective: Objective, scores: Scores) -> dict[str, Any]:
+    """Of the whole batch, from all ranks' scores."""
+    batch = objective.batch
+    tokens = batch.scored_tokens()
+    count = sum(response.sampled_count for response in batch.responses)
+    clock = Clock(batch.device)
+    metrics: dict[str, Any] = {}
+    if batch.is_from_sampler.all():
+        metrics |= loss_metrics(tokens, objective.settings, batch.ramp)
+        metrics |= scores.flip_rates(count)
+        if not objective.is_correction:
+            del metrics["kept_weight"]
+    metrics["time_statistics"] = clock.elapsed()
+    metrics["entropy"] = float(scores.entropy.sum()) / count
+    metrics["micro_batches"] = scores.micro_batches
+    if scores.divergence is not None:
+        metrics["kl_to_teacher"] = float(scores.divergence.sum()) / count
+    if batch.reference_logprobs is not None:
+        metrics["kl_to_start"] = float(reference_kl(tokens, batch.reference_logprobs).sum()) / count
+    return metrics

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,26 +15,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fp4rl.backends.layout import to_device
-from fp4rl.chat import Tokenizer
-from fp4rl.errors import Fp4rlError, UsageError, require, require_setting, suggestion
+from fp4rl.errors import Fp4rlError, UsageError, require, require_setting
 from fp4rl.learner import Learner, LossFunction, Scores, Teacher
-from fp4rl.models.files.static_scales import SCALES_FILE
-from fp4rl.objectives import loss_metrics
-from fp4rl.objectives.corrections import reference_kl
 from fp4rl.objectives.triage import GateCalibration
-from fp4rl.policy import checkpoints
 from fp4rl.policy.batch import Batch, checked_advantages
+from fp4rl.policy.checkpoints import read_training_state, tokenizer_of, write_checkpoint, write_model
 from fp4rl.policy.inputs import PromptLike, checked_responses, common_temperature, encode_prompts
-from fp4rl.policy.loading import Models, checkpoint_source, find_teacher, load_models
-from fp4rl.policy.objective import CROSS_ENTROPY, Objective, TokenLoss
+from fp4rl.policy.loading import Models, load_named_models
+from fp4rl.policy.objective import CROSS_ENTROPY, Objective, TokenLoss, first_pass_metrics
 from fp4rl.policy.optimizer import Optimizer
 from fp4rl.policy.ranks.rollouts import generate_on_all_ranks, pooled_scores
-from fp4rl.policy.ranks.world import World, is_launched_by_torchrun
-from fp4rl.policy.settings import PolicySettings
+from fp4rl.policy.settings import PolicySettings, changed_settings
 from fp4rl.policy.static_scales import StaticScales
 from fp4rl.response import Response
 from fp4rl.runs.atomic import require_unused
-from fp4rl.runs.clock import Clock
 from fp4rl.runs.progress import Progress, read_progress
 from fp4rl.sampler import Request, Sampler, Sampling, group_requests
 from fp4rl.sampler.stops import stop_texts
@@ -50,32 +43,6 @@ class NotFiniteError(Fp4rlError):
             "Check the loss, or lower the learning rate."
         )
         self.grad_norm = grad_norm
-
-
-def _changed_settings(settings: PolicySettings, changes: Mapping[str, Any]) -> PolicySettings:
-    names = [field.name for field in dataclasses.fields(PolicySettings)]
-    for name in changes:
-        if name not in names:
-            verb = {"lr": "optim_step", "temperature": "sample", "max_new_tokens": "sample"}.get(name)
-            fix = f" Give it to {verb}()." if verb else suggestion(name, names)
-            raise UsageError(f"a Policy has no setting {name!r}.{fix}")
-    return dataclasses.replace(settings, **changes)
-
-
-def _load_named_models(settings: PolicySettings, checkpoint: Path | None) -> Models:
-    if is_launched_by_torchrun():
-        raise UsageError("a Policy runs in one process. Start it without torchrun, or use Trainer.")
-    if checkpoint is None:
-        source = settings.origin()
-    else:
-        checkpoints.require_resumable(checkpoint, settings)
-        source = checkpoint_source(settings, checkpoint)
-    if (source.files / SCALES_FILE).exists() and not settings.static_scales:
-        warnings.warn("the model has static scales, which it loses without static_scales=True", stacklevel=3)
-    tokenizer = Tokenizer.load(source.files)
-    teacher = find_teacher(settings.teacher, tokenizer) if settings.teacher else None
-    device, _ = settings.hardware()
-    return load_models(settings, source, tokenizer, World(device), teacher)
 
 
 class Policy:
@@ -97,8 +64,8 @@ class Policy:
         checkpoint = None if resume is None else Path(resume).expanduser()
         if model is not None and not isinstance(model, Models):
             changes["model"] = model
-        self.settings = settings = _changed_settings(settings or PolicySettings(), changes)
-        models = model if isinstance(model, Models) else _load_named_models(settings, checkpoint)
+        self.settings = settings = changed_settings(settings or PolicySettings(), changes)
+        models = model if isinstance(model, Models) else load_named_models(settings, checkpoint)
         for field, given in (("teacher", models.teacher), ("kl_weight", models.reference)):
             matches = bool(getattr(settings, field)) == (given is not None)
             require_setting(settings, field, matches, "match the models that the policy is given")
@@ -182,7 +149,7 @@ class Policy:
         require(
             all(isinstance(text, str) and text for text in texts), "stop", stop, "be texts that are not empty"
         )
-        stops = stop_texts(texts, checkpoints.tokenizer_of(self)) if texts else None
+        stops = stop_texts(texts, tokenizer_of(self)) if texts else None
         return Sampling(max_new_tokens, self.stop_ids, temperature, stop_texts=stops)
 
     def requests(self, prompts: Sequence[tuple[int, ...]], n: int, seed: int | None = None) -> list[Request]:
@@ -270,7 +237,7 @@ class Policy:
         batch.old_logprobs = scores.logprobs
         if self.settings.calibrate_gate and batch.is_from_sampler.all():
             self.calibration = self.calibration.observed(batch.scored_tokens(), self.settings.calibrate_gate)
-        return {"loss": self._on_all_ranks(scores.loss)} | _metrics(objective, scores)
+        return {"loss": self._on_all_ranks(scores.loss)} | first_pass_metrics(objective, scores)
 
     def _new_batch(self, responses: Iterable[Response], advantages: Any, loss: str | TokenLoss) -> Batch:
         responses = checked_responses(responses, self.model.config)
@@ -384,15 +351,15 @@ class Policy:
         path = Path(folder).expanduser().resolve()
         self.world.each(lambda: require_unused(path, "folder"))
         if optimizer:
-            checkpoints.write_checkpoint(path, Progress(self.version), self)
+            write_checkpoint(path, Progress(self.version), self)
         else:
-            checkpoints.write_model(path, self)
+            write_model(path, self)
         self.world.wait()
 
     def restore(self, checkpoint: Path) -> None:
         """Everything of a checkpoint but its weights, which this policy was loaded from."""
         progress = read_progress(checkpoint)
-        checkpoints.read_training_state(checkpoint, progress, self)
+        read_training_state(checkpoint, progress, self)
         self.version = progress.step
 
 
@@ -401,24 +368,3 @@ def _without_top_tokens(response: Response) -> Response:
     if response.top_ids is None:
         return response
     return dataclasses.replace(response, top_ids=None, top_logprobs=None)
-
-
-def _metrics(objective: Objective, scores: Scores) -> dict[str, Any]:
-    batch = objective.batch
-    tokens = batch.scored_tokens()
-    count = sum(response.sampled_count for response in batch.responses)
-    clock = Clock(batch.device)
-    metrics: dict[str, Any] = {}
-    if batch.is_from_sampler.all():
-        metrics |= loss_metrics(tokens, objective.settings, batch.ramp)
-        metrics |= scores.flip_rates(count)
-        if not objective.is_correction:
-            del metrics["kept_weight"]
-    metrics["time_statistics"] = clock.elapsed()
-    metrics["entropy"] = float(scores.entropy.sum()) / count
-    metrics["micro_batches"] = scores.micro_batches
-    if scores.divergence is not None:
-        metrics["kl_to_teacher"] = float(scores.divergence.sum()) / count
-    if batch.reference_logprobs is not None:
-        metrics["kl_to_start"] = float(reference_kl(tokens, batch.reference_logprobs).sum()) / count
-    return metrics

@@ -1,10 +1,18 @@
 """The settings of a Policy. Each is also a flag of `fp4rl train`."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 from fp4rl.arguments import TextOrObject
-from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
+from fp4rl.errors import (
+    UsageError,
+    require_at_least,
+    require_choice,
+    require_setting,
+    suggestion,
+)
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, ModelSettings
 from fp4rl.nn.divergence import Direction
@@ -12,6 +20,9 @@ from fp4rl.nn.static_scales import obstacle_to_static_scales
 from fp4rl.objectives import LossSettings
 from fp4rl.policy.optimizer import OptimizerSettings
 from fp4rl.recipes import BF16, Recipe, get_recipe
+
+HARDWARE_SETTINGS = {"device", "weights", "micro_batch_tokens", "recompute", "max_batch", "cache_tokens"}
+"""They fit the work to a card, so they may change when it resumes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,3 +98,13 @@ class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, ModelSetting
     def learns_without_advantages(self) -> bool:
         """Whether the loss has a KL term, which gives every response a gradient."""
         return bool(self.kl_weight or (self.teacher and self.teacher_weight))
+
+
+def changed_settings(settings: PolicySettings, changes: Mapping[str, Any]) -> PolicySettings:
+    names = [field.name for field in dataclasses.fields(PolicySettings)]
+    for name in changes:
+        if name not in names:
+            verb = {"lr": "optim_step", "temperature": "sample", "max_new_tokens": "sample"}.get(name)
+            fix = f" Give it to {verb}()." if verb else suggestion(name, names)
+            raise UsageError(f"a Policy has no setting {name!r}.{fix}")
+    return dataclasses.replace(settings, **changes)

@@ -9,24 +9,14 @@ from typing import Any
 
 from fp4rl.errors import UsageError
 from fp4rl.models.settings import absolute
+from fp4rl.policy.settings import HARDWARE_SETTINGS
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.progress import Progress, last_checkpoint
 
 # These change no result. The data is compared by its contents.
-_FREE_TO_CHANGE = {
-    "out",
-    "resume",
-    "other_columns",
-    "save_every",
-    "device",
-    "weights",
-    "micro_batch_tokens",
-    "recompute",
-    "max_batch",
-    "cache_tokens",
-}
+_FREE_TO_CHANGE = {"out", "resume", "other_columns", "save_every"} | HARDWARE_SETTINGS
 
 
 def work_path(out: Path) -> Path:

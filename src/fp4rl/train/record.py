@@ -14,6 +14,7 @@ from fp4rl.models.files.hub import holds_adapter
 from fp4rl.models.files.source import names_adapter
 from fp4rl.models.settings import absolute
 from fp4rl.policy.ranks.world import rank_device
+from fp4rl.policy.settings import HARDWARE_SETTINGS
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.moving import with_moved_paths
@@ -38,15 +39,7 @@ _PER_INVOCATION = {"resume", "resume_if_exists", "allow_changes"}
 # The data is compared by its contents, so the file may move.
 _OF_INPUTS = {"data", "other_columns", "reward_timeout", "tool_timeout", "reward_process"}
 _OF_OUTPUTS = {"out", "save_every", "keep_checkpoints", "save_rollouts", "layer_stats_every", "sinks"}
-_OF_HARDWARE = {
-    "device",
-    "weights",
-    "micro_batch_tokens",
-    "recompute",
-    "max_batch",
-    "cache_tokens",
-    "rank_timeout",
-}
+_OF_HARDWARE = {"rank_timeout"} | HARDWARE_SETTINGS
 _OF_EVALUATION = {"eval_data", "eval_every", "eval_samples", "eval_temperature"}
 FREE_TO_CHANGE = {"steps"} | _PER_INVOCATION | _OF_INPUTS | _OF_OUTPUTS | _OF_HARDWARE | _OF_EVALUATION
 
