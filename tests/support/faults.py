@@ -3,7 +3,6 @@
 Making them takes minutes on a CPU, so a recording is kept. To renew it: python -m tests.support.faults
 """
 
-import dataclasses
 import json
 import lzma
 from pathlib import Path
@@ -15,6 +14,7 @@ from fp4rl.backends import get_backend
 from fp4rl.chat import Tokenizer
 from fp4rl.learner import Learner
 from fp4rl.models import find_model, load_model
+from fp4rl.response import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,7 +72,7 @@ def planted_files(recipe, seed=FRESH_SEED, name=MODEL, responses=16, tokens=40):
     healthy = _rows(plain, learner, step=1)
     # The first token is predicted from a prompt that lacks its last token, a common template fault.
     cut = _rows(
-        [dataclasses.replace(r, prompt_ids=r.prompt_ids[:-1], token_ids=r.token_ids[:1]) for r in plain],
+        [Response(r.prompt_ids[:-1], r.token_ids[:1], r.sampler_logprobs[:1]) for r in plain],
         learner,
     )
     files = {
