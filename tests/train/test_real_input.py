@@ -68,8 +68,14 @@ def test_the_math_reward_moves_the_weights_and_the_gap_stays_zero(tmp_path):
 )
 def test_with_a_gap_triage_acts_and_micro_batches_do_not_matter(shared, tmp_path, settings):
     run = trainer(shared, tmp_path, GSM8K, prompts_per_step=4, group_size=8, max_new_tokens=12, **settings)
-    policy, advantages = run.policy, [1.0, -1.0] * 16
+    policy = run.policy
     responses = policy.sample([prompt.ids for prompt in run.collector.prompts[:4]], 8, 12)
+    # The gate acts only on a bad response with a deep gap, so the deepest must be among the bad ones.
+    gaps = [
+        (own - r.sampler_logprobs).mean() for own, r in zip(policy.score(responses), responses, strict=True)
+    ]
+    deepest = gaps.index(min(gaps))
+    advantages = [-1.0 if index % 2 == deepest % 2 else 1.0 for index in range(32)]
     whole = policy.forward_backward(responses, advantages)
     gradients = [flat_gradient(policy.model)]
     policy.learner.micro_batch_tokens = max(len(response.prompt_ids) for response in responses) + 8 * 12
