@@ -2,25 +2,18 @@
 
 import numpy as np
 import pytest
-import torch
 
 from fp4rl.learner import Learner
 from fp4rl.learner.memory import bytes_per_token
 from tests.support.adapters import adapted_decoder
+from tests.support.memory import bytes_saved_by
 from tests.support.models import random_decoder
 from tests.support.responses import random_texts
 
 
 def saved_bytes(model, tokens):
-    storages = {}
-
-    def keep(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        Learner(model, recompute="none").run(random_texts(1, tokens), lambda _, logprobs: logprobs.sum())
-    return sum(storage.nbytes() for storage in storages.values())
+    learner = Learner(model, recompute="none")
+    return bytes_saved_by(lambda: learner.run(random_texts(1, tokens), lambda _, logprobs: logprobs.sum()))
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])

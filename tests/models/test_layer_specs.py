@@ -21,6 +21,7 @@ from fp4rl.preparation.smoothing import smooth
 from tests.learner.test_exact_mode import assert_zero_gap
 from tests.support.adapters import with_random_b
 from tests.support.compare import assert_same, relative_error
+from tests.support.memory import bytes_saved_by
 from tests.support.models import CPU
 from tests.support.responses import random_texts
 
@@ -88,15 +89,7 @@ def shapes_in(path, prefix):
 
 def saved_bytes(model, tokens):
     """By the forward pass alone."""
-    storages = {}
-
-    def keep(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        model(torch.arange(tokens), Pass(PackedLayout([(0, [tokens])], CPU)))
-    return sum(storage.nbytes() for storage in storages.values())
+    return bytes_saved_by(lambda: model(torch.arange(tokens), Pass(PackedLayout([(0, [tokens])], CPU))))
 
 
 def test_each_layers_tensors_are_named_saved_and_loaded(config, tmp_path):

@@ -78,7 +78,7 @@ def _response(row: Row, names: Mapping[str, tuple[str, ...]], config: ModelConfi
     length = len(prompt) + len(ids)
     if length > config.max_positions:
         raise UsageError(f"it has {length} tokens, but the model has {config.max_positions} positions")
-    return Response(tuple(prompt), np.array(ids), np.zeros(len(ids), np.float32))
+    return Response(tuple(prompt), np.array(ids))
 
 
 def unscored_rows(

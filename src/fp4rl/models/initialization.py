@@ -5,10 +5,7 @@ from collections.abc import Iterable
 from fp4rl.chat import Tokenizer
 from fp4rl.errors import require
 from fp4rl.models.architecture.config import ModelConfig
-from fp4rl.models.architecture.presets import (
-    QWEN3,
-    QWEN3_MOE,
-)
+from fp4rl.models.architecture.presets import QWEN3, QWEN3_MOE
 
 _END = "<|end|>"
 _CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] + '\\n' }}{% endfor %}"

@@ -24,6 +24,7 @@ from fp4rl.objectives.triage import GateCalibration
 from fp4rl.policy.masters import MasterWeights
 from fp4rl.policy.optimizer import MOMENTS, Optimizer
 from fp4rl.policy.settings import PolicySettings
+from fp4rl.recipes import Recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import building_folder
 from fp4rl.runs.progress import PROGRESS_FILE, Progress, damaged_file, write_progress
@@ -98,6 +99,14 @@ def add_checkpoint(run: RunFolder, progress: Progress, policy: State, keep: int)
         run.prune_checkpoints(keep)
 
 
+def conflicting_recipe(checkpoint: Path, ours: Recipe) -> Recipe | None:
+    """The checkpoint's recipe, if it differs from `ours` in more than its name."""
+    theirs = stored_recipe(checkpoint)
+    if theirs and dataclasses.replace(theirs, name=ours.name) != ours:
+        return theirs
+    return None
+
+
 def require_resumable(checkpoint: Path, settings: PolicySettings) -> None:
     """Refuses a folder that is no whole checkpoint, or that these settings would not continue."""
     if not (checkpoint / PROGRESS_FILE).exists():
@@ -115,8 +124,7 @@ def require_resumable(checkpoint: Path, settings: PolicySettings) -> None:
     has_scales = (checkpoint / SCALES_FILE).exists()
     require_setting(settings, "static_scales", settings.static_scales or not has_scales, as_saved)
     _, ours = settings.recipes()
-    theirs = stored_recipe(checkpoint)
-    if theirs and dataclasses.replace(theirs, name=ours.name) != ours:
+    if theirs := conflicting_recipe(checkpoint, ours):
         raise UsageError(
             f"recipe is {ours.name!r} with a cache in {ours.kv_cache}, but {checkpoint} was trained in "
             f"{theirs.name!r} with one in {theirs.kv_cache}. Use those, or give the folder as the model to start anew."

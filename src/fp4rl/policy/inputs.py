@@ -30,7 +30,8 @@ def _is_message(entry: Any) -> bool:
 
 
 def _is_id(entry: Any) -> bool:
-    return isinstance(entry, numbers.Integral) and not isinstance(entry, bool)
+    # A check against an abstract class is slow, and this runs for every token of a prompt.
+    return type(entry) is int or (isinstance(entry, numbers.Integral) and not isinstance(entry, bool))
 
 
 def encode_prompts(
@@ -77,7 +78,7 @@ def _fault(response: Response, model: ModelConfig) -> str | None:
     prompt = response.prompt_ids
     if not prompt:
         return "has no prompt_ids, but its first token needs at least one before it"
-    if not all(type(token) is int for token in prompt) and not all(map(_is_id, prompt)):
+    if not all(map(_is_id, prompt)):
         return f"has the prompt_ids {prompt!r:.60}, but must have whole numbers"
     if not response.sampled_count:
         return "has no token to score: its token_ids are empty, or its loss_mask is all zeros"

@@ -95,7 +95,9 @@ class Policy:
         self._pending_loss: Tensor | None = None
         """This rank's part of the losses whose gradients await optim_step()."""
         if checkpoint is not None:
-            self.restore(checkpoint)
+            progress = read_progress(checkpoint)
+            read_training_state(checkpoint, progress, self)
+            self.version = progress.step
 
     def _new_sampler(self) -> Sampler:
         settings = self.settings
@@ -355,12 +357,6 @@ class Policy:
         else:
             write_model(path, self)
         self.world.wait()
-
-    def restore(self, checkpoint: Path) -> None:
-        """Everything of a checkpoint but its weights, which this policy was loaded from."""
-        progress = read_progress(checkpoint)
-        read_training_state(checkpoint, progress, self)
-        self.version = progress.step
 
 
 def _without_top_tokens(response: Response) -> Response:

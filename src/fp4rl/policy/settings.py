@@ -6,13 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from fp4rl.arguments import TextOrObject
-from fp4rl.errors import (
-    UsageError,
-    require_at_least,
-    require_choice,
-    require_setting,
-    suggestion,
-)
+from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting, suggestion
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, ModelSettings
 from fp4rl.nn.divergence import Direction
@@ -98,6 +92,13 @@ class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, ModelSetting
     def learns_without_advantages(self) -> bool:
         """Whether the loss has a KL term, which gives every response a gradient."""
         return bool(self.kl_weight or (self.teacher and self.teacher_weight))
+
+
+def settings_from(config: ModelSettings, **changes: Any) -> PolicySettings:
+    """The fields that a command's settings share with a Policy's, with `changes` on top."""
+    names = [field.name for field in dataclasses.fields(PolicySettings)]
+    shared = {name: getattr(config, name) for name in names if name in vars(config)}
+    return PolicySettings(**(shared | changes))
 
 
 def changed_settings(settings: PolicySettings, changes: Mapping[str, Any]) -> PolicySettings:

@@ -1,6 +1,5 @@
 """The settings of a preparation."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -9,6 +8,7 @@ from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, ModelSettings
 from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import Schedule, adapter_rate
+from fp4rl.policy.settings import settings_from
 from fp4rl.recipes import get_recipe
 from fp4rl.tasks import PromptSettings
 
@@ -54,7 +54,7 @@ class PrepareConfig(PromptSettings, LoRASettings, ModelSettings):
     def __post_init__(self) -> None:
         for part in (ModelSettings, LoRASettings, PromptSettings):
             part.__post_init__(self)
-        require_at_least(self, 1, "problems", "samples", "batch_size", "max_new_tokens")
+        require_at_least(self, 1, "problems", "samples", "batch_size", "max_new_tokens", "max_batch")
         require_at_least(self, 0, "distill_steps", "lr", "save_every")
         require_choice("compensate", self.compensate, get_args(When))
         rule = "be a quantized one: in bf16 there is nothing to prepare for"
@@ -71,9 +71,10 @@ class PrepareConfig(PromptSettings, LoRASettings, ModelSettings):
 
     def distillation(self) -> PolicySettings:
         """The student's. Its only loss is the KL from the teacher, on the teacher's responses."""
-        shared = {field.name for field in dataclasses.fields(PolicySettings)} & vars(self).keys()
-        settings = PolicySettings(
-            **{name: getattr(self, name) for name in shared},
+        return settings_from(
+            self,
+            # The student never samples, so its sampler needs no buffers.
+            max_batch=1,
             teacher=self.model or "the model",
             teacher_kl="forward",
             correction="none",
@@ -81,8 +82,6 @@ class PrepareConfig(PromptSettings, LoRASettings, ModelSettings):
             beta2=0.95,
             weight_decay=0.0,
         )
-        # The student never samples, so its sampler needs no buffers.
-        return dataclasses.replace(settings, max_batch=1)
 
     def schedule(self) -> Schedule:
         default = adapter_rate(DEFAULT_LR) if self.lora_rank else DEFAULT_LR

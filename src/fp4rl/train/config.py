@@ -1,11 +1,13 @@
 """The settings of a training run."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from fp4rl.arguments import TextOrObject, TextsOrObjects, named_rows, named_sets
 from fp4rl.errors import UsageError, require_at_least, require_setting
 from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import Schedule, adapter_rate
+from fp4rl.policy.ranks.world import RANK_TIMEOUT
+from fp4rl.policy.settings import settings_from
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.built_in import NO_REWARD
@@ -66,7 +68,7 @@ class _RunSettings:
     """Steps between measurements of each layer's quantization error, written to layers.jsonl."""
     sinks: tuple[SinkName, ...] = ()
     """Also send the metrics to these."""
-    rank_timeout: float = 1800.0
+    rank_timeout: float = RANK_TIMEOUT
     """Under torchrun, the seconds that a rank waits for the others."""
     resume: bool = False
     """Continue the run in `out` from its last checkpoint."""
@@ -132,9 +134,7 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
 
     def policy_settings(self) -> PolicySettings:
         """The policy's part alone. Its sampler gets no more rows than the run can fill."""
-        values = {field.name: getattr(self, field.name) for field in fields(PolicySettings)}
         responses = self.prompts_per_step * self.group_size
         if self.eval_data:
             responses = max(responses, _LEAST_EVALUATION_BATCH)
-        values["max_batch"] = min(self.max_batch, responses)
-        return PolicySettings(**values)
+        return settings_from(self, max_batch=min(self.max_batch, responses))

@@ -11,10 +11,7 @@ from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
 from fp4rl.objectives.drift import DriftWatch
 from fp4rl.policy import banner
-from fp4rl.policy.checkpoints import (
-    add_checkpoint,
-    write_model,
-)
+from fp4rl.policy.checkpoints import add_checkpoint, write_model
 from fp4rl.policy.ranks.world import World
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from fp4rl.policy import Models, NotFiniteError, Policy, PolicySettings, banner
 from fp4rl.policy.checkpoints import write_model_files
 from fp4rl.policy.masters import MasterWeights
 from fp4rl.policy.optimizer import OptimizerSettings, Schedule
+from fp4rl.policy.settings import settings_from
 from fp4rl.response import Response
 from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.folder import json_line
@@ -91,8 +92,7 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, ModelSett
                 raise UsageError(f"{field} shapes a fresh model, but model is set too. Remove one of them.")
 
     def policy_settings(self) -> PolicySettings:
-        shared = {field.name for field in fields(PolicySettings)} & vars(self).keys()
-        return PolicySettings(max_batch=_CHECKED_SAMPLES, **{name: getattr(self, name) for name in shared})
+        return settings_from(self, max_batch=_CHECKED_SAMPLES)
 
     def schedule(self, has_adapters: bool) -> Schedule:
         if has_adapters:

@@ -36,7 +36,7 @@ def baseline(session: Session) -> dict[str, Any]:
     device, shape = session.device, session.dense
     ids = np.random.default_rng(0).integers(shape.vocabulary, size=(2, session.sizes.sequence_tokens))
     model = Decoder(shape, "bf16", device, get_backend("auto", device, exact=False)).randomize(0)
-    responses = [Response((int(row[0]),), row[1:], np.zeros(len(row) - 1, dtype=np.float32)) for row in ids]
+    responses = [Response((int(row[0]),), row[1:]) for row in ids]
     learner = Learner(model, micro_batch_tokens=ids.size, recompute="none")
     losses = {}
 

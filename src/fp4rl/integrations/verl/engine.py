@@ -27,12 +27,10 @@ from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.policy import NotFiniteError, Policy, banner
 from fp4rl.policy.checkpoints import write_checkpoint
 from fp4rl.policy.loading import load_models, load_reference
-from fp4rl.policy.ranks.world import World
+from fp4rl.policy.ranks.world import RANK_TIMEOUT, World
 from fp4rl.runs.atomic import remove_folder
 from fp4rl.runs.progress import Progress, read_progress
 from fp4rl.runs.reproducibility import seeded
-
-_RANK_TIMEOUT = 1800.0
 
 
 class _Engine(BaseEngine):
@@ -45,7 +43,7 @@ class _Engine(BaseEngine):
         device = f"cuda:{torch.cuda.current_device()}" if get_device_name() == "cuda" else "cpu"
         self.settings = dataclasses.replace(self.job.policy_settings(), device=device)
         # One rank needs no shards.
-        self.world = World(torch.device(device), _RANK_TIMEOUT if dist.get_world_size() > 1 else None)
+        self.world = World(torch.device(device), RANK_TIMEOUT if dist.get_world_size() > 1 else None)
         self._saved: list[Path] = []
 
     def initialize(self) -> None:

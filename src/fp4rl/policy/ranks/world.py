@@ -17,6 +17,9 @@ from torch import Tensor
 
 from fp4rl.errors import Fp4rlError, UsageError
 
+RANK_TIMEOUT = 1800.0
+"""The seconds that a rank waits for the others, by default."""
+
 # Gloo raises a plain RuntimeError for everything, so only its words tell a lost rank from a fault of this one.
 _LOST_RANK = re.compile(
     r"(?i)(connection|socket) (closed|reset|refused)|broken pipe|timed? ?out|process exited|was aborted"

@@ -103,8 +103,7 @@ class TranscriptEncoder:
             ids += [*inserted, *reply]
             mask += [False] * len(inserted) + [True] * len(reply)
         prompt = chat.prompts(prompts[:1])[0]
-        logprobs = np.zeros(len(ids), np.float32)
-        return Response(prompt, np.array(ids, np.int64), logprobs, loss_mask=np.array(mask))
+        return Response(prompt, np.array(ids, np.int64), loss_mask=np.array(mask))
 
     def _require_fit(self, example: Response) -> None:
         if len(example.prompt_ids) + len(example) > self.positions:
