@@ -8,11 +8,11 @@ from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.export.calibration import calibrate
-from fp4rl.export.layouts import write_layout
 from fp4rl.formats import quantize_nvfp4
 from fp4rl.learner import Learner
 from fp4rl.models import load_model
 from fp4rl.models.files.checkpoint import split_parameters, stored_recipe
+from fp4rl.models.files.layouts import write_layout
 from fp4rl.models.files.nvfp4 import DIALECTS, StoredWeight
 from tests.support.commands import results, status
 from tests.support.compare import relative_error

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from fp4rl.chat import Tokenizer
-from fp4rl.export.layouts import write_layout
 from fp4rl.export.readers import reader_warnings
 from fp4rl.learner import Learner
 from fp4rl.models import load_model, save_model
 from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.layouts import write_layout
 from fp4rl.models.files.nvfp4 import DIALECTS
 from fp4rl.models.files.static_scales import set_static_amax
 from tests.support.commands import results

@@ -14,7 +14,6 @@ from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError, require, require_at_least, require_choice, require_setting, required
 from fp4rl.export.calibration import Calibration, calibrate
 from fp4rl.export.gguf_file import check_gguf, read_gguf, write_gguf
-from fp4rl.export.layouts import EXPORT_VERSION, as_held, quantizes_inputs, write_layout
 from fp4rl.export.merging import Merger
 from fp4rl.export.readers import reader_warnings, served_as
 from fp4rl.json_files import write_json
@@ -23,6 +22,7 @@ from fp4rl.models import Decoder, Source, load_model, locate, prompt_room, read_
 from fp4rl.models.files.calibration import write_calibration
 from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.files.identity import identify
+from fp4rl.models.files.layouts import as_held, quantizes_inputs, write_layout
 from fp4rl.models.files.nvfp4 import DIALECTS
 from fp4rl.models.files.static_scales import read_static_scales, static_amax
 from fp4rl.models.network.decoder import WeightStorage
@@ -33,6 +33,7 @@ from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import PromptSettings, load_prompts
 
+EXPORT_VERSION = 1
 ExportFormat = Literal["compressed-tensors", "modelopt", "bf16", "gguf"]
 # One prompt in this many is kept out of calibration, so that the check can see clipping.
 _CHECKED_ONE_IN = 4

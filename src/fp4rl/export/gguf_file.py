@@ -15,10 +15,10 @@ from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.export.gguf_layout import ARCHITECTURES, SUPERBLOCK, check_model, parts_of, rope_divisors, settings
 from fp4rl.export.gguf_vocabulary import GGUFVocabulary, read_vocabulary
-from fp4rl.export.layouts import WeightOf, as_held, lifted
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.models import Decoder, ModelConfig
+from fp4rl.models.files.layouts import WeightOf, as_held, lifted
 from fp4rl.models.files.naming import projection_names
 from fp4rl.models.files.nvfp4 import packed_weight
 from fp4rl.nn import QuantizedLayer

@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from fp4rl.export.layouts import write_layout
+from fp4rl.models.files.layouts import write_layout
 from fp4rl.models.files.nvfp4 import DIALECTS
 from tests.support.models import random_decoder
 

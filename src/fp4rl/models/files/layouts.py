@@ -7,22 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fp4rl
 from fp4rl.backends import Quantized
 from fp4rl.errors import UsageError
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.nvfp4 import NVFP4Tensor
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.json_files import write_json
-from fp4rl.models import Decoder
 from fp4rl.models.files.checkpoint import write_config
 from fp4rl.models.files.naming import experts_module, pieces
 from fp4rl.models.files.nvfp4 import DIALECTS, FP8_EXACT_LIFT, MODELOPT_FILE
 from fp4rl.models.files.tensors import write_tensors
+from fp4rl.models.network.decoder import Decoder
 from fp4rl.models.network.mlp import ExpertMLP
 from fp4rl.nn import QuantizedLayer
+from fp4rl.version import __version__
 
-EXPORT_VERSION = 1
 _SHARD_BYTES = 512 << 20
 
 WeightOf = Callable[[str, QuantizedLayer], Quantized]
@@ -140,5 +139,5 @@ def write_layout(
     if form == "modelopt":
         inner = {key: stated[key] for key in ("quant_algo", "group_size")}
         inner |= {"kv_cache_quant_algo": None, "exclude_modules": stated["ignore"]}
-        producer = {"name": "fp4rl", "version": fp4rl.__version__}
+        producer = {"name": "fp4rl", "version": __version__}
         write_json(folder / MODELOPT_FILE, {"producer": producer, "quantization": inner})
