@@ -63,11 +63,18 @@ def _repeated_flags(kind: type, arguments: Sequence[str]) -> tuple[dict[str, Any
     return {name: tuple(values) for name, values in vars(found).items()}, rest
 
 
+def _open_switches(hints: Mapping[str, Any]) -> dict[str, Any]:
+    """A switch that may be left open is still typed as --name or --no-name."""
+    return {name: tyro.conf.DisallowNone[hint] for name, hint in hints.items() if hint == bool | None}  # type: ignore[misc, valid-type]
+
+
 def parse(
     kind: type[Settings], command: str, arguments: Sequence[str], defaults: Mapping[str, Any] | None = None
 ) -> Settings:
     # The checks run last, outside tyro: a flag may fix the file's mistake, and the message stays one line.
-    unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda _: None, "__doc__": kind.__doc__})
+    switches = _open_switches(typing.get_type_hints(kind))
+    members = {"__post_init__": lambda _: None, "__doc__": kind.__doc__, "__annotations__": switches}
+    unchecked = type(kind.__name__, (kind,), members)
     gathered, arguments = _repeated_flags(kind, arguments)
     complaints = io.StringIO()
     try:
@@ -90,7 +97,7 @@ def show_grouped_help(kind: type, command: str, groups: Mapping[str, Sequence[st
         shown = [name for name in names if left.pop(name, None)]
         # tyro draws a box for each nested dataclass, so each group is the whole with the other flags hidden.
         hidden = {name: tyro.conf.Suppress[hint] for name, hint in hints.items() if name not in shown}  # type: ignore[misc, valid-type]
-        part: type = type(title, (kind,), {"__annotations__": hidden, "__doc__": " "})
+        part: type = type(title, (kind,), {"__annotations__": _open_switches(hints) | hidden, "__doc__": " "})
         parts.append((title, dataclasses.dataclass(frozen=True, kw_only=True)(part), part()))
     whole = dataclasses.make_dataclass(command, parts, namespace={"__doc__": kind.__doc__})
     tyro.cli(whole, prog=f"fp4rl {command}", args=["--help"], config=(tyro.conf.OmitArgPrefixes,))

@@ -58,7 +58,7 @@ def _run(study: Study, card: Card, arm: str, seed: int, keep_weights: bool) -> i
         if status := _prepare(study, arm):
             return status
     release_memory()
-    with card.turn():
+    with card.turn(alone=study.plan.arms[arm].prepare != "none"):
         trainer = study.trainer(arm, seed)
     steps = trainer.config.steps
     folder = trainer.folder
@@ -70,7 +70,8 @@ def _run(study: Study, card: Card, arm: str, seed: int, keep_weights: bool) -> i
         return None if row["step"] % max(steps // 10, 1) else step_line(row)
 
     follow(arm, card.steps(trainer.run(save_result=keep_weights), done, steps), done, steps, line)
-    status = exit_status(trainer)
+    # An arm that learned nothing is a result like any other.
+    status = 0 if trainer.stop_signal is None else exit_status(trainer)
     # The optimizer's memory is needed for the evaluation.
     del trainer
     release_memory()
@@ -86,7 +87,8 @@ def main(arguments: Sequence[str]) -> int:
         raise UsageError("no file is named. Run `fp4rl study FILE.yaml`.")
     require_setting(options, "card_share", 0 < options.card_share <= 1, "be above 0 and at most 1")
     check_writable("json", options.json, [options.file])
-    study = Study(read_plan(options.file, options.out, options.model, options.data, options.eval_data), say)
+    plan = read_plan(options.file, options.out, options.model, options.data, options.eval_data, options.merge)
+    study = Study(plan, say)
     study.merge(options.merge)
     pending = study.pending(options.arms, options.seeds) if options.train else []
     say(f"{len(study.results)} runs are finished, and {len(pending)} will be made now.")

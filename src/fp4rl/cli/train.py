@@ -16,6 +16,7 @@ from fp4rl.cli.options import (
     show_grouped_help,
     write_json,
 )
+from fp4rl.cli.prepare import watch_preparation
 from fp4rl.cli.terminal import follow, say
 from fp4rl.errors import UsageError, require_setting
 from fp4rl.models.settings import LoRASettings
@@ -26,10 +27,23 @@ from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.settings import DialogueSettings, RewardSettings
 from fp4rl.train import TrainConfig, Trainer
 from fp4rl.train.memory_check import NotEnoughMemoryError, advice
+from fp4rl.train.preparing import PreparationStoppedError
 from fp4rl.train.record import stored_settings
 
 _GROUPS = {
-    "start_here": ["model", "data", "out", "recipe", "steps", "lr", "reward", "config", "resume", "dry_run"],
+    "start_here": [
+        "model",
+        "data",
+        "out",
+        "recipe",
+        "prepare",
+        "steps",
+        "lr",
+        "reward",
+        "config",
+        "resume",
+        "dry_run",
+    ],
     "sampling": ["prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "seed"],
     "prompt": list(PromptSettings.__annotations__),
     "dialogue": list(DialogueSettings.__annotations__),
@@ -87,23 +101,26 @@ def step_line(row: dict[str, Any]) -> str:
         f"step {row['step']:>4}  {reward}{teacher}"
         f"gap {row['gap_mean_abs']:.3g} (max {row['gap_max_abs']:.3g})  "
         f"entropy {row['entropy']:.3f}  grad {row['grad_norm']:.3g}  length {row['response_length']:.1f}  "
+        f"truncated {row['truncated_share']:.0%}  signal {row['groups_with_signal']}/{row['groups_sampled']}  "
         f"{turns}{row['time_step']:.2f} s{accuracies}"
     )
 
 
 def run_training(config: TrainConfig) -> tuple[Trainer, list[dict[str, Any]]]:
-    trainer = Trainer(config, say)
+    trainer = Trainer(config, say, watch=watch_preparation)
     if not trainer.world.is_writer:
         return trainer, trainer.train()
     say(*trainer.describe())
     rows = follow("Training", trainer.run(), trainer.progress.step, config.steps, step_line)
-    if trainer.stop_signal is None:
+    if not exit_status(trainer):
         say(f"The trained {trainer.result.name} is in {trainer.result}")
     return trainer, rows
 
 
 def exit_status(trainer: Trainer) -> int:
-    return 0 if trainer.stop_signal is None else 128 + trainer.stop_signal
+    if trainer.stop_signal is not None:
+        return 128 + trainer.stop_signal
+    return 1 if trainer.no_signal_cause else 0
 
 
 def _command(arguments: Sequence[str]) -> list[str]:
@@ -143,6 +160,8 @@ def main(arguments: Sequence[str]) -> int:
     require_setting(options, "json", options.json is None, "come with --dry-run. A run writes metrics.jsonl")
     try:
         trainer, _ = run_training(config)
+    except PreparationStoppedError as stop:
+        return 128 + stop.stop_signal
     except NotEnoughMemoryError as error:
         raise UsageError(f"{error.fault} {advice(error.changes, _command(arguments))}") from None
     trainer.world.close()

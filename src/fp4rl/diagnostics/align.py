@@ -176,7 +176,7 @@ def _by_depth(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 def align_models(config: AlignConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
     probe = config.probe(notify)
     hardware = config.hardware()
-    recipe = config.with_cache(config.sampler_recipe)
+    recipe = config.with_accurate_cache(config.sampler_recipe).with_cache(config.sampler_recipe)
     other = None if config.sampler_model is None else locate(config.sampler_model)
     same_shape = other is None or read_config(other.base) == read_config(probe.folder)
     require_setting(config, "sampler_model", same_shape, "have the same architecture as the model")

@@ -88,7 +88,7 @@ class Mismatch:
         self.config = config
         self.device, self.backend = config.hardware()
         self.probe = config.probe(notify)
-        self.recipe = get_recipe(config.recipe)
+        self.recipe = config.with_accurate_cache().with_cache()
         has_experts = read_config(self.probe.folder).experts is not None
         self.pairings = pairings(self.recipe, has_experts, self.backend.name != "blackwell")
         self._other: tuple[tuple[Recipe, bool], Decoder] | None = None

@@ -46,7 +46,10 @@ class DemoConfig:
             prompts_per_step=16,
             group_size=8,
             max_new_tokens=4,
+            prepare="none",
             lr=5e-4,
+            warmup_steps=0,
+            decay_steps=0,
             save_every=100,
         )
 

@@ -16,12 +16,13 @@ from fp4rl.errors import require_setting, required
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.trace import Labeller, split_trace
 from fp4rl.policy.ranks.world import World
+from fp4rl.preparation.automatic import PrepareChoice
 from fp4rl.runs.clock import Clock, peak_memory_gib
 from fp4rl.runs.folder import PHASES
 from fp4rl.runs.reproducibility import hardware_name
 from fp4rl.train import TrainConfig
 from fp4rl.train.inputs import Inputs
-from fp4rl.train.record import resolved
+from fp4rl.train.resolving import resolved
 from fp4rl.train.rollouts import Collector
 from fp4rl.train.step import Sample, run_step
 
@@ -38,6 +39,8 @@ class ProfileConfig(TrainConfig):
     group_size: int = 4
     max_new_tokens: int = 16
     """Every response has this length: EOS is ignored."""
+    prepare: PrepareChoice = "none"
+    """Must be none: a preparation changes no step's time."""
     against: str = "bf16"
     """A recipe to time too, without exact mode, or `none`."""
     trace: str | None = None
@@ -47,6 +50,7 @@ class ProfileConfig(TrainConfig):
         TrainConfig.__post_init__(self)
         if self.against != "none":
             dataclasses.replace(self, recipe=self.against, against="none", exact=False)
+        require_setting(self, "prepare", self.prepare == "none", "be none in a profile")
         for field in ("out", "resume", "resample_rounds", "kl_weight"):
             require_setting(self, field, not getattr(self, field), "be left out of a profile")
 
@@ -102,12 +106,18 @@ def _profile_arm(config: ProfileConfig, inputs: Inputs, is_traced: bool) -> dict
 def profile(config: ProfileConfig, notify: Callable[[str], None] = print) -> dict[str, Any]:
     """`speedup` is below 1 for a slowdown."""
     required("model", config.model or config.adapter)
-    inputs = Inputs(resolved(config), notify)
+    config = resolved(config)
+    inputs = Inputs(config, notify)
     result: dict[str, Any] = {"hardware": hardware_name(config.hardware()[0])}
     # The baseline goes first, because a trace leaves much memory behind.
     if config.against != "none":
         other = dataclasses.replace(
-            config, recipe=config.against, sampler_recipe=None, kv_cache=None, exact=False
+            config,
+            recipe=config.against,
+            sampler_recipe=None,
+            kv_cache=None,
+            static_scales=False,
+            exact=False,
         )
         result["against"] = _profile_arm(other, inputs, is_traced=False)
     result["ours"] = _profile_arm(config, inputs, is_traced=True)

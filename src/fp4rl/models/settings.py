@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import Self, get_args
 
 import torch
 
@@ -11,8 +11,13 @@ from fp4rl.arguments import TextOrObject, plain_values
 from fp4rl.backends import Backend, BackendName, default_device, get_backend
 from fp4rl.errors import UsageError, require_choice, require_setting
 from fp4rl.models.adapters.lora import ExpertAdapters, LoRA
+from fp4rl.models.automatic import default_recipe, name_of_stored, obstacle_to_static_training
 from fp4rl.models.files.checkpoint import load_model, stored_recipe
+from fp4rl.models.files.hub import read_config
+from fp4rl.models.files.key_bias import key_biases, with_accurate_cache
+from fp4rl.models.files.nvfp4 import is_nvfp4_checkpoint
 from fp4rl.models.files.source import Source, locate
+from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.models.network.decoder import Decoder, WeightStorage
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe, register_recipe
 
@@ -33,7 +38,7 @@ class ModelSettings:
     recipe: TextOrObject = "nvfp4"
     """The precision recipe; `fp4rl recipes` lists them."""
     kv_cache: CacheFormat | None = None
-    """The cache's format, if not the recipe's."""
+    """The cache's format. By default the recipe's, or bf16 for keys with a large bias, as Qwen2 has."""
     exact: bool = True
     """Make each token's result independent of its batch, so that learner and sampler agree to the bit."""
     weights: WeightStorage = "auto"
@@ -72,6 +77,18 @@ class ModelSettings:
         recipe = get_recipe(name or self.recipe)
         return recipe.replace(kv_cache=self.kv_cache) if self.kv_cache else recipe
 
+    def with_accurate_cache(self, name: str | None = None, weights: bool = True) -> Self:
+        """With `kv_cache` set, if it was not: to the recipe's, unless that would spoil the model's keys."""
+        if self.kv_cache:
+            return self
+        recipe = get_recipe(name or self.recipe)
+        if recipe.kv_cache != "bf16" and (self.model or self.adapter):
+            folder = self.origin(weights=False).base
+            if weights and key_biases(read_config(folder)):
+                folder = self.origin().base
+            recipe = with_accurate_cache(recipe, folder)
+        return replace(self, kv_cache=recipe.kv_cache)
+
     def origin(self, weights: bool = True) -> Source:
         return locate(self.model, self.adapter, weights)
 
@@ -96,10 +113,85 @@ class TrainedModelSettings(ModelSettings):
 
     def load_frozen(self, source: Source) -> Decoder:
         is_own = self.recipe == "auto"
-        recipe = self.with_cache(stored_recipe(source.files) or "bf16") if is_own else self.with_cache()
+        if is_own:
+            recipe = self.with_cache(stored_recipe(source.files) or "bf16")
+        else:
+            recipe = (
+                self.with_cache() if self.kv_cache else with_accurate_cache(self.with_cache(), source.base)
+            )
         settings = replace(self, exact=False) if is_own and recipe.obstacle_to_exactness else self
         device, backend = settings.hardware()
         return load_model(source, recipe, device, backend, False, self.weights, static_scales=is_own)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainableModelSettings(ModelSettings):
+    """For commands that change the weights. chosen() fills in what the user left open."""
+
+    recipe: TextOrObject = "auto"
+    """The precision recipe; `fp4rl recipes` lists them. `auto` is the model's own if it has one, nvfp4 with
+    --static-scales, or else nvfp4-hopper-w4a8 (nvfp4-w4a16 on cards without FP8)."""
+    static_scales: bool | None = None
+    """Train W4A4 with one activation scale for each layer, as serving engines compute, so that an export is exact.
+    By default, a model that has such scales keeps them."""
+
+    def __post_init__(self) -> None:
+        ModelSettings.__post_init__(self)
+        if self.static_scales and self.recipe != "auto":
+            self._check_static_scales()
+
+    def check_recipe(self, field: str, name: str) -> None:
+        if (field, name) != ("recipe", "auto"):
+            super().check_recipe(field, name)
+
+    def _check_static_scales(self) -> None:
+        recipe = self.with_cache()
+        if obstacle := obstacle_to_static_training(recipe):
+            raise UsageError(
+                f"recipe {recipe.name!r} cannot train with --static-scales: {obstacle}. Use --recipe nvfp4."
+            )
+        if recipe.kv_cache != "bf16":
+            raise UsageError(
+                f"kv_cache is {recipe.kv_cache!r}, but --static-scales needs bf16: our other caches scale each token, "
+                "and an engine's does not. Add --kv-cache bf16."
+            )
+
+    def chosen(self, weights: bool = True) -> Self:
+        """With a recipe's name, a cache, and static scales on or off. Without `weights`, none are downloaded."""
+        settings = self._with_recipe(weights) if self.recipe == "auto" else self
+        settings = settings.with_accurate_cache(settings._sampling_recipe(), weights)
+        if settings.static_scales is None:
+            has_scales = (
+                bool(self.model or self.adapter) and (self.origin(False).files / SCALES_FILE).exists()
+            )
+            return replace(settings, static_scales=has_scales and settings._can_keep_static_scales())
+        return settings
+
+    def _sampling_recipe(self) -> str:
+        return self.recipe
+
+    def _can_keep_static_scales(self) -> bool:
+        return self.kv_cache == "bf16" and not obstacle_to_static_training(self.with_cache())
+
+    def _own_recipe(self, weights: bool) -> Recipe | None:
+        if not (self.model or self.adapter):
+            return None
+        source = self.origin(weights=False)
+        if weights and is_nvfp4_checkpoint(source.base):
+            source = self.origin()
+        own = stored_recipe(source.files)
+        return own and with_accurate_cache(own, source.base)
+
+    def _with_recipe(self, weights: bool) -> Self:
+        own = self._own_recipe(weights)
+        if self.static_scales and (own is None or obstacle_to_static_training(own)):
+            return replace(self, recipe="nvfp4")
+        if own is None:
+            return replace(self, recipe=default_recipe(self.hardware()[0]))
+        cache = "bf16" if self.static_scales else own.kv_cache
+        # The cache is the sampler's, which may have a recipe of its own.
+        own_cache = cache if self._sampling_recipe() == "auto" else None
+        return replace(self, recipe=name_of_stored(own), kv_cache=self.kv_cache or own_cache)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,12 @@
 """What a run says about itself before it starts."""
 
 from fp4rl.models import Decoder
-from fp4rl.models.network.key_bias import warn_of_key_bias
 from fp4rl.nn import coverage
 from fp4rl.policy.settings import PolicySettings
 from fp4rl.runs.reproducibility import hardware_name
 
 
 def describe_recipe(model: Decoder, role: str) -> list[str]:
-    # Sharded models, and a sampler with a recipe of its own, do not come from load_model().
-    warn_of_key_bias(model)
     calibrated = "; calibrated block scales" if model.has_nvfp4_weights and model.input_moments() else ""
     lines = [
         f"{role}: {model.recipe.name}, {model.recipe.kv_cache.upper()} KV cache; {coverage(model)}{calibrated}",

@@ -107,8 +107,7 @@ def conflicting_recipe(checkpoint: Path, ours: Recipe) -> Recipe | None:
     return None
 
 
-def require_resumable(checkpoint: Path, settings: PolicySettings) -> None:
-    """Refuses a folder that is no whole checkpoint, or that these settings would not continue."""
+def require_whole_checkpoint(checkpoint: Path) -> None:
     if not (checkpoint / PROGRESS_FILE).exists():
         raise UsageError(
             f"resume is {str(checkpoint)!r}, but that holds no optimizer's state. Save with optimizer=True, or give "
@@ -116,6 +115,10 @@ def require_resumable(checkpoint: Path, settings: PolicySettings) -> None:
         )
     if damaged := damaged_file(checkpoint):
         raise UsageError(f"{damaged} is missing or damaged. Restore it, or resume from another folder.")
+
+
+def require_resumable(checkpoint: Path, settings: PolicySettings) -> None:
+    """Refuses settings that would not continue it."""
     as_saved = f"be as it was for {checkpoint}"
     wants_adapters = bool(settings.lora_rank or settings.adapter)
     require_setting(settings, "lora_rank", holds_adapter(checkpoint) or not wants_adapters, as_saved)

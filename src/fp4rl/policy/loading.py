@@ -1,21 +1,23 @@
 """From a policy's settings to its loaded models."""
 
-import warnings
+import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
 from fp4rl.backends import get_backend
 from fp4rl.chat import Tokenizer
-from fp4rl.errors import UsageError, require_setting
+from fp4rl.errors import UsageError, require_setting, required
 from fp4rl.learner import Recording
 from fp4rl.models import Decoder, Source, load_model, locate
 from fp4rl.models.adapters.files import read_adapter
 from fp4rl.models.adapters.frozen import bare_base
+from fp4rl.models.automatic import name_of_stored
+from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.files.hub import holds_adapter
 from fp4rl.models.files.source import names_adapter
 from fp4rl.models.files.static_scales import SCALES_FILE, read_static_scales
 from fp4rl.models.settings import ModelSettings
-from fp4rl.policy.checkpoints import require_resumable
+from fp4rl.policy.checkpoints import require_resumable, require_whole_checkpoint
 from fp4rl.policy.masters import MasterWeights, NoisyWeights
 from fp4rl.policy.ranks.replicas import ReplicatedAdapters
 from fp4rl.policy.ranks.sharding import load_sharded
@@ -132,17 +134,33 @@ def load_models(
     return Models(masters, tokenizer, reference, load_teacher(teacher, settings) if teacher else None)
 
 
-def load_named_models(settings: PolicySettings, checkpoint: Path | None) -> Models:
-    """For a program that gave a Policy no more than its settings."""
+def chosen_settings(settings: PolicySettings, checkpoint: Path | None) -> PolicySettings:
+    """What is left open follows from the checkpoint that is resumed, or else from the model."""
     if is_launched_by_torchrun():
         raise UsageError("a Policy runs in one process. Start it without torchrun, or use Trainer.")
+    if checkpoint is None:
+        required("model", settings.model or settings.adapter)
+        return settings.chosen()
+    require_whole_checkpoint(checkpoint)
+    saved = stored_recipe(checkpoint)
+    if saved and settings.recipe == "auto":
+        # A checkpoint holds the sampler's recipe alone.
+        recipe = settings.chosen().recipe if settings.sampler_recipe else name_of_stored(saved)
+        settings = dataclasses.replace(settings, recipe=recipe)
+    if saved and settings.kv_cache is None:
+        settings = dataclasses.replace(settings, kv_cache=saved.kv_cache)
+    if settings.static_scales is None:
+        settings = dataclasses.replace(settings, static_scales=(checkpoint / SCALES_FILE).exists())
+    return settings
+
+
+def load_named_models(settings: PolicySettings, checkpoint: Path | None) -> Models:
+    """For a program that gave a Policy no more than its settings."""
     if checkpoint is None:
         source = settings.origin()
     else:
         require_resumable(checkpoint, settings)
         source = checkpoint_source(settings, checkpoint)
-    if (source.files / SCALES_FILE).exists() and not settings.static_scales:
-        warnings.warn("the model has static scales, which it loses without static_scales=True", stacklevel=3)
     tokenizer = Tokenizer.load(source.files)
     teacher = find_teacher(settings.teacher, tokenizer) if settings.teacher else None
     device, _ = settings.hardware()

@@ -21,7 +21,7 @@ from fp4rl.objectives.triage import GateCalibration
 from fp4rl.policy.batch import Batch, checked_advantages
 from fp4rl.policy.checkpoints import read_training_state, tokenizer_of, write_checkpoint, write_model
 from fp4rl.policy.inputs import PromptLike, checked_responses, common_temperature, encode_prompts
-from fp4rl.policy.loading import Models, load_named_models
+from fp4rl.policy.loading import Models, chosen_settings, load_named_models
 from fp4rl.policy.objective import CROSS_ENTROPY, Objective, TokenLoss, first_pass_metrics
 from fp4rl.policy.optimizer import Optimizer
 from fp4rl.policy.ranks.rollouts import generate_on_all_ranks, pooled_scores
@@ -64,8 +64,13 @@ class Policy:
         checkpoint = None if resume is None else Path(resume).expanduser()
         if model is not None and not isinstance(model, Models):
             changes["model"] = model
-        self.settings = settings = changed_settings(settings or PolicySettings(), changes)
-        models = model if isinstance(model, Models) else load_named_models(settings, checkpoint)
+        settings = changed_settings(settings or PolicySettings(), changes)
+        if isinstance(model, Models):
+            models = model
+        else:
+            settings = chosen_settings(settings, checkpoint)
+            models = load_named_models(settings, checkpoint)
+        self.settings = settings
         for field, given in (("teacher", models.teacher), ("kl_weight", models.reference)):
             matches = bool(getattr(settings, field)) == (given is not None)
             require_setting(settings, field, matches, "match the models that the policy is given")

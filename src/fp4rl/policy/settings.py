@@ -8,25 +8,22 @@ from typing import Any, get_args
 from fp4rl.arguments import TextOrObject
 from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting, suggestion
 from fp4rl.learner import RecomputeChoice
-from fp4rl.models.settings import LoRASettings, ModelSettings
+from fp4rl.models.settings import LoRASettings, ModelSettings, TrainableModelSettings
 from fp4rl.nn.divergence import Direction
-from fp4rl.nn.static_scales import obstacle_to_static_scales
 from fp4rl.objectives import LossSettings
 from fp4rl.policy.optimizer import OptimizerSettings
-from fp4rl.recipes import BF16, Recipe, get_recipe
+from fp4rl.recipes import Recipe, get_recipe
 
 HARDWARE_SETTINGS = {"device", "weights", "micro_batch_tokens", "recompute", "max_batch", "cache_tokens"}
 """They fit the work to a card, so they may change when it resumes."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, ModelSettings):
+class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, TrainableModelSettings):
     sampler_recipe: TextOrObject | None = None
     """The sampler's recipe, if not the learner's. The gap is then not zero."""
     sampler_noise: float = 0.0
     """For experiments: give each of the sampler's weights a fixed Gaussian error, of this size relative to it."""
-    static_scales: bool = False
-    """Train W4A4 with one activation scale for each layer, as serving engines compute, so that an export is exact."""
     seed: int = 0
     teacher: TextOrObject | None = None
     """A model with the same vocabulary to learn from, on the student's own responses."""
@@ -46,7 +43,7 @@ class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, ModelSetting
     """The KV cache's size. By default what a step needs, within free memory."""
 
     def __post_init__(self) -> None:
-        for part in (ModelSettings, LoRASettings, LossSettings, OptimizerSettings):
+        for part in (TrainableModelSettings, LoRASettings, LossSettings, OptimizerSettings):
             part.__post_init__(self)
         if self.sampler_recipe:
             self.check_recipe("sampler_recipe", self.sampler_recipe)
@@ -56,7 +53,11 @@ class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, ModelSetting
         require_choice("recompute", self.recompute, get_args(RecomputeChoice))
         self._check_teacher()
         if self.static_scales:
-            self._check_static_scales()
+            rule = (
+                "be left out with --static-scales, where learner and sampler are the one model that is served"
+            )
+            require_setting(self, "sampler_recipe", self.sampler_recipe in (None, self.recipe), rule)
+            require_setting(self, "sampler_noise", not self.sampler_noise, rule)
 
     def _check_teacher(self) -> None:
         require_choice("teacher_kl", self.teacher_kl, get_args(Direction))
@@ -65,23 +66,12 @@ class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, ModelSetting
             is_default = getattr(self, field) == getattr(PolicySettings, field)
             require_setting(self, field, self.teacher or is_default, "come with --teacher")
 
-    def _check_static_scales(self) -> None:
-        learner_recipe, recipe = self.recipes()
-        rule = "be left out with --static-scales, where learner and sampler are the one model that is served"
-        require_setting(self, "sampler_recipe", learner_recipe == recipe, rule)
-        require_setting(self, "sampler_noise", not self.sampler_noise, rule)
-        parts = [recipe, *(part for _, part in recipe.overrides)]
-        quantized = [part for part in parts if (part.activation, part.weight) != (BF16, BF16)]
-        for part in quantized or [recipe]:
-            if obstacle := obstacle_to_static_scales(part):
-                raise UsageError(
-                    f"recipe {recipe.name!r} cannot train with --static-scales: {obstacle}. Use --recipe nvfp4."
-                )
-        if recipe.kv_cache != "bf16":
-            raise UsageError(
-                f"kv_cache is {recipe.kv_cache!r}, but --static-scales needs bf16: our other caches scale each token, "
-                "and an engine's does not. Add --kv-cache bf16."
-            )
+    def _sampling_recipe(self) -> str:
+        return self.sampler_recipe or self.recipe
+
+    def _can_keep_static_scales(self) -> bool:
+        is_one_model = self._sampling_recipe() == self.recipe and not self.sampler_noise
+        return is_one_model and super()._can_keep_static_scales()
 
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The learner's and the sampler's. The cache is the sampler's, so both carry its format."""

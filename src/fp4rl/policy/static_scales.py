@@ -18,6 +18,8 @@ from fp4rl.nn.static_scales import covering_amax
 from fp4rl.policy.ranks.world import World
 from fp4rl.response import Response
 
+SCALING_PROMPTS = 32
+"""How many prompts the first scales are taken from."""
 # A maximum falls only when it is this far above a step's inputs, so that a quiet step forgets no rare token.
 _MOST_HEADROOM = 8
 

@@ -1,38 +1,38 @@
-"""Moving the master weights so that their rounding errors cancel, after GPTQ (arXiv 2210.17323).
-
-A matrix is rounded from left to right, a block of 16 columns at a time. The inputs are correlated, so later
-columns can make up for most of a block's error. What is stored is each block just before its rounding: the
-ordinary quantizer then arrives at the same codes, and training can go on from them.
-"""
+"""Compensating a whole model, as many layers at a time as fit into memory."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4rl.backends import Backend, Dispatch
-from fp4rl.formats.calibrated_scales import choose_calibrated
-from fp4rl.formats.elements import round_e2m1
-from fp4rl.formats.scale_rules import BLOCK
+from fp4rl.backends.memory import free_bytes
 from fp4rl.models import Decoder
+from fp4rl.models.files.nvfp4 import open_weights
+from fp4rl.models.files.parameters import read_parameter
+from fp4rl.models.network.decoder import MASTER_BYTES
+from fp4rl.models.network.hooks import observing_projections
 from fp4rl.nn import QuantizedLayer
-from fp4rl.preparation.moments import observe_inputs
+from fp4rl.preparation.layerwise import Wave, waves
+from fp4rl.preparation.rounding import compensated, inverse_factor
 from fp4rl.preparation.smoothing import smooth
 from fp4rl.recipes import Operand
 from fp4rl.response import Response
 
 COMPENSATION_PROBLEMS = 768
-# Matrices of one shape go through the columns together, since a GPU would wait for the launches of one.
-_MOST_ELEMENTS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 29}
+# More than this at once is no faster on a CPU.
+_CPU_BATCH_BYTES = 16 << 20
 
 
 class _InputProducts:
     """Sums of x·xᵀ over tokens. They are of the quantized inputs, whose noise no weight should amplify."""
 
-    def __init__(self, model: Decoder) -> None:
-        self.backend = model.backend
-        self.layers = {n: q for n, q in model.projections().items() if q.recipe.weight.format == "nvfp4"}
+    def __init__(self, layers: dict[str, QuantizedLayer], backend: Backend) -> None:
+        self.layers = layers
+        self.backend = backend
         self.sums: dict[str, Tensor] = {}
         self.tokens = defaultdict[str, Tensor](lambda: torch.zeros(1))
 
@@ -52,95 +52,128 @@ class _InputProducts:
             else:
                 total.addmm_(rows.T.float(), rows.float())
 
-
-def _inverse_factor(products: Tensor, tokens: float) -> Tensor:
-    """The upper triangle U with UᵀU the inverse of the damped mean products."""
-    means = products.double() / max(tokens, 1)
-    width = len(products)
-    squares = means.diagonal()
-    # With few tokens for its width, correlations are mostly chance, so they are given little weight.
-    distrust = 1e-4 + (width / max(tokens, 1)) ** 2
-    # By the median, since the first positions can make a few channels a million times larger than the rest.
-    floor = 0.01 * (float(squares.median()) or float(squares.mean()) or 1.0)
-    squares += distrust * squares + floor
-    upper = torch.linalg.cholesky(means.flip(0, 1)).flip(0, 1)
-    identity = torch.eye(width, dtype=means.dtype, device=means.device)
-    # Rescaled, so that the moments that follow from it keep the size of mean squares.
-    return torch.linalg.solve_triangular(upper, identity, upper=True).mul_((1 + distrust) ** 0.5).float()
+    def take_factors(self, name: str) -> Tensor:
+        """[1 or experts, K, K], written over the sums."""
+        sums = self.sums.pop(name)
+        for total, tokens in zip(sums, self.tokens[name].tolist(), strict=True):
+            total.copy_(inverse_factor(total, tokens))
+        return sums
 
 
-def _rounded(blocks: Tensor, amax: Tensor, moments: Tensor, operand: Operand) -> Tensor:
-    """What the quantizer makes of [matrices, N, 16]."""
-    x, outer, weights = (
-        t.expand(*blocks.shape[:2], -1).flatten(0, 1)[:, None] for t in (blocks, amax, moments)
-    )
-    scales, divided = choose_calibrated(x, outer, operand.scales, operand.block == "16x16", weights)
-    return (round_e2m1(divided) * scales * (outer / operand.peak)).view_as(blocks)
+class _Matrix(NamedTuple):
+    """A projection, or one expert's part of it. The weight and the moments are overwritten."""
+
+    weight: Tensor
+    factor: Tensor
+    moments: Tensor
 
 
-def compensated(weights: Tensor, factors: Tensor, operand: Operand) -> tuple[Tensor, Tensor]:
-    """New weights [matrices, N, K], and the moments [matrices, K] that they must be quantized with.
-
-    A channel's moment is the part of its mean square that later channels cannot make up for.
-    """
-    sizes = weights.abs()
-    amax = sizes.amax((1, 2) if operand.outer == "tensor" else 2, keepdim=True)
-    # The largest weights stay as they are, and no other passes them, so that the outer scale is known beforehand.
-    is_peak = sizes == amax
-    moved = weights.clone()
-    moments = weights.new_empty(len(weights), weights.shape[2])
-    identity = torch.eye(BLOCK, device=weights.device)
-    for start in range(0, weights.shape[2], BLOCK):
-        here = slice(start, start + BLOCK)
-        later = slice(start + BLOCK, None)
-        whitening = torch.linalg.solve_triangular(factors[:, here, here], identity, upper=True)
-        moments[:, here] = whitening.square().sum(-1)
-        kept = torch.where(is_peak[..., here], weights[..., here], moved[..., here].clamp(-amax, amax))
-        rounded = _rounded(kept, amax, moments[:, None, here], operand)
-        moved[..., later].baddbmm_(
-            (moved[..., here] - rounded) @ whitening, factors[:, here, later], alpha=-1
+def _move_matrices(matrices: list[_Matrix], operand: Operand) -> None:
+    """Matrices of one shape go through the columns together, since a GPU would wait for the launches of one."""
+    first = matrices[0]
+    device = first.weight.device
+    each = first.factor.nbytes + first.weight.nbytes
+    # Rounding holds about three more copies of each weight.
+    budget = free_bytes(device) // 4 if device.type == "cuda" else _CPU_BATCH_BYTES
+    count = max(budget // each, 1)
+    for start in range(0, len(matrices), count):
+        batch = matrices[start : start + count]
+        weights, moments = compensated(
+            torch.stack([matrix.weight for matrix in batch]),
+            torch.stack([matrix.factor for matrix in batch]),
+            operand,
         )
-        moved[..., here] = kept
-    return moved, moments
+        for index, matrix in enumerate(batch):
+            matrix.weight.copy_(weights[index])
+            matrix.moments.copy_(moments[index])
+        del weights
 
 
-def _batches(layers: dict[str, QuantizedLayer]) -> Iterator[list[str]]:
-    alike = defaultdict[object, list[str]](list)
+def _in_layers(names: Sequence[str], span: range) -> list[str]:
+    return [name for name in names if name.startswith(tuple(f"layers.{index}." for index in span))]
+
+
+def _compensate_span(model: Decoder, span: range, wave: Wave, backend: Backend) -> None:
+    """Takes the wave through these layers in BF16, and then moves their masters."""
+    projections = model.projections()
+    layers = {
+        name: projections[name]
+        for name in _in_layers(list(projections), span)
+        if projections[name].recipe.weight.format == "nvfp4"
+    }
+    products = _InputProducts(layers, model.backend)
+    in_bf16 = model.twin("bf16", backend, sync=False)
+    with observing_projections(in_bf16, products.observe):
+        for index in span:
+            wave.pass_through(in_bf16.layers[index])
+    alike = defaultdict[tuple[torch.Size, Operand], list[_Matrix]](list)
     for name, layer in layers.items():
-        alike[layer.weight.shape, layer.recipe.weight].append(name)
-    for names in alike.values():
-        weight = layers[names[0]].weight
-        size = weight.numel() // weight.shape[-2] * sum(weight.shape[-2:])
-        count = max(_MOST_ELEMENTS_AT_ONCE[weight.device.type] // size, 1)
-        yield from (names[start : start + count] for start in range(0, len(names), count))
+        assert layer.store.input_moments is not None
+        # The calibrated moments may be another decoder's too.
+        moments = layer.store.input_moments = layer.store.input_moments.clone()
+        shape = layer.weight.shape[-2:]
+        weights = layer.weight.view(-1, *shape)
+        factors = products.take_factors(name).expand(len(weights), -1, -1)
+        alike[shape, layer.recipe.weight] += map(_Matrix, weights, factors, moments.view(len(weights), -1))
+    for (_, operand), matrices in alike.items():
+        _move_matrices(matrices, operand)
+
+
+def layer_bytes(model: Decoder, holds_masters: bool) -> int:
+    """What compensating the largest layer takes: its inputs' products, and its masters if they must be read."""
+    by_layer = defaultdict[str, int](int)
+    for name, linear in model.config.projections.items():
+        experts = linear.experts or 1
+        products = linear.inputs**2 * (experts if linear.writes_stream else 1)
+        masters = 0 if holds_masters else experts * linear.outputs * linear.inputs
+        by_layer[name.split(".")[1]] += MASTER_BYTES * (products + masters)
+    return max(by_layer.values())
+
+
+def _spans(model: Decoder, holds_masters: bool) -> list[range]:
+    layers = range(len(model.layers))
+    size = max(free_bytes(model.device) // 3 // layer_bytes(model, holds_masters), 1)
+    return [layers[start : start + size] for start in layers[::size]]
 
 
 @torch.no_grad()
 def compensate(model: Decoder, responses: Sequence[Response], backend: Backend) -> Iterator[int]:
-    """Smooths and moves a calibrated model's masters, and syncs it. Yields how many projections are done.
+    """Smooths and moves a calibrated model's masters, and syncs it. Yields how many layers are done.
 
-    `backend` runs the masters in BF16, to measure their inputs.
+    `backend` runs the masters in BF16, to measure their inputs. Responses beyond one wave are not read.
     """
-    smooth(model)
-    products = _InputProducts(model)
-    moments = model.input_moments()
-    done = 0
-    observe_inputs(model.twin("bf16", backend, sync=False), responses, products.observe)
-    for names in _batches(products.layers):
-        yield done
-        masters = [products.layers[name].weight for name in names]
-        stacks = [master.view(-1, *master.shape[-2:]) for master in masters]
-        factors = [
-            torch.stack(list(map(_inverse_factor, products.sums.pop(name), products.tokens[name].tolist())))
-            for name in names
-        ]
-        each = torch.cat([factor.expand(len(stacks[0]), -1, -1) for factor in factors])
-        results = compensated(torch.cat(stacks), each, products.layers[names[0]].recipe.weight)
-        for name, master, weight, moment in zip(
-            names, masters, *(r.chunk(len(names)) for r in results), strict=True
-        ):
-            master.copy_(weight.view_as(master))
-            moments[name] = moment.view_as(moments[name]).clone()
-        done += len(names)
-    model.set_input_moments(moments)
+    wave = next(waves(model, responses))
+    for span in _spans(model, holds_masters=True):
+        yield span.start
+        smooth(model, span)
+        _compensate_span(model, span, wave, backend)
     model.sync()
+
+
+@torch.no_grad()
+def compensate_frozen(
+    model: Decoder,
+    folder: Path,
+    responses: Sequence[Response],
+    backend: Backend,
+    keep: Callable[[str, Tensor], None],
+) -> Iterator[int]:
+    """compensate() for a model without masters. They are read from `folder`, and go to `keep` once moved."""
+    reader = open_weights(folder)
+    wave = next(waves(model, responses))
+    for span in _spans(model, holds_masters=False):
+        yield span.start
+        names = _in_layers(list(model.base_parameters()), span)
+        masters = Decoder(model.config, model.recipe, model.device, model.backend)
+        masters.calibrate_like(model)
+        read = {name: read_parameter(reader, model, name) for name in names}
+        masters.load_state_dict(read, strict=False, assign=True)
+        # Smoothing rescales the projections' inputs, so an adapter would no longer suit the published model.
+        if model.lora is None:
+            smooth(masters, span)
+        _compensate_span(masters, span, wave, backend)
+        model.set_input_moments(masters.input_moments())
+        for name in names:
+            model.overwrite_frozen(name, read[name])
+            keep(name, read.pop(name))
+        del masters

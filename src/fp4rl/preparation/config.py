@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.learner import RecomputeChoice
-from fp4rl.models.settings import LoRASettings, ModelSettings
+from fp4rl.models.settings import LoRASettings, TrainableModelSettings
 from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import Schedule, adapter_rate
 from fp4rl.policy.settings import settings_from
@@ -17,7 +17,7 @@ DEFAULT_LR = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareConfig(PromptSettings, LoRASettings, ModelSettings):
+class PrepareConfig(PromptSettings, LoRASettings, TrainableModelSettings):
     """Turn a pretrained model into a good start for a 4-bit recipe."""
 
     data: str | None = None
@@ -52,21 +52,21 @@ class PrepareConfig(PromptSettings, LoRASettings, ModelSettings):
     """Continue a preparation that was interrupted."""
 
     def __post_init__(self) -> None:
-        for part in (ModelSettings, LoRASettings, PromptSettings):
+        for part in (TrainableModelSettings, LoRASettings, PromptSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "problems", "samples", "batch_size", "max_new_tokens", "max_batch")
         require_at_least(self, 0, "distill_steps", "lr", "save_every")
         require_choice("compensate", self.compensate, get_args(When))
         rule = "be a quantized one: in bf16 there is nothing to prepare for"
-        require_setting(self, "recipe", self.with_cache() != get_recipe("bf16"), rule)
-        rule = "be auto or never with adapters: it moves weights that a frozen base does not have"
-        require_setting(self, "compensate", not self.lora_rank or self.compensate != "always", rule)
+        require_setting(
+            self, "recipe", self.recipe == "auto" or self.with_cache() != get_recipe("bf16"), rule
+        )
         self.distillation()
 
     @property
     def compensates(self) -> bool:
         if self.compensate == "auto":
-            return self.distill_steps > 0 and not self.lora_rank
+            return self.distill_steps > 0
         return self.compensate == "always"
 
     def distillation(self) -> PolicySettings:

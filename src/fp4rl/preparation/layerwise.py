@@ -14,26 +14,43 @@ from fp4rl.response import Response
 _TOKENS_AT_ONCE = 8192
 
 
-@torch.no_grad()
-def _wave(model: Decoder, batches: list[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor]]:
-    # Each batch's last output and its residual stream.
-    states: list[tuple[Tensor, Tensor | None]] = [
-        (model.enter(batch.inputs, Pass(batch.layout)), None) for batch in batches
-    ]
-    for layer in model.layers:
+class Wave:
+    """Micro-batches on their way through the layers. They have no padding, which hooks would take for tokens."""
+
+    @torch.no_grad()
+    def __init__(self, model: Decoder, batches: list[MicroBatch]) -> None:
+        self.batches = batches
+        self.states: list[tuple[Tensor, Tensor | None]] = [
+            (model.enter(batch.inputs, Pass(batch.layout)), None) for batch in batches
+        ]
+        """Each batch's last output and its residual stream."""
+
+    @torch.no_grad()
+    def pass_through(self, layer: torch.nn.Module) -> None:
         with resident(layer):
-            for index, batch in enumerate(batches):
-                states[index] = layer(*states[index], Pass(batch.layout))
-    for batch, state in zip(batches, states, strict=True):
-        yield batch, model.leave(*state)
+            for index, batch in enumerate(self.batches):
+                self.states[index] = layer(*self.states[index], Pass(batch.layout))
 
 
-def pass_by_layer(model: Decoder, responses: Sequence[Response]) -> Iterator[tuple[MicroBatch, Tensor]]:
-    """Each micro-batch with the head's inputs, in order. It has no padding, which hooks would take for tokens."""
+def waves(model: Decoder, responses: Sequence[Response]) -> Iterator[Wave]:
+    """The responses in order, in waves that each fit into a quarter of the free memory."""
     plan = plan_micro_batches(responses, range(len(responses)), _TOKENS_AT_ONCE)
-    # Two BF16 rows for each token, in a quarter of the free memory.
-    size = max(free_bytes(model.device) // 4 // (4 * model.config.width * _TOKENS_AT_ONCE), 1)
+    # Two BF16 rows for each token.
+    batch_bytes = 4 * model.config.width * _TOKENS_AT_ONCE
+    size = max(free_bytes(model.device) // 4 // batch_bytes, 1)
     for start in range(0, len(plan), size):
         parts = plan[start : start + size]
-        batches = [build_micro_batch(responses, part, 1, _TOKENS_AT_ONCE, model.device) for part in parts]
-        yield from _wave(model, batches)
+        yield Wave(
+            model, [build_micro_batch(responses, part, 1, _TOKENS_AT_ONCE, model.device) for part in parts]
+        )
+
+
+@torch.no_grad()
+def pass_by_layer(model: Decoder, responses: Sequence[Response]) -> Iterator[tuple[MicroBatch, Tensor]]:
+    """Each micro-batch with the head's inputs, in order."""
+    for wave in waves(model, responses):
+        for layer in model.layers:
+            wave.pass_through(layer)
+        for batch, state in zip(wave.batches, wave.states, strict=True):
+            yield batch, model.leave(*state)
+        wave.states.clear()

@@ -11,7 +11,7 @@ from torch import Tensor
 from fp4rl.backends import Dispatch, Heads
 from fp4rl.errors import Fp4rlError
 from fp4rl.models import Decoder
-from fp4rl.models.network.hooks import Observer, observing_projections
+from fp4rl.models.network.hooks import observing_projections
 from fp4rl.nn import QuantizedLayer
 from fp4rl.preparation.layerwise import pass_by_layer
 from fp4rl.response import Response
@@ -34,12 +34,6 @@ def _means(sums: Tensor, counts: Tensor) -> Tensor:
         return sums / counts
     missing = (FEW_TOKENS - counts).clamp(min=0)
     return (sums + missing[:, None] * (sums.sum(0) / counts.sum())) / (counts + missing)[:, None]
-
-
-def observe_inputs(model: Decoder, responses: Sequence[Response], observe: Observer) -> None:
-    with observing_projections(model, observe):
-        for _ in pass_by_layer(model, responses):
-            pass
 
 
 @contextlib.contextmanager
@@ -75,8 +69,9 @@ def measure_moments(model: Decoder, responses: Sequence[Response]) -> Moments:
         sums[name] = sums.get(name, 0) + total.double()
         counts[name] = counts.get(name, 0) + count
 
-    with _summing_keys(model) as key_sums:
-        observe_inputs(model, responses, observe)
+    with _summing_keys(model) as key_sums, observing_projections(model, observe):
+        for _ in pass_by_layer(model, responses):
+            pass
     means = {name: _means(sums[name], counts[name]).float() for name in sums}
     for name, mean in means.items():
         if not mean.isfinite().all():

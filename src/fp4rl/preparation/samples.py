@@ -1,6 +1,7 @@
 """The BF16 model's own responses, which calibration and distillation learn from."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -50,8 +51,10 @@ def plan_requests(prompts: Sequence[Prompt], config: PrepareConfig) -> tuple[Spl
     wanted = max(config.distill_steps * groups_per_step(config), observed)
     learned = order[held_out:][: min(config.problems, wanted)]
     split = Split(held_out, len(learned), config.samples if config.distill_steps else 1)
-    requests = group_requests(order[:held_out], 1, config.seed, 0)
-    requests += group_requests(learned, split.group_size, config.seed, 0)
+    # A prompt that comes again gets another response.
+    seen = Counter[tuple[int, ...]]()
+    requests = group_requests(order[:held_out], 1, config.seed, 0, seen)
+    requests += group_requests(learned, split.group_size, config.seed, 0, seen)
     return split, requests
 
 

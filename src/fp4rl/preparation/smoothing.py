@@ -34,13 +34,13 @@ def _smooth_norm(gain: Tensor, readers: list[QuantizedLayer]) -> None:
 
 
 @torch.no_grad()
-def smooth(model: Decoder) -> None:
-    """Divides each norm's gains by factors that its readers' weights take up. The masters compute what they did.
+def smooth(model: Decoder, layers: range) -> None:
+    """Divides the gains of these layers' norms by factors that their readers' weights take up.
 
-    The model must be calibrated, and needs a sync afterwards.
+    The masters compute what they did. The model must be calibrated, and needs a sync afterwards.
     """
     linears = dict(model.quantized_layers())
-    for index, layer in enumerate(model.config.layers):
-        for norm, readers in layer.norm_readers().items():
+    for index in layers:
+        for norm, readers in model.config.layers[index].norm_readers().items():
             gain = model.get_parameter(f"layers.{index}.{norm}.weight")
             _smooth_norm(gain, [linears[f"layers.{index}.{reader}"] for reader in readers])

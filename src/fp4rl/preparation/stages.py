@@ -3,34 +3,33 @@
 import contextlib
 import dataclasses
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fp4rl.chat import Tokenizer
 from fp4rl.diagnostics.kl import mean_kl
-from fp4rl.errors import Fp4rlError, UsageError, require, required
+from fp4rl.errors import Fp4rlError, UsageError, require
 from fp4rl.json_files import read_json, write_json
-from fp4rl.models import Decoder, prompt_room, read_config, save_model
-from fp4rl.models.files.nvfp4 import open_weights
-from fp4rl.models.files.parameters import read_parameters
+from fp4rl.models import Decoder, read_config
+from fp4rl.models.files.static_scales import read_static_scales
 from fp4rl.policy import Models, NotFiniteError, Policy
 from fp4rl.policy.checkpoints import add_checkpoint
 from fp4rl.policy.masters import MasterWeights
-from fp4rl.policy.ranks.world import is_launched_by_torchrun
-from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
+from fp4rl.policy.ranks.world import World, is_launched_by_torchrun
+from fp4rl.policy.static_scales import SCALING_PROMPTS, StaticScales
+from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS
 from fp4rl.preparation.config import PrepareConfig
-from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, FEW_TOKENS, measure_moments
+from fp4rl.preparation.inputs import Inputs
+from fp4rl.preparation.memory import card_gib, holds_masters
+from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, measure_moments
 from fp4rl.preparation.samples import (
     groups_per_step,
-    plan_requests,
     store_samples,
     stored_samples,
 )
 from fp4rl.preparation.teachers import ResidentTeacher, StreamedTeacher
-from fp4rl.preparation.work import WorkFolder
 from fp4rl.response import Response
 from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.clock import Clock
@@ -39,14 +38,12 @@ from fp4rl.runs.interrupts import deferred_stop
 from fp4rl.runs.progress import Progress, read_progress
 from fp4rl.runs.reproducibility import hardware_name, seeded, versions
 from fp4rl.sampler import Sampler, Sampling
-from fp4rl.tasks import load_prompts
-from fp4rl.tasks.data.fingerprints import data_fingerprint
+from fp4rl.tasks import Prompt
 from fp4rl.tasks.data.order import DataOrder
 
 REPORT_FILE = "fp4rl_preparation.json"
 _REPORT_VERSION = 1
 KL_BY_STAGE = ("kl_rounded", "kl_calibrated", "kl_compensated", "kl_distilled")
-_RECORDING_FILE = "teacher.states"
 
 
 class Tick(NamedTuple):
@@ -66,47 +63,46 @@ def read_report(folder: Path) -> dict[str, Any]:
 
 
 class Preparation:
-    """Construction checks and loads everything, and writes nothing."""
+    """Construction checks and loads everything, and writes nothing.
 
-    def __init__(self, config: PrepareConfig, notify: Callable[[str], None] = print) -> None:
-        if is_launched_by_torchrun():
+    A command that prepares for itself gives its own `prompts`, and gets no list of the costliest projections.
+    Unless it `saves`, the result is `student` alone.
+    """
+
+    def __init__(
+        self,
+        config: PrepareConfig,
+        notify: Callable[[str], None] = print,
+        prompts: Sequence[Prompt] | None = None,
+        saves: bool = True,
+    ) -> None:
+        self._stands_alone = prompts is None
+        if self._stands_alone and is_launched_by_torchrun():
             raise UsageError("prepare runs in one process. Start it without torchrun.")
-        self.config = config
         self.notify = notify
-        required("model", config.model)
-        self.out = Path(required("out", config.out)).expanduser().resolve()
-        require_unused(self.out)
-        data = config.load(required("data", config.data), False, notify)
-        self.data_fingerprint = data_fingerprint(data.problems)
-        self.work = WorkFolder(self.out, config, self.data_fingerprint)
-        self.checkpoint = self.work.checkpoint_to_resume(notify)
-        self.start = start = config.origin()
-        if start.adapter:
-            raise UsageError(
-                f"{start.adapter} is an adapter, but prepare starts from a whole model. Merge it first, with "
-                "`fp4rl export --merge --format bf16`."
-            )
-        self.tokenizer = Tokenizer.load(start.base)
-        room = prompt_room(start.base, config.max_new_tokens)
-        has_labels = any(problem.label for problem in data.problems)
-        prompts = load_prompts(data, self.tokenizer, config, room, notify, for_math=has_labels)
-        self.split, self.requests = plan_requests(prompts, config)
+        self._saves = saves
+        self.inputs = inputs = Inputs(config, notify, prompts)
+        self.config = inputs.config
+        self.work = inputs.work
+        self.checkpoint = inputs.checkpoint
+        self.split = inputs.split
         self.progress = Progress()
         self.responses: list[Response] = []
         self.report: dict[str, Any] = dict.fromkeys(KL_BY_STAGE) | {"is_compensated": False, "seconds": {}}
         """What is known so far. In the end, what fp4rl_preparation.json holds."""
+        shape = read_config(inputs.start.base)
         if self.checkpoint:
             self.progress = read_progress(self.checkpoint)
-            self.responses = stored_samples(self.work, len(self.requests), read_config(start.base).vocabulary)
+            self.responses = stored_samples(self.work, len(inputs.requests), shape.vocabulary)
             self.report = self.work.stored_report()
         self.models: ResidentTeacher | StreamedTeacher
         with seeded(config.seed, "start"):
-            if config.lora_rank:
-                self.models = StreamedTeacher(
-                    config, start, self.checkpoint, self.work.path / _RECORDING_FILE
-                )
+            if holds_masters(shape, self.config, card_gib(self.config), saves):
+                self.models = ResidentTeacher(self.config, inputs.start, self.checkpoint)
             else:
-                self.models = ResidentTeacher(config, start, self.checkpoint)
+                self.models = StreamedTeacher(
+                    self.config, inputs.start, self.checkpoint, self.work.path, saves
+                )
         self.stop_signal: int | None = None
 
     @property
@@ -114,10 +110,8 @@ class Preparation:
         return self.models.student
 
     def describe(self) -> list[str]:
-        data = f"Data: {self.split.groups:,} prompts to learn from, and {self.split.held_out:,} held out"
-        first = self.tokenizer.decode([self.requests[0].prompt_ids], special_tokens=True)[0]
         resumed = [f"Resuming after step {self.progress.step}"] if self.checkpoint else []
-        return [*self.models.describe(), data, f"First prompt: {first!r}", *resumed]
+        return [*self.models.describe(), *self.inputs.describe(), *resumed]
 
     def run(self) -> Iterator[Tick]:
         """Ctrl-C or SIGTERM during distillation finishes the step, saves, and sets `stop_signal`."""
@@ -125,19 +119,32 @@ class Preparation:
             if not self.checkpoint:
                 yield from self._sample()
                 with self._timed("record"):
-                    for done in self.models.record(self.responses):
-                        yield Tick("Recording the BF16 model", done, len(self.responses))
+                    for done in self.models.record(self._taught()):
+                        yield Tick("Recording the BF16 model", done, len(self._taught()))
                 yield from self._calibrate()
                 if self.config.compensates and self.student.has_nvfp4_weights:
                     yield from self._compensate()
                 self.work.store_report(self.report)
+            if self.config.static_scales:
+                self._start_static_scales()
             if self.config.distill_steps:
                 yield from self._distil()
             if self.stop_signal is not None:
                 return
-            yield Tick("Saving", 0, 1)
-            self._save()
+            if self._saves:
+                yield Tick("Saving", 0, 1)
+                self._save()
         shutil.rmtree(self.work.path)
+
+    def _taught(self) -> Sequence[Response]:
+        """The responses on which the student is compared with the BF16 model."""
+        return self.responses if self.config.distill_steps else self.responses[: self.split.held_out]
+
+    def _start_static_scales(self) -> None:
+        if self.checkpoint:
+            read_static_scales(self.checkpoint, self.student)
+        prompts = [response.prompt_ids for response in self.split.firsts(self.responses, SCALING_PROMPTS)]
+        StaticScales(self.student, World(self.student.device)).start(prompts)
 
     def prepare(self) -> dict[str, Any]:
         """Run to the end, and return the report."""
@@ -159,10 +166,10 @@ class Preparation:
         if (recipe := model.recipe.name) != "bf16":
             self.notify(f"The BF16 model does not fit here, so its responses are sampled in {recipe}.")
         self.report["sampled_in"] = recipe
-        sampler = Sampler(model, min(config.max_batch, len(self.requests)), config.cache_tokens)
-        sampling = Sampling(config.max_new_tokens, self.tokenizer.stop_ids)
+        sampler = Sampler(model, min(config.max_batch, len(self.inputs.requests)), config.cache_tokens)
+        sampling = Sampling(config.max_new_tokens, self.inputs.tokenizer.stop_ids)
         with self._timed("sample"):
-            tickets = [sampler.add(request, sampling) for request in self.requests]
+            tickets = [sampler.add(request, sampling) for request in self.inputs.requests]
             while sampler.busy:
                 yield Tick(f"Sampling in {recipe.upper()}", len(ended), len(tickets))
                 ended |= sampler.step()
@@ -174,7 +181,7 @@ class Preparation:
         with self._timed("measure"):
             held_out = self.responses[: self.split.held_out]
             kl = self.report[f"kl_{name}"] = mean_kl(
-                self.models.teacher(self.responses), self.student, held_out, self.config.micro_batch_tokens
+                self.models.teacher(self._taught()), self.student, held_out, self.config.micro_batch_tokens
             )
         self.notify(f"KL from BF16 on held-out prompts, {name}: {kl:.4g}")
 
@@ -191,38 +198,35 @@ class Preparation:
             moments = measure_moments(self.models.bf16, split.firsts(self.responses, CALIBRATION_PROBLEMS))
             self.models.quantize_by(moments.by_projection)
             student.set_key_means(moments.key_means)
-        for layer, experts in moments.pooled_experts.items():
-            self.notify(
-                f"{layer}: experts {experts} saw under {FEW_TOKENS} tokens, and are pooled with the others."
-            )
         self._measure("calibrated")
         yield Tick("Calibrating", 2, 3)
-        with self._timed("measure"):
-            costs = self.models.costs(self.responses[: split.held_out])
-        self.report |= costs | {
+        self.report["projections"] = []
+        if self._stands_alone:
+            with self._timed("measure"):
+                self.report |= self.models.costs(self.responses[: split.held_out])
+        self.report |= {
             "calibration_tokens": moments.tokens,
             "pooled_experts": moments.pooled_experts,
         }
 
     def _compensate(self) -> Iterator[Tick]:
-        student = self.student
-        calibrated = student.input_moments()
-        yield Tick("Compensating", 0, len(calibrated))
+        if obstacle := self.models.obstacle_to_compensation():
+            self.notify(f"The model is calibrated but not compensated: {obstacle}.")
+            return
+        calibrated = self.student.input_moments()
         with self._timed("compensate"):
-            firsts = self.split.firsts(self.responses, COMPENSATION_PROBLEMS)
-            for done in compensate(student, firsts, self.models.bf16.backend):
-                yield Tick("Compensating", done, len(calibrated))
+            for done in self.models.compensate(self.split.firsts(self.responses, COMPENSATION_PROBLEMS)):
+                yield Tick("Compensating", done, len(self.student.layers))
         self._measure("compensated")
         self.report["is_compensated"] = self.report["kl_compensated"] < self.report["kl_calibrated"]
         if not self.report["is_compensated"]:
             self.notify("Compensation did not lower the KL, so it is undone. It needs hundreds of responses.")
-            for name, master in read_parameters(open_weights(self.start.base), student):
-                student.get_parameter(name).detach().copy_(master)
-            self.models.quantize_by(calibrated)
+            self.models.undo_compensation(calibrated)
+        self.models.end_compensation(self.inputs.tokenizer)
 
     def _student_policy(self) -> Policy:
-        teacher = self.models.teacher(self.responses)
-        models = Models(MasterWeights(self.student), self.tokenizer, teacher=teacher)
+        teacher = self.models.teacher(self._taught())
+        models = Models(MasterWeights(self.student), self.inputs.tokenizer, teacher=teacher)
         policy = Policy(models, self.config.distillation(), resume=self.checkpoint)
         if self.checkpoint:
             # Loading has quantized the weights already, but not with the random numbers of this step's sync.
@@ -288,11 +292,11 @@ class Preparation:
             "distilled_tokens": sum(row["tokens"] for row in rows),
             "kl_by_step": [row["kl_to_teacher"] for row in rows],
             "settings": dataclasses.asdict(self.config) | {"lr": self.config.schedule().peak},
-            "data_fingerprint": self.data_fingerprint,
+            "data_fingerprint": self.inputs.data_fingerprint,
             "hardware": hardware_name(self.student.device),
             "versions": versions(),
         }
-        with building_folder(self.out) as folder:
-            save_model(self.student, self.tokenizer, folder)
+        with building_folder(self.inputs.out) as folder:
+            self.models.save(folder, self.inputs.out, self.inputs.tokenizer)
             write_json(folder / REPORT_FILE, self.report)
-            require_unused(self.out)
+            require_unused(self.inputs.out)

@@ -1,28 +1,32 @@
-"""A preparation's student with its BF16 teacher, which is resident, or streamed if the student trains adapters."""
+"""A preparation's student with its BF16 teacher, which is resident, or streamed if the student has no masters."""
 
 import functools
 import gc
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fp4rl.backends import get_backend
 from fp4rl.backends.memory import free_bytes
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.learner import Recording
 from fp4rl.learner.memory import FIXED_BYTES
-from fp4rl.models import Decoder, Source, load_model, locate
+from fp4rl.models import Decoder, Source, load_model, locate, save_model
 from fp4rl.models.adapters.frozen import streamed_bf16
 from fp4rl.models.adapters.lora import empty_adapters
+from fp4rl.models.files.identity import identify
 from fp4rl.models.files.nvfp4 import NVFP4Reader, open_weights
-from fp4rl.models.files.parameters import config_of_weights, read_parameter
+from fp4rl.models.files.parameters import config_of_weights, read_parameters
 from fp4rl.policy import banner
 from fp4rl.policy.loading import load_teacher
+from fp4rl.preparation.compensation import compensate, compensate_frozen, layer_bytes
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.costs import costliest_projections
+from fp4rl.preparation.moved_weights import BASE, MasterFiles, fits_a_base, write_base
 from fp4rl.preparation.recording import open_recording, record
 from fp4rl.response import Response
 
@@ -31,9 +35,10 @@ _SAMPLING_RECIPES = {"bf16": 2, "fp8": 1, "nvfp4-w4a16": 0}
 
 
 class ResidentTeacher:
-    """The BF16 model stays in memory beside a student that trains all of its weights."""
+    """The BF16 model stays in memory beside a student that holds its master weights."""
 
     def __init__(self, config: PrepareConfig, start: Source, checkpoint: Path | None) -> None:
+        self.start = start
         self.student = load_model(
             checkpoint or start, config.with_cache(), *config.hardware(), storage=config.weights
         )
@@ -58,15 +63,36 @@ class ResidentTeacher:
     def costs(self, held_out: Sequence[Response]) -> dict[str, Any]:
         recipes = [layer.recipe for layer in self.student.projections().values()]
         if all(recipe.weight.format == recipe.activation.format == "bf16" for recipe in recipes):
-            return {"projections": []}
+            return {}
         return costliest_projections(self.bf16, self.student, held_out)
+
+    def obstacle_to_compensation(self) -> str | None:
+        return None
+
+    def compensate(self, responses: Sequence[Response]) -> Iterator[int]:
+        return compensate(self.student, responses, self.bf16.backend)
+
+    def undo_compensation(self, moments: Mapping[str, Tensor]) -> None:
+        for name, master in read_parameters(open_weights(self.start.base), self.student):
+            self.student.get_parameter(name).detach().copy_(master)
+        self.quantize_by(moments)
+
+    def end_compensation(self, tokenizer: Tokenizer) -> None:
+        """The masters hold all of it."""
+
+    def save(self, folder: Path, out: Path, tokenizer: Tokenizer) -> None:
+        save_model(self.student, tokenizer, folder)
 
 
 class StreamedTeacher:
-    """The BF16 model is whole only while it samples, before the student is loaded. Later it is read by layer."""
+    """The BF16 model is whole only while it samples, before the student is loaded. Later it is read by layer.
+
+    The student is frozen. With adapters, its compensated weights become a new base in NVFP4. Without, it cannot
+    be distilled, and its masters wait on disk if it `will_be_saved`.
+    """
 
     def __init__(
-        self, config: PrepareConfig, start: Source, checkpoint: Path | None, recording: Path
+        self, config: PrepareConfig, start: Source, checkpoint: Path | None, work: Path, will_be_saved: bool
     ) -> None:
         if isinstance(open_weights(start.base), NVFP4Reader):
             raise UsageError(
@@ -75,15 +101,17 @@ class StreamedTeacher:
             )
         self.config = config
         self.start = start
-        self._recording = recording
+        self._recording = work / "teacher.states"
+        self._base = work / BASE
+        self._masters = MasterFiles(work / "masters")
+        self._keeps_masters = will_be_saved and not config.lora_rank
         self._source = locate(None, checkpoint) if checkpoint else start
         self._teacher: Recording | None = None
         self._empty = Decoder(config_of_weights(start.base), config.with_cache(), *config.hardware())
         device = self._empty.device
-        lora = config.lora()
-        assert lora is not None
-        # Refuses unknown targets before any work.
-        empty_adapters(self._empty.config, self._empty.projections(), lora, "meta")
+        if lora := config.lora():
+            # Refuses unknown targets before any work.
+            empty_adapters(self._empty.config, self._empty.projections(), lora, "meta")
         backend = get_backend(config.backend, device, exact=False)
         self.bf16 = streamed_bf16(start.base, Decoder(self._empty.config, "bf16", device, backend))
 
@@ -95,16 +123,18 @@ class StreamedTeacher:
             self._source,
             config.with_cache(),
             *config.hardware(),
-            True,
-            config.weights,
+            trainable=bool(config.lora_rank),
+            storage="packed",
             lora=config.lora(),
             seed=config.seed,
+            trained_scales=False,
         )
 
     def describe(self) -> list[str]:
-        plan = f"Adapters: rank {self.config.lora_rank}. The BF16 model is read a layer at a time"
-        models = [banner.describe_backend(self._empty), *banner.describe_model(self._empty)]
-        return [*models, plan]
+        lines = [banner.describe_backend(self._empty), *banner.describe_model(self._empty)]
+        if self.config.lora_rank:
+            lines.append(f"Adapters: rank {self.config.lora_rank}")
+        return [*lines, "The BF16 model is read a layer at a time"]
 
     def sampling_model(self) -> Decoder:
         device = self.bf16.device
@@ -123,13 +153,50 @@ class StreamedTeacher:
         self._teacher = self._teacher or open_recording(self._recording, self.bf16, responses)
         return self._teacher
 
-    @torch.no_grad()
     def quantize_by(self, moments: Mapping[str, Tensor]) -> None:
-        reader = open_weights(self.start.base)
+        """From the weights as they are in the model's files."""
         self.student.set_input_moments(moments)
-        for name, layer in self.student.projections().items():
-            layer.sync(master=read_parameter(reader, self.student, f"{name}.weight"))
+        for name, master in read_parameters(open_weights(self.start.base), self.student):
+            self.student.overwrite_frozen(name, master)
 
     def costs(self, held_out: Sequence[Response]) -> dict[str, Any]:
         """None are listed: that takes a backward pass through the whole BF16 model."""
-        return {"projections": []}
+        return {}
+
+    def obstacle_to_compensation(self) -> str | None:
+        if self.config.lora_rank and not fits_a_base(self.student):
+            return "an NVFP4 checkpoint cannot hold this recipe's weights"
+        # The rest is for the responses' states and for rounding.
+        needed = 2 * layer_bytes(self.student, holds_masters=False)
+        if self.bf16.device.type == "cuda" and needed > free_bytes(self.bf16.device):
+            return f"one layer needs {needed / 2**30:.1f} GiB beside the model, which this card lacks"
+        return None
+
+    def compensate(self, responses: Sequence[Response]) -> Iterator[int]:
+        self._masters.clear()
+        keep = self._masters.write if self._keeps_masters else lambda *_: None
+        return compensate_frozen(self.student, self.start.base, responses, self.bf16.backend, keep)
+
+    def undo_compensation(self, moments: Mapping[str, Tensor]) -> None:
+        self._masters.clear()
+        self.quantize_by(moments)
+
+    def end_compensation(self, tokenizer: Tokenizer) -> None:
+        """Adapters go on over the base as it is read back, since that is what their checkpoints name."""
+        if self.config.lora_rank:
+            write_base(self._base, self.student, tokenizer, self.start)
+            self._source = locate(self._base)
+            del self.student
+
+    def save(self, folder: Path, out: Path, tokenizer: Tokenizer) -> None:
+        """Into `folder`, which will become `out`."""
+        student = self.student
+        if student.base is None:
+            save_model(student, tokenizer, folder, self._masters.over(self.start.base, student))
+            return
+        if student.base.folder.resolve() == self._base:
+            # A distillation's checkpoints still need it there, should this process die.
+            transfer = shutil.copytree if self.config.distill_steps else shutil.move
+            transfer(self._base, folder / BASE)
+            student.base = identify(f"./{BASE}", folder / BASE)._replace(folder=out / BASE)
+        save_model(student, tokenizer, folder)

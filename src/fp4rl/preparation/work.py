@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError
+from fp4rl.models.automatic import name_of_stored
 from fp4rl.models.settings import absolute
 from fp4rl.policy.settings import HARDWARE_SETTINGS
 from fp4rl.preparation.config import PrepareConfig
@@ -21,6 +22,19 @@ _FREE_TO_CHANGE = {"out", "resume", "other_columns", "save_every"} | HARDWARE_SE
 
 def work_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.unfinished")
+
+
+def with_stored_precision(config: PrepareConfig, out: Path) -> PrepareConfig:
+    """A preparation that resumes keeps the recipe and the cache that it began with, unless others are given."""
+    work = RunFolder(work_path(out))
+    before = work.read_config().get("preparation") if config.resume and work.exists() else None
+    if not isinstance(before, dict) or not isinstance(before.get("recipe"), dict):
+        return config
+    ((name, recipe),) = before["recipe"].items()
+    if config.recipe not in ("auto", name):
+        return config
+    cache = config.kv_cache or before.get("kv_cache")
+    return dataclasses.replace(config, recipe=name_of_stored(get_recipe(recipe)), kv_cache=cache)
 
 
 def _deciding_settings(config: PrepareConfig, data_fingerprint: str) -> dict[str, Any]:

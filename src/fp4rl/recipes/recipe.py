@@ -89,6 +89,11 @@ class Recipe:
         return {field: getattr(self, field) for field in OPERAND_FIELDS}
 
     @property
+    def parts(self) -> list["Recipe"]:
+        """Itself, and those that its overrides give to some layers."""
+        return [self, *(part for _, part in self.overrides)]
+
+    @property
     def is_stochastic(self) -> bool:
         return any(operand.rounding == "stochastic" for operand in self.operands.values())
 

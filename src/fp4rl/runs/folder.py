@@ -53,6 +53,8 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
+        self.prepared = self.path / "prepared"
+        """The start of a run that prepares its own model."""
         self._lock: BaseFileLock | None = None
 
     def result(self, has_adapters: bool) -> Path:

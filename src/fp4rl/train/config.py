@@ -1,20 +1,55 @@
 """The settings of a training run."""
 
 from dataclasses import dataclass
+from typing import Any, get_args
 
 from fp4rl.arguments import TextOrObject, TextsOrObjects, named_rows, named_sets
-from fp4rl.errors import UsageError, require_at_least, require_setting
+from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
 from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import Schedule, adapter_rate
 from fp4rl.policy.ranks.world import RANK_TIMEOUT
 from fp4rl.policy.settings import settings_from
+from fp4rl.preparation.automatic import PrepareChoice
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.rewards.settings import RewardSettings
 
-DEFAULT_LR = 1e-6
+DEFAULT_LR = 1e-5
+SHORTEST_CHOSEN_LENGTH = 512
+AUTOMATIC = {
+    "recipe": "auto",
+    "static_scales": None,
+    "prepare": "auto",
+    "lr": None,
+    "warmup_steps": None,
+    "decay_steps": None,
+    "max_new_tokens": None,
+}
+"""The values with which a config leaves a setting for the run to choose."""
+FIRST_DEFAULTS: dict[str, Any] = {
+    "recipe": "nvfp4",
+    "static_scales": False,
+    "prepare": "none",
+    "lr": 1e-6,
+    "warmup_steps": 0,
+    "decay_steps": 0,
+    "max_new_tokens": 512,
+}
+"""What version 1 of run folders and study results means where it leaves one of those out."""
+# A trial of fewer steps runs at the full rate throughout.
+_FEWEST_SCHEDULED_STEPS = 10
+_MOST_WARMUP_STEPS = 5
+_MOST_DECAY_STEPS = 20
 _LEAST_EVALUATION_BATCH = 256
+
+
+def default_warmup_steps(steps: int) -> int:
+    return min(steps // _FEWEST_SCHEDULED_STEPS, _MOST_WARMUP_STEPS)
+
+
+def default_decay_steps(steps: int) -> int:
+    return min(steps // 3, _MOST_DECAY_STEPS) if steps >= _FEWEST_SCHEDULED_STEPS else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,17 +60,20 @@ class _RunSettings:
     """The run's folder."""
     steps: int = 100
     """Each is one rollout, its update and a sync."""
+    prepare: PrepareChoice = "auto"
+    """Win back what rounding to four bits loses, before the first step. `quick` calibrates and compensates, and
+    `full` also distils. `auto` prepares a model that is not used to four bits, and distils for W4A4."""
     lr: float | None = None
-    """The learning rate. By default 1e-6, or 1e-5 with adapters."""
-    warmup_steps: int = 0
-    """Steps over which the learning rate rises linearly."""
-    decay_steps: int = 0
-    """The last steps, over which the learning rate falls linearly towards 0."""
+    """The learning rate. By default 1e-5, or 1e-4 with adapters."""
+    warmup_steps: int | None = None
+    """Steps over which the learning rate rises linearly. By default 5, or fewer in a short run."""
+    decay_steps: int | None = None
+    """The last steps, over which the learning rate falls linearly towards 0. By default 20, or fewer in a short run."""
     prompts_per_step: int = 16
     group_size: int = 16
     """Responses for each prompt."""
-    max_new_tokens: int = 512
-    """In a dialogue, for each turn."""
+    max_new_tokens: int | None = None
+    """In a dialogue, for each turn. By default it is chosen from the model's first samples."""
     temperature: float = 1.0
     """Applies to sampler and learner alike."""
     top_p: float = 1.0
@@ -93,6 +131,7 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
         require_at_least(self, 1, "eval_samples", "keep_checkpoints", "rank_timeout")
         require_at_least(self, 0, "lr", "warmup_steps", "decay_steps", "resample_rounds")
         require_at_least(self, 0, "eval_every", "eval_temperature", "save_every", "layer_stats_every")
+        require_choice("prepare", self.prepare, get_args(PrepareChoice))
         has_reward = NO_REWARD not in self.rewards
         # Whether an environment has a reward of its own shows only when it is loaded.
         if not has_reward and not self.environment:
@@ -122,15 +161,22 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
             require_setting(self, field, not getattr(self, field), "be left out without a reward")
 
     @property
+    def length_limit(self) -> int:
+        """max_new_tokens, or until that is chosen, the least that it will be if the model has room."""
+        return self.max_new_tokens or SHORTEST_CHOSEN_LENGTH
+
+    @property
     def longest_response(self) -> int:
         """In a dialogue, without the tokens that are inserted."""
         turns = self.max_turns if self.has_dialogues else 1
-        return self.max_new_tokens * turns
+        return self.length_limit * turns
 
     def schedule(self, has_adapters: bool) -> Schedule:
         default = adapter_rate(DEFAULT_LR) if has_adapters else DEFAULT_LR
         peak = default if self.lr is None else self.lr
-        return Schedule(peak, self.steps, self.warmup_steps, self.decay_steps)
+        warmup = default_warmup_steps(self.steps) if self.warmup_steps is None else self.warmup_steps
+        decay = default_decay_steps(self.steps) if self.decay_steps is None else self.decay_steps
+        return Schedule(peak, self.steps, warmup, decay)
 
     def policy_settings(self) -> PolicySettings:
         """The policy's part alone. Its sampler gets no more rows than the run can fill."""

@@ -1,6 +1,7 @@
 """Everything that a run reads before its weights, checked."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -8,22 +9,27 @@ from pathlib import Path
 from fp4rl.chat import Tokenizer
 from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError, require_setting, required
-from fp4rl.models import prompt_room
+from fp4rl.models import prompt_room, read_config
 from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.source import names_adapter
 from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.policy import Policy
 from fp4rl.policy.loading import checkpoint_source, find_teacher, load_models
 from fp4rl.policy.ranks.world import World
+from fp4rl.policy.static_scales import SCALING_PROMPTS
+from fp4rl.preparation import PrepareConfig
 from fp4rl.runs import RunFolder
 from fp4rl.runs.progress import Progress, last_checkpoint, read_progress
 from fp4rl.runs.sinks import require_installed
-from fp4rl.tasks import RewardSum, load_prompts
+from fp4rl.tasks import Prompt, RewardSum, load_prompts
 from fp4rl.tasks.data.fingerprints import set_names
+from fp4rl.tasks.data.order import DataOrder
 from fp4rl.tasks.prompts import describe_prompts
 from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.task import Task
 from fp4rl.train.config import TrainConfig
+from fp4rl.train.preparing import planned
 from fp4rl.train.record import require_same_run, run_record, start_time
 
 
@@ -53,26 +59,25 @@ class Inputs:
         rule = f"be at least {self.progress.step}, the step of the run's last checkpoint"
         require_setting(config, "steps", config.steps >= self.progress.step, rule)
 
+        self._settings = config
+        self.is_prepared_here = config.prepare != "none"
         if self.checkpoint:
-            self.origin = checkpoint_source(config, self.checkpoint, weights)
+            self.origin = checkpoint_source(self._start(), self.checkpoint, weights)
         else:
             self.origin = config.origin(weights)
         self.tokenizer = Tokenizer.load(self.origin.files)
         # A template may write the date into each prompt, and prompts seed the random streams.
         self.tokenizer.now = start_time(run) if run else datetime.now()
         self.record["started"] = self.tokenizer.now.isoformat()
-        self._settings = config
         self.has_adapters = bool(config.lora_rank or self.origin.adapter)
         if self.has_adapters:
             require_setting(config, "sampler_noise", not config.sampler_noise, "be 0 with adapters")
-        room = prompt_room(self.origin.base, config.max_new_tokens)
         self._compare_recipes(config, notify)
-        if (self.origin.files / SCALES_FILE).exists() and not config.static_scales:
-            notify("The model was trained with static scales. Without --static-scales, this run drops them.")
-        self.teacher = None
-        if config.teacher:
-            self.teacher = find_teacher(config.teacher, self.tokenizer, weights)
-            room = min(room, prompt_room(self.teacher.base, config.max_new_tokens))
+        self.teacher = find_teacher(config.teacher, self.tokenizer, weights) if config.teacher else None
+        models = [source.base for source in (self.origin, self.teacher) if source]
+        self.positions = min(read_config(folder).max_positions for folder in models)
+        reserved = config.max_new_tokens or min(config.length_limit, self.positions // 2)
+        room = min(prompt_room(folder, reserved) for folder in models)
         self.prompts = load_prompts(
             data, self.tokenizer, config, room, notify, reward.is_graded, task.schemas
         )
@@ -80,10 +85,41 @@ class Inputs:
             name: load_prompts(sets, self.tokenizer, config, room, notify, judge.is_graded, task.schemas)
             for name, sets in eval_data.items()
         }
-        self.dialogues = Dialogues(task, self.tokenizer, config, room) if task.host else None
+        self.set_length(reserved)
+
+    def set_length(self, max_new_tokens: int) -> None:
+        """It must leave room for all prompts."""
+        room = self.positions - max_new_tokens
+        self.dialogues = (
+            Dialogues(self.task, self.tokenizer, self._settings, room) if self.task.host else None
+        )
+
+    def prompts_and_held_out(self) -> list[Prompt]:
+        return list(itertools.chain(self.prompts, *self.eval_prompts.values()))
+
+    def _start(self) -> TrainConfig:
+        """The settings whose model is the one that training starts from."""
+        config = self._settings
+        if not self.is_prepared_here:
+            return config
+        # A model that is itself an adapter lies over the prepared base, as one that --adapter names does.
+        adapter = config.model if names_adapter(config.model) and not config.adapter else config.adapter
+        prepared = RunFolder(required("out", config.out)).prepared.resolve()
+        return dataclasses.replace(config, model=str(prepared), adapter=adapter)
+
+    def preparation_plan(self) -> PrepareConfig | None:
+        """None if the run does not prepare its model, or has trained it since."""
+        if not self.is_prepared_here or self.checkpoint:
+            return None
+        room = self.positions - max(len(prompt.ids) for prompt in self.prompts)
+        return planned(self._settings, self.origin, self.prompts, room)
 
     def _compare_recipes(self, config: TrainConfig, notify: Callable[[str], None]) -> None:
-        if self.checkpoint or not (self.origin.files / CALIBRATION_FILE).exists():
+        if self.checkpoint or self.is_prepared_here:
+            return
+        if (self.origin.files / SCALES_FILE).exists() and not config.static_scales:
+            notify("The model was trained with static scales, which these settings drop.")
+        if not (self.origin.files / CALIBRATION_FILE).exists():
             return
         theirs = stored_recipe(self.origin.files)
         _, ours = config.recipes()
@@ -111,6 +147,13 @@ class Inputs:
         return lines
 
     def load_policy(self, config: TrainConfig, world: World) -> Policy:
-        settings = config.policy_settings()
-        models = load_models(settings, self.origin, self.tokenizer, world, self.teacher)
-        return Policy(models, settings, resume=self.checkpoint)
+        """After the preparation, if the run makes one."""
+        start = self._start()
+        settings = dataclasses.replace(config, model=start.model, adapter=start.adapter).policy_settings()
+        source = settings.origin() if self.is_prepared_here and not self.checkpoint else self.origin
+        models = load_models(settings, source, self.tokenizer, world, self.teacher)
+        policy = Policy(models, settings, resume=self.checkpoint)
+        if policy.scales:
+            first = DataOrder(len(self.prompts), config.seed).take(min(len(self.prompts), SCALING_PROMPTS))
+            policy.scales.start([self.prompts[index].ids for index in first])
+        return policy

@@ -12,14 +12,14 @@ from fp4rl.errors import UsageError
 from fp4rl.models import Decoder, read_config
 from fp4rl.models.adapters.files import read_adapter
 from fp4rl.models.adapters.lora import empty_adapters
+from fp4rl.models.automatic import W4A8
 from fp4rl.policy.estimate import GIB, MemoryEstimate, StepSize, estimate_memory
 from fp4rl.policy.optimizer import adapter_rate
 from fp4rl.policy.ranks.world import World
-from fp4rl.train.config import TrainConfig
+from fp4rl.train.config import DEFAULT_LR, TrainConfig
 from fp4rl.train.inputs import Inputs
 
 _LORA_RANKS_TO_TRY = (16, 4, 1)
-_SMALL_RECIPE = "nvfp4-hopper-w4a8"
 _WHATEVER_THE_BATCH = ("master weights", "Adam's state", "gradients")
 
 
@@ -52,12 +52,14 @@ def changes_that_fit(
     if inputs.has_adapters or config.sampler_noise:
         return None
     for rank in _LORA_RANKS_TO_TRY:
-        for recipe in dict.fromkeys([config.recipe, _SMALL_RECIPE]):
+        for recipe in dict.fromkeys([config.recipe, W4A8]):
             changes: dict[str, Any] = {"lora_rank": rank}
             if recipe != config.recipe:
                 changes["recipe"] = recipe
             if estimate(dataclasses.replace(config, **changes), inputs, ranks, card_gib).fits:
-                return changes | {"lr": adapter_rate(config.schedule(has_adapters=False).peak)}
+                rate = config.schedule(has_adapters=False).peak
+                # The default rate follows the adapters by itself.
+                return changes if rate == DEFAULT_LR else changes | {"lr": adapter_rate(rate)}
     return None
 
 

@@ -11,9 +11,6 @@ import torch
 
 from fp4rl.errors import UsageError, require
 from fp4rl.models.files.hub import holds_adapter
-from fp4rl.models.files.source import names_adapter
-from fp4rl.models.settings import absolute
-from fp4rl.policy.ranks.world import rank_device
 from fp4rl.policy.settings import HARDWARE_SETTINGS
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
@@ -22,7 +19,7 @@ from fp4rl.runs.reproducibility import hardware_name, versions
 from fp4rl.tasks import Problem
 from fp4rl.tasks.data.columns import UNMARKED_COLUMN
 from fp4rl.tasks.data.fingerprints import column_fingerprints, data_fingerprint
-from fp4rl.train.config import TrainConfig
+from fp4rl.train.config import FIRST_DEFAULTS, TrainConfig, default_decay_steps
 from fp4rl.train.settings_file import typed_settings
 
 _NOT_SETTINGS = {
@@ -42,36 +39,6 @@ _OF_OUTPUTS = {"out", "save_every", "keep_checkpoints", "save_rollouts", "layer_
 _OF_HARDWARE = {"rank_timeout"} | HARDWARE_SETTINGS
 _OF_EVALUATION = {"eval_data", "eval_every", "eval_samples", "eval_temperature"}
 FREE_TO_CHANGE = {"steps"} | _PER_INVOCATION | _OF_INPUTS | _OF_OUTPUTS | _OF_HARDWARE | _OF_EVALUATION
-
-
-def _absolute_code(name: str) -> str:
-    file, _, function = name.rpartition(":")
-    if name.endswith(".py"):
-        return str(absolute(name))
-    return f"{absolute(file)}:{function}" if file.endswith(".py") else name
-
-
-def resolved(config: TrainConfig) -> TrainConfig:
-    """With the automatic choices made, and with paths that hold from any folder."""
-    device, backend = dataclasses.replace(config, device=rank_device(config.device)).hardware()
-    has_adapters = bool(config.lora_rank or config.adapter or names_adapter(config.model))
-    rewards = tuple(map(_absolute_code, config.rewards))
-    changes: dict[str, Any] = {
-        "model": absolute(config.model),
-        "adapter": absolute(config.adapter),
-        "lr": config.schedule(has_adapters).peak,
-        "teacher": absolute(config.teacher),
-        "data": absolute(config.data),
-        "eval_data": tuple(map(absolute, config.eval_data)),
-        "reward": rewards[0] if len(rewards) == 1 else rewards,
-        "tools": tuple(map(_absolute_code, config.tools)),
-        "environment": config.environment and _absolute_code(config.environment),
-        "resume": config.resume or (config.resume_if_exists and RunFolder(config.out or "").exists()),
-        "kv_cache": config.recipes()[1].kv_cache,
-        "backend": backend.name,
-        "device": str(device),
-    }
-    return dataclasses.replace(config, **changes)
 
 
 def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, Any]:
@@ -108,6 +75,7 @@ def stored_settings(run: RunFolder) -> dict[str, Any]:
     settings = {name: value for name, value in record.items() if name not in _NOT_SETTINGS}
     # Runs from before this setting read the prompt and the label alone.
     settings.setdefault("other_columns", False)
+    settings = FIRST_DEFAULTS | {"kv_cache": None, "sampler_recipe": None} | settings
     return typed_settings(TrainConfig, settings, str(run.path / "config.json")) | {"out": str(run.path)}
 
 
@@ -116,6 +84,10 @@ def start_time(run: RunFolder) -> datetime:
     with contextlib.suppress(TypeError, ValueError):
         return datetime.fromisoformat(run.read_config().get("started", ""))
     return datetime.fromtimestamp((run.path / "config.json").stat().st_mtime)
+
+
+def has_default_decay(steps: int, decay_steps: int | None) -> bool:
+    return bool(decay_steps) and decay_steps == default_decay_steps(steps)
 
 
 def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]) -> None:
@@ -128,19 +100,31 @@ def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]
             "the run trains all weights, and cannot change to adapters. Start a new run from it."
         )
     # A base is compared by its contents. A KL penalty also reads the adapter that the run began with.
-    may_move = {"model"} if has_adapters and not (config.kl_weight and not config.lora_rank) else set()
+    may_differ = {"model"} if has_adapters and not (config.kl_weight and not config.lora_rank) else set()
+    decay_follows = has_default_decay(before.steps, before.decay_steps) and (
+        config.decay_steps == default_decay_steps(config.steps)
+    )
+    if decay_follows:
+        may_differ.add("decay_steps")
+    # A run that stopped while it prepared had not chosen its length.
+    if before.max_new_tokens is None:
+        may_differ.add("max_new_tokens")
     changes = [
         f"{name} was {getattr(before, name)!r} and is now {value!r}"
         for name, value in dataclasses.asdict(config).items()
-        if name not in FREE_TO_CHANGE | may_move and value != getattr(before, name)
+        if name not in FREE_TO_CHANGE | may_differ and value != getattr(before, name)
     ]
-    if config.decay_steps and config.steps != before.steps:
+    if config.decay_steps and config.steps != before.steps and not decay_follows:
         changes.append(
             f"steps was {before.steps} and is now {config.steps}, which moves the learning rate's decay"
         )
     if config.optimizer != before.optimizer:
         raise UsageError(
             f"the run's optimizer is {before.optimizer}, and cannot change. Start a new run from it."
+        )
+    if last and config.prepare != before.prepare:
+        raise UsageError(
+            f"the run began with --prepare {before.prepare}, which cannot change. Start a new run."
         )
     if record["data_fingerprint"] != stored.get("data_fingerprint"):
         changes.append(f"data ({config.data}) holds other problems than before")

@@ -28,8 +28,6 @@ from fp4rl.train.inputs import Inputs
 from fp4rl.train.shared_dialogues import play_on_all_ranks
 from fp4rl.train.step import Sample
 
-_SCALING_PROMPTS = 32
-
 
 def _has_signal(group: Sequence[Sample]) -> bool:
     return any(sample.advantage for sample in group)
@@ -46,9 +44,6 @@ class Collector:
         self.order = DataOrder(len(self.prompts), config.seed, inputs.progress.data_position)
         self.stop_requests: Sequence[int] = ()
         """Once this holds anything, slow rewards and tools are abandoned."""
-        if policy.scales:
-            first = DataOrder(len(self.prompts), config.seed).take(min(len(self.prompts), _SCALING_PROMPTS))
-            policy.scales.start([self.prompts[index].ids for index in first])
 
     def collect(self, step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
         """The samples to learn from, and metrics over everything that was sampled."""
@@ -92,7 +87,7 @@ class Collector:
                 requests = self.policy.requests(ids, config.group_size)
                 return self._play(prompts, requests, self._sampling(config.temperature), step)
             responses = self.policy.sample(
-                ids, config.group_size, config.max_new_tokens, config.temperature, stop=config.stop_texts()
+                ids, config.group_size, config.length_limit, config.temperature, stop=config.stop_texts()
             )
         with clock.phase("reward"):
             attempts = attempts_of(prompts, responses, self.tokenizer)
@@ -101,7 +96,7 @@ class Collector:
         ]
 
     def _sampling(self, temperature: float) -> Sampling:
-        return self.policy.sampling(self.config.max_new_tokens, temperature, self.config.stop_texts())
+        return self.policy.sampling(self.config.length_limit, temperature, self.config.stop_texts())
 
     def _play(
         self, prompts: Sequence[Prompt], requests: Sequence[Request], sampling: Sampling, step: int
@@ -169,7 +164,7 @@ class Collector:
         shaped = torch.tensor(rewards.values, dtype=torch.float64)
         if config.overlong_penalty:
             lengths = torch.tensor([episode.longest_turn for episode in episodes])
-            shaped += overlong_penalty(lengths, config.max_new_tokens)
+            shaped += overlong_penalty(lengths, config.length_limit)
         advantages = group_advantages(shaped.view(-1, size), config.scale_advantages).flatten().tolist()
         samples = [
             Sample(

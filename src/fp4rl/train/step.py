@@ -38,7 +38,6 @@ class Update(NamedTuple):
     metrics: dict[str, Any]
     tokens: Tokens
     """Every sampled token with the learner's log-prob before the update, masked from the loss or not."""
-    had_signal: bool
     was_finite: bool
     applied: int
     """How many of the rollout's updates moved the weights."""
@@ -93,11 +92,9 @@ def _update(policy: Policy, config: TrainConfig, step: int, samples: Sequence[Sa
         except NotFiniteError as error:
             norms.append(error.grad_norm)
     losses = [metrics["loss"] for metrics in passes]
-    has_gradient = batch.is_counted & (batch.has_advantage | config.learns_without_advantages)
     return Update(
         metrics=passes[0] | {"loss": sum(losses) / len(losses), "grad_norm": sum(norms) / len(norms)},
         tokens=batch.scored_tokens(),
-        had_signal=bool(has_gradient.any()),
         was_finite=all(map(math.isfinite, losses + norms)),
         applied=policy.optimizer.updates - updates_before,
     )

@@ -1,6 +1,8 @@
 """The GRPO loop."""
 
 import contextlib
+import dataclasses
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,9 +12,10 @@ import torch
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
 from fp4rl.objectives.drift import DriftWatch
-from fp4rl.policy import banner
+from fp4rl.policy import Policy, banner
 from fp4rl.policy.checkpoints import add_checkpoint, write_model
 from fp4rl.policy.ranks.world import World
+from fp4rl.preparation import PrepareConfig
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import remove_folder
@@ -27,10 +30,13 @@ from fp4rl.train.callbacks import CallbackLike, as_callbacks
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.kl import describe_kl, kl_from_bf16
+from fp4rl.train.length import choose_length
 from fp4rl.train.logs import rollout_rows, sample_rows
 from fp4rl.train.memory_check import require_enough_memory
-from fp4rl.train.record import resolved
+from fp4rl.train.preparing import PreparationStoppedError, Watch, describe_plan, exhaust, pending_preparation
+from fp4rl.train.resolving import resolved
 from fp4rl.train.rollouts import Collector
+from fp4rl.train.signal_watch import SignalWatch
 from fp4rl.train.step import Sample, Update, run_step
 
 _MOST_SKIPS_IN_A_ROW = 3
@@ -38,9 +44,10 @@ _LAYER_STATISTICS_RESPONSES = 2
 
 
 class Trainer:
-    """Construction checks and loads everything, and writes nothing. `notify` receives messages for people.
+    """Construction checks and loads everything. It writes only to prepare the model, which takes the run's folder.
 
-    Under torchrun every rank makes one. Only the first writes files and gets the messages.
+    `notify` receives messages for people, and `watch` a preparation's progress. Under torchrun every rank makes a
+    Trainer. Only the first prepares, writes files and gets the messages.
     """
 
     def __init__(
@@ -48,12 +55,14 @@ class Trainer:
         config: TrainConfig,
         notify: Callable[[str], None] = print,
         callbacks: Iterable[CallbackLike] = (),
+        watch: Watch = exhaust,
     ) -> None:
         self.callbacks = as_callbacks(callbacks)
         self._is_told_to_stop = False
+        self._holds_folder = False
         required("model", config.model or config.adapter)
-        self.config = config = resolved(config)
         self.folder = RunFolder(required("out", config.out))
+        self.config = config = resolved(config)
         self.world = World(torch.device(config.device), config.rank_timeout)
         self.notify = notify if self.world.is_writer else lambda _: None
         self.stop_signal: int | None = None
@@ -67,18 +76,66 @@ class Trainer:
         self.result = self.folder.result(inputs.has_adapters)
         """Where the trained model, or its adapter, goes."""
         require_enough_memory(config, inputs, self.world)
-        self.policy = inputs.load_policy(config, self.world)
-        self.collector = Collector(self.policy, config, inputs)
+        try:
+            if plan := inputs.preparation_plan():
+                self._prepare(plan, watch)
+            self.policy = self._load_policy()
+            if config.max_new_tokens is None:
+                self._choose_length()
+        except BaseException:
+            self._release_folder()
+            raise
+        self.collector = Collector(self.policy, self.config, inputs)
         self._drift = DriftWatch()
-        if inputs.checkpoint:
-            for row in itertools.islice(self.folder.rows(METRICS), self.progress.step):
-                self._drift.observe(row)
-        if inputs.checkpoint or any(recipe.is_stochastic for recipe in config.recipes()):
-            # Loading has quantized the weights already, but not with the random numbers of this step's sync.
-            with seeded(config.seed, self.progress.step, "sync"):
-                self.policy.masters.sync()
+        self._signal = SignalWatch(inputs.record)
+        for row in itertools.islice(self.folder.rows(METRICS), self.progress.step):
+            self._drift.observe(row)
+            self._signal.observe(row, is_earlier=True)
         self._saved_step = self.progress.step
         self._skips_in_a_row = 0
+
+    def _prepare(self, plan: PrepareConfig, watch: Watch) -> None:
+        def on_the_first_rank() -> int | None:
+            if not self.world.is_writer:
+                return None
+            if self.config.resume:
+                self._claim_folder()
+            preparation = pending_preparation(self.folder, plan, self.inputs.prompts, self.notify)
+            if preparation is None:
+                return None
+            self._claim_folder()
+            self.notify(describe_plan(plan))
+            watch(preparation.run())
+            return preparation.stop_signal
+
+        # No rank may still be checking that the folder is new.
+        self.world.wait()
+        if stop_signal := self.world.each(on_the_first_rank)[0]:
+            raise PreparationStoppedError(stop_signal)
+        # Its models refer to themselves, and would hold their memory while the policy sizes its own.
+        gc.collect()
+
+    def _load_policy(self) -> Policy:
+        config = self.config
+        policy = self.inputs.load_policy(config, self.world)
+        if self.inputs.checkpoint or any(recipe.is_stochastic for recipe in config.recipes()):
+            # Loading has quantized the weights already, but not with the random numbers of this step's sync.
+            with seeded(config.seed, self.progress.step, "sync"):
+                policy.masters.sync()
+        return policy
+
+    def _choose_length(self) -> None:
+        self.notify("Sampling a few responses, to choose --max-new-tokens")
+        length, reason = self.world.each(lambda: choose_length(self.policy, self.config, self.inputs))[0]
+        self.notify(f"{reason}.")
+        self.config = dataclasses.replace(self.config, max_new_tokens=length)
+        self.inputs.record["max_new_tokens"] = length
+        self.inputs.set_length(length)
+
+    @property
+    def no_signal_cause(self) -> str | None:
+        """Why no step so far had anything to learn from, or None if one had."""
+        return self._signal.cause()
 
     def describe(self) -> list[str]:
         model = self.policy.model
@@ -100,13 +157,15 @@ class Trainer:
     def _claim_folder(self) -> None:
         if not self.world.is_writer:
             return
-        self.folder.lock()
-        if not self.config.resume:
-            self.folder.require_new()
-        elif self.folder.latest_checkpoint() != self.inputs.checkpoint:
-            raise UsageError(
-                f"another process has advanced {self.folder.path} meanwhile. Start this one again."
-            )
+        if not self._holds_folder:
+            self.folder.lock()
+            if not self.config.resume:
+                self.folder.require_new()
+            elif self.folder.latest_checkpoint() != self.inputs.checkpoint:
+                raise UsageError(
+                    f"another process has advanced {self.folder.path} meanwhile. Start this one again."
+                )
+            self._holds_folder = True
         self.folder.write_config(self.inputs.record)
         for log in self.folder.rewind_logs(self.progress.log_bytes):
             self.notify(
@@ -116,13 +175,17 @@ class Trainer:
             # It is about to be outdated, and the last checkpoint holds the same weights.
             remove_folder(self.result)
 
+    def _release_folder(self) -> None:
+        self.folder.unlock()
+        self._holds_folder = False
+
     def run(self, save_result: bool = True) -> Iterator[dict[str, Any]]:
         """Yields each step's metrics. Ctrl-C, SIGTERM, SIGHUP or SIGUSR1 saves, and sets `stop_signal`.
 
         Without `save_result`, a run that reaches its end leaves its last weights in memory alone.
         """
         with contextlib.ExitStack() as stack:
-            stack.callback(self.folder.unlock)
+            stack.callback(self._release_folder)
             stack.callback(self.inputs.task.close)
             received = self.collector.stop_requests = stack.enter_context(deferred_stop())
             # No rank may still be checking that the folder is new.
@@ -144,6 +207,8 @@ class Trainer:
             elif save_result:
                 self._save()
                 write_model(self.result, self.policy)
+            if self.stop_signal is None and (cause := self.no_signal_cause):
+                self.notify(f"No step had anything to learn from. {cause}")
             # The launcher stops every rank as soon as one fails, so none leaves before the files are whole.
             self.world.wait()
             self._call_back("on_end")
@@ -185,6 +250,12 @@ class Trainer:
             if is_stopping or (config.save_every and self.progress.step % config.save_every == 0):
                 self._save()
             yield row
+            if self._signal.gives_up and self.progress.step < config.steps:
+                self._save()
+                raise Fp4rlError(
+                    f"none of {self.progress.step} steps had anything to learn from, so the run stops. "
+                    f"{self.no_signal_cause} To go on from here, add --resume --allow-changes."
+                )
             if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
                 self._save()
                 raise Fp4rlError(
@@ -204,11 +275,12 @@ class Trainer:
         config = self.config
         before = self._evaluate("start_", 1) if step == 1 else {}
         samples, update, metrics = run_step(self.policy, config, step, self._collect)
-        self._explain(step, update, metrics)
+        self._explain_skips(step, update)
         skipped = self.progress.skipped_steps
         if not update.was_finite:
             skipped += 1
         row: dict[str, Any] = {"step": step} | metrics | {"skipped_steps": skipped} | before
+        self._signal.observe(row)
         for kind, message in self._drift.observe(row).items():
             row.setdefault("warnings", []).append(kind)
             self.notify(f"Warning at step {step}: {message}")
@@ -230,7 +302,7 @@ class Trainer:
         masters = self.policy.masters
         if step == 1 and masters.sampler_model.recipe != get_recipe("bf16"):
             with seeded(self.config.seed, step, "kl"):
-                kl = kl_from_bf16(masters, [sample.response for sample in samples])
+                kl = kl_from_bf16(masters, self.config, [sample.response for sample in samples])
             metrics["kl_from_bf16"] = kl
             self.notify(describe_kl(kl, masters))
         return samples, metrics
@@ -253,7 +325,7 @@ class Trainer:
             for log, rows in (logs | {METRICS: [row]}).items():
                 self.folder.append(log, rows)
 
-    def _explain(self, step: int, update: Update, row: dict[str, Any]) -> None:
+    def _explain_skips(self, step: int, update: Update) -> None:
         self._skips_in_a_row = 0 if update.was_finite else self._skips_in_a_row + 1
         if not update.was_finite:
             broken = int((~update.tokens.sampler_logprobs.isfinite()).sum())
@@ -265,19 +337,6 @@ class Trainer:
                 )
             else:
                 self.notify(f"Step {step} was skipped: {cause} not finite. The weights are unchanged.")
-        elif not update.had_signal:
-            masked = self.config.mask_truncated and row["groups_with_signal"]
-            truncated = "the responses that differ in reward were truncated and masked"
-            cause = truncated if masked else "within each group, all rewards are equal"
-            self.notify(f"Step {step} has nothing to learn from: {cause}. The weights are unchanged.")
-        elif (
-            self.policy.optimizer.updates == 1
-            and not self.config.teacher
-            and abs(update.metrics["loss"]) < 1e-4
-        ):
-            self.notify(
-                "A loss near zero is normal: advantages add up to zero in each group. Watch grad_norm instead."
-            )
 
     def _evaluate(self, prefix: str, step: int) -> dict[str, float]:
         by_reward = self.inputs.reward.replaces_grader

@@ -13,8 +13,9 @@ from fp4rl.chat import Tokenizer
 from fp4rl.errors import Fp4rlError, UsageError, require_at_least, require_setting, required
 from fp4rl.evaluation import evaluate
 from fp4rl.models import Decoder, load_model
+from fp4rl.models.files.static_scales import read_static_scales
 from fp4rl.models.initialization import small_qwen3, train_tokenizer
-from fp4rl.models.settings import LoRASettings, ModelSettings
+from fp4rl.models.settings import LoRASettings, TrainableModelSettings
 from fp4rl.policy import Models, NotFiniteError, Policy, PolicySettings, banner
 from fp4rl.policy.checkpoints import write_model_files
 from fp4rl.policy.masters import MasterWeights
@@ -41,7 +42,7 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
 @dataclass(frozen=True, kw_only=True)
-class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, ModelSettings):
+class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, TrainableModelSettings):
     """Train on solutions or conversations, and write a Hugging Face folder. Without --model, start a small Qwen3."""
 
     data: str | None = None
@@ -79,7 +80,7 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, ModelSett
     experts_per_token: int = 2
 
     def __post_init__(self) -> None:
-        for part in (ModelSettings, LoRASettings, PromptSettings, OptimizerSettings):
+        for part in (TrainableModelSettings, LoRASettings, PromptSettings, OptimizerSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "steps", "batch_size", "check_every", "max_problems", "max_solution_tokens")
         require_at_least(self, 1, "micro_batch_tokens", "layers", "experts_per_token")
@@ -121,11 +122,11 @@ class WarmStart:
     """Construction checks and loads everything, and writes nothing."""
 
     def __init__(self, config: WarmStartConfig, notify: Callable[[str], None] = print) -> None:
-        self.config = config
         self.notify = notify
         self.out = Path(required("out", config.out)).expanduser().resolve()
         require_unused(self.out)
         data = load_supervised(required("data", config.data), config, notify)
+        self.config = config = config.chosen()
         if config.target_accuracy is not None and isinstance(data, list):
             rule = "come with problems, or with conversations that have labels and no tools"
             require_setting(config, "target_accuracy", any(transcript.problem for transcript in data), rule)
@@ -159,6 +160,8 @@ class WarmStart:
             lora=config.lora(),
             seed=config.seed,
         )
+        if config.static_scales:
+            read_static_scales(source.files, model)
         return tokenizer, model
 
     def _texts(self, data: DataSet | list[Transcript]) -> Iterable[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fp4rl.diagnostics.no_signal import no_signal_cause
 from fp4rl.diagnostics.report.charts import known_values
 from fp4rl.diagnostics.report.logged_run import LoggedRun, mean
 from fp4rl.models.files.hub import holds_adapter
@@ -112,6 +113,12 @@ def results_table(runs: Sequence[LoggedRun]) -> tuple[list[str], list[list[str]]
     }
     filled = {header: cells for header, cells in columns.items() if any(cells)}
     return list(filled), [list(row) for row in zip(*filled.values(), strict=True)]
+
+
+def failures(runs: Sequence[LoggedRun]) -> Iterator[str]:
+    for run in runs:
+        if cause := no_signal_cause(run.rows, run.config):
+            yield f"{run.name} learned nothing, since no step had signal. {cause}"
 
 
 def warnings(run: LoggedRun) -> Iterator[str]:

@@ -14,7 +14,13 @@ from fp4rl.diagnostics.report.charts import bar_chart, column
 from fp4rl.diagnostics.report.conversations import conversations
 from fp4rl.diagnostics.report.excerpts import excerpts, tokenizer_beside
 from fp4rl.diagnostics.report.logged_run import LoggedRun, read_runs
-from fp4rl.diagnostics.report.overview import gap_sentences, results_table, shared_settings, warnings
+from fp4rl.diagnostics.report.overview import (
+    failures,
+    gap_sentences,
+    results_table,
+    shared_settings,
+    warnings,
+)
 from fp4rl.diagnostics.report.sections import REGION_LABELS, sections
 from fp4rl.errors import UsageError, require
 from fp4rl.runs.folder import ROLLOUTS
@@ -54,7 +60,7 @@ def runs_page(folders: Sequence[str | Path]) -> str:
         headers=headers,
         rows=rows,
         settings=shared_settings(runs),
-        notes=[note for run in runs for note in warnings(run)],
+        notes=[*failures(runs), *(note for run in runs for note in warnings(run))],
         sentences=list(gap_sentences(runs)),
         sections=sections(runs),
         samples=list(map(conversations, runs)),

@@ -1,21 +1,25 @@
 """A study's file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError, require, require_choice, required
+from fp4rl.json_files import read_json
+from fp4rl.models.files.source import names_adapter
+from fp4rl.policy.optimizer import adapter_rate
 from fp4rl.preparation import PrepareConfig
 from fp4rl.recipes import get_recipe
 from fp4rl.tasks import PromptSettings
 from fp4rl.train import TrainConfig, WarmStartConfig
+from fp4rl.train.config import FIRST_DEFAULTS
 from fp4rl.train.settings_file import read_yaml, typed_settings
 
 _KEYS = ("out", "seeds", "warmstart", "prepare", "base", "arms", "quantize_after")
 _SET_BY_THE_STUDY = ("out", "seed", "resume", "resume_if_exists", "allow_changes", "model", "adapter")
-_PREPARED_LIKE_THE_ARM = ("model", "data", "max_new_tokens", "kv_cache", "weights", "backend", "device")
+_PREPARED_LIKE_THE_ARM = ("model", "data", "kv_cache", "weights", "backend", "device")
 
 
 @dataclass(frozen=True)
@@ -56,24 +60,49 @@ def _preparation(arm: TrainConfig, common: Any, own: Any, where: str) -> Prepare
     shared = [*_PREPARED_LIKE_THE_ARM, *(entry.name for entry in fields(PromptSettings))]
     recipe = arm.sampler_recipe or arm.recipe
     inherited: dict[str, Any] = {name: getattr(arm, name) for name in shared} | {"recipe": recipe}
-    inherited["exact"] = not get_recipe(settings.get("recipe") or recipe).obstacle_to_exactness
+    inherited["max_new_tokens"] = arm.length_limit
+    recipe = settings.get("recipe") or recipe
+    inherited["exact"] = recipe == "auto" or not get_recipe(recipe).obstacle_to_exactness
     try:
         return PrepareConfig(**inherited | settings)
     except UsageError as error:
         raise UsageError(f"in {where}, prepare: {error}") from None
 
 
-def _arm(name: Any, changes: Mapping[str, Any], base: dict[str, Any], path: str) -> TrainConfig:
+def _began_with_first_defaults(folders: Sequence[Path]) -> bool:
+    """Whether fp4rl 0.1 made a result or a run in one of them."""
+    patterns = ("results/*.json", "runs/*/config.json")
+    stored = (read_json(path) for folder in folders for pattern in patterns for path in folder.glob(pattern))
+    return any(is_of_first_release(record) for record in stored)
+
+
+def is_of_first_release(record: Mapping[str, Any]) -> bool:
+    versions = record.get("versions")
+    return isinstance(versions, dict) and versions.get("fp4rl") == "0.1.0"
+
+
+def _arm(
+    name: Any, changes: Mapping[str, Any], base: dict[str, Any], path: str, has_first_defaults: bool
+) -> TrainConfig:
     is_plain = isinstance(name, str) and re.fullmatch(r"\w[\w.+-]{0,80}", name, re.ASCII)
     require(
         bool(is_plain), "an arm's name", name, "be letters, digits and . + - _ alone, as it names a folder"
     )
     of_training = {key: value for key, value in changes.items() if key not in ("prepare", "seeds")}
+    if "prepare" in changes:
+        # Anything but one of train's choices asks for a preparation of the study's own, or for none.
+        of_training["prepare"] = changes["prepare"] if isinstance(changes["prepare"], str) else "none"
     settings = typed_settings(TrainConfig, of_training, f"{path}, arm {name},")
     for key in _SET_BY_THE_STUDY:
         require(key not in settings, f"{key} of arm {name}", settings.get(key), "be left to the study")
+    # An arm that does not ask for a preparation may be the control of those that do.
+    settings = {"prepare": "none"} | base | settings
+    if has_first_defaults:
+        has_adapters = settings.get("lora_rank") or names_adapter(settings["model"])
+        rates = {"lr": adapter_rate(FIRST_DEFAULTS["lr"])} if has_adapters else {}
+        settings = FIRST_DEFAULTS | rates | settings
     try:
-        return TrainConfig(**base | settings)
+        return TrainConfig(**settings)
     except UsageError as error:
         raise UsageError(f"in {path}, arm {name}: {error}") from None
 
@@ -84,8 +113,12 @@ def read_plan(
     model: str | None = None,
     data: str | None = None,
     eval_data: tuple[str, ...] = (),
+    merge: Sequence[str] = (),
 ) -> StudyPlan:
-    """`model` replaces the file's start, its warm start included. `data` replaces the first data that it reads."""
+    """`model` replaces the file's start, its warm start included. `data` replaces the first data that it reads.
+
+    A study goes on with the defaults that it began with, in its own folder or in one that it will `merge`.
+    """
     contents = read_yaml(path)
     for key in contents:
         require_choice(f"a key of {path}", key, _KEYS)
@@ -93,6 +126,7 @@ def read_plan(
     seeds = _seeds(contents.get("seeds", [0]))
     base = typed_settings(TrainConfig, _section(contents.get("base"), "base"), f"{path}, base,")
     require(not base.get("adapter"), "adapter of base", base.get("adapter"), "be given as the model")
+    has_first_defaults = _began_with_first_defaults([folder, *(Path(name).expanduser() for name in merge)])
     warm_start = None
     if "warmstart" in contents:
         model = model or str(folder / "warmstart")
@@ -108,14 +142,14 @@ def read_plan(
     listed = {
         name: _section(arm, f"arm {name}") for name, arm in _section(contents.get("arms"), "arms").items()
     }
-    arms = {name: _arm(name, changes, base, path) for name, changes in listed.items()}
+    arms = {name: _arm(name, changes, base, path, has_first_defaults) for name, changes in listed.items()}
     require(bool(arms), "arms", arms, "name at least one arm")
     quantize_after = str(contents.get("quantize_after", "nvfp4"))
     get_recipe(quantize_after)
     preparations = {
         name: _preparation(arms[name], contents.get("prepare"), arm["prepare"], f"{path}, arm {name}")
         for name, arm in listed.items()
-        if arm.get("prepare", False) is not False
+        if arm.get("prepare", False) is not False and not isinstance(arm["prepare"], str)
     }
     own_seeds = {
         name: _seeds(arm["seeds"], f"seeds of arm {name}") for name, arm in listed.items() if "seeds" in arm

@@ -4,16 +4,17 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError, require, require_choice, required
-from fp4rl.experiments.study.plan import StudyPlan
+from fp4rl.experiments.study.plan import StudyPlan, is_of_first_release
 from fp4rl.experiments.study.scoring import final_scores, fingerprint_of_sets
 from fp4rl.json_files import read_json
 from fp4rl.models import Decoder, load_model, locate
 from fp4rl.models.files.static_scales import read_static_scales
+from fp4rl.policy.optimizer import adapter_rate
 from fp4rl.preparation import KL_BY_STAGE, REPORT_FILE, Preparation, PrepareConfig, read_report
 from fp4rl.preparation.config import DEFAULT_LR as DEFAULT_DISTILLATION_LR
 from fp4rl.preparation.work import work_path
@@ -22,8 +23,9 @@ from fp4rl.runs.atomic import remove_folder, write_atomically
 from fp4rl.runs.folder import METRICS, json_line
 from fp4rl.tasks.data.fingerprints import data_fingerprint
 from fp4rl.train import TrainConfig, Trainer, WarmStart
-from fp4rl.train.config import DEFAULT_LR
+from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS
 from fp4rl.train.record import FREE_TO_CHANGE
+from fp4rl.train.resolving import with_stored_choices
 
 RESULT_VERSION = 1
 Result = dict[str, Any]
@@ -43,8 +45,6 @@ _OF_A_PREPARATION = (*KL_BY_STAGE, "distilled_tokens", "seconds")
 _MUST_AGREE = ("start_hash", "data_fingerprint")
 # Older results do not have this one.
 _ALSO_AGREES = "eval_fingerprint"
-# What a result means by leaving a setting out, where that is no longer the setting's default.
-_STORED_DEFAULTS = {"reward": "math"}
 
 
 def weights_hash(model: str) -> str:
@@ -57,21 +57,42 @@ def weights_hash(model: str) -> str:
     return digest.hexdigest()[:16]
 
 
-def _settings(config: TrainConfig | PrepareConfig, as_in_0_1: bool = False) -> dict[str, Any]:
-    """What decides an arm's result, apart from the seed, the start and the data. Defaults are left out."""
+def _settings(config: TrainConfig | PrepareConfig) -> dict[str, Any]:
+    """What decides an arm's result, apart from the seed, the start and the data. Version 1's defaults are left out."""
     left_out = FREE_TO_CHANGE - {"steps", "eval_samples", "eval_temperature", "other_columns"}
     left_out |= {"model", "backend"}
-    # A preparation's seed is a setting like any other.
+    defaults: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(config)}
+    settings = dataclasses.asdict(config) | {"static_scales": bool(config.static_scales)}
     if isinstance(config, TrainConfig):
+        # A preparation's seed is a setting like any other.
         left_out.add("seed")
-    defaults = {field.name: field.default for field in dataclasses.fields(config)} | _STORED_DEFAULTS
-    settings = dataclasses.asdict(config).items()
-    chosen = {name: value for name, value in settings if name not in left_out and value != defaults[name]}
-    full_rate = DEFAULT_LR if isinstance(config, TrainConfig) else DEFAULT_DISTILLATION_LR
-    # fp4rl 0.1 left this rate out also with adapters, whose default it is not.
-    if config.lr == full_rate and (as_in_0_1 or not config.lora_rank):
-        del chosen["lr"]
+        defaults |= FIRST_DEFAULTS | {"reward": "math"}
+        settings |= {name: "auto" for name in AUTOMATIC if settings[name] is None}
+    else:
+        defaults |= {
+            "recipe": FIRST_DEFAULTS["recipe"],
+            "static_scales": False,
+            "lr": DEFAULT_DISTILLATION_LR,
+        }
+    if config.lora_rank:
+        defaults["lr"] = None
+    chosen = {
+        name: value
+        for name, value in settings.items()
+        if name not in left_out and value != defaults[name] and (name, value) != ("lr", None)
+    }
     return dict(json.loads(json.dumps(chosen)))
+
+
+def _as_the_first_release_stored(now: dict[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
+    """With adapters, it left out both their default rate and that of full training."""
+    rate = FIRST_DEFAULTS["lr"]
+    if "lr" not in before and now.get("lr") in (rate, adapter_rate(rate)) and now.get("lora_rank"):
+        now = {name: value for name, value in now.items() if name != "lr"}
+    prepared = now.get("prepare")
+    if isinstance(prepared, dict) and prepared.get("lr") == DEFAULT_DISTILLATION_LR:
+        now = now | {"prepare": {name: value for name, value in prepared.items() if name != "lr"}}
+    return now
 
 
 class Study:
@@ -83,10 +104,10 @@ class Study:
         for path in sorted((plan.out / "results").glob("*.json")):
             self._admit(path)
 
-    def _settings_of(self, arm: str, as_in_0_1: bool = False) -> dict[str, Any]:
-        settings = _settings(self.plan.arms[arm], as_in_0_1)
+    def _settings_of(self, arm: str) -> dict[str, Any]:
+        settings = _settings(self.plan.arms[arm])
         if prepared := self.plan.preparations.get(arm):
-            settings["prepare"] = _settings(prepared, as_in_0_1)
+            settings["prepare"] = _settings(prepared)
         return settings
 
     def _admit(self, path: Path) -> Result | None:
@@ -102,10 +123,9 @@ class Study:
             self.notify(f"{path} is left out: the study has no arm {arm!r}.")
             return None
         before = result["settings"]
-        versions = result.get("versions")
-        now = self._settings_of(
-            arm, as_in_0_1=isinstance(versions, dict) and versions.get("fp4rl") == "0.1.0"
-        )
+        now = self._settings_of(arm)
+        if is_of_first_release(result):
+            now = _as_the_first_release_stored(now, before)
         if changed := sorted(name for name in {*before, *now} if before.get(name) != now.get(name)):
             raise UsageError(
                 f"{path} was made with another {', '.join(changed)}. Undo that, or use another --out."
@@ -228,7 +248,7 @@ class Study:
 
         `masters` stand in for the model in `folder`. The evaluation may change them.
         """
-        config = self.plan.arms[arm]
+        config = with_stored_choices(self.plan.arms[arm], folder)
         rows = list(folder.rows(METRICS))
         record = folder.read_config()
         if masters is None:
@@ -250,10 +270,14 @@ class Study:
             "warnings": [[row["step"], kind] for row in rows for kind in row.get("warnings", ())],
             "measures": "held-out accuracy" if config.eval_data else "recall",
         }
-        if prepared := self._prepared(arm):
+        if prepared := self._prepared(arm) or (config.prepare != "none" and folder.prepared):
             report = read_report(prepared)
             result["preparation"] = {key: report[key] for key in _OF_A_PREPARATION}
         self._store(result | final_scores(masters, config, seed, self.plan.quantize_after))
         if not keep_weights:
-            for weights in (folder.result(masters.lora is not None), folder.path / "checkpoints"):
+            for weights in (
+                folder.result(masters.lora is not None),
+                folder.path / "checkpoints",
+                folder.prepared,
+            ):
                 remove_folder(weights)

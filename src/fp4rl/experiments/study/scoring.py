@@ -51,11 +51,11 @@ def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Respo
     folder = find_model(required("model", config.model))
     data = _data(config, required("data", config.data), False)
     tokenizer = Tokenizer.load(folder)
-    prompts = load_prompts(data, tokenizer, config, prompt_room(folder, config.max_new_tokens), _quiet)
+    prompts = load_prompts(data, tokenizer, config, prompt_room(folder, config.length_limit), _quiet)
     drawn = DataOrder(len(prompts), seed).take(min(len(prompts), COMPENSATION_PROBLEMS))
     requests = group_requests([prompts[index].ids for index in drawn], 1, seed, 0)
     sampler = Sampler(model, min(config.max_batch, len(requests)))
-    return sampler.generate(requests, Sampling(config.max_new_tokens, tokenizer.stop_ids))
+    return sampler.generate(requests, Sampling(config.length_limit, tokenizer.stop_ids))
 
 
 def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Iterator[tuple[str, Decoder]]:

@@ -41,7 +41,9 @@ class _Engine(BaseEngine):
         self.optimizer_config = optimizer_config
         self.job: Job = engine_config.job
         device = f"cuda:{torch.cuda.current_device()}" if get_device_name() == "cuda" else "cpu"
-        self.settings = dataclasses.replace(self.job.policy_settings(), device=device)
+        self.settings = dataclasses.replace(
+            self.job.policy_settings(), device=device, static_scales=False
+        ).chosen()
         # One rank needs no shards.
         self.world = World(torch.device(device), RANK_TIMEOUT if dist.get_world_size() > 1 else None)
         self._saved: list[Path] = []

@@ -1,8 +1,10 @@
 """An adapter's folder: its tensors, in PEFT's layout or in a checkpoint's, and the record of its base."""
 
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,11 +73,16 @@ def write_adapter(folder: Path, model: Decoder, compact: bool = False) -> None:
     """`compact` holds the factors that experts share only once, and PEFT cannot read it."""
     if model.lora is None or model.base is None:
         raise UsageError("the adapter cannot be saved, because its base was not loaded from a folder.")
-    name = model.base.name
-    record = {"format_version": ADAPTER_VERSION, "base": {"name": name, "files": model.base.files}}
+    base = model.base
+    named: dict[str, Any] = {"name": base.name, "files": base.files}
+    if Path(base.name).is_absolute():
+        # So that the two can be moved together, as in a run that prepared its own base.
+        named["relative"] = os.path.relpath(base.name, folder.resolve())
+    record = {"format_version": ADAPTER_VERSION, "base": named}
     if compact:
         write_tensors(folder, model.adapter_parameters().items(), _COMPACT)
         record["lora"] = dataclasses.asdict(model.lora)
     else:
-        write_peft(folder, model, str(model.base.folder) if name.startswith("..") else name)
+        place = str(base.folder) if base.name.startswith(".") else base.name
+        write_peft(folder, model, base.original or place)
     write_json(folder / ADAPTER_FILE, record)

@@ -16,9 +16,11 @@ from fp4rl.models.adapters.files import read_adapter, write_adapter
 from fp4rl.models.adapters.lora import LoRA
 from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.files.calibration import CALIBRATION_FILE, read_calibration, write_calibration
-from fp4rl.models.files.hub import ADAPTER_FILE, read_config, warn_of_bound
+from fp4rl.models.files.hub import ADAPTER_FILE, has_weights, read_config, warn_of_bound
+from fp4rl.models.files.identity import ORIGINAL_KEY
+from fp4rl.models.files.key_bias import with_accurate_cache
 from fp4rl.models.files.naming import projection_names
-from fp4rl.models.files.nvfp4 import NVFP4Reader, open_weights
+from fp4rl.models.files.nvfp4 import NVFP4Reader, is_nvfp4_checkpoint, open_weights, stated_quantization
 from fp4rl.models.files.parameters import (
     config_of_weights,
     read_parameter,
@@ -30,34 +32,40 @@ from fp4rl.models.files.static_scales import read_static_scales, write_static_sc
 from fp4rl.models.files.stored_codes import hold_stored_codes, is_stored_in_nvfp4, layers_to_keep
 from fp4rl.models.files.tensors import write_tensors
 from fp4rl.models.network.decoder import Decoder, WeightStorage
-from fp4rl.models.network.key_bias import warn_of_key_bias
 from fp4rl.recipes import Recipe, RecipeLike, get_recipe
 
 _RECIPE_FILE = "fp4rl_recipe.json"
 _RECIPE_VERSION = 1
 
 
-def stored_recipe(folder: Path) -> Recipe | None:
-    """The precision of an NVFP4 checkpoint, or the one that a model of ours last sampled in."""
-    reader = None if (folder / ADAPTER_FILE).exists() else open_weights(folder)
-    if isinstance(reader, NVFP4Reader):
+def _recipe_of_checkpoint(folder: Path) -> Recipe:
+    """Without the weights, as in a dry run, the layers that it leaves in BF16 are not known."""
+    stated = stated_quantization(folder)
+    assert stated is not None
+    _, quantizes_inputs, fp8_cache = stated
+    kept: dict[str, str] = {}
+    if has_weights(folder):
+        reader = NVFP4Reader(folder, *stated)
         config = read_config(folder)
-        kept = {
-            part: "bf16"
-            for name in config.projections
-            for part in projection_names(config, name)
-            if not is_stored_in_nvfp4(config, name, reader)
-        }
-        base = "nvfp4" if reader.quantizes_inputs else "nvfp4-w4a16"
-        cache = "fp8" if reader.fp8_cache else "bf16"
-        return get_recipe({"base": base, "name": f"{base}-as-stored", "overrides": kept, "kv_cache": cache})
-    if not (folder / _RECIPE_FILE).exists():
+        for name in config.projections:
+            if not is_stored_in_nvfp4(config, name, reader):
+                kept |= dict.fromkeys(projection_names(config, name), "bf16")
+    base = "nvfp4" if quantizes_inputs else "nvfp4-w4a16"
+    cache = "fp8" if fp8_cache else "bf16"
+    return get_recipe({"base": base, "name": f"{base}-as-stored", "overrides": kept, "kv_cache": cache})
+
+
+def stored_recipe(folder: Path) -> Recipe | None:
+    """The one that a model of ours last sampled in, or else the precision of an NVFP4 checkpoint."""
+    path = folder / _RECIPE_FILE
+    if path.exists():
+        stored = read_json(path)
+        version = stored.get("format_version")
+        require(version == _RECIPE_VERSION, f"the format_version of {path}", version, "be 1. Upgrade fp4rl")
+        return get_recipe(stored.get("recipe", ""))
+    if (folder / ADAPTER_FILE).exists() or not is_nvfp4_checkpoint(folder):
         return None
-    stored = read_json(folder / _RECIPE_FILE)
-    version = stored.get("format_version")
-    field = f"the format_version of {folder / _RECIPE_FILE}"
-    require(version == _RECIPE_VERSION, field, version, "be 1. Upgrade fp4rl")
-    return get_recipe(stored.get("recipe", ""))
+    return _recipe_of_checkpoint(folder)
 
 
 def write_recipe(folder: Path, recipe: Recipe) -> None:
@@ -104,10 +112,13 @@ def load_model(
     An NVFP4 checkpoint's decoded weights become the masters. Its activation scales apply with `static_scales`.
     Those that a model was trained with apply unless it is `trainable`, or `trained_scales` is false.
     A model that has an adapter, or gets a new one from `lora` and `seed`, trains nothing else.
+    A recipe that is given by name gets a BF16 cache if the model's keys need one. Any other is taken as it is.
     """
     if trainable:
         require(not static_scales, "static_scales", static_scales, "be false for a trainable model")
     source = model if isinstance(model, Source) else locate(model)
+    if isinstance(recipe, str):
+        recipe = with_accurate_cache(get_recipe(recipe), source.base)
     decoder = Decoder(config_of_weights(source.base), recipe, device or default_device(), backend)
     warn_of_bound(decoder.config)
     if source.adapter:
@@ -121,12 +132,11 @@ def load_model(
     read_weights(source.base, decoder, trainable, storage, static_scales)
     if trained_scales and not trainable:
         read_static_scales(source.files, decoder)
-    warn_of_key_bias(decoder)
     return decoder
 
 
 def write_config(folder: Path, config: ModelConfig, **changes: Any) -> None:
-    outdated = ("torch_dtype", "auto_map", "quantization_config")
+    outdated = ("torch_dtype", "auto_map", "quantization_config", ORIGINAL_KEY)
     kept = {key: value for key, value in config.source.items() if key not in outdated}
     write_json(folder / "config.json", kept | config.older_spellings() | changes)
 
@@ -145,7 +155,7 @@ def save_model(
     `masters` and `recipe` replace the model's own, where those are sharded or its sampler has another.
     Of a model with adapters it writes those alone, for PEFT unless `compact`.
     """
-    if model.lora is None:
+    if model.lora is None and masters is None:
         model.require_masters("saving the model")
     folder.mkdir(parents=True, exist_ok=True)
     if model.lora is None:

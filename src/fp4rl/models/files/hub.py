@@ -22,12 +22,18 @@ _TOKENIZER_FILES = [
     "*.jinja",
 ]
 ADAPTER_FILE = "fp4rl_adapter.json"
+EXPORT_FILE = "fp4rl_export.json"
 PEFT_CONFIG = "adapter_config.json"
 _SMALL_FILES = ["*config.json", "*.index.json", "fp4rl_*.json", *_TOKENIZER_FILES]
 
 
 def holds_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_FILE).exists() or (folder / PEFT_CONFIG).exists()
+
+
+def has_weights(folder: Path) -> bool:
+    """A hub model's folder lacks them until they are asked for."""
+    return any(folder.glob("model*.safetensors"))
 
 
 def find_model(model: str | Path, weights: bool = True) -> Path:

@@ -7,6 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from fp4rl.json_files import read_json
+
+ORIGINAL_KEY = "fp4rl_original"
+"""In the config of a base that a preparation stored in NVFP4: the name of the model that it was made from."""
 _DECIDING_FILES = ("model*.safetensors", "config.json", "hf_quant_config.json", "fp4rl_calibration.tensors")
 
 
@@ -16,11 +20,14 @@ class Base(NamedTuple):
     folder: Path
     files: dict[str, str]
     """The SHA-256 of each file that decides its outputs."""
+    original: str | None = None
+    """The model that it was prepared from, which other programs can load, and its adapters suit too."""
 
 
 def identify(name: str, folder: Path) -> Base:
     paths = (path for pattern in _DECIDING_FILES for path in sorted(folder.glob(pattern)))
-    return Base(name, folder, checksums(folder, paths))
+    original = read_json(folder / "config.json").get(ORIGINAL_KEY)
+    return Base(name, folder, checksums(folder, paths), original)
 
 
 def difference(now: dict[str, str], before: dict[str, str]) -> str | None:

@@ -118,7 +118,7 @@ def _has_fp8_cache(stated: Mapping[str, Any]) -> bool:
     return bool(schemes)
 
 
-def _stated_quantization(folder: Path) -> tuple[Dialect, bool, bool] | None:
+def stated_quantization(folder: Path) -> tuple[Dialect, bool, bool] | None:
     """The dialect, whether inputs are quantized, and whether the cache is."""
     stated = read_config(folder).source.get("quantization_config")
     if not stated and (folder / MODELOPT_FILE).exists():
@@ -208,6 +208,11 @@ def packed_weight(codes: Tensor, block_scales: Tensor, scale: Tensor) -> Quantiz
     return Quantized(values, outer, codes, block_scales, outer * INPUT_PEAK)
 
 
+def is_nvfp4_checkpoint(folder: Path) -> bool:
+    """By its settings alone."""
+    return stated_quantization(folder) is not None
+
+
 def open_weights(folder: Path) -> TensorReader:
-    stated = _stated_quantization(folder)
+    stated = stated_quantization(folder)
     return TensorReader(folder) if stated is None else NVFP4Reader(folder, *stated)

@@ -32,7 +32,10 @@ class Source(NamedTuple):
         base = identify(self.name, self.base)
         if self.files == self.base:
             return base
-        if changed := difference(base.files, adapter_record(self.files)["base"]["files"]):
+        trained_on = adapter_record(self.files)["base"]
+        if base.original == trained_on["name"] and not self.needs_own_base:
+            return base
+        if changed := difference(base.files, trained_on["files"]):
             message = (
                 f"{self.base} is not the base that the adapter in {self.adapter} was trained on: {changed}."
             )
@@ -56,8 +59,12 @@ def adapter_record(folder: Path) -> dict[str, Any]:
 
 def _named_base(adapter: Path) -> str:
     if (adapter / ADAPTER_FILE).exists():
-        name: str = adapter_record(adapter)["base"]["name"]
-        return str((adapter / name).resolve()) if name.startswith("..") else name
+        base = adapter_record(adapter)["base"]
+        name: str = base["name"]
+        if name.startswith("."):
+            return str((adapter / name).resolve())
+        moved = (adapter / str(base.get("relative"))).resolve()
+        return str(moved) if "relative" in base and moved.is_dir() and not Path(name).exists() else name
     stated = read_json(adapter / PEFT_CONFIG).get("base_model_name_or_path")
     if not stated or not isinstance(stated, str):
         raise UsageError(f"the adapter in {adapter} does not name its base. {_NAME_THE_BASE}")

@@ -213,6 +213,16 @@ class Decoder(torch.nn.Module):
             if not trainable:
                 module.drop_master()
 
+    @torch.no_grad()
+    def overwrite_frozen(self, name: str, master: Tensor) -> None:
+        """Replace one of a loaded model's frozen tensors, from FP32. A matrix is quantized in place."""
+        owner, _, leaf = name.rpartition(".")
+        module = self.get_submodule(owner)
+        if isinstance(module, QuantizedLayer) and leaf == "weight":
+            module.sync(master=master)
+        else:
+            self.get_parameter(name).copy_(master)
+
     def random_masters(self, seed: int, deviation: float = 0.02) -> Iterator[tuple[str, Tensor]]:
         generator = torch.Generator(self.device).manual_seed(seed)
         for name, parameter in list(self.named_parameters()):
