@@ -1,6 +1,5 @@
 """Which backend a card gets, what it says, and the check before it starts."""
 
-import importlib.util
 import warnings
 
 import pytest
@@ -24,6 +23,7 @@ def start_on(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a pretended card")
         monkeypatch.setattr(triton, "__version__", version)
+        monkeypatch.setattr(selection, "require_working_triton", lambda: None)
         monkeypatch.setattr(start_check, "_run_checks", lambda backend, _: checked.append(backend))
         monkeypatch.setattr(selection, "_start", selection._start.__wrapped__)
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -57,15 +57,13 @@ def test_hopper_checks_itself_only_under_an_untested_triton(start_on, version):
     assert not said or f"3.6 and 3.8, but never with Triton {version}" in said
 
 
-@pytest.mark.parametrize("lack", ["an old card", "ROCm", "Triton"])
-def test_a_gpu_that_gets_the_reference_is_told_the_cost(start_on, monkeypatch, lack):
+@pytest.mark.parametrize("lack", ["an old card", "ROCm"])
+def test_a_gpu_that_has_no_kernels_gets_the_reference_and_is_told_the_cost(start_on, monkeypatch, lack):
     if lack == "ROCm":
         monkeypatch.setattr(torch.version, "hip", "7.0")
-    if lack == "Triton":
-        monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     backend, said, _ = start_on((7, 5) if lack == "an old card" else (9, 0))
     assert backend.name == "reference" and "too slow" in said and "A100" in said and "RTX" in said
-    assert ("not installed" if lack == "Triton" else "a pretended card") in said
+    assert "a pretended card" in said
 
 
 def test_asking_for_it_on_a_cpu_fails_clearly():

@@ -1,12 +1,12 @@
 """Choosing a backend for a device."""
 
 import functools
-import importlib.util
 import warnings
 from typing import get_args
 
 import torch
 
+from fp4rl.backends.gpu_faults import require_working_torch, require_working_triton
 from fp4rl.backends.protocol import Backend, BackendName
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.backends.self_check import PASSING_TRITONS
@@ -23,8 +23,9 @@ _NEEDS = {
 
 
 def default_device(name: str = "auto") -> torch.device:
-    """Resolve "auto", "cpu", "cuda" or "cuda:N"."""
+    """Resolve "auto", "cpu", "cuda" or "cuda:N". "auto" is the CPU only where there is no GPU to use."""
     if name == "auto":
+        require_working_torch()
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     require(
@@ -32,13 +33,16 @@ def default_device(name: str = "auto") -> torch.device:
     )
     if kind == "cpu":
         return torch.device("cpu")
+    # A ROCm build that sees a card of AMD's may be asked for it by name.
+    if not (torch.version.hip and torch.cuda.is_available()):
+        require_working_torch()
     cards = torch.cuda.device_count()
     require(int(index or 0) < cards, "device", name, f"exist, and torch sees {cards} GPUs. Use --device cpu")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 
 def obstacle(name: str, device: torch.device) -> str | None:
-    """What this machine lacks for a backend, or None if it can run."""
+    """Why a backend is not for this device, or None if it is."""
     if name == "reference":
         return None
     generations, card = _NEEDS[name]
@@ -47,8 +51,6 @@ def obstacle(name: str, device: torch.device) -> str | None:
     # A ROCm build calls its cards "cuda" too, and numbers them in the same range.
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] not in generations:
         return f"it needs {card}, and the device is {torch.cuda.get_device_name(device)}"
-    if importlib.util.find_spec("triton") is None:
-        return "it needs Triton, which is not installed"
     return None
 
 
@@ -58,7 +60,7 @@ def _automatic(device: torch.device) -> str:
         warnings.warn(
             f"this GPU gets the reference backend, as the portable one cannot run: {obstacle('portable', device)}. "
             "The reference emulates every kernel in PyTorch, in FP64 for exact mode, and is too slow for real runs. "
-            f"With Triton, there are kernels for {SUPPORTED_CARDS}",
+            f"There are kernels for {SUPPORTED_CARDS}",
             stacklevel=1,
         )
     return name
@@ -75,6 +77,8 @@ def _checked_with_a_new_triton(backend: Backend, device: torch.device) -> Backen
 
 @functools.cache
 def _start(name: str, device: torch.device, exact: bool) -> Backend:
+    if name != "reference":
+        require_working_triton()
     if name == "hopper":
         from fp4rl.backends.hopper import HopperBackend
 
@@ -96,7 +100,7 @@ def _start(name: str, device: torch.device, exact: bool) -> Backend:
 
 @functools.cache
 def get_backend(name: BackendName, device: torch.device, exact: bool = True) -> Backend:
-    """`auto` is the first of `hopper`, `portable` and `reference` that can run. `blackwell` is never automatic."""
+    """`auto` is the first of `hopper`, `portable` and `reference` that suits the card, never `blackwell`."""
     require_choice("backend", name, get_args(BackendName))
     if name != "auto" and (reason := obstacle(name, device)):
         raise UsageError(

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from fp4rl.backends import BackendName, default_device
+from fp4rl.backends import BackendName, default_device, get_backend
+from fp4rl.backends.gpu_faults import UnusableGpuError
 from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.diagnostics.doctor import RecipeCheck, check_recipe, missing_pieces
@@ -27,19 +28,39 @@ def _outcome(check: RecipeCheck) -> str:
     return "ok, gap 0" if check.exact else f"ok, gap {check.gap_max_abs:.2g} (needs --no-exact)"
 
 
+def _usable_hardware(options: Options) -> tuple[torch.device, BackendName, str | None]:
+    """What was asked for. If the GPU cannot be used, what is left to check, and the fault."""
+    try:
+        device = default_device(options.device)
+    except UnusableGpuError as fault:
+        return torch.device("cpu"), "reference", str(fault)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    try:
+        get_backend(options.backend, device, options.backend != "blackwell")
+    except UnusableGpuError as fault:
+        return device, "reference", str(fault)
+    return device, options.backend, None
+
+
 def main(arguments: Sequence[str]) -> int:
     options = parse(Options, "doctor", arguments)
     check_writable("json", options.json)
-    device = default_device(options.device)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device, backend, gpu_fault = _usable_hardware(options)
     say(f"Device: {hardware_name(device)}")
     say(", ".join(f"{name} {version}" for name, version in versions().items()))
-    checks = [check_recipe(get_recipe(name), options.backend, device) for name in recipe_names()]
+    checks = [check_recipe(get_recipe(name), backend, device) for name in recipe_names()]
     lines = [(check.recipe, check.backend, check.arithmetic, _outcome(check)) for check in checks]
     show_table(["Recipe", "Backend", "Arithmetic", "Self-check"], lines)
     missing = missing_pieces(device)
     say(*(f"Not available: {name}: {reason}." for name, reason in missing.items()))
-    about = {"hardware": hardware_name(device), "versions": versions(), "missing": missing}
+    if gpu_fault:
+        say(f"FAILED: {gpu_fault}")
+    about = {
+        "hardware": hardware_name(device),
+        "versions": versions(),
+        "missing": missing,
+        "gpu_fault": gpu_fault,
+    }
     write_json(options.json, about | {"recipes": [dataclasses.asdict(check) for check in checks]})
-    return int(any(check.fault for check in checks))
+    return 1 if gpu_fault or any(check.fault for check in checks) else 0

@@ -73,7 +73,9 @@ def missing_pieces(device: torch.device) -> dict[str, str]:
         for name in ("portable", "hopper", "blackwell")
         if (reason := obstacle(name, device))
     }
-    if torch.version.cuda is None:
+    if torch.version.hip:
+        missing["NVIDIA's GPUs"] = "this is a ROCm build of torch"
+    elif torch.version.cuda is None:
         missing["GPUs"] = "this is a CPU build of torch"
     elif "backend hopper" not in missing and importlib.util.find_spec("cuda") is None:
         missing["the packed-weight kernel"] = "it needs cuda-bindings, which is not installed"
