@@ -10,6 +10,9 @@ HAS_GPU = CAPABILITY >= (8, 0)
 if not HAS_GPU:
     # Must be set before Triton is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
+if not torch.cuda.is_available():
+    # Where this torch cannot use the machine's GPU, the tests choose the CPU, and so do their child processes.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
