@@ -1,6 +1,7 @@
 """Printing. Whatever a model, a file or a user wrote stays text: no markup and no control codes."""
 
 import errno
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -49,10 +50,30 @@ def with_interval(value: float, interval: Sequence[float] | None, form: str) -> 
     return f"{value:{form}}{bounds}"
 
 
+class _TimeLeft(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        # rich measures from the end of the first step, which is right: that one also compiles.
+        seconds = task.time_remaining
+        if seconds is None:
+            seconds = task.fields.get("estimate_from_first_step")
+        if seconds is None:
+            return Text("-:--:--", style="progress.remaining")
+        minutes, seconds = divmod(round(seconds), 60)
+        hours, minutes = divmod(minutes, 60)
+        return Text(f"{hours}:{minutes:02}:{seconds:02}", style="progress.remaining")
+
+
 def progress_bar() -> Progress:
     title = TextColumn("{task.description}", markup=False)
-    columns = (title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    columns = (title, BarColumn(), MofNCompleteColumn(), _TimeLeft())
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        # By default rich forgets what is over 30 s old, and so never sees two long steps together.
+        speed_estimate_period=math.inf,
+    )
 
 
 def follow(
@@ -66,9 +87,12 @@ def follow(
     seen = []
     with progress_bar() as bar:
         task = bar.add_task(title, total=total, completed=done)
+        start = bar.get_time()
         for row in rows:
             seen.append(row)
             if text := line(row):
                 say(text)
+            if len(seen) == 1:
+                bar.update(task, estimate_from_first_step=(bar.get_time() - start) * (total - done - 1))
             bar.advance(task)
     return seen
