@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import fp4rl
 from fp4rl.cli.terminal import plain
+from fp4rl.cli.threads import shorten_spinning
 from fp4rl.errors import Fp4rlError, UsageError, require_choice, require_supported_system
 
 COMMANDS = {
@@ -51,6 +52,7 @@ def _run(arguments: Sequence[str]) -> int:
     # The cache and the gradients take turns in the same memory, which would fragment fixed segments.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    shorten_spinning(os.environ)
     return int(importlib.import_module(f"fp4rl.cli.{arguments[0]}").main(arguments[1:]) or 0)
 
 
