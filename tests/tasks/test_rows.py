@@ -10,6 +10,7 @@ from fp4rl.errors import UsageError
 from fp4rl.evaluation import attempts_of
 from fp4rl.response import Response
 from fp4rl.tasks import PromptSettings, grade, load_data, load_prompts
+from fp4rl.tasks.prompts import describe_prompts
 from fp4rl.tasks.rewards.built_in import math_reward
 from tests.support.chat import chatml_tokenizer
 from tests.support.commands import results, status, write_rows
@@ -170,3 +171,13 @@ def test_a_huge_prompt_is_skipped_without_being_tokenized_whole(read):
     tracemalloc.stop()
     # Its ids alone would take 48 MiB.
     assert "Skipped 1 of 2" in notices and peak < 40 << 20
+
+
+@pytest.mark.parametrize("chat_template", [True, False])
+def test_healthy_prompts_are_described_without_advice(chat_template):
+    settings = PromptSettings(chat_template=chat_template)
+    prompts = load_prompts(load_data("arithmetic:0-3"), TOKENIZER, settings, 500, pytest.fail)
+    first, stops = describe_prompts(prompts, TOKENIZER, settings)
+    assert first.startswith("First prompt: ") and stops.startswith("Stop ids: ")
+    assert ("<|im_start|>" in first) == chat_template
+    assert first.endswith("(no chat template)") != chat_template

@@ -240,11 +240,8 @@ def load_prompts(
 def describe_prompts(
     prompts: Sequence[Prompt], tokenizer: "Tokenizer", settings: PromptSettings
 ) -> list[str]:
-    lines = [f"First prompt: {tokenizer.decode([prompts[0].ids], special_tokens=True)[0]!r}"]
-    if settings.chat_template and tokenizer.has_chat_template:
-        lines.append(
-            "The model's chat template is applied. A base model may never stop under one: try --no-chat-template."
-        )
+    first = f"First prompt: {tokenizer.decode([prompts[0].ids], special_tokens=True)[0]!r}"
+    if not (settings.chat_template and tokenizer.has_chat_template):
+        first += " (no chat template)"
     stops = tokenizer.decode([[token] for token in tokenizer.stop_ids], special_tokens=True)
-    lines.append(f"Stop ids: {list(tokenizer.stop_ids)}: {stops}")
-    return lines
+    return [first, f"Stop ids: {list(tokenizer.stop_ids)}: {stops}"]
