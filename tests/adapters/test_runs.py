@@ -45,7 +45,7 @@ def test_a_run_holds_its_base_once_and_resumes_bit_for_bit(make, tiny_moe, devic
         assert policy.reference.model.get_submodule(name).store is layer.store
     stored = load_file(whole.folder.checkpoints()[-1] / "lora.safetensors")
     assert stored.keys() == policy.model.adapter_parameters().keys()
-    assert not [*whole.folder.path.rglob("model*")]
+    assert [*whole.folder.path.rglob("model*")] == [whole.folder.prepared / "base/model.safetensors"]
     make("parts", **settings | {"steps": 1}).train()
     (parts := make("parts", **settings, resume=True)).train()
     if device.type == "cpu":
@@ -81,7 +81,7 @@ def test_an_adapter_is_continued_and_is_the_start_of_a_kl_penalty(make, tiny_mod
     stored = load_model(start, device=CPU).adapter_parameters()
     for index, names in enumerate(({"model": str(start)}, {"model": None, "adapter": str(start)})):
         trainer = make(f"run{index}", **names, kl_weight=0.1, lr=None)
-        assert trainer.config.lr == 1e-5 and stored.keys() == trainer.policy.masters.parameters.keys()
+        assert trainer.config.lr == 1e-4 and stored.keys() == trainer.policy.masters.parameters.keys()
         for name, parameter in stored.items():
             assert_same(trainer.policy.masters.parameters[name], parameter)
             assert parameter.any()
@@ -95,7 +95,7 @@ def test_a_rate_that_was_chosen_is_kept(tiny_model, tmp_path):
         dry = ("train", "--dry-run", "--model", tiny_model, *SMALL, *flags)
         return results(tmp_path, *dry)["settings"]["lr"]
 
-    assert (rate(), rate("--lora-rank", 1), rate("--lora-rank", 1, "--lr", 1e-6)) == (1e-6, 1e-5, 1e-6)
+    assert (rate(), rate("--lora-rank", 1), rate("--lora-rank", 1, "--lr", 1e-6)) == (1e-5, 1e-4, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -146,8 +146,11 @@ def test_a_model_that_is_too_large_gets_the_lora_command_that_fits(tiny_model, t
     typed = ("train", "--model", large, *SMALL, "--recipe", "bf16", "--out", tmp_path / "run")
     assert not results(tmp_path, *typed, "--card-gib", 32, "--dry-run")["memory_gib"]["1"]["fits"]
     command = shlex.split(re.search("would fit: fp4rl (.*)", capsys.readouterr().out)[1])
-    assert "--dry-run" not in command and command[-6:] == [
-        *["--lora-rank", "16", "--recipe", "nvfp4-hopper-w4a8", "--lr", "1e-05"]
+    assert "--dry-run" not in command and command[-4:] == [
+        "--lora-rank",
+        "16",
+        "--recipe",
+        "nvfp4-hopper-w4a8",
     ]
     memory = results(tmp_path, *command, "--card-gib", 32, "--dry-run")["memory_gib"]["1"]
     assert memory["fits"] and memory["parts"]["adapters"] * 2**30 == 4 * 48 * 16 * (128 * 2304 + 6144 + 17408)
@@ -167,7 +170,7 @@ def test_a_model_that_is_too_large_gets_the_lora_command_that_fits(tiny_model, t
 
 
 def test_the_default_rate_does_not_depend_on_how_the_settings_were_copied():
-    for kind, full in ((TrainConfig, 1e-6), (PrepareConfig, 1e-5)):
+    for kind, full in ((TrainConfig, 1e-5), (PrepareConfig, 1e-5)):
 
         def rate(config):
             return (

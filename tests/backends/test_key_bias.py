@@ -1,17 +1,17 @@
 """What a large bias on the keys, as Qwen2 has, does to the FP8 cache. `pytest -s` prints the figures."""
 
-import warnings
-
 import pytest
 import torch
 
+from fp4rl import Policy
 from fp4rl.backends import Heads, PackedLayout, RotaryInputs
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.models import load_model
-from fp4rl.models.network.key_bias import LARGE_KEY_BIAS
-from fp4rl.policy.banner import describe_recipe
+from fp4rl.models.files.key_bias import LARGE_KEY_BIAS
+from fp4rl.models.settings import TrainedModelSettings
+from fp4rl.recipes import get_recipe
 from tests.support.compare import relative_error
-from tests.support.models import CPU, transformers_model
+from tests.support.models import CPU, save_with_tokenizer, transformers_model
 
 HEADS, TOKENS = Heads(query=4, kv=2, dim=128, softmax_scale=128**-0.5), 512
 
@@ -42,20 +42,18 @@ def test_the_fp8_caches_error_grows_with_the_keys_bias():
     assert errors[0] < 0.05 and errors[100] > 0.15
 
 
-@pytest.mark.parametrize(
-    ("projection", "recipe", "warns"),
-    [("k_proj", "fp8", True), ("k_proj", "nvfp4", False), ("q_proj", "fp8", False)],
-)
-def test_loading_such_a_model_for_an_fp8_cache_warns(tmp_path, projection, recipe, warns):
+@pytest.mark.parametrize(("projection", "cache"), [("k_proj", "bf16"), ("q_proj", "fp8")])
+def test_such_a_model_gets_a_bf16_cache_unless_one_is_typed(tmp_path, make, projection, cache):
     theirs = transformers_model("qwen2")
     getattr(theirs.model.layers[1].self_attn, projection).bias.detach()[-1] = -120
-    theirs.save_pretrained(tmp_path)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model = load_model(tmp_path, recipe, CPU)
-    said = [str(warning.message) for warning in caught]
-    assert [("layer 1 have a bias of 120" in text and "--kv-cache bf16" in text) for text in said] == [
-        True
-    ] * warns
-    if projection == "k_proj":
-        with pytest.warns(UserWarning, match="bias of 120"):
-            describe_recipe(model.twin("fp8"), "Sampler")
+    folder = save_with_tokenizer(theirs, tmp_path / "qwen2")
+    for typed in (None, "fp8"):
+        settings = {"model": str(folder), "device": "cpu", "kv_cache": typed}
+        sampling = TrainedModelSettings(recipe="fp8", **settings)
+        models = [
+            Policy(**settings).model,
+            make(**settings, prepare="none", recipe="bf16", sampler_recipe="fp8").policy.sampler_model,
+            sampling.load_frozen(sampling.origin()),
+            load_model(folder, get_recipe("fp8") if typed else "fp8", CPU),
+        ]
+        assert {model.recipe.kv_cache for model in models} == {typed or cache}

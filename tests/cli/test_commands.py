@@ -219,7 +219,7 @@ def test_the_ragged_rollouts_lengths_have_their_stated_median_and_cut():
 
 
 def test_running_out_of_gpu_memory_says_what_to_change(monkeypatch, capsys):
-    def fail(config, notify):
+    def fail(*_, **__):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("fp4rl.cli.train.Trainer", fail)

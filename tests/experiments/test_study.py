@@ -82,7 +82,7 @@ def test_prepared_arms_share_a_start_and_are_compared_problem_by_problem(tmp_pat
     judged = {"eval_data": "arithmetic:0-4", "eval_temperature": 0.7, "eval_samples": 2, "steps": 1}
     arms = {
         "bf16": {"recipe": "bf16"},
-        "exact": {"prepare": True},
+        "exact": {"recipe": "nvfp4", "prepare": True},
         "mixed": {"recipe": "bf16", "sampler_recipe": "nvfp4", "exact": False, "prepare": True, "seeds": [1]},
     }
     plan = written(

@@ -265,7 +265,7 @@ def test_saving_and_resuming_refuse_what_would_lose_something(policy, tiny_model
     for settings, cause in (
         ({"resume": tmp_path / "model"}, "optimizer=True"),
         ({"resume": True}, "a saved policy's folder"),
-        ({"recipe": "fp8"}, "was trained in 'nvfp4'"),
+        ({"recipe": "fp8"}, "was trained in 'nvfp4-hopper-w4a8'"),
         ({"lora_rank": 4}, "lora_rank"),
         ({"optimizer": "sgd"}, "optimizer is 'sgd'"),
     ):

@@ -54,7 +54,7 @@ def test_smoothing_keeps_what_the_masters_compute_and_compensation_lowers_the_kl
     student.set_input_moments(measure_moments(teacher, seen).by_projection)
     student.sync()
     calibrated, smoothed = mean_kl(teacher, student, held_out), copy.deepcopy(student)
-    smooth(smoothed)
+    smooth(smoothed, range(2))
     smoothed.sync()
     assert mean_kl(teacher, smoothed.twin("bf16"), held_out) < calibrated / 50
     list(compensate(student, seen, backend))

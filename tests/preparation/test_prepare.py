@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fp4rl.cli.prepare import _show
 from fp4rl.errors import UsageError
 from fp4rl.models import load_model
 from fp4rl.models.files.calibration import CALIBRATION_FILE
@@ -36,8 +37,13 @@ def test_distillation_lowers_the_held_out_kl_and_leaves_an_ordinary_model(tiny_m
         "results.json",
     ]
     assert report["kl_spared"] < report["kl_calibrated"] and get_recipe(report["sparing_recipe"]).overrides
-    printed = capsys.readouterr().out
-    assert all(text in printed for text in ("kl_distilled", report["projections"][0]["name"], "overrides:"))
+    assert "kl_distilled" in capsys.readouterr().out
+    for share, is_recommended in ((0.5, True), (0.99, False)):
+        _show(report | {"kl_spared": share * report["kl_calibrated"]})
+        printed = capsys.readouterr().out
+        assert [text in printed for text in (report["projections"][0]["name"], "overrides:")] == [
+            is_recommended
+        ] * 2
     assert (
         AutoModelForCausalLM.from_pretrained(out)
         and (prepared := load_model(out, device=device)).input_moments()
@@ -60,7 +66,7 @@ def test_calibration_alone_needs_no_labels_and_keeps_the_masters(tiny_model, tmp
 def test_a_cache_alone_is_prepared_without_blaming_a_projection(tiny_model, tmp_path, capsys):
     chosen = {"recipe": "bf16", "kv_cache": "nvfp4", "distill_steps": 0, "problems": 16, "device": "cpu"}
     report = results(tmp_path, "prepare", *flags(model=tiny_model, out=tmp_path / "out", **chosen))
-    assert report["projections"] == [] and "--recipe bf16 --kv-cache nvfp4." in capsys.readouterr().out
+    assert report["projections"] == [] and "Sparing" not in capsys.readouterr().out
 
 
 def test_compensation_that_does_harm_is_undone(tiny_model, tmp_path, monkeypatch, capsys):

@@ -43,6 +43,20 @@ COMMANDS = {
 }
 
 
+def restoring_flags(command, typed):
+    """Those that the changelog gives for the defaults of 0.1."""
+    has_adapters = "--lora-rank" in typed or "prepared-adapter" in typed
+    first = {
+        "warmstart": {"--recipe": "nvfp4"},
+        "prepare": {"--recipe": "nvfp4", "--compensate": "never" if has_adapters else "auto"},
+        "train": {"--recipe": "nvfp4", "--prepare": "none", "--lr": "1e-5" if has_adapters else "1e-6"}
+        | {"--warmup-steps": "0", "--decay-steps": "0"},
+    }
+    return [
+        word for flag, value in first.get(command, {}).items() if flag not in typed for word in (flag, value)
+    ]
+
+
 def digest(path):
     if path.suffix == ".tensors":
         # The header's metadata has no fixed order.
@@ -61,7 +75,9 @@ if __name__ == "__main__":
     Path("reward.py").write_text(REWARD)
     with contextlib.redirect_stdout(sys.stderr):
         for out, command in COMMANDS.items():
-            assert main([*command.split(), "--out", out, "--device", "cpu"]) == 0, command
+            name, *flags = command.split()
+            restoring = [] if fp4rl.__version__ == "0.1.0" else restoring_flags(name, flags)
+            assert main([name, *restoring, *flags, "--out", out, "--device", "cpu"]) == 0, command
     patterns = ("*.safetensors", "*.tensors", "*.jsonl", "fp4rl_static_scales.json", "fp4rl_recipe.json")
     found = {str(path): digest(path) for pattern in patterns for path in Path().rglob(pattern)}
     print(json.dumps({"source": fp4rl.__file__} | found))

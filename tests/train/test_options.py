@@ -87,7 +87,7 @@ def test_a_nan_from_the_sampler_is_counted_and_skips_the_step(make, monkeypatch)
 
 
 def test_layer_statistics_are_logged_on_request_and_change_nothing(make, tiny_moe, device):
-    shared = {"model": str(tiny_moe), "device": str(device)}
+    shared = {"model": str(tiny_moe), "device": str(device), "recipe": "nvfp4", "prepare": "none"}
     plain, watched = make("plain", **shared), make(**shared, layer_stats_every=2)
     plain.train()
     watched.train()

@@ -153,7 +153,7 @@ def test_a_resumed_run_equals_an_unbroken_one(make, lora_rank):
     assert lora_rank or stored(resumed.folder) == stored(unbroken.folder)
     assert next(unbroken.folder.rows("metrics.jsonl"))["kl_to_start"] == 0
     with pytest.raises(UsageError, match="static_scales was True and is now False"):
-        make("broken", kl_weight=0.1, lora_rank=lora_rank, resume=True)
+        make("broken", kl_weight=0.1, lora_rank=lora_rank, resume=True, static_scales=False)
 
 
 @pytest.fixture
@@ -165,8 +165,8 @@ def trained(make):
 def test_scales_that_do_not_apply_are_never_dropped_in_silence(make, trained):
     with pytest.warns(UserWarning, match="do not suit recipe 'nvfp4-hopper'"):
         assert not static_amax(load_model(trained, "nvfp4-hopper", CPU, trainable=False))
-    by_token = make("next", model=str(trained), steps=1, kl_weight=0.1)
-    assert "this run drops them" in by_token.messages[0]
+    by_token = make("next", model=str(trained), steps=1, kl_weight=0.1, static_scales=False)
+    assert "which these settings drop" in by_token.messages[0]
     assert by_token.train()[0]["kl_to_start"] == 0 and not (by_token.result / SCALES_FILE).exists()
     static = load_model(trained, stored_recipe(trained), CPU, trainable=False)
     responses = sample(static, PROMPTS, 1, 6)

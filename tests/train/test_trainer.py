@@ -46,7 +46,7 @@ def test_a_run_writes_its_records(make, device):
     config = trainer.folder.read_config()
     assert (config["backend"], config["kv_cache"], config["format_version"]) == (
         trainer.policy.model.backend.name,
-        "bf16",
+        "fp8",
         1,
     )
     assert any("loss near zero" in message for message in trainer.messages)
@@ -137,9 +137,12 @@ def test_a_changed_setting_is_named_and_refused(make):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"reward": f"{REWARDS}:constant", "resample_rounds": 2}, "all rewards are equal"),
+        ({"reward": f"{REWARDS}:constant", "resample_rounds": 2, "max_new_tokens": 16}, "got the reward 0.1"),
         # Cold, since at temperature 1 a response can end on its first token.
-        ({"max_new_tokens": 1, "mask_truncated": True, "temperature": 0.25}, "truncated and masked"),
+        (
+            {"max_new_tokens": 1, "mask_truncated": True, "temperature": 0.25},
+            "--mask-truncated leaves them out",
+        ),
     ],
 )
 def test_a_batch_without_signal_is_explained_and_moves_nothing(make, settings, cause):
@@ -151,7 +154,7 @@ def test_a_batch_without_signal_is_explained_and_moves_nothing(make, settings, c
         0,
         4 * (1 + settings.get("resample_rounds", 0)),
     )
-    assert any("nothing to learn from" in message and cause in message for message in trainer.messages)
+    assert cause in trainer.no_signal_cause and trainer.no_signal_cause in trainer.messages[-1]
 
 
 def test_dynamic_sampling_and_the_length_penalty(make):

@@ -137,7 +137,7 @@ class TrainableModelSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         ModelSettings.__post_init__(self)
-        if self.static_scales and self.recipe != "auto":
+        if self.static_scales:
             self._check_static_scales()
 
     def check_recipe(self, field: str, name: str) -> None:
@@ -145,7 +145,7 @@ class TrainableModelSettings(ModelSettings):
             super().check_recipe(field, name)
 
     def _check_static_scales(self) -> None:
-        recipe = self.with_cache()
+        recipe = self.with_cache("nvfp4" if self.recipe == "auto" else self.recipe)
         if obstacle := obstacle_to_static_training(recipe):
             raise UsageError(
                 f"recipe {recipe.name!r} cannot train with --static-scales: {obstacle}. Use --recipe nvfp4."

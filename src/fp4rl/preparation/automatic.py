@@ -21,7 +21,8 @@ PrepareChoice = Literal["auto", "quick", "full", "none"]
 # A preparation samples one prompt, and distils one step, for so many responses of the run that follows it.
 _RESPONSES_A_PROMPT = 8
 _RESPONSES_A_STEP = 128
-_LEAST_PROBLEMS = 4
+_TRIAL_RESPONSES = 256
+_TRIAL_PROBLEMS = 8
 _MOST_QUICK_PROBLEMS = 512
 _LEAST_USEFUL_STEPS = 10
 _LONG_PROMPT_TOKENS = 1024
@@ -85,7 +86,9 @@ def sized(
 ) -> PrepareConfig:
     """In proportion to the run's number of `responses`, up to the sizes at which more gains little."""
     most_problems = PrepareConfig.problems if level == "full" else _MOST_QUICK_PROBLEMS
-    problems = min(max(responses // _RESPONSES_A_PROMPT, _LEAST_PROBLEMS), most_problems)
+    # All trials get the same size, so that one which is made a little longer is the run that it would have been.
+    wanted = _TRIAL_PROBLEMS if responses < _TRIAL_RESPONSES else responses // _RESPONSES_A_PROMPT
+    problems = min(wanted, most_problems)
     prompt_tokens = sum(len(prompt.ids) for prompt in prompts) / len(prompts)
     widest = max(linear.inputs for linear in read_config(source.base).projections.values())
     # With fewer tokens than a matrix has columns, their correlations are chance.
