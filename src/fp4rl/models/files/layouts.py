@@ -14,7 +14,7 @@ from fp4rl.formats.nvfp4 import NVFP4Tensor
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.json_files import write_json
 from fp4rl.models.files.checkpoint import write_config
-from fp4rl.models.files.naming import experts_module, pieces
+from fp4rl.models.files.naming import experts_module, pieces, pieces_by_expert
 from fp4rl.models.files.nvfp4 import DIALECTS, FP8_EXACT_LIFT, MODELOPT_FILE
 from fp4rl.models.files.tensors import write_tensors
 from fp4rl.models.network.decoder import Decoder
@@ -68,10 +68,21 @@ def as_held(name: str, layer: QuantizedLayer) -> Quantized:
     return layer.quantized_weight()
 
 
+def unstacks_experts(model: Decoder) -> bool:
+    """Whether NVFP4 experts are written one by one even in a family that stacks them, as Granite does.
+
+    vLLM finds their scales only so. transformers does not know those names, and would take random weights for the
+    experts, unless the shape of some other NVFP4 layer makes it refuse the file.
+    """
+    others = (layer for layer in model.projections().values() if layer.weight.dim() == 2)
+    return any(layer.recipe.weight.format == "nvfp4" for layer in others)
+
+
 def _tensors(
     model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf
 ) -> Iterator[tuple[str, Tensor]]:
     layers = {f"{name}.weight": layer for name, layer in model.quantized_layers()}
+    unstacks = unstacks_experts(model)
     for name, parameter in model.base_parameters().items():
         layer = layers.get(name)
         parts = pieces(model.config, name)
@@ -80,6 +91,8 @@ def _tensors(
             dialect = DIALECTS[form]
             amax = input_amax.get(name.removesuffix(".weight"))
             held = lifted(layer, held)
+            if unstacks:
+                parts = pieces_by_expert(model.config, name) or parts
             for part in parts:
                 module = part.name.removesuffix(".weight")
                 yield from dialect.tensors(module, _stored(layer, held, part.place), amax)

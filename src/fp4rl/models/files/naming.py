@@ -44,6 +44,25 @@ def projection_names(config: ModelConfig, module: str) -> list[str]:
     return list(projection_spans(config, module))
 
 
+def _rows(config: ModelConfig, module: str) -> dict[str, slice]:
+    return {part: slice(span.start, span.stop) for part, span in config.linears[module].spans().items()}
+
+
+def pieces_by_expert(config: ModelConfig, parameter: str) -> list[Piece]:
+    """A tensor for each part of each expert, even in a family that stacks them. Empty for other parameters."""
+    module, _, kind = parameter.rpartition(".")
+    linear = config.linears.get(module)
+    if linear is None or not linear.experts:
+        return []
+    experts = experts_module(config, module)
+    rows = _rows(config, module)
+    return [
+        Piece(f"{experts}.{expert}.{part}.{kind}", (expert, rows[part]))
+        for expert in range(linear.experts)
+        for part in rows
+    ]
+
+
 def pieces(config: ModelConfig, parameter: str, present: Container[str] = ()) -> list[Piece]:
     """A parameter's tensors. `present`, a checkpoint's names, decides between layouts of experts."""
     if parameter == "lm_head.weight":
@@ -52,17 +71,13 @@ def pieces(config: ModelConfig, parameter: str, present: Container[str] = ()) ->
     linear = config.linears.get(module)
     if linear is None:
         return [Piece(f"model.{parameter}")]
+    by_expert = pieces_by_expert(config, parameter)
     if linear.stored_as:
+        if by_expert and by_expert[0].name in present:
+            return by_expert
         return [Piece(f"{_layer_of(module)}.{linear.stored_as}.{kind}")]
-    rows = {part: slice(span.start, span.stop) for part, span in linear.spans().items()}
     if not linear.experts:
-        return [Piece(f"{_parent_of(module)}.{part}.{kind}", (rows[part],)) for part in rows]
-    experts = experts_module(config, module)
-    whole = f"{experts}.{module.rpartition('.')[2]}"
-    if whole in present:
-        return [Piece(whole)]
-    return [
-        Piece(f"{experts}.{expert}.{part}.{kind}", (expert, rows[part]))
-        for expert in range(linear.experts)
-        for part in rows
-    ]
+        parts = _rows(config, module).items()
+        return [Piece(f"{_parent_of(module)}.{part}.{kind}", (rows,)) for part, rows in parts]
+    whole = f"{experts_module(config, module)}.{module.rpartition('.')[2]}"
+    return [Piece(whole)] if whole in present else by_expert
