@@ -63,12 +63,11 @@ def test_an_export_keeps_base_and_adapter_apart_and_can_move(adapter, tmp_path):
 
 
 def test_merging_measures_what_survives(adapter, tiny_moe, tmp_path):
-    def merged(form):
-        return results(
-            tmp_path, "export", adapter, *SMALL, "--merge", "--format", form, "--out", tmp_path / form
-        )
+    def merged(form, *flags):
+        flags += ("--merge", "--format", form, "--out", tmp_path / form)
+        return results(tmp_path, "export", adapter, *SMALL, *flags)
 
-    wide, narrow = merged("bf16"), merged("modelopt")
+    wide, narrow = merged("bf16"), merged("modelopt", "--allow-lossy-merge")
     assert wide["update_kept"] == pytest.approx(1, abs=0.05) and wide["update_noise"] < 0.2
     assert narrow["update_noise"] > 2 and narrow["gap_mean_abs"] > wide["gap_mean_abs"]
     name, pairs = "model.layers.1.mlp.experts.3.up_proj", load_file(adapter / "adapter_model.safetensors")

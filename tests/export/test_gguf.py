@@ -110,8 +110,9 @@ def test_the_command_writes_the_tokenizer_and_measures_w4a16(tiny_model, tmp_pat
     assert len(tokens) == fields["qwen3.vocab_size"].contents()
 
 
-def test_an_adapter_must_be_merged(tiny_model, tmp_path, capsys):
-    model = load_model(tiny_model, "bf16", CPU, lora=LoRA(2))
+@pytest.mark.parametrize("recipe", ["bf16", "nvfp4-w4a16"])
+def test_an_adapter_must_be_merged_and_that_gives_bf16(tiny_model, tmp_path, capsys, recipe):
+    model = load_model(tiny_model, recipe, CPU, lora=LoRA(2))
     for adapter in model.adapters().values():
         adapter.b.data.normal_(std=0.02)
         adapter.sync()
@@ -121,7 +122,11 @@ def test_an_adapter_must_be_merged(tiny_model, tmp_path, capsys):
     record = results(tmp_path, "export", tmp_path / "adapter", "--out", tmp_path / "out", "--merge", *FEW)
     assert record["update_kept"] == pytest.approx(1, abs=0.01) and record["served"][0]["computes"] == "BF16"
     name, layer = "blk.0.attn_output.weight", model.layers[0].self_attn.o_proj
-    change = torch.tensor(decoded(tmp_path / "out")[name]) - layer.quantized_weight().values
+    file_type = gguf.GGUFReader(tmp_path / "out/model.gguf").fields["general.file_type"].contents()
+    assert file_type == gguf.LlamaFileType.MOSTLY_BF16
+    change = torch.tensor(decoded(tmp_path / "out")[name]) - model.backend.dequantize(
+        layer.quantized_weight()
+    )
     assert torch.cosine_similarity(change.flatten(), layer.low_rank.delta().flatten(), 0) > 0.99
 
 

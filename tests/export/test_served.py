@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from fp4rl.chat import Tokenizer
-from fp4rl.export.readers import reader_warnings
+from fp4rl.export.readers import reader_warnings, safe_format
 from fp4rl.learner import Learner
 from fp4rl.models import load_model, save_model
 from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.files.layouts import write_layout
-from fp4rl.models.files.nvfp4 import DIALECTS
+from fp4rl.models.files.nvfp4 import DIALECTS, open_weights
 from fp4rl.models.files.static_scales import set_static_amax
 from tests.support.commands import results
-from tests.support.compare import relative_error
+from tests.support.compare import assert_same, relative_error
 from tests.support.models import CPU, random_decoder
 
 FEW = ("--data", "arithmetic:0-9", "--prompts", 4, "--max-new-tokens", 3, "--device", "cpu")
@@ -100,12 +100,15 @@ def test_experts_in_bf16_are_ignored_as_a_whole(tmp_path, kept, parents):
 @pytest.mark.parametrize(
     ("architecture", "form", "kept", "readers"),
     [
-        ("granite-moe", "compressed-tensors", "o_proj", ["transformers", "vLLM"]),
+        ("granite-moe", "compressed-tensors", "o_proj", ["transformers"]),
+        ("granite-moe", "modelopt", "o_proj", []),
+        ("granite-moe", "modelopt", "self_attn", ["vLLM"]),
         ("granite-moe", "bf16", "o_proj", []),
         ("qwen3", "compressed-tensors", "o_proj", []),
         ("qwen3-moe", "compressed-tensors", "o_proj", ["transformers"]),
         ("qwen3-moe", "compressed-tensors", "experts", []),
-        ("qwen3-moe", "modelopt", "down_proj", ["transformers", "vLLM"]),
+        ("qwen3-moe", "modelopt", "down_proj", ["vLLM"]),
+        ("qwen3-moe", "modelopt", "o_proj", []),
     ],
 )
 def test_a_reader_that_would_fail_is_named(architecture, form, kept, readers):
@@ -127,3 +130,78 @@ def test_transformers_does_misread_packed_experts(tmp_path, architecture):
         relative_error(theirs, model.backend.dequantize(model.layers[0].mlp.down_proj.quantized_weight()))
         > 0.5
     )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kept", "form", "refusal"),
+    [
+        ("qwen3", "o_proj", "compressed-tensors", None),
+        ("qwen3-moe", "experts", "compressed-tensors", "conversion of the weights"),
+        ("qwen3-moe", "o_proj", "modelopt", "mismatched_sizes"),
+        ("qwen3-moe", "self_attn", "modelopt", "mismatched_sizes"),
+        ("qwen3-moe", "down_proj", "bf16", None),
+        ("granite-moe", "o_proj", "modelopt", "mismatched_sizes"),
+        ("granite-moe", "experts", "compressed-tensors", None),
+        ("granite-moe", "self_attn", "bf16", None),
+    ],
+)
+def test_transformers_reads_the_default_format_rightly_or_refuses_it(
+    tmp_path, architecture, kept, form, refusal
+):
+    pytest.importorskip("compressed_tensors")
+    from transformers import AutoModelForCausalLM
+
+    model = random_decoder({"base": "nvfp4-w4a16", "overrides": {kept: "bf16"}}, architecture)
+    assert safe_format(model) == form
+    assert reader_warnings(form, model) == []
+    write_layout(tmp_path, model, form, {})
+    if refusal:
+        with pytest.raises(RuntimeError, match=refusal):
+            AutoModelForCausalLM.from_pretrained(tmp_path)
+        return
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
+    with torch.no_grad():
+        # The first pass decodes the weights.
+        theirs(torch.tensor([[1, 2]]))
+    (held,) = (
+        value
+        for key, value in theirs.state_dict().items()
+        if "layers.0" in key and key.removesuffix(".weight").endswith("down_proj")
+    )
+    assert torch.equal(held, model.backend.dequantize(model.layers[0].mlp.down_proj.quantized_weight()))
+
+
+def test_transformers_refuses_granites_experts_when_nothing_else_is_quantized(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    model = random_decoder({"base": "nvfp4-w4a16", "overrides": {"self_attn": "bf16"}}, "granite-moe")
+    write_layout(tmp_path, model, "modelopt", {})
+    with pytest.raises(RuntimeError, match="mismatched_sizes"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_the_command_writes_experts_for_modelopt_without_a_warning(tiny_moe, tmp_path, capsys):
+    record = results(tmp_path, "export", tiny_moe, "--out", tmp_path / "out", *FEW)
+    assert (record["format"], record["warnings"]) == ("modelopt", [])
+    assert open_weights(tmp_path / "out").dialect == DIALECTS["modelopt"]
+    assert ": modelopt, from the recipe nvfp4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("form", DIALECTS)
+@pytest.mark.parametrize("unstacks", [True, False])
+def test_granites_experts_load_one_by_one_or_stacked_as_in_older_exports(
+    tmp_path, monkeypatch, form, unstacks
+):
+    if not unstacks:
+        monkeypatch.setattr("fp4rl.models.files.layouts.unstacks_experts", lambda _: False)
+    model = random_decoder("nvfp4-w4a16", "granite-moe", storage="packed")
+    write_layout(tmp_path, model, form, {})
+    stacked = "model.layers.0.block_sparse_moe.input_linear.weight"
+    assert (stacked in open_weights(tmp_path).files) != unstacks
+    loaded = load_model(tmp_path, stored_recipe(tmp_path), CPU, trainable=False, storage="packed")
+    for name, layer in loaded.projections().items():
+        ours, theirs = layer.quantized_weight(), model.get_submodule(name).quantized_weight()
+        assert_same(ours.codes, theirs.codes)
+        assert_same(ours.block_scales, theirs.block_scales)
+        # compressed-tensors holds the outer scale's inverse.
+        torch.testing.assert_close(ours.scale, theirs.scale, rtol=0 if form == "modelopt" else 3e-7, atol=0)

@@ -37,6 +37,8 @@ def _explanations(record: Mapping[str, Any]) -> Iterator[str]:
         yield "On a CPU, llama.cpp rounds activations to 8 bits. Its GPU builds have never run our exports."
     elif computes == "W4A16" and record["recipe"]["activation"]["format"] != "bf16":
         yield "Neither vLLM nor SGLang reads NVFP4 weights with 8-bit activations, so this export is W4A16."
+    if record["format"] == "modelopt":
+        yield "This format is for vLLM and SGLang. transformers refuses it, and reads --format bf16."
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -47,7 +49,7 @@ def main(arguments: Sequence[str]) -> None:
     check_writable("json", options.json, [options.data or ""])
     record = export_model(fields_for(ExportConfig, options), say)
     write_json(options.json, record)
-    say(f"Wrote {options.out}: {options.format}, from the recipe {record['recipe']['name']}.")
+    say(f"Wrote {options.out}: {record['format']}, from the recipe {record['recipe']['name']}.")
     cells = ("{cards}", "{computes}", "{gap_mean_abs:.4g}", "{gap_max_abs:.3g}")
     show_table(
         ["Card", "Computes", "Mean |gap|", "Largest"],

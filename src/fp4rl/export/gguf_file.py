@@ -99,11 +99,15 @@ def _add_vocabulary(writer: Any, vocabulary: GGUFVocabulary) -> None:
         writer.add_chat_template(template)
 
 
-def write_gguf(folder: Path, model: Decoder, tokenizer: Tokenizer, weight_of: WeightOf = as_held) -> None:
+def write_gguf(
+    folder: Path, model: Decoder, tokenizer: Tokenizer, weight_of: WeightOf = as_held, decoded: bool = False
+) -> None:
+    """`decoded` says that `weight_of` gives BF16, whatever the model holds."""
     gguf = _library()
     architecture = ARCHITECTURES[model.config.model_type]
     writer = gguf.GGUFWriter(folder / GGUF_FILE, architecture, use_temp_file=True)
-    writer.add_file_type(gguf.LlamaFileType["MOSTLY_NVFP4" if model.has_nvfp4_weights else "MOSTLY_BF16"])
+    is_nvfp4 = model.has_nvfp4_weights and not decoded
+    writer.add_file_type(gguf.LlamaFileType["MOSTLY_NVFP4" if is_nvfp4 else "MOSTLY_BF16"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in settings(model.config).items():

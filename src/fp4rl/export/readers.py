@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fp4rl.models import Decoder
+from fp4rl.models.files.layouts import unstacks_experts
 from fp4rl.models.files.nvfp4 import DIALECTS
 from fp4rl.models.network.mlp import ExpertMLP
 
@@ -12,9 +13,9 @@ class Served(NamedTuple):
     computes: str
 
 
-def served_as(form: str, model: Decoder, is_w4a4: bool) -> list[Served]:
+def served_as(form: str, is_nvfp4: bool, is_w4a4: bool) -> list[Served]:
     """The first is the file as it describes itself."""
-    if form == "bf16" or not model.has_nvfp4_weights:
+    if not is_nvfp4:
         return [Served("any", "BF16")]
     if form == "gguf":
         return [Served("any, in llama.cpp", "W4A16")]
@@ -23,23 +24,42 @@ def served_as(form: str, model: Decoder, is_w4a4: bool) -> list[Served]:
     return [Served("any", "W4A16")]
 
 
+def _weight_formats(mlp: ExpertMLP) -> set[str]:
+    return {mlp.gate_up_proj.recipe.weight.format, mlp.down_proj.recipe.weight.format}
+
+
+def _nvfp4_experts(model: Decoder) -> list[ExpertMLP]:
+    mlps = (module for module in model.modules() if isinstance(module, ExpertMLP))
+    return [mlp for mlp in mlps if "nvfp4" in _weight_formats(mlp)]
+
+
+def refused_by_vllm(model: Decoder) -> str | None:
+    """The part of the model that vLLM reads in neither NVFP4 dialect, if there is one."""
+    experts = _nvfp4_experts(model)
+    if any(len(_weight_formats(mlp)) > 1 for mlp in experts):
+        return "experts whose projections are partly NVFP4 and partly BF16"
+    if any(mlp.spec.stacked for mlp in experts) and not unstacks_experts(model):
+        return "Granite's experts in NVFP4 where all other layers are BF16"
+    return None
+
+
+def safe_format(model: Decoder) -> str:
+    """One that vLLM reads, and that transformers either reads rightly or refuses."""
+    if refused_by_vllm(model):
+        return "bf16"
+    # In compressed-tensors' dialect, transformers loads experts without their outer scales.
+    return "modelopt" if _nvfp4_experts(model) else "compressed-tensors"
+
+
 def reader_warnings(form: str, model: Decoder) -> list[str]:
-    if form not in DIALECTS:
-        return []
-    mlps = [module for module in model.modules() if isinstance(module, ExpertMLP)]
-    formats = {(mlp.gate_up_proj.recipe.weight.format, mlp.down_proj.recipe.weight.format) for mlp in mlps}
-    experts = formats - {("bf16", "bf16")}
-    are_stacked = any(mlp.spec.stacked for mlp in mlps)
+    """Empty for the model's safe_format()."""
     found = []
-    if form == "modelopt":
-        found.append("transformers 5.27 refuses ModelOpt's format.")
-    elif experts:
-        fault = "takes random weights for" if are_stacked else "ignores the outer scales of"
+    experts = _nvfp4_experts(model)
+    if form == "compressed-tensors" and experts:
+        fault = "takes random weights for" if experts[0].spec.stacked else "ignores the outer scales of"
         found.append(
             f"transformers 5.27 {fault} these NVFP4 experts, without an error. For it, use --format bf16."
         )
-    if experts and are_stacked:
-        found.append("vLLM 0.35 refuses Granite's experts in NVFP4. For it, use --format bf16.")
-    elif experts - {("nvfp4", "nvfp4")}:
-        found.append("vLLM 0.35 refuses experts whose projections are partly NVFP4 and partly BF16.")
+    if form in DIALECTS and (part := refused_by_vllm(model)):
+        found.append(f"vLLM 0.35 refuses {part}. For it, use --format bf16.")
     return found

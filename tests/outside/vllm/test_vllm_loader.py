@@ -28,10 +28,14 @@ from tests.support.compare import relative_error
 from tests.support.gguf_models import WIDTHS
 from tests.support.models import CPU, save_with_tokenizer, transformers_model
 
-pytestmark = [
-    pytest.mark.parametrize("form", DIALECTS),
-    pytest.mark.filterwarnings("ignore:Only .* positions"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:Only .* positions")
+DOWN_KEPT = {"base": "nvfp4", "name": "down-kept", "overrides": {"down_proj": "bf16"}}
+ATTENTION_KEPT = {"base": "nvfp4", "name": "attention-kept", "bf16_attention": True}
+
+
+@pytest.fixture(params=DIALECTS)
+def form(request):
+    return request.param
 
 
 @pytest.fixture
@@ -109,6 +113,7 @@ def assert_same_weights(theirs, ours, form):
     [
         *(("qwen3", recipe) for recipe in ("nvfp4", "nvfp4-w4a16", "nvfp4-hopper", "nvfp4-hopper-w4a8")),
         *((name, "nvfp4") for name in ("llama", "qwen2", "mistral", "granite", "phi3", "qwen3-moe")),
+        ("granite-moe", "nvfp4"),
         ("qwen3-moe", "nvfp4-w4a8"),
         ("qwen3-moe", {"base": "nvfp4", "name": "last-kept", "bf16_last": 1}),
         ("granite-moe", {"base": "nvfp4", "name": "experts-kept", "overrides": {"experts": "bf16"}}),
@@ -118,6 +123,28 @@ def test_vllm_holds_the_samplers_weights(export, load, form, architecture, recip
     ours, out, record = export(architecture, recipe)
     assert_same_weights(load(out), ours, form)
     assert not any("vLLM" in warning for warning in record["warnings"])
+
+
+@pytest.mark.parametrize("form", ["auto"])
+@pytest.mark.parametrize("architecture", ["qwen3-moe", "granite-moe"])
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-hopper-w4a8"])
+def test_vllm_holds_the_default_export_of_experts(export, load, architecture, recipe):
+    ours, out, record = export(architecture, recipe)
+    assert (record["format"], record["warnings"]) == ("modelopt", [])
+    assert_same_weights(load(out), ours, "modelopt")
+
+
+@pytest.mark.parametrize("form", ["auto"])
+@pytest.mark.parametrize(
+    ("architecture", "recipe"), [("granite-moe", ATTENTION_KEPT), ("qwen3-moe", DOWN_KEPT)]
+)
+def test_what_vllm_refuses_in_four_bits_is_decoded_by_default(export, load, architecture, recipe):
+    ours, out, record = export(architecture, recipe)
+    assert (record["format"], record["warnings"]) == ("bf16", [])
+    theirs = load(out)
+    for name, layer in ours.projections().items():
+        wanted = ours.backend.dequantize(layer.quantized_weight()).float()
+        assert torch.equal(weight_in_vllm(theirs, name, None), wanted)
 
 
 def test_vllms_emulated_w4a4_product_is_ours_with_static_scales(export, load):
@@ -136,8 +163,8 @@ def test_vllms_emulated_w4a4_product_is_ours_with_static_scales(export, load):
 @pytest.mark.parametrize(
     ("architecture", "recipe"),
     [
-        ("granite-moe", "nvfp4"),
-        ("qwen3-moe", {"base": "nvfp4", "name": "down-kept", "overrides": {"down_proj": "bf16"}}),
+        ("granite-moe", ATTENTION_KEPT),
+        ("qwen3-moe", DOWN_KEPT),
     ],
 )
 def test_export_warns_of_what_vllm_refuses(export, load, architecture, recipe):

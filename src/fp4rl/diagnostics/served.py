@@ -1,0 +1,42 @@
+"""A model in the arithmetic that a serving engine gives its export, which is seldom the one that it trained in."""
+
+import torch
+
+from fp4rl.backends import Backend
+from fp4rl.models import Decoder, Source, load_model
+from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.network.decoder import WeightStorage
+from fp4rl.recipes import BF16, Recipe, get_recipe
+
+
+def weights_alone(recipe: Recipe) -> Recipe:
+    """The same weights, with activations and cache in BF16."""
+    overrides = tuple((pattern, weights_alone(inner)) for pattern, inner in recipe.overrides)
+    # The backward pass cannot reuse activations that are no longer quantized.
+    return recipe.replace(
+        activation=BF16, wgrad_activation=BF16, wgrad_gradient=BF16, kv_cache="bf16", overrides=overrides
+    )
+
+
+def rounds_only_weights(model: Decoder) -> bool:
+    """Whether weights_alone() would change nothing that the model computes."""
+    activations = {layer.recipe.activation for layer in model.projections().values()}
+    return activations == {BF16} and model.recipe.kv_cache == "bf16"
+
+
+def ways_to_serve(export: Source) -> list[str]:
+    """What an engine may compute with an export, depending on its card. The first has BF16 activations."""
+    recipe = stored_recipe(export.files) or get_recipe("bf16")
+    if recipe.weight.format != "nvfp4":
+        return ["BF16"]
+    return ["W4A16", "W4A4"] if recipe.activation.format == "nvfp4" else ["W4A16"]
+
+
+def load_export(
+    export: Source, computes: str, device: torch.device, backend: Backend, storage: WeightStorage
+) -> Decoder:
+    """`computes` is one of ways_to_serve(). W4A4 takes the export's static scales."""
+    recipe = stored_recipe(export.files) or get_recipe("bf16")
+    if computes == "W4A16":
+        recipe = weights_alone(recipe)
+    return load_model(export, recipe, device, backend, False, storage, static_scales=computes == "W4A4")
