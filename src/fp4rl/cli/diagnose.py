@@ -1,8 +1,7 @@
 """fp4rl diagnose"""
 
-import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,9 +15,9 @@ from fp4rl.diagnostics.diagnosis import Diagnosis, diagnose, statistics_table
 from fp4rl.diagnostics.findings import Precision
 from fp4rl.diagnostics.logprob_files import rollouts_file
 from fp4rl.diagnostics.report import diagnosis_page
-from fp4rl.diagnostics.scoring import unscored_rows, write_scored
+from fp4rl.diagnostics.scoring import score_as_trained_and_served, unscored_rows
 from fp4rl.errors import UsageError, require_setting
-from fp4rl.models import find_model, read_config
+from fp4rl.models import ModelConfig, Source, find_model, locate, read_config
 from fp4rl.models.settings import ModelSettings, TrainedModelSettings
 
 
@@ -39,12 +38,14 @@ class Options(JsonFlag, TrainedModelSettings):
     """The model whose tokenizer turns token ids into the page's text."""
     temperature: float = 1.0
     """What --model scores at. llama.cpp's log-probs are those of 1, whatever it sampled at."""
+    export: str | None = None
+    """The export of --model that the sampler serves. Only it has W4A4's static scales, or a merge's rounding."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_setting(self, "temperature", 0 < self.temperature < float("inf"), "be positive")
         if not (self.model or self.adapter):
-            for field in ("temperature", *ModelSettings.__annotations__):
+            for field in ("temperature", "export", *ModelSettings.__annotations__):
                 require_setting(
                     self, field, getattr(self, field) == getattr(Options, field), "come with --model"
                 )
@@ -54,21 +55,33 @@ class Options(JsonFlag, TrainedModelSettings):
             )
 
 
-@contextlib.contextmanager
-def _with_learner(options: Options, path: Path) -> Iterator[tuple[Path, Tokenizer | None]]:
-    """The file, or a copy of it that the model has scored."""
-    if not (options.model or options.adapter):
-        yield path, None
-        return
+def _export(options: Options, config: ModelConfig) -> Source | None:
+    if options.export is None:
+        return None
+    export = locate(options.export)
+    has_same_tokens = read_config(export.base).vocabulary == config.vocabulary
+    require_setting(options, "export", has_same_tokens, "be an export of --model: its vocabulary differs")
+    return export
+
+
+def _diagnose_with_model(options: Options, path: Path, shown_with: Tokenizer | None) -> None:
     source = options.origin()
     tokenizer = Tokenizer.load(source.files)
     config = read_config(source.base)
+    export = _export(options, config)
     rows = list(unscored_rows(path, options.fields, tokenizer, config))
-    model = options.load_frozen(source)
-    say(f"The learner is {source.name} in {model.recipe.name}.")
     with tempfile.TemporaryDirectory() as folder:
-        write_scored(scored := Path(folder, f"{path.stem}.jsonl"), rows, model, options.temperature)
-        yield scored, tokenizer
+        out = Path(folder, f"{path.stem}.jsonl")
+        scored = score_as_trained_and_served(out, rows, options, options.temperature, export)
+        say(f"The learner is {source.name} in {scored.recipe.name}.")
+        diagnosis = diagnose(scored.path, options.fields, options.precision, scored.rescored)
+        _show(diagnosis, options, shown_with or tokenizer)
+    is_explained = any(finding["kind"] == "export" for finding in diagnosis.result["findings"])
+    may_be_static = scored.recipe.activation.format == "nvfp4" and export is None
+    if may_be_static and diagnosis.result["gap_max_abs"] and not is_explained:
+        say(
+            "On Blackwell, an export computes W4A4 with static scales. To test that too, add --export FOLDER."
+        )
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -78,8 +91,11 @@ def main(arguments: Sequence[str]) -> None:
     check_writable("json", options.json, [str(rollouts_file(options.file))])
     check_page("report", options.report)
     tokenizer = Tokenizer.load(find_model(options.tokenizer, weights=False)) if options.tokenizer else None
-    with _with_learner(options, rollouts_file(options.file)) as (path, of_model):
-        _show(diagnose(path, options.fields, options.precision), options, tokenizer or of_model)
+    path = rollouts_file(options.file)
+    if options.model or options.adapter:
+        _diagnose_with_model(options, path, tokenizer)
+    else:
+        _show(diagnose(path, options.fields, options.precision), options, tokenizer)
 
 
 def _show(diagnosis: Diagnosis, options: Options, tokenizer: Tokenizer | None) -> None:

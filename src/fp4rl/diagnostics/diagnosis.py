@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from fp4rl.diagnostics.evidence import Evidence
+from fp4rl.diagnostics.export_gap import ExportGap, Rescored
 from fp4rl.diagnostics.findings import LEAST_TOKENS, USUAL_GAP, Precision, find_causes, made_up
 from fp4rl.diagnostics.logprob_files import LeftOut, read_rollouts, rollouts_file
 from fp4rl.errors import UsageError, require_choice
@@ -72,7 +73,11 @@ def _precision_of_run(path: Path) -> Precision:
 
 def _verdict(result: dict[str, Any], precision: Precision) -> str:
     size = result["gap_mean_abs"]
-    if result["findings"]:
+    kinds = [finding["kind"] for finding in result["findings"]]
+    if kinds[:1] == ["export"]:
+        rest = "Something else looks wrong too" if kinds[1:] else "Nothing else looks wrong"
+        return f"The mean |gap| is {size:.3g}, because the sampler computes in another recipe. {rest}."
+    if kinds:
         return f"The mean |gap| is {size:.3g}, and something looks wrong."
     if not size:
         return "The gap is exactly 0. Unless the run was in exact mode, check that the two lists are not one."
@@ -108,8 +113,16 @@ def _notes(result: dict[str, Any], evidence: Evidence) -> list[str]:
     return notes
 
 
-def diagnose(source: str | Path, fields: Sequence[str] = (), precision: Precision = "unknown") -> Diagnosis:
-    """`source` is a file or a run's folder, whose own settings then give the precision."""
+def diagnose(
+    source: str | Path,
+    fields: Sequence[str] = (),
+    precision: Precision = "unknown",
+    rescored: Sequence[Rescored] = (),
+) -> Diagnosis:
+    """`source` is a file or a run's folder, whose own settings then give the precision.
+
+    `rescored` are copies of the file, which test whether its sampler serves an export.
+    """
     require_choice("precision", precision, get_args(Precision))
     path = rollouts_file(source)
     own = _precision_of_run(path)
@@ -126,11 +139,19 @@ def diagnose(source: str | Path, fields: Sequence[str] = (), precision: Precisio
         result[name] = value if evidence.has_advantages or not name.startswith(_NEED_ADVANTAGES) else math.nan
     result |= {"by_position": evidence.by_position(), "by_probability": evidence.by_probability()}
     result |= {"masks": list(left_out.masks), "placeholder_tokens": left_out.placeholders}
-    findings = find_causes(evidence, precision)
+    notes = _notes(result, evidence)
+    if rescored:
+        export_gap = ExportGap(path, evidence, rescored, fields)
+        findings = export_gap.findings(precision)
+        notes += export_gap.notes()
+        result["served"] = export_gap.table()
+    else:
+        findings = find_causes(evidence, precision)
     if left_out.placeholders:
         findings.insert(0, made_up(left_out.placeholders))
+    findings.sort(key=lambda finding: finding.kind != "export")
     result["findings"] = [finding._asdict() for finding in findings]
-    result |= {"verdict": _verdict(result, precision), "notes": _notes(result, evidence)}
+    result |= {"verdict": _verdict(result, precision), "notes": notes}
     return Diagnosis(path, result, evidence)
 
 

@@ -93,7 +93,10 @@ def _temperature(evidence: Evidence, precision: Precision) -> Finding | None:
     )
     if precision not in ("unknown", "mixed"):
         return Finding("temperature", message)
-    doubt = f" Log-probs alone cannot tell that from a {flatter} with fewer bits or older weights."
+    doubt = (
+        f" Log-probs alone cannot tell that from a {flatter} with fewer bits or older weights. If the sampler serves "
+        "an export, --model tests whether that is the cause."
+    )
     return Finding("temperature", message + doubt, ("precision", "stale"))
 
 

@@ -3,15 +3,19 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fp4rl.chat import Tokenizer
+from fp4rl.diagnostics.export_gap import Rescored
 from fp4rl.diagnostics.logprob_files import field_names, file_rows, read_rollout
+from fp4rl.diagnostics.served import load_export, rounds_only_weights, ways_to_serve, weights_alone
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
-from fp4rl.models import Decoder, ModelConfig
+from fp4rl.models import Decoder, ModelConfig, Source, load_model
+from fp4rl.models.settings import TrainedModelSettings
+from fp4rl.recipes import Recipe
 from fp4rl.response import Response
 from fp4rl.tasks.data.cells import lookup
 
@@ -106,3 +110,43 @@ def write_scored(out: Path, rows: Sequence[tuple[Row, Response]], model: Decoder
             scores = learner.run([response for _, response in batch]).logprobs.tolist()
             for (row, response), scored in zip(batch, scores, strict=True):
                 print(json.dumps(row | {"learner_logprobs": scored[: len(response)]}, default=str), file=file)
+
+
+class Scored(NamedTuple):
+    path: Path
+    """The file with the learner's log-probs."""
+    recipe: Recipe
+    rescored: list[Rescored]
+
+
+def score_as_trained_and_served(
+    out: Path,
+    rows: Sequence[tuple[Row, Response]],
+    settings: TrainedModelSettings,
+    temperature: float,
+    export: Source | None = None,
+) -> Scored:
+    """Writes `out`, and beside it a copy for each way in which engines serve the model. Holds one model at a time."""
+    source = settings.origin()
+    model = settings.load_frozen(source)
+    write_scored(out, rows, model, temperature)
+    recipe = model.recipe
+    device, backend = model.device, model.backend
+    computes = "W4A16" if model.has_nvfp4_weights else "BF16"
+    is_served_as_trained = rounds_only_weights(model)
+    del model
+
+    if is_served_as_trained:
+        rescored = [Rescored(computes, out)]
+    else:
+        path = out.with_suffix(".weights-alone.jsonl")
+        model = load_model(source, weights_alone(recipe), device, backend, False, settings.weights)
+        write_scored(path, rows, model, temperature)
+        del model
+        rescored = [Rescored(computes, path)]
+    if export is not None:
+        for way in ways_to_serve(export):
+            path = out.with_suffix(f".{way}.jsonl")
+            write_scored(path, rows, load_export(export, way, device, backend, settings.weights), temperature)
+            rescored.append(Rescored(way, path, of_export=True))
+    return Scored(out, recipe, rescored)
