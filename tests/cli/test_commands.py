@@ -10,7 +10,7 @@ import torch
 
 from fp4rl.cli.terminal import say
 from fp4rl.cli.train import Options
-from fp4rl.recipes import recipe_names
+from fp4rl.recipes.builtin import BUILTIN_RECIPES
 from fp4rl.runs import RunFolder
 from tests.support.commands import results, status
 
@@ -178,7 +178,11 @@ def test_recipes_and_doctor(tmp_path, capsys, device, monkeypatch):
         == status("trian")
         == 2
     )
-    names = recipe_names() if device.type == "cpu" else ["nvfp4-hopper-fast", "nvfp4-hopper-kv4"]
+    names = (
+        [recipe.name for recipe in BUILTIN_RECIPES]
+        if device.type == "cpu"
+        else ["nvfp4-hopper-fast", "nvfp4-hopper-kv4"]
+    )
     monkeypatch.setattr("fp4rl.cli.doctor.recipe_names", lambda: names)
     assert status("doctor", "--device", device, "--json", tmp_path / "d.json") == 0
     assert [row["recipe"] for row in json.loads((tmp_path / "d.json").read_text())["recipes"]] == names

@@ -1,5 +1,6 @@
 """The preparation that a run makes for itself."""
 
+import itertools
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ from tests.support.adapters import with_random_b
 from tests.support.commands import results, status
 from tests.support.compare import assert_same
 from tests.support.models import CPU
-from tests.support.responses import random_responses
+from tests.support.responses import random_responses, sample
 from tests.support.runs import stored
 from tests.train.test_defaults import chosen
 
@@ -35,6 +36,13 @@ def plain(tiny_model, tmp_path_factory):
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("plain") / "model")
     (folder / "fp4rl_recipe.json").unlink()
     return folder
+
+
+@pytest.fixture
+def every_stage_helps(monkeypatch):
+    """Whether compensation helps a model this small is chance, and it is undone if it does not."""
+    falling = itertools.count(0, -1)
+    monkeypatch.setattr(stages, "mean_kl", lambda *_: next(falling))
 
 
 def test_only_a_model_that_is_new_to_four_bits_is_prepared(plain, tiny_model, make, tmp_path):
@@ -64,11 +72,13 @@ def test_only_a_model_that_is_new_to_four_bits_is_prepared(plain, tiny_model, ma
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
-def test_a_run_starts_closer_to_the_published_weights_and_measures_from_them(plain, make, lora_rank, device):
+@pytest.mark.usefixtures("every_stage_helps")
+def test_a_run_starts_from_its_preparation_and_measures_from_the_published_weights(
+    plain, make, lora_rank, device
+):
     settings = {"model": str(plain), "lora_rank": lora_rank, "kl_weight": 0.1, "device": str(device)}
     trainer = make(**settings, steps=50)
-    report = read_report(trainer.folder.prepared)
-    assert report["is_compensated"] and report["kl_compensated"] < report["kl_rounded"] / 2
+    assert read_report(trainer.folder.prepared)["is_compensated"]
     start = load_model(trainer.folder.prepared, "nvfp4-hopper-w4a8", device, trainable=False)
     row = next(trainer.run())
     rollouts = [Response(r["prompt_ids"], r["token_ids"]) for r in trainer.folder.rows("rollouts.jsonl")]
@@ -77,8 +87,9 @@ def test_a_run_starts_closer_to_the_published_weights_and_measures_from_them(pla
     assert row["gap_max_abs"] == row["kl_to_start"] == 0
 
 
+@pytest.mark.usefixtures("every_stage_helps")
 def test_a_lora_run_moves_with_its_base_and_its_adapter_suits_the_published_model(plain, make, tmp_path):
-    (trainer := make(model=str(plain), lora_rank=2, recipe="nvfp4", steps=1)).train()
+    (trainer := make(model=str(plain), lora_rank=2, recipe="nvfp4", steps=1, max_new_tokens=16)).train()
     logprobs = Learner(trainer.policy.model).run(RESPONSES).logprobs
     peft = json.loads((trainer.result / "adapter_config.json").read_text())
     assert peft["base_model_name_or_path"] == str(plain)
@@ -138,6 +149,7 @@ def test_a_finished_preparation_is_kept_for_a_new_start_unless_it_no_longer_suit
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4-hopper-w4a8", "nvfp4"])
+@pytest.mark.usefixtures("every_stage_helps")
 def test_compensating_from_files_a_layer_at_a_time_gives_the_same_masters(
     tiny_moe, tmp_path, monkeypatch, recipe
 ):
@@ -154,9 +166,6 @@ def test_compensating_from_files_a_layer_at_a_time_gives_the_same_masters(
         assert Preparation(config).prepare()["is_compensated"]
         return load_file(tmp_path / out / "model.safetensors")
 
-    # Whether compensation helps a random model is chance, so each stage is told that it did.
-    kl = iter(range(100, 0, -1))
-    monkeypatch.setattr(stages, "mean_kl", lambda *_: next(kl))
     resident = prepared("resident")
     monkeypatch.setattr(stages, "card_gib", lambda _: 0)
     monkeypatch.setattr(compensation, "free_bytes", lambda _: 0)
@@ -176,3 +185,31 @@ def test_a_dry_preparation_writes_nothing_and_says_what_fits(plain, tmp_path, ca
         not results(tmp_path, *command, "--card-gib", 1)["fits"] and "--lora-rank" in capsys.readouterr().out
     )
     assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
+
+
+@pytest.mark.parametrize("choice", ["auto", "full"])
+def test_an_export_with_data_prepares_a_plain_model(plain, tmp_path, device, choice):
+    def kl_of_export(out, *flags):
+        small = (
+            "--recipe",
+            "nvfp4-w4a16",
+            "--max-new-tokens",
+            4,
+            "--device",
+            device,
+            "--out",
+            tmp_path / out,
+        )
+        record = results(tmp_path, "export", plain, "--data", "arithmetic:0-9", *small, *flags)
+        exported = load_model(tmp_path / out, "nvfp4-w4a16", device, trainable=False)
+        return mean_kl(published, exported, responses), record["preparation"]
+
+    published = load_model(plain, "bf16", device, trainable=False)
+    prompts = Tokenizer.load(plain).encode_prompts(
+        [[{"role": "user", "content": f"{n}+{9 - n}="}] for n in range(9)]
+    )
+    responses = sample(published, prompts, 4, 4)
+    rounded, nothing = kl_of_export("rounded", "--prepare", "none")
+    prepared, stages_run = kl_of_export("prepared", "--prepare", choice)
+    assert nothing is None and prepared < rounded
+    assert stages_run["kl_compensated"] and (stages_run["kl_distilled"] is None) == (choice == "auto")

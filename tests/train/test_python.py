@@ -58,7 +58,7 @@ def test_objects_give_the_same_run_as_their_files_and_names(make, tiny_model, tm
     runs = [
         make("named", data=str(file), steps=1),
         make("paths", data=file, model=tiny_model, steps=1, reward=functools.partial(varied)),
-        make("rows", data=ROWS, steps=1, reward=[varied], recipe={"base": "nvfp4"}),
+        make("rows", data=ROWS, steps=1, reward=[varied], recipe={"base": "nvfp4-hopper-w4a8"}),
         make("dataset", data=Dataset.from_list(ROWS), steps=1, reward=lambda **given: varied(**given)),
     ]
     for trainer in runs:

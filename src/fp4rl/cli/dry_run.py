@@ -9,12 +9,12 @@ import yaml
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.models import read_config
 from fp4rl.preparation import PrepareConfig
+from fp4rl.preparation.automatic import describe_plan
 from fp4rl.preparation.inputs import Inputs as PreparationInputs
 from fp4rl.preparation.memory import distillation_gib, holds_masters, resident_gib, streamed_gib
 from fp4rl.train import TrainConfig, memory_check
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.length import longest_allowed
-from fp4rl.train.preparing import describe_plan
 from fp4rl.train.resolving import resolved
 
 

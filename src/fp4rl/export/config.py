@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.models.settings import ModelSettings
+from fp4rl.preparation.automatic import PrepareChoice
 from fp4rl.recipes import get_recipe
 from fp4rl.tasks import PromptSettings
 
@@ -27,6 +28,8 @@ class ExportConfig(PromptSettings, ModelSettings):
     """Merge even if rounding loses over half of the adapter's update, or adds more noise than the update's size."""
     recipe: str = "auto"
     """`auto` is the recipe that the model was trained to sample in, or else nvfp4 (bf16 for a BF16 export)."""
+    prepare: PrepareChoice = "auto"
+    """As in train: `auto` prepares a model that is new to four bits, if there is --data."""
     data: str | None = None
     """Prompts for calibrating and checking. A run's own are the default.
     W4A4 needs some, unless it was trained with --static-scales."""
@@ -38,6 +41,8 @@ class ExportConfig(PromptSettings, ModelSettings):
         for part in (ModelSettings, PromptSettings):
             part.__post_init__(self)
         require_choice("format", self.format, get_args(ExportFormat))
+        require_choice("prepare", self.prepare, get_args(PrepareChoice))
+        require_setting(self, "prepare", self.data or self.prepare in ("auto", "none"), "come with --data")
         require_setting(
             self, "allow_lossy_merge", self.merge or not self.allow_lossy_merge, "come with --merge"
         )

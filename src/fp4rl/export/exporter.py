@@ -14,19 +14,21 @@ from fp4rl.export.config import ExportConfig
 from fp4rl.export.gguf_file import read_gguf, write_gguf
 from fp4rl.export.merging import Merger, refuse_lossy_merge
 from fp4rl.export.plan import Plan, plan_export
+from fp4rl.export.preparing import prepared_model
 from fp4rl.export.readers import Served
 from fp4rl.json_files import write_json
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, ModelConfig, load_model, locate, prompt_room, save_model
 from fp4rl.models.files.calibration import write_calibration
 from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.hub import EXPORT_FILE
 from fp4rl.models.files.identity import identify
 from fp4rl.models.files.layouts import WeightOf, as_held, write_layout
 from fp4rl.recipes import get_recipe
 from fp4rl.response import Response
 from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.sampler import Sampler, Sampling, group_requests
-from fp4rl.tasks import load_prompts
+from fp4rl.tasks import Prompt, load_prompts
 
 EXPORT_VERSION = 1
 # One prompt in this many is kept out of calibration, so that the check can see clipping.
@@ -36,14 +38,19 @@ _MOST_SAMPLED_AT_ONCE = 256
 Notify = Callable[[str], None]
 
 
-def _prompts(config: ExportConfig, plan: Plan, notify: Notify) -> list[tuple[int, ...]]:
-    room = prompt_room(plan.source.base, config.max_new_tokens)
+def _all_prompts(config: ExportConfig, plan: Plan, notify: Notify) -> list[Prompt]:
     if config.data is None:
-        notify("Without --data, the check lets the model write from an empty prompt.")
+        return []
+    room = prompt_room(plan.source.base, config.max_new_tokens)
+    return load_prompts(config.load(config.data, False, notify), plan.tokenizer, config, room, notify)
+
+
+def _drawn(prompts: Sequence[Prompt], config: ExportConfig, plan: Plan) -> list[tuple[int, ...]]:
+    """For calibration and the check. Without data, the model writes from an empty prompt."""
+    if not prompts:
+        room = prompt_room(plan.source.base, config.max_new_tokens)
         (ids,) = plan.tokenizer.encode_prompts([[{"role": "user", "content": ""}]])
         return [ids[:room] or (0,)] * _CHECKED_ONE_IN
-    problems = config.load(config.data, False, notify)
-    prompts = load_prompts(problems, plan.tokenizer, config, room, notify)
     order = np.random.default_rng(config.seed).permutation(len(prompts))
     # Calibration and the check need one each, so a lone prompt is repeated.
     count = max(min(config.prompts, len(prompts)), 2)
@@ -156,11 +163,15 @@ def export_model(config: ExportConfig, notify: Notify = print) -> dict[str, Any]
     out = Path(required("out", config.out)).expanduser().resolve()
     require_unused(out)
     plan = plan_export(config, notify)
-    prompts = _prompts(config, plan, notify)
+    prompts = _all_prompts(config, plan, notify)
+    drawn = _drawn(prompts, config, plan)
 
-    model = _load(plan)
+    if plan.prepares:
+        model, preparation = prepared_model(config, plan, prompts, notify)
+    else:
+        model, preparation = _load(plan), None
     weight_of, of_adapter = _adapter_handling(model, config, plan)
-    seen, checked = _sample(model, prompts, config, plan)
+    seen, checked = _sample(model, drawn, config, plan)
     calibration = _calibrate(model, seen, plan, notify)
     trained = _logprobs(model, checked)
 
@@ -179,9 +190,10 @@ def export_model(config: ExportConfig, notify: Notify = print) -> dict[str, Any]
             "calibration_tokens": _input_positions(seen) if plan.calibrates else 0,
             "idle_experts": calibration.idle_experts,
             **_conversion_errors(folder, shape, plan, checked, trained),
+            "preparation": preparation,
             "warnings": plan.warnings,
             **of_adapter,
         }
-        write_json(folder / "fp4rl_export.json", record)
+        write_json(folder / EXPORT_FILE, record)
         require_unused(out)
     return record

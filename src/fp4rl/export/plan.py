@@ -18,6 +18,7 @@ from fp4rl.models.files.layouts import quantizes_inputs
 from fp4rl.models.files.nvfp4 import DIALECTS
 from fp4rl.models.files.static_scales import read_static_scales, static_amax
 from fp4rl.models.network.decoder import WeightStorage
+from fp4rl.preparation.automatic import is_due
 from fp4rl.recipes import Recipe
 
 
@@ -32,6 +33,7 @@ class Plan:
     """Whether the weights are written in BF16, whatever the recipe holds them in."""
     is_w4a4: bool
     has_static_scales: bool
+    prepares: bool
     served: list[Served]
     warnings: list[str]
     device: torch.device
@@ -61,7 +63,7 @@ def _recipe(config: ExportConfig, source: Source) -> Recipe:
         default = "bf16" if _asks_for_bf16(config) else "nvfp4"
         recipe = config.with_cache(stored_recipe(source.files) or default)
     else:
-        recipe = config.with_cache()
+        recipe = config.with_accurate_cache().with_cache()
     rule = "round its weights to nearest: random rounding would not give the sampler's weights again"
     require(recipe.weight.rounding == "nearest", "recipe", recipe.name, rule)
     return recipe
@@ -75,6 +77,20 @@ def _format(config: ExportConfig, empty: Decoder, notify: Callable[[str], None])
     if part := refused_by_vllm(empty):
         notify(f"vLLM does not read {part}, so the weights are decoded. --format modelopt keeps four bits.")
     return safe_format(empty)
+
+
+def _prepares(config: ExportConfig, source: Source, recipe: Recipe, notify: Callable[[str], None]) -> bool:
+    if source.adapter:
+        rule = "be left out for a model with an adapter"
+        require_setting(config, "prepare", config.prepare in ("auto", "none"), rule)
+        return False
+    if not is_due(config.prepare, source, recipe):
+        return False
+    if config.data is None:
+        notify(
+            "The weights are merely rounded. With --data they would be prepared, and lose much less accuracy."
+        )
+    return config.data is not None
 
 
 def plan_export(config: ExportConfig, notify: Callable[[str], None]) -> Plan:
@@ -107,6 +123,7 @@ def plan_export(config: ExportConfig, notify: Callable[[str], None]) -> Plan:
         decodes=decodes,
         is_w4a4=is_w4a4,
         has_static_scales=bool(static_amax(empty)),
+        prepares=_prepares(config, source, recipe, notify),
         served=served_as(form, empty.has_nvfp4_weights and not decodes, is_w4a4),
         warnings=warnings,
         device=device,

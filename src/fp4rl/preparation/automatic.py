@@ -19,7 +19,7 @@ from fp4rl.tasks import Prompt
 PrepareChoice = Literal["auto", "quick", "full", "none"]
 
 # A preparation samples one prompt, and distils one step, for so many responses of the run that follows it.
-_RESPONSES_A_PROMPT = 8
+RESPONSES_A_PROMPT = 8
 _RESPONSES_A_STEP = 128
 _TRIAL_RESPONSES = 256
 _TRIAL_PROBLEMS = 8
@@ -87,7 +87,7 @@ def sized(
     """In proportion to the run's number of `responses`, up to the sizes at which more gains little."""
     most_problems = PrepareConfig.problems if level == "full" else _MOST_QUICK_PROBLEMS
     # All trials get the same size, so that one which is made a little longer is the run that it would have been.
-    wanted = _TRIAL_PROBLEMS if responses < _TRIAL_RESPONSES else responses // _RESPONSES_A_PROMPT
+    wanted = _TRIAL_PROBLEMS if responses < _TRIAL_RESPONSES else responses // RESPONSES_A_PROMPT
     problems = min(wanted, most_problems)
     prompt_tokens = sum(len(prompt.ids) for prompt in prompts) / len(prompts)
     widest = max(linear.inputs for linear in read_config(source.base).projections.values())
@@ -107,3 +107,12 @@ def repeated(prompts: Sequence[Prompt], config: PrepareConfig) -> list[Prompt]:
     """A small set's prompts come more than once, each time with another response."""
     usable = [prompt for prompt in prompts if prompt.ids] or [prompts[0]._replace(ids=(0,))]
     return usable * -(-config.problems // len(usable))
+
+
+def describe_plan(config: PrepareConfig) -> str:
+    stages = ["calibration"]
+    if config.compensates:
+        stages.append("compensation")
+    if config.distill_steps:
+        stages.append(f"{config.distill_steps} steps of distillation")
+    return f"Preparing the model for {config.recipe} on {config.problems:,} prompts: {', '.join(stages)}"

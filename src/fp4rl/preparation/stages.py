@@ -269,6 +269,8 @@ class Preparation:
                 self.progress = Progress(step, order.position)
                 is_due = received or (config.save_every and step % config.save_every == 0)
                 if is_due and step < config.distill_steps:
+                    if not self._saves:
+                        raise KeyboardInterrupt
                     add_checkpoint(self.work, self.progress, policy, keep=1)
                     self.stop_signal = max(received, default=None)
                 yield Tick("Distilling", step, config.distill_steps, row)

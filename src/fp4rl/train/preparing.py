@@ -77,15 +77,6 @@ def planned(config: TrainConfig, source: Source, prompts: Sequence[Prompt], room
     return sized(fitting, config.prepare, source, prompts, _responses(config))
 
 
-def describe_plan(plan: PrepareConfig) -> str:
-    stages = ["calibration"]
-    if plan.compensates:
-        stages.append("compensation")
-    if plan.distill_steps:
-        stages.append(f"{plan.distill_steps} steps of distillation")
-    return f"Preparing the model for {plan.recipe}: {', '.join(stages)}, on {plan.problems:,} of the run's prompts"
-
-
 def _serves(prepared: Path, plan: PrepareConfig, prompts: Sequence[Prompt]) -> bool:
     if not (prepared / REPORT_FILE).exists():
         return False

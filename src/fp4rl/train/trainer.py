@@ -16,6 +16,7 @@ from fp4rl.policy import Policy, banner
 from fp4rl.policy.checkpoints import add_checkpoint, write_model
 from fp4rl.policy.ranks.world import World
 from fp4rl.preparation import PrepareConfig
+from fp4rl.preparation.automatic import describe_plan
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import remove_folder
@@ -33,7 +34,7 @@ from fp4rl.train.kl import describe_kl, kl_from_bf16
 from fp4rl.train.length import choose_length
 from fp4rl.train.logs import rollout_rows, sample_rows
 from fp4rl.train.memory_check import require_enough_memory
-from fp4rl.train.preparing import PreparationStoppedError, Watch, describe_plan, exhaust, pending_preparation
+from fp4rl.train.preparing import PreparationStoppedError, Watch, exhaust, pending_preparation
 from fp4rl.train.resolving import resolved
 from fp4rl.train.rollouts import Collector
 from fp4rl.train.signal_watch import SignalWatch
