@@ -16,3 +16,4 @@ decay_steps: 15
 eval_temperature: 0
 max_batch: 1024
 save_every: 0
+reduction: response

@@ -10,3 +10,7 @@ max_new_tokens: 16
 temperature: 0.7
 lr: 2e-5
 save_every: 0
+warmup_steps: 0
+decay_steps: 0
+reduction: response
+prepare: none

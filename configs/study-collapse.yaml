@@ -20,6 +20,9 @@ base:
   correction: none
   max_batch: 512
   save_every: 0
+  warmup_steps: 0
+  decay_steps: 0
+  reduction: response
 arms:
   bf16: {}
   # Each name ends in its noise, in percent. The published noise is the first.

@@ -22,6 +22,7 @@ base:
   eval_samples: 2
   max_batch: 1024
   save_every: 0
+  reduction: response
 arms:
   bf16: {recipe: bf16, exact: false, lr: 1e-5}
   bf16-high: {recipe: bf16, exact: false, lr: 2e-5}

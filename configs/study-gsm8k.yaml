@@ -22,6 +22,7 @@ base:
   eval_samples: 2
   max_batch: 1024
   save_every: 0
+  reduction: response
 arms:
   bf16: {recipe: bf16, exact: false}
   w4a4: {prepare: true}

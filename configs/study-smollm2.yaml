@@ -14,6 +14,10 @@ base:
   correction: none
   save_every: 0
   save_rollouts: true
+  recipe: nvfp4
+  warmup_steps: 0
+  decay_steps: 0
+  reduction: response
 arms:
   bf16: {recipe: bf16, exact: false}
   w4a4-uncorrected: {recipe: nvfp4, exact: false}

@@ -16,6 +16,11 @@ base:
   eval_temperature: 1
   eval_samples: 4
   save_every: 200
+  recipe: nvfp4
+  warmup_steps: 0
+  decay_steps: 0
+  prompts_per_step: 16
+  group_size: 16
 arms:
   bf16: {recipe: bf16}
   bf16-learner-none: {recipe: bf16, sampler_recipe: nvfp4}

@@ -7,3 +7,7 @@ lr: 4e-5
 weight_decay: 0
 steps: 300
 save_every: 0
+warmup_steps: 0
+decay_steps: 0
+reduction: response
+prepare: none

@@ -20,3 +20,7 @@ beta1: 0.9
 beta2: 0.98
 weight_decay: 0.1
 max_grad_norm: 1
+warmup_steps: 0
+decay_steps: 0
+reduction: response
+prepare: none

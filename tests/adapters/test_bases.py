@@ -26,7 +26,12 @@ RESPONSES = random_responses([(1, 2, 3)] * 2, [20, 30])
 
 @pytest.mark.parametrize(("stored_in", "is_slower"), [("nvfp4-w4a16", True), ("nvfp4-hopper", False)])
 def test_a_published_checkpoints_codes_are_used_as_they_are(tiny_moe, tmp_path, device, stored_in, is_slower):
-    assert status("export", tiny_moe, "--recipe", stored_in, *SMALL, "--out", tmp_path / "fp4") == 0
+    assert (
+        status(
+            "export", tiny_moe, "--recipe", stored_in, "--prepare", "none", *SMALL, "--out", tmp_path / "fp4"
+        )
+        == 0
+    )
     original = load_model(tiny_moe, stored_in, CPU, trainable=False)
     model = with_random_b(load_model(tmp_path / "fp4", "nvfp4-hopper-w4a8", device, lora=LoRA(4)))
     for name, layer in model.projections().items():

@@ -45,7 +45,7 @@ def test_a_run_holds_its_base_once_and_resumes_bit_for_bit(make, tiny_moe, devic
         assert policy.reference.model.get_submodule(name).store is layer.store
     stored = load_file(whole.folder.checkpoints()[-1] / "lora.safetensors")
     assert stored.keys() == policy.model.adapter_parameters().keys()
-    assert [*whole.folder.path.rglob("model*")] == [whole.folder.prepared / "base/model.safetensors"]
+    assert not [*whole.folder.path.rglob("model*")]
     make("parts", **settings | {"steps": 1}).train()
     (parts := make("parts", **settings, resume=True)).train()
     if device.type == "cpu":

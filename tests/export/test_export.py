@@ -34,7 +34,7 @@ def exported(tmp_path):
         source = save_with_tokenizer(trained, tmp_path / "source")
         sizes = {"prompts": 8, "max_new_tokens": 8, "data": "arithmetic", "device": str(device)}
         config = ExportConfig(
-            model=str(source), out=str(tmp_path / "out"), format=form, recipe=recipe, **sizes
+            model=str(source), out=str(tmp_path / "out"), format=form, recipe=recipe, prepare="none", **sizes
         )
         return load_model(source, recipe, device), tmp_path / "out", export_model(config)
 

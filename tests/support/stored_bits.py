@@ -50,7 +50,7 @@ def restoring_flags(command, typed):
         "warmstart": {"--recipe": "nvfp4"},
         "prepare": {"--recipe": "nvfp4", "--compensate": "never" if has_adapters else "auto"},
         "train": {"--recipe": "nvfp4", "--prepare": "none", "--lr": "1e-5" if has_adapters else "1e-6"}
-        | {"--warmup-steps": "0", "--decay-steps": "0"},
+        | {"--warmup-steps": "0", "--decay-steps": "0", "--reduction": "response"},
     }
     return [
         word for flag, value in first.get(command, {}).items() if flag not in typed for word in (flag, value)

@@ -12,7 +12,8 @@ from fp4rl.errors import Fp4rlError, UsageError
 from fp4rl.models import automatic
 from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.runs import RunFolder
-from fp4rl.train import TrainConfig, length
+from fp4rl.train import TrainConfig, Trainer, length
+from fp4rl.train.config import FIRST_DEFAULTS
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.resolving import resolved
 from tests.support.commands import results, status
@@ -31,7 +32,14 @@ def test_the_bare_command_gets_the_studys_settings(tiny_moe, tmp_path):
     dry = ("train", "--dry-run", "--model", tiny_moe, "--data", "arithmetic:0-9", "--device", "cpu")
     settings = results(tmp_path, *dry)["settings"]
     wanted = {"recipe": W4A8, "kv_cache": "fp8", "static_scales": False, "prepare": "quick", "lr": 1e-5}
-    assert settings.items() >= (wanted | {"warmup_steps": 5, "decay_steps": 20}).items()
+    wanted |= {
+        "warmup_steps": 5,
+        "decay_steps": 20,
+        "prompts_per_step": 32,
+        "group_size": 8,
+        "reduction": "token",
+    }
+    assert settings.items() >= wanted.items()
     static = results(tmp_path, *dry, "--static-scales")["settings"]
     assert (static["recipe"], static["static_scales"], static["prepare"]) == ("nvfp4", True, "full")
 
@@ -169,3 +177,19 @@ def test_a_run_from_before_preparations_resumes_without_one(make, tmp_path):
     assert make(resume=True).config.prepare == "none"
     with pytest.raises(UsageError, match="began with --prepare none"):
         make(resume=True, allow_changes=True, prepare="quick")
+
+
+def test_a_program_that_relied_on_the_first_defaults_resumes_its_run(tiny_model, tmp_path, capsys):
+    given = {"model": tiny_model, "data": "arithmetic:0-9", "out": tmp_path / "run", "device": "cpu"}
+    given |= {
+        "reward": f"{REWARDS}:varied",
+        "reward_process": False,
+        "prompts_per_step": 1,
+        "max_new_tokens": 2,
+    }
+    first = {name: value for name, value in FIRST_DEFAULTS.items() if name not in given}
+    Trainer(TrainConfig(**given, **first, steps=1)).train()
+    config = Trainer(TrainConfig(**given, steps=2, resume=True)).config
+    assert {name: getattr(config, name) for name in first} == first
+    assert status("train", "--out", given["out"], "--resume", "--group-size", 8) == 2
+    assert "group_size was 16 and is now 8" in capsys.readouterr().err

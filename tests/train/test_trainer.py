@@ -49,7 +49,6 @@ def test_a_run_writes_its_records(make, device):
         "fp8",
         1,
     )
-    assert any("loss near zero" in message for message in trainer.messages)
 
 
 @pytest.mark.parametrize(

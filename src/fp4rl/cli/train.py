@@ -26,9 +26,10 @@ from fp4rl.runs import RunFolder
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.settings import DialogueSettings, RewardSettings
 from fp4rl.train import TrainConfig, Trainer
+from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS
 from fp4rl.train.memory_check import NotEnoughMemoryError, advice
 from fp4rl.train.preparing import PreparationStoppedError
-from fp4rl.train.record import stored_settings
+from fp4rl.train.record import stored_settings, would_alter
 
 _GROUPS = {
     "start_here": [
@@ -140,15 +141,21 @@ def main(arguments: Sequence[str]) -> int:
         show_grouped_help(Options, "train", _GROUPS)
     defaults = file_settings(TrainConfig, arguments)
     out = peek(arguments, "--out")[0] or defaults.get("out")
+    stored: dict[str, Any] = {}
     flags = {word[2:].replace("-", "_") for word in arguments if word.startswith("--")}
     if (
         any(name in flags or defaults.get(name) for name in ("resume", "resume_if_exists"))
         and out
         and RunFolder(out).exists()
     ):
-        defaults = stored_settings(RunFolder(out)) | defaults
-    options = parse(Options, "train", arguments, defaults)
+        stored = stored_settings(RunFolder(out))
+    options = parse(Options, "train", arguments, stored | defaults)
     config = fields_for(TrainConfig, options)
+    if stored and not config.allow_changes:
+        # Here the run's own values are the defaults, so one that differs was typed, and must not give way to them.
+        for name in FIRST_DEFAULTS.keys() - AUTOMATIC.keys():
+            if (typed := getattr(config, name)) != stored[name]:
+                raise would_alter([f"{name} was {stored[name]!r} and is now {typed!r}"])
     require_setting(options, "ranks", min(options.ranks, default=0) >= 1, "each be at least 1")
     if options.dry_run:
         check_writable("json", options.json, [config.data or ""])

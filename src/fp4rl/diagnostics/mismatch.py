@@ -14,6 +14,7 @@ from fp4rl.diagnostics.probe import ProbeSettings
 from fp4rl.errors import require_at_least, require_setting
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, load_model, read_config
+from fp4rl.models.files.key_bias import with_accurate_cache
 from fp4rl.objectives.statistics import gap_statistics, padded_tokens
 from fp4rl.recipes import CacheFormat, Recipe, get_recipe
 from fp4rl.response import Response
@@ -88,7 +89,7 @@ class Mismatch:
         self.config = config
         self.device, self.backend = config.hardware()
         self.probe = config.probe(notify)
-        self.recipe = config.with_accurate_cache().with_cache()
+        self.recipe = with_accurate_cache(get_recipe(config.recipe), self.probe.folder)
         has_experts = read_config(self.probe.folder).experts is not None
         self.pairings = pairings(self.recipe, has_experts, self.backend.name != "blackwell")
         self._other: tuple[tuple[Recipe, bool], Decoder] | None = None

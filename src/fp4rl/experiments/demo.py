@@ -47,6 +47,7 @@ class DemoConfig:
             group_size=8,
             max_new_tokens=4,
             prepare="none",
+            reduction="response",
             lr=5e-4,
             warmup_steps=0,
             decay_steps=0,

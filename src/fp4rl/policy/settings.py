@@ -11,6 +11,7 @@ from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, ModelSettings, TrainableModelSettings
 from fp4rl.nn.divergence import Direction
 from fp4rl.objectives import LossSettings
+from fp4rl.objectives.settings import Reduction
 from fp4rl.policy.optimizer import OptimizerSettings
 from fp4rl.recipes import Recipe, get_recipe
 
@@ -24,6 +25,9 @@ class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, TrainableMod
     """The sampler's recipe, if not the learner's. The gap is then not zero."""
     sampler_noise: float = 0.0
     """For experiments: give each of the sampler's weights a fixed Gaussian error, of this size relative to it."""
+    reduction: Reduction = "token"
+    """`token` weighs all tokens alike, as DAPO does. `response` weighs all responses alike, as GRPO's paper does,
+    which punishes a wrong one less for each token the longer it is."""
     seed: int = 0
     teacher: TextOrObject | None = None
     """A model with the same vocabulary to learn from, on the student's own responses."""

@@ -35,8 +35,11 @@ FIRST_DEFAULTS: dict[str, Any] = {
     "warmup_steps": 0,
     "decay_steps": 0,
     "max_new_tokens": 512,
+    "prompts_per_step": 16,
+    "group_size": 16,
+    "reduction": "response",
 }
-"""What version 1 of run folders and study results means where it leaves one of those out."""
+"""What version 1 of run folders and study results means where it leaves a setting out."""
 # A trial of fewer steps runs at the full rate throughout.
 _FEWEST_SCHEDULED_STEPS = 10
 _MOST_WARMUP_STEPS = 5
@@ -69,8 +72,8 @@ class _RunSettings:
     """Steps over which the learning rate rises linearly. By default 5, or fewer in a short run."""
     decay_steps: int | None = None
     """The last steps, over which the learning rate falls linearly towards 0. By default 20, or fewer in a short run."""
-    prompts_per_step: int = 16
-    group_size: int = 16
+    prompts_per_step: int = 32
+    group_size: int = 8
     """Responses for each prompt."""
     max_new_tokens: int | None = None
     """In a dialogue, for each turn. By default it is chosen from the model's first samples."""

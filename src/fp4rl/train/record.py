@@ -138,6 +138,10 @@ def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]
         if name in record["recipes"] and get_recipe(recipe) != get_recipe(name):
             changes.append(f"recipe {name!r} is defined differently")
     if changes and not config.allow_changes:
-        raise UsageError(
-            f"resuming would alter the run: {'; '.join(changes)}. Undo that, or add --allow-changes."
-        )
+        raise would_alter(changes)
+
+
+def would_alter(changes: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"resuming would alter the run: {'; '.join(changes)}. Undo that, or add --allow-changes."
+    )

@@ -8,7 +8,7 @@ from fp4rl.models.files.source import names_adapter
 from fp4rl.models.settings import absolute
 from fp4rl.policy.ranks.world import rank_device
 from fp4rl.runs import RunFolder
-from fp4rl.train.config import AUTOMATIC, TrainConfig, default_decay_steps
+from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS, TrainConfig, default_decay_steps
 from fp4rl.train.preparing import chosen_level
 from fp4rl.train.record import has_default_decay, stored_settings
 
@@ -26,6 +26,12 @@ def with_stored_choices(config: Config, run: RunFolder) -> Config:
     """What the config leaves open is as it was when the run began, whatever the defaults are now."""
     stored = stored_settings(run)
     choices = {name: stored[name] for name, value in AUTOMATIC.items() if getattr(config, name) == value}
+    if not config.allow_changes:
+        # A program that left these to the first release's defaults now gives other values.
+        kept = (name for name, first in FIRST_DEFAULTS.items() if stored[name] == first)
+        choices |= {
+            name: stored[name] for name in kept if getattr(config, name) == getattr(TrainConfig, name)
+        }
     config = dataclasses.replace(config, **choices)
     same_recipes = (config.recipe, config.sampler_recipe) == (stored["recipe"], stored["sampler_recipe"])
     if same_recipes and config.kv_cache is None:
