@@ -16,7 +16,7 @@ from fp4rl.models.initialization import train_tokenizer
 from tests.support.chat import chatml_tokenizer
 
 ADD = Call("add", {"a": 1, "b": 2})
-WRITTEN = json.dumps(ADD._asdict())
+WRITTEN = json.dumps(ADD.entry()["function"])
 NUMBER = {"type": "integer", "description": "A number."}
 PARAMETERS = {"type": "object", "properties": {"a": NUMBER, "b": NUMBER}, "required": ["a", "b"]}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": PARAMETERS}}]
@@ -35,7 +35,7 @@ CLOSING = {
 @functools.cache
 def tokenizer_with(template):
     inner = train_tokenizer(["What is 1 + 2?"], 260).inner
-    inner.add_special_tokens({"eos_token": CLOSING[template], "bos_token": "<s>"})
+    inner.add_special_tokens({"eos_token": CLOSING.get(template, "<|user|>"), "bos_token": "<s>"})
     folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     inner.chat_template = (folder / f"{template}.jinja").read_text()
     return Tokenizer(inner, {})
@@ -114,7 +114,7 @@ def test_results_are_the_ids_that_trl_inserts(template):
     assert ours == GRPOTrainer._get_tool_suffix_ids(trainer, results)
 
 
-@pytest.mark.parametrize("template", [name for name in CLOSING if name != "qwen3_coder"])
+@pytest.mark.parametrize("template", CLOSING)
 @pytest.mark.parametrize("message", [RESULT, {"role": "user", "content": "Again."}], ids=["tool", "user"])
 def test_appended_ids_end_as_the_whole_conversation_does(template, message):
     chat = ChatFormat(tokenizer_with(template), TOOLS if message is RESULT else ())
@@ -124,12 +124,25 @@ def test_appended_ids_end_as_the_whole_conversation_does(template, message):
     assert whole.endswith(cut)
     assert cut.lstrip() == CLOSING[template] + closed
     assert message["content"] in closed
-    assert ("Adds." in whole) == ('"a": 1, "b": 2' in whole) == (message is RESULT)
+    assert (
+        ("Adds." in whole) == ('"a": 1, "b": 2' in whole or "<parameter=a>" in whole) == (message is RESULT)
+    )
 
 
-def test_calls_that_are_not_json_are_refused_at_the_start():
-    with pytest.raises(UsageError, match=r"writes a tool call as .*<function=probe7>"):
-        ChatFormat(tokenizer_with("qwen3_coder"), TOOLS)
+def test_calls_that_cannot_be_read_are_refused_at_the_start():
+    with pytest.raises(UsageError, match=r"cannot be read.*<arg_key>text</arg_key>.*</tool_call>"):
+        ChatFormat(tokenizer_with("glm4moe"), TOOLS)
+
+
+@pytest.mark.parametrize("name", ["add", None])
+@pytest.mark.parametrize("template", CLOSING)
+def test_a_calls_opening_and_its_continuation_are_a_call(template, name):
+    chat = ChatFormat(tokenizer_with(template), TOOLS)
+    whole = chat.tokenizer.response_texts([chat.reply(ASKED, Reply("", [ADD], []).message()).ids])[0]
+    opening = chat.call_opening(name)
+    assert whole.startswith(opening) and opening.strip()
+    assert ("add" in opening) == (name == "add")
+    assert [call[:2] for call in chat.read(whole).calls] == [ADD[:2]]
 
 
 def test_a_result_cannot_end_a_turn():

@@ -1,6 +1,7 @@
 """Prompts to token ids and responses to text, as the model's own files define them."""
 
 import functools
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -96,6 +97,12 @@ class Tokenizer:
     def turn_tokens(self) -> tuple[str, ...]:
         return templates.turn_tokens(self.inner)
 
+    @functools.cached_property
+    def special_names(self) -> re.Pattern[str]:
+        """Finds the name of a special token."""
+        names = [str(token) for token in self.inner.added_tokens_decoder.values() if token.special]
+        return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+
     def encode_prompts(
         self,
         conversations: Sequence[Messages],
@@ -122,12 +129,19 @@ class Tokenizer:
         wants_bos = bos is not None and self.inner("a")["input_ids"][0] == bos
         return [(bos, *ids) if wants_bos and ids[:1] != (bos,) else ids for ids in self.encode(texts)]
 
+    def reads_option(self, name: str) -> bool:
+        return name in str(self.inner.chat_template)
+
     def render(
-        self, conversations: Sequence[Messages], options: Mapping[str, Any], tools: Tools = ()
+        self,
+        conversations: Sequence[Messages],
+        options: Mapping[str, Any],
+        tools: Tools = (),
+        is_finished: bool = False,
     ) -> list[str]:
-        """The prompts as the chat template writes them."""
+        """The prompts as the chat template writes them. A finished conversation asks for no response."""
         for name in options:
-            if name not in str(self.inner.chat_template):
+            if not self.reads_option(name):
                 raise UsageError(
                     f"template_options sets {name!r}, but the model's chat template never reads it."
                 )
@@ -137,13 +151,17 @@ class Tokenizer:
             template = self.inner.get_chat_template(tools=list(tools) or None)
             if self.now is not None:
                 template = templates.at_time(template, self.now)
-            return [self._render(messages, template, options) for messages in conversations]
+            return [self._render(messages, template, options, is_finished) for messages in conversations]
         except Exception as error:  # A template may raise anything.
             raise UsageError(f"the model's chat template refuses these prompts: {error}") from None
 
-    def _render(self, messages: Messages, template: str, options: Mapping[str, Any]) -> str:
+    def _render(
+        self, messages: Messages, template: str, options: Mapping[str, Any], is_finished: bool
+    ) -> str:
         is_open = len(messages) > 1 and messages[-1]["role"] == "assistant"
         ending = {"add_generation_prompt": not is_open, "continue_final_message": is_open}
+        if is_finished:
+            ending = {}
         chat = [dict(message) for message in messages]
         return str(
             self.inner.apply_chat_template(chat, chat_template=template, tokenize=False, **ending, **options)

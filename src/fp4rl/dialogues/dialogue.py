@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from fp4rl.chat.formats import ChatFormat
-from fp4rl.chat.tool_calls import Call, Message, Reply, parse_reply
+from fp4rl.chat.messages import Call, Message
+from fp4rl.chat.tool_calls import Fault, Reply
 from fp4rl.processes.parent import ConnectionLost
 from fp4rl.response import Response
 from fp4rl.sampler.settings import Request
@@ -116,7 +117,9 @@ class Dialogue:
         seconds = self.settings.tool_timeout
         most_tokens = self.settings.max_result_tokens
         try:
-            return (yield from self._ask("call", *call, seconds, most_tokens, seconds=seconds))
+            return (
+                yield from self._ask("call", call.name, call.arguments, seconds, most_tokens, seconds=seconds)
+            )
         except (ConnectionLost, TimeoutError) as error:
             self.close()
             self._lost_environment = self._has_environment
@@ -144,11 +147,15 @@ class Dialogue:
         """An empty list ends the dialogue. Calls run one after another, because each may change the environment."""
         self._counts["tool_calls"] += len(reply.calls) + len(reply.faults)
         answers = []
-        for call in reply.calls:
+        for call in reply.as_written():
+            if isinstance(call, Fault):
+                answers.append(self._tool_message("unknown", error_result("malformed_calls", call.reason)))
+                continue
             result = yield from self._call_tool(call)
-            answers.append(self._tool_message(call.name, result))
-        for fault in reply.faults:
-            answers.append(self._tool_message("unknown", error_result("malformed_calls", fault)))
+            answer = self._tool_message(call.name, result)
+            if call.id:
+                answer["tool_call_id"] = call.id
+            answers.append(answer)
         if not answers and self.context.host.responds and not self._lost_environment:
             observation = yield from self._ask_environment("respond", reply.content)
             if observation["text"] is not None:
@@ -162,7 +169,7 @@ class Dialogue:
         """The prefill may begin a call, but is no part of a turn that holds none."""
         text = self.tokenizer.response_texts([ids])[0]
         if self.context.chat.tools:
-            reply = parse_reply(prefill + text, in_reasoning)
+            reply = self.context.chat.read(prefill + text, in_reasoning)
             if reply.calls or reply.faults:
                 return reply
         return Reply(text, [], [])

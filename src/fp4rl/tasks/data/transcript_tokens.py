@@ -64,7 +64,7 @@ class TranscriptEncoder:
         return whole[len(opening_ids) :] if whole[: len(opening_ids)] == opening_ids else alone
 
     def _reply(self, message: Message) -> list[int]:
-        (turn,) = self._format.turns([message])
+        (turn,) = self._format.conversation([message])
         if any(stop in str(message) for stop in self._stops):
             raise _Unusable("have the end-of-turn token inside a turn of the assistant's")
         ids = self._as_templated(turn) if self._format.is_templated else ()
