@@ -7,7 +7,7 @@ from typing import Any
 from fp4rl.errors import UsageError
 from fp4rl.tasks.grading.answers import written_list
 
-Turns = list[dict[str, str]]
+Turns = list[dict[str, Any]]
 
 MOST_ROW_BYTES = 16 << 20
 
@@ -142,7 +142,8 @@ def read_turns(prompt: Any) -> tuple[Turns, bool]:
 
 
 def with_user_text(turns: Turns, before: str = "", after: str = "") -> Turns:
-    """With paragraphs added to the last turn that is not the assistant's."""
-    place = max((index for index, turn in enumerate(turns) if turn["role"] != "assistant"), default=0)
+    """With paragraphs added to the last turn that is neither the assistant's nor the result of its call."""
+    passed = ("assistant", "tool") if any("tool_calls" in turn for turn in turns) else ("assistant",)
+    place = max((index for index, turn in enumerate(turns) if turn["role"] not in passed), default=0)
     content = "\n\n".join(filter(None, [before, turns[place]["content"], after]))
     return [*turns[:place], turns[place] | {"content": content}, *turns[place + 1 :]]
