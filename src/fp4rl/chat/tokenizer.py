@@ -28,7 +28,8 @@ def _keeps_spaces(inner: Any) -> bool:
 def _load_inner(folder: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # With mistral_common installed, a tekken.json would otherwise give a class that has no chat template.
+    inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
     if _keeps_spaces(inner) or not (folder / "tokenizer.json").exists():
         return inner
     # Before 5.22, transformers rebuilds a byte-level tokenizer that is labelled as Llama's into SentencePiece's.
