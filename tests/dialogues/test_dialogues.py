@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from fp4rl.chat.formats import DROPS_REASONING
 from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError
 from fp4rl.response import Response
@@ -20,6 +21,7 @@ from fp4rl.tasks.tools import host
 from tests.support.chat import chatml_tokenizer
 from tests.support.models import CPU
 from tests.support.processes import is_running
+from tests.support.templates import text_of, tokenizer_with
 
 TOOLS = "tests.support.tools"
 TOKENIZER = chatml_tokenizer()
@@ -120,6 +122,34 @@ def test_a_dialogue_is_its_messages_with_the_sampled_turns_unmasked(unruly):
     assert played.attempt.turns[1] == {"role": "tool", "name": "add", "content": "3"}
     assert (played.attempt.text, played.response.finished, rewards(unruly, [played])) == ("3", True, [2])
     assert played.counts == {"turns": 3, "tool_calls": 3, "inserted_tokens": (~mask).sum()}
+
+
+def test_results_keep_the_places_and_ids_of_their_calls(unruly):
+    with_id = '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}, "id": "abcDEF123"}</tool_call>'
+    (played,) = unruly.play(["<tool_call>{oops</tool_call>" + with_id, "3"])
+    _, fault, result, _ = played.attempt.turns
+    assert "cannot be read" in fault["content"]
+    assert (result["content"], result["tool_call_id"]) == ("3", "abcDEF123")
+
+
+def test_later_turns_follow_the_problems_system_turn_and_options(unruly, monkeypatch):
+    switch = "thinking and '/think' in messages[0].content"
+    template = TOKENIZER.inner.chat_template.replace("if thinking", f"if {switch}")
+    monkeypatch.setattr(TOKENIZER.inner, "chat_template", template)
+    messages = [{"role": "system", "content": "/think"}, *PROMPT.problem.messages]
+    problem = Problem(messages, "", template_options={"thinking": True})
+    dialogues = Dialogues(unruly.task, TOKENIZER, PromptSettings(), 10_000)
+    actor = Actor([[call("count_up"), "."]])
+    (played,) = dialogues.play(actor, [Prompt(problem, PROMPT.ids)], [Request(PROMPT.ids, 0)], Sampling(1))
+    assert text_of(TOKENIZER, played.response.token_ids).endswith("assistant\n<think>\n.<|im_end|>")
+
+
+@pytest.mark.parametrize(("template", "count"), [("deepseek_r1_distill", 1), ("qwen3", 0)])
+def test_a_template_that_drops_reasoning_before_results_is_named_once(unruly, monkeypatch, template, count):
+    notices = []
+    monkeypatch.setattr(unruly.task, "notify", notices.append)
+    Dialogues(unruly.task, tokenizer_with(template), PromptSettings(), 10_000)
+    assert notices == [DROPS_REASONING] * count
 
 
 def test_each_fault_is_told_and_counted_and_costs_no_environment_its_state(unruly):

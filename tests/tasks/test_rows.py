@@ -105,8 +105,11 @@ def test_what_the_model_sees(read, row, seen, notice):
     [
         ({"prompt": [user([{"type": "image_url", "image_url": "a.png"}])]}, "type 'image_url'"),
         ({"prompt": "a", "images": ["a.png"]}, "the column images"),
-        ({"prompt": "a", "tools": [{"name": "add"}]}, "the column tools"),
-        ({"prompt": [user("a"), assistant(None) | {"tool_calls": [{}]}, user("b")]}, "holds tool_calls"),
+        ({"prompt": "a", "tools": [{"title": "add"}]}, "a function with a name"),
+        (
+            {"prompt": [user("a"), assistant(None) | {"tool_calls": [{}]}, user("b")]},
+            "calls hold {}, but each must be a function",
+        ),
         ({"prompt": "a", "answer": {"target": 10}}, "unless --reward is your own"),
         ({"prompt": "a", "choices": ["x", "y"], "answer": 1}, "count them from 0 or from 1"),
         ({"prompt": " "}, "its prompt is empty"),

@@ -83,6 +83,10 @@ def as_text(row):
     return {"messages": json.dumps(row["messages"]), "tools": [json.dumps(t) for t in row.get("tools", ())]}
 
 
+def as_pandas(row):
+    return {"messages": str(row["messages"]), "tools": str(row.get("tools", ""))}
+
+
 def loaded(tmp_path, rows, **settings):
     return load_supervised(str(write_rows(tmp_path / "rows.jsonl", rows)), PromptSettings(**settings), print)
 
@@ -113,7 +117,7 @@ def assert_masked_as_by_transformers(tokenizer, template, rows, examples):
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
-@pytest.mark.parametrize("layout", [dict, as_openai, as_sharegpt, as_trl, as_text])
+@pytest.mark.parametrize("layout", [dict, as_openai, as_sharegpt, as_trl, as_text, as_pandas])
 def test_every_layout_gives_the_same_conversations(tmp_path, layout, suffix):
     path, rows = tmp_path / f"rows.{suffix}", list(map(layout, ROWS))
     if suffix == "parquet":
@@ -121,6 +125,9 @@ def test_every_layout_gives_the_same_conversations(tmp_path, layout, suffix):
     else:
         write_rows(path, rows)
     found = [(t.messages, t.tools) for t in load_supervised(str(path), PromptSettings(), print)]
+    if layout is as_openai:
+        for messages, _ in found[:2]:
+            assert messages[1]["tool_calls"][0].pop("id") == "1"
     assert found == [(row["messages"], row.get("tools", [])) for row in ROWS]
 
 
@@ -239,7 +246,12 @@ def test_rows_that_cannot_be_learned_are_counted(tmp_path):
         ("Hello", "must have a role"),
         ({"role": "narrator", "content": "a"}, "role 'narrator'"),
         ({"role": "assistant", "content": 5}, "must be text"),
-        ({"role": "assistant", "content": "a", "weight": 0}, "weight 0"),
+        ({"role": "assistant", "content": "a", "weight": 0.5}, "weight 0.5"),
+        ({"role": "assistant", "content": "a", "train": "no"}, "train 'no'"),
+        ({"role": "user", "content": "a", "train": True}, "has train set"),
+        ({"role": "assistant", "text": "a"}, "has 'text' but no 'content'"),
+        ({"role": "assistant", "content": "a", "thinking": ["b"]}, "thinking is"),
+        ({"role": "assistant", "content": "a", "thinking": "b", "reasoning": "c"}, "reasoning and thinking"),
         ({"role": "user", "content": [{"type": "image"}]}, "only text"),
         ({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{a"}}]}, "as JSON"),
         ({"role": "assistant", "tool_calls": [{"name": "f", "arguments": [1]}]}, "must be an object"),

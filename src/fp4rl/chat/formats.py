@@ -3,10 +3,11 @@
 The conversation's own template is asked, with its system turn, tools and options.
 """
 
+import contextlib
 import copy
 import functools
+import itertools
 import json
-import os.path
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,7 @@ _OFFER = (
     "You can call these tools:\n{tools}\n"
     'To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call> and end your turn.'
 )
+_EMPTY_REASONING = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
 _SPECIAL = f"s{secrets.token_hex(12)}"
 
 
@@ -179,8 +181,8 @@ class ChatFormat:
     ) -> list[int]:
         """The ids from the end of one of the model's turns to the start of its next, which show it `messages`.
 
-        `before` is the conversation that led up to the turn. Unless the model `is_closed` its turn itself, the ids
-        begin with the token that does. Results stay in the order given.
+        `before` is the conversation so far, with or without that turn. Unless the model `is_closed` its turn
+        itself, the ids begin with the token that does. Results stay in the order given.
         """
         # A result shows the id that the model wrote, even one that the template would refuse.
         written_ids = {}
@@ -227,7 +229,7 @@ class ChatFormat:
         if is_opened:
             block = (block or reasoning_block("")).lstrip().removeprefix("<think>").lstrip()
         written = self._written(before, plain)
-        return written._replace(text=f"{block}{written.text}"), False
+        return written._replace(text=block + _EMPTY_REASONING.sub("", str(written.text))), False
 
     @functools.cached_property
     def _closing(self) -> list[int]:
@@ -255,20 +257,22 @@ class ChatFormat:
 
     def call_opening(self, name: str | None, before: Sequence[Message] = (QUESTION,)) -> str:
         """The text that a reply starts with if it calls that tool, or any tool. It closes reasoning that is open."""
-        if name is None:
-            calls = [Call("a", {}), Call("b", {})]
-        else:
-            calls = [Call(name, {}), Call(name, {"text": "a"})]
-        texts = [str(self._taught(before, assistant_turn("", [call]))[0].text) for call in calls]
+        # Two calls that agree in nothing but what is given.
+        calls = [Call(name or "a", {}), Call(name or "b", {"text": "a"})]
+        one, other = (str(self._taught(before, assistant_turn("", [call]))[0].text) for call in calls)
+        agreeing = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+        shared = "".join(letter for letter, _ in agreeing)
         # These usually begin a longer token, which is left to the model.
-        return re.sub(r"( ?\{|<)\Z", "", os.path.commonprefix(texts))
+        return re.sub(r"( ?\{|<)\Z", "", shared)
 
     def drops_reasoning(self, role: str) -> bool:
         """Whether a whole conversation's prompt lacks a turn's reasoning, once a turn of that role follows."""
         calls = [Call("tool", {})] if role == "tool" else []
-        turn = assistant_turn("?", calls) | {"reasoning_content": MARK}
         plain = assistant_turn("?", calls)
+        turn = plain | {"reasoning_content": MARK}
         answer = {"role": role, "content": "?"}
-        # A template that leaves out all text beside calls is not one for models that reason.
-        shows_text = MARK in self._text([QUESTION, plain | {"content": MARK}, answer])
-        return shows_text and MARK not in self._text([QUESTION, turn, answer])
+        # A template that refuses or leaves out all text beside calls is not one for models that reason.
+        with contextlib.suppress(UsageError):
+            shows_text = MARK in self._text([QUESTION, plain | {"content": MARK}, answer])
+            return shows_text and MARK not in self._text([QUESTION, turn, answer])
+        return False

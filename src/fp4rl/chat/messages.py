@@ -67,8 +67,8 @@ def _in_order(results: Sequence[Message], calls: Sequence[dict[str, Any]]) -> li
                 free.setdefault(value, []).append(place)
         unmatched = []
         for result in left:
-            stated = result.get(key)
-            if stated in free and free[stated]:
+            stated = result.get(key, "")
+            if free.get(stated):
                 placed[free[stated].pop(0)] = result
             elif stated and key == "tool_call_id" and len(calls) > 1 and all(ids):
                 raise UsageError(f"a result has the id {stated!r:.60}, but no call before it waits for that")

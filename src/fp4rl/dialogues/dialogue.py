@@ -64,6 +64,7 @@ class Dialogue:
         self.context = context
         self.settings = context.settings
         self.tokenizer = context.chat.tokenizer
+        self._chat = context.chat
         self._seed = seed
         self._counts = Counter[str]()
         self._connection: SessionConnection | None = None
@@ -74,6 +75,9 @@ class Dialogue:
         if self._connection:
             self._connection.close()
         self._connection = None
+
+    def _asked(self, problem: Problem) -> list[Message]:
+        return self.context.prompting.messages(problem, self.context.for_math)
 
     def _ask(self, method: str, *arguments: Any, seconds: float) -> Coroutine[dict[str, Any]]:
         if self._connection is None:
@@ -98,8 +102,7 @@ class Dialogue:
         observation = yield from self._ask_environment("reset", row)
         if observation["text"]:
             problem = _with_observation(problem, observation["text"])
-            messages = context.prompting.messages(problem, context.for_math)
-            prompt = Prompt(problem, context.chat.prompts([messages])[0])
+            prompt = Prompt(problem, self._chat.prompts([self._asked(problem)])[0])
         if not any(turn["content"] for turn in problem.messages):
             raise RewardError(
                 "a row has no prompt, and the environment's reset returned none. Give one of them."
@@ -169,12 +172,13 @@ class Dialogue:
         """The prefill may begin a call, but is no part of a turn that holds none."""
         text = self.tokenizer.response_texts([ids])[0]
         if self.context.chat.tools:
-            reply = self.context.chat.read(prefill + text, in_reasoning)
+            reply = self._chat.read(prefill + text, in_reasoning)
             if reply.calls or reply.faults:
                 return reply
         return Reply(text, [], [])
 
     def play(self, prompt: Prompt, stream: int, step: int, steps: int) -> Coroutine[Episode]:
+        self._chat = self.context.chat.with_own(prompt.problem.tools, prompt.problem.template_options)
         if self._has_environment:
             prompt = yield from self._reset_environment(prompt)
         response: Response = yield Request(prompt.ids, stream)
@@ -193,7 +197,8 @@ class Dialogue:
             answers = yield from self._answers(reply)
             if not answers or self._counts["turns"] == self.settings.max_turns:
                 break
-            inserted = self.context.chat.between(answers, is_closed=ids[-1] in self.tokenizer.stop_ids)
+            is_closed = ids[-1] in self.tokenizer.stop_ids
+            inserted = self._chat.between(answers, is_closed, before=[*self._asked(prompt.problem), *turns])
             turn_start = len(response) + len(inserted)
             if len(prompt.ids) + turn_start > self.context.max_prefix_tokens:
                 response = dataclasses.replace(response, finished=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 
 from fp4rl.chat import Tokenizer
+from fp4rl.chat.formats import DROPS_REASONING
 from fp4rl.dialogues.dialogue import Coroutine, Dialogue, DialogueContext, Episode
 from fp4rl.response import Response
 from fp4rl.runs.interrupts import Abandoned
@@ -114,12 +115,14 @@ class Dialogues:
             max_prefix_tokens=room,
             on_fault=self._report_first,
         )
-        # A template that refuses a second turn should say so now.
-        answer = {"name": "tool", "content": "result"}
-        if task.schemas:
-            chat.between([{"role": "tool", **answer}], is_closed=True)
+        roles = ["tool"] if task.schemas else []
         if task.host.responds:
-            chat.between([{"role": "user", **answer}], is_closed=True)
+            roles.append("user")
+        for role in roles:
+            # A template that refuses a second turn should say so now.
+            chat.between([{"role": role, "name": "tool", "content": "result"}], is_closed=True)
+        if task.settings.max_turns != 1 and any(map(chat.drops_reasoning, roles)):
+            task.notify(DROPS_REASONING)
 
     def _report_first(self, fault: str, detail: str) -> None:
         if fault not in self._reported_faults:

@@ -1,16 +1,19 @@
 """Problems as the model sees them."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
-from fp4rl.chat.formats import ChatFormat, Schema
+from fp4rl.chat.formats import ChatFormat
+from fp4rl.chat.messages import Message, Schema
 from fp4rl.errors import UsageError, require, require_at_least
 from fp4rl.tasks.data.cells import with_user_text
 from fp4rl.tasks.data.columns import Columns
+from fp4rl.tasks.data.conversations import OPTIONS_COLUMN
 from fp4rl.tasks.data.loading import DataSet, load_data
 from fp4rl.tasks.problem import Problem
 
@@ -95,7 +98,7 @@ class PromptSettings:
             return replace(data, problems=[replace(p, answer_is_last_number=True) for p in data.problems])
         return data
 
-    def messages(self, problem: Problem, for_math: bool = True) -> list[dict[str, str]]:
+    def messages(self, problem: Problem, for_math: bool = True) -> list[Message]:
         """The problem's conversation with the system prompt, and the instruction added to the user's last turn."""
         messages = problem.messages
         if self.system_prompt and messages[0]["role"] != "system":
@@ -162,10 +165,21 @@ def _least_tokens(problem: Problem, tokenizer: "Tokenizer", enough: int) -> int:
     return count
 
 
-def _wrapped(conversations: list[list[dict[str, str]]], chat: ChatFormat) -> list[tuple[int, ...]]:
-    if chat.tools:
-        return chat.prompts(conversations)
-    return chat.tokenizer.encode_prompts(conversations, chat.is_templated, chat.options)
+def unread_options_notices(options: Iterable[Mapping[str, Any]], chat: ChatFormat) -> list[str]:
+    """Of rows' own options."""
+    names = dict.fromkeys(name for each in options for name in each)
+    unread = ", ".join(name for name in names if not chat.reads_option(name))
+    return [f"No chat template in use reads these {OPTIONS_COLUMN}: {unread:.400}."] if unread else []
+
+
+def _wrapped(
+    problems: Sequence[Problem], chat: ChatFormat, settings: PromptSettings, for_math: bool
+) -> list[tuple[int, ...]]:
+    """Neighbours with the same tools and options are tokenized together."""
+    prompts = []
+    for own, alike in itertools.groupby(problems, lambda problem: (problem.tools, problem.template_options)):
+        prompts += chat.with_own(*own).prompts([settings.messages(problem, for_math) for problem in alike])
+    return prompts
 
 
 def encoded_prompts(
@@ -183,20 +197,20 @@ def encoded_prompts(
     for batch in _batches(data.problems):
         least = [_least_tokens(problem, tokenizer, limit) for problem in batch]
         raw = [is_templated(problem, tokenizer.turn_tokens) for problem in batch]
-        if any(raw) and (tools or settings.system_prompt):
-            text = batch[raw.index(True)].messages[-1]["content"]
-            addition = "tools" if tools else "a system prompt"
-            raise UsageError(
-                f"the prompt {text!r:.60} is templated already, so {addition} cannot be added. Give the prompts as "
-                "text or as messages."
-            )
+        for problem in itertools.compress(batch, raw):
+            if tools or problem.tools or settings.system_prompt:
+                addition = "tools" if tools or problem.tools else "a system prompt"
+                raise UsageError(
+                    f"the prompt {problem.messages[-1]['content']!r:.60} is templated already, so {addition} cannot "
+                    "be added. Give the prompts as text or as messages."
+                )
         fitting = [index for index, count in enumerate(least) if count <= limit]
         as_they_are = [index for index in fitting if raw[index]]
         to_wrap = [index for index in fitting if not raw[index]]
         raw_ids = tokenizer.encode_prompts(
             [batch[index].messages for index in as_they_are], chat_template=False
         )
-        wrapped_ids = _wrapped([settings.messages(batch[index], for_math) for index in to_wrap], chat)
+        wrapped_ids = _wrapped([batch[index] for index in to_wrap], chat, settings, for_math)
         encoded = dict(zip(as_they_are + to_wrap, raw_ids + wrapped_ids, strict=True))
         for index, problem in enumerate(batch):
             ids = encoded.get(index, ())
@@ -234,6 +248,9 @@ def load_prompts(
         )
     if count := sum(is_templated(prompt.problem, tokenizer.turn_tokens) for prompt in prompts):
         notify(templated_notice(count))
+    own_options = (problem.template_options for problem in data.problems)
+    for notice in unread_options_notices(own_options, settings.chat_format(tokenizer)):
+        notify(notice)
     return prompts
 
 

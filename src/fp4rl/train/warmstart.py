@@ -28,11 +28,13 @@ from fp4rl.runs.reproducibility import seeded
 from fp4rl.sampler import Sampling
 from fp4rl.tasks import DataSet, Problem, Prompt, PromptSettings, load_prompts
 from fp4rl.tasks.data.columns import UNMARKED_COLUMN
+from fp4rl.tasks.data.conversations import OPTIONS_COLUMN
 from fp4rl.tasks.data.order import DataOrder
 from fp4rl.tasks.data.transcript_tokens import (
     TranscriptEncoder,
     before_last_turn,
     describe_dialogues,
+    solution_ids,
     texts_for_a_tokenizer,
 )
 from fp4rl.tasks.data.transcripts import Transcript, load_supervised
@@ -47,7 +49,7 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, Trainable
 
     data: str | None = None
     """A file of problems or conversations, or `arithmetic`. A problem without a solution is answered with its label.
-    Of a conversation, every turn of the assistant's is learned."""
+    Of a conversation, the assistant's turns are learned, except those in its prompt or marked as context."""
     out: str | None = None
     """The new model's folder. It also gets problems.jsonl, the problems that were used."""
     steps: int = 1000
@@ -113,6 +115,10 @@ def _target(problem: Problem) -> str:
 def _problem_row(problem: Problem) -> dict[str, Any]:
     prompt = problem.messages if problem.is_chat else problem.messages[0]["content"]
     row: dict[str, Any] = {"prompt": prompt, "label": problem.label, "solution": problem.solution}
+    if problem.tools:
+        row["tools"] = problem.tools
+    if problem.template_options:
+        row[OPTIONS_COLUMN] = problem.template_options
     if problem.answer_is_last_number:
         row[UNMARKED_COLUMN] = True
     return row
@@ -183,8 +189,10 @@ class WarmStart:
         config = self.config
         positions = self.model.config.max_positions
         prompts = load_prompts(data, self.tokenizer, config, positions - 1, self.notify)
-        solutions = self.tokenizer.encode([_target(prompt.problem) for prompt in prompts])
-        targets = [(*ids, self.tokenizer.stop_ids[0]) for ids in solutions]
+        solutions = [_target(prompt.problem) for prompt in prompts]
+        targets, notices = solution_ids(prompts, solutions, config.chat_format(self.tokenizer), config)
+        for notice in notices:
+            self.notify(notice)
         least, most = config.min_solution_tokens, config.max_solution_tokens
         pairs = [
             (p, t)
@@ -211,10 +219,7 @@ class WarmStart:
         encoder = TranscriptEncoder(self.tokenizer, config, self.model.config.max_positions, lengths)
         pairs = list(itertools.islice(encoder.usable(transcripts, str(config.data)), config.max_problems))
         prompts = [Prompt(t.problem, before_last_turn(example)) for t, example in pairs if t.problem]
-        notices = [
-            f"Skipped {len(rows):,} of {len(transcripts):,} conversations that {fault}, the first being row {rows[0]}."
-            for fault, rows in encoder.skipped.items()
-        ]
+        notices = encoder.notices(transcripts)
         if not pairs or (config.target_accuracy is not None and not prompts):
             wanted = "labelled conversation" if pairs else "conversation"
             raise UsageError(f"no {wanted} is left. {' '.join(notices)}")

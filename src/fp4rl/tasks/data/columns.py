@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from fp4rl.chat.messages import reasoning_block
 from fp4rl.errors import UsageError
 from fp4rl.tasks.data.cells import (
     Turns,
@@ -16,10 +17,10 @@ from fp4rl.tasks.data.cells import (
     folded,
     lookup,
     present,
-    read_turns,
     unpacked,
     with_user_text,
 )
+from fp4rl.tasks.data.conversations import OPTIONS_COLUMN, TOOL_COLUMNS, read_prompt, row_options, row_tools
 from fp4rl.tasks.grading.answers import (
     accepted_answers,
     extract_answer,
@@ -37,7 +38,8 @@ UNMARKED_COLUMN = "answer_is_last_number"
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _CONTEXT_COLUMNS = ("body", "context", "passage")
 _OPTION_COLUMNS = ("options", "choices")
-_UNSUPPORTED_COLUMNS = ("image", "images", "video", "videos", "audio", "audios", "tools", "functions")
+_UNSUPPORTED_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+_FORMAT_COLUMNS = (*TOOL_COLUMNS, OPTIONS_COLUMN)
 _OWN_LETTER = re.compile(r"\(?([A-Za-z]) ?[).:]\s*")
 _WITHOUT_THEM = "To read the prompt and the label alone, add --no-other-columns"
 
@@ -97,7 +99,7 @@ class Columns:
             self._require_optional_prompt(row)
             return "prompt", [{"role": "user", "content": ""}], True
         name, cell = found[0]
-        messages, is_chat = read_turns(cell)
+        messages, is_chat = read_prompt(cell)
         for other, text in found[1:]:
             # A bare question beside the prompt that wraps it is no conflict.
             is_text = isinstance(unpacked(text), str)
@@ -153,14 +155,18 @@ class Columns:
             )
         solution_turn = _solution_turn(messages, name, label)
         if solution_turn is not None:
+            reasoning = messages[-1].get("reasoning_content")
             messages = messages[:-1]
-            solution = solution or solution_turn
+            solution = solution or (
+                reasoning_block(reasoning) + solution_turn if reasoning else solution_turn
+            )
             if not label and not present(row, self.label_names):
                 label = extract_answer(solution_turn)
         label = label or ""
         whole = with_other_columns(row, messages, name) if self.others else WholePrompt(messages, {}, [])
         if is_graded:
             _refuse_option_numbers(label, whole.options)
+        tools, template_options = _own_format(row) if self.others else ([], {})
         problem = Problem(
             whole.turns,
             label,
@@ -170,8 +176,10 @@ class Columns:
             answer_is_last_number=row.get(UNMARKED_COLUMN) is True,
             structured_label=cell if _is_structured(cell) else None,
             also_right=_letters_of(label, whole.options),
+            tools=tools,
+            template_options=template_options,
         )
-        return ParsedRow(problem, _unseen(self, tuple(row), *whole.shown), bool(solution_turn))
+        return ParsedRow(problem, unseen_columns(self, tuple(row), *whole.shown), bool(solution_turn))
 
     def problem(self, row: dict[str, Any], needs_label: bool) -> Problem:
         problem = self.read(row, needs_label).problem
@@ -181,10 +189,18 @@ class Columns:
 
 
 @functools.lru_cache(maxsize=256)
-def _unseen(columns: Columns, keys: tuple[str, ...], *shown: str) -> tuple[str, ...]:
+def unseen_columns(columns: Columns, keys: tuple[str, ...], *shown: str) -> tuple[str, ...]:
     known = (*columns.prompt_names, *columns.label_names, "solution", UNMARKED_COLUMN)
     used = {*shown, *present(dict.fromkeys(keys), known)}
     return tuple(key for key in keys if key not in used)
+
+
+def _own_format(row: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Its tools, and its options for the chat template."""
+    try:
+        return row_tools(row), row_options(row)
+    except UsageError as error:
+        raise UsageError(f"{error}. {_WITHOUT_THEM}") from None
 
 
 def _solution(row: dict[str, Any]) -> str | None:
@@ -240,17 +256,20 @@ def _solution_turn(messages: Turns, column: str, label: str | None) -> str | Non
     """The text of a last turn of the assistant's, unless it is an opening that the model is to continue."""
     if len(messages) < 2 or messages[-1]["role"] != "assistant":
         return None
-    text = messages[-1]["content"]
-    if folded(column) in CONVERSATION_COLUMNS or not text.strip() or _gives_away(text, label):
+    text: str = messages[-1]["content"]
+    is_finished = folded(column) in CONVERSATION_COLUMNS or "tool_calls" in messages[-1]
+    if is_finished or not text.strip() or _gives_away(text, label):
         return text
     return None
 
 
 def with_other_columns(row: dict[str, Any], turns: Turns, prompt_column: str) -> WholePrompt:
     """Adds the columns that belong to a prompt's problem: a system turn, a context, and options to choose from."""
+    # These reach the model through the chat template.
+    shown = [name for name, _ in lookup(row, _FORMAT_COLUMNS)]
     found = lookup(row, (*_UNSUPPORTED_COLUMNS, *_SYSTEM_COLUMNS, *_CONTEXT_COLUMNS, *_OPTION_COLUMNS))
     if not found:
-        return WholePrompt(turns, {}, [])
+        return WholePrompt(turns, {}, shown)
     others = {
         name: value for name, value in found if name != prompt_column and value not in ("[]", "null", {})
     }
@@ -258,7 +277,6 @@ def with_other_columns(row: dict[str, Any], turns: Turns, prompt_column: str) ->
         name, _ = unsupported[0]
         raise UsageError(f"it has the column {name}, but only text prompts are supported. {_WITHOUT_THEM}")
 
-    shown = []
     for name, value in lookup(others, _SYSTEM_COLUMNS):
         if isinstance(value, str) and all(turn["role"] != "system" for turn in turns):
             turns = [{"role": "system", "content": checked_text(value)}, *turns]

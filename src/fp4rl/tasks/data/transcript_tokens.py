@@ -1,20 +1,22 @@
 """A stored conversation as the tokens of a training dialogue in which the model had said just that."""
 
-import functools
-import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from fp4rl.chat import Tokenizer
-from fp4rl.chat.formats import ChatFormat
-from fp4rl.chat.tool_calls import Message
+from fp4rl.chat.formats import DROPS_REASONING, ChatFormat
+from fp4rl.chat.messages import Message, assistant_turn, paired
 from fp4rl.errors import UsageError
 from fp4rl.response import Response
 from fp4rl.tasks.data.transcripts import Transcript
-from fp4rl.tasks.prompts import PromptSettings
+from fp4rl.tasks.prompts import Prompt, PromptSettings, unread_options_notices
 
-_QUESTION: Message = {"role": "user", "content": "?"}
+_TOKENS_OF_A_TAG = 16
+_LACKS_REASONING = (
+    "their reasoning (reasoning_content, reasoning, thinking), as the prompt turns thinking off"
+)
+_LACKS_CONTENT = "the text beside their calls, because the chat template leaves it out"
 
 
 class _Unusable(Exception):
@@ -27,83 +29,70 @@ class TranscriptEncoder:
     def __init__(
         self, tokenizer: Tokenizer, settings: PromptSettings, positions: int, lengths: range
     ) -> None:
-        """`lengths` bounds the tokens of all of the assistant's turns together."""
+        """`lengths` bounds the tokens of all learned turns together."""
         self.tokenizer = tokenizer
         self.settings = settings
         self.positions = positions
         self.lengths = lengths
-        self._format = settings.chat_format(tokenizer)
-        self.skipped: dict[str, list[int]] = {}
+        self._chat = settings.chat_format(tokenizer)
+        self._skipped: dict[str, list[int]] = {}
         """The rows that were left out, by reason."""
-        self._stops = tokenizer.decode([[token] for token in tokenizer.stop_ids], special_tokens=True)
+        self._incomplete: dict[str, list[int]] = {}
+        """The rows that are learned without some part, by that part."""
+        self._later_roles: dict[str, ChatFormat] = {}
+        """The roles of the turns between learned ones, each with the format of a conversation that has it."""
 
-    @functools.cached_property
-    def _opening(self) -> tuple[str, tuple[int, ...]]:
-        text = self.tokenizer.render([[_QUESTION]], self._format.options)[0]
-        return text, self.tokenizer.encode([text])[0]
-
-    @functools.cached_property
-    def _closing(self) -> list[int]:
-        with_it = self._format.between([_QUESTION], is_closed=False)
-        without = self._format.between([_QUESTION], is_closed=True)
-        return with_it[: len(with_it) - len(without)] or [self.tokenizer.stop_ids[0]]
-
-    def _as_templated(self, turn: Message) -> Sequence[int]:
-        """What the template writes after its opening of the turn, if it writes that opening."""
-        try:
-            text = self.tokenizer.inner.apply_chat_template(
-                [_QUESTION, turn], tokenize=False, **self._format.options
-            )
-        except Exception as error:  # A template may raise anything.
-            raise UsageError(f"the model's chat template refuses an assistant's turn: {error}") from None
-        opening, opening_ids = self._opening
-        if not text.startswith(opening):
-            return ()
-        # Encoded alone, a text may gain a space. But the opening's last token is given, and cannot merge with it.
-        whole, alone = self.tokenizer.encode([text, text[len(opening) :]])
-        return whole[len(opening_ids) :] if whole[: len(opening_ids)] == opening_ids else alone
-
-    def _reply(self, message: Message) -> list[int]:
-        (turn,) = self._format.conversation([message])
-        if any(stop in str(message) for stop in self._stops):
-            raise _Unusable("have the end-of-turn token inside a turn of the assistant's")
-        ids = self._as_templated(turn) if self._format.is_templated else ()
-        for place, token in enumerate(ids):
-            if token in self.tokenizer.stop_ids:
-                return list(ids[: place + 1])
-        if "tool_calls" in turn:
-            raise UsageError(
-                "the model's chat template does not show where a turn with calls starts and ends"
-            )
-        text = turn["content"]
-        # Such a template opens the reasoning itself, and drops it from a finished turn.
-        if self._format.is_templated and self._opening[0].rstrip().endswith("<think>"):
-            if "</think>" not in text:
-                reasoning = turn.get("reasoning_content") or ""
-                text = f"{reasoning}\n</think>\n\n{text}"
-            text = text.removeprefix("<think>").lstrip()
-        return [*self.tokenizer.encode([text])[0], *self._closing]
+    def _learned_places(self, transcript: Transcript) -> list[int]:
+        messages = transcript.messages
+        replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        learned = [place for place, is_learned in zip(replies, transcript.learned, strict=True) if is_learned]
+        if not learned:
+            raise _Unusable("have no turn of the assistant's to learn")
+        if learned[0] == 0:
+            raise _Unusable("start with the assistant")
+        for place in replies:
+            if not learned[0] <= place <= learned[-1]:
+                continue
+            message = messages[place]
+            if messages[place - 1]["role"] == "assistant":
+                raise _Unusable("have two turns of the assistant's in a row")
+            if self._chat.holds_stop(message):
+                raise _Unusable("have the end-of-turn token inside a turn of the assistant's")
+            if place in learned and not (message["content"].strip() or "tool_calls" in message):
+                raise _Unusable("have an empty turn of the assistant's")
+        return learned
 
     def _encoded(self, transcript: Transcript) -> Response:
-        """The loss mask holds the assistant's turns, each with its closing token."""
-        runs = [list(run) for _, run in itertools.groupby(transcript.messages, _is_reply)]
-        prompts, replies = runs[::2], runs[1::2]
-        if _is_reply(runs[0][0]):
-            raise _Unusable("start with the assistant")
-        if not replies:
-            raise _Unusable("have no turn of the assistant's")
-        if any(len(run) > 1 for run in replies):
-            raise _Unusable("have two turns of the assistant's in a row")
-        chat = self.settings.chat_format(self.tokenizer, transcript.tools)
+        """The loss mask holds the learned turns, each with its closing token. All before the first is the prompt."""
+        learned = self._learned_places(transcript)
+        chat = self._chat.with_own(transcript.tools, transcript.template_options)
+        messages = paired(transcript.messages[: learned[-1] + 1])
         ids: list[int] = []
         mask: list[bool] = []
-        for index, (shown, (message,)) in enumerate(zip(prompts, replies, strict=False)):
-            inserted = self._format.between(shown, is_closed=True) if index > 0 else []
-            reply = self._reply(message)
-            ids += [*inserted, *reply]
-            mask += [False] * len(inserted) + [True] * len(reply)
-        prompt = chat.prompts(prompts[:1])[0]
-        return Response(prompt, np.array(ids, np.int64), loss_mask=np.array(mask))
+        shown: list[Message] = []
+        lacking = set()
+        for place in range(learned[0], len(messages)):
+            if messages[place]["role"] != "assistant":
+                shown.append(messages[place])
+                continue
+            inserted = []
+            if shown:
+                inserted = chat.between(shown, is_closed=True, before=messages[: place - len(shown) - 1])
+                self._later_roles.setdefault(shown[0]["role"], chat)
+            shown = []
+            reply = chat.reply(messages[:place], messages[place])
+            ids += [*inserted, *reply.ids]
+            mask += [False] * len(inserted) + [place in learned] * len(reply.ids)
+            if reply.lacks_reasoning and place in learned:
+                lacking.add(_LACKS_REASONING)
+            if reply.lacks_content and place in learned:
+                lacking.add(_LACKS_CONTENT)
+        (prompt,) = chat.prompts([messages[: learned[0]]])
+        example = Response(prompt, np.array(ids, np.int64), loss_mask=np.array(mask))
+        self._require_fit(example)
+        for part in sorted(lacking):
+            self._incomplete.setdefault(part, []).append(transcript.row)
+        return example
 
     def _require_fit(self, example: Response) -> None:
         if len(example.prompt_ids) + len(example) > self.positions:
@@ -121,17 +110,48 @@ class TranscriptEncoder:
         for transcript in transcripts:
             try:
                 example = self._encoded(transcript)
-                self._require_fit(example)
             except _Unusable as reason:
-                self.skipped.setdefault(str(reason), []).append(transcript.row)
+                self._skipped.setdefault(str(reason), []).append(transcript.row)
             except UsageError as error:
                 raise UsageError(f"{source}, row {transcript.row}: {error}") from None
             else:
                 yield transcript, example
 
+    def notices(self, transcripts: Sequence[Transcript]) -> list[str]:
+        """Of all that `usable` has left out of them."""
+        total = f"of {len(transcripts):,} conversations"
+        lines = [
+            f"Skipped {len(rows):,} {total} that {fault}, the first being row {rows[0]}."
+            for fault, rows in self._skipped.items()
+        ]
+        lines += [
+            f"{len(rows):,} {total} are learned without {part}. The first is row {rows[0]}."
+            for part, rows in self._incomplete.items()
+        ]
+        lines += unread_options_notices((each.template_options for each in transcripts), self._chat)
+        if any(chat.drops_reasoning(role) for role, chat in self._later_roles.items()):
+            lines.append(DROPS_REASONING)
+        return lines
 
-def _is_reply(message: Message) -> bool:
-    return bool(message["role"] == "assistant")
+
+def solution_ids(
+    prompts: Sequence[Prompt], texts: Sequence[str], chat: ChatFormat, settings: PromptSettings
+) -> tuple[list[Sequence[int]], list[str]]:
+    """Problems' solutions with their closing token, and notices. None opens reasoning that its prompt has opened."""
+    tokenizer = chat.tokenizer
+    targets: list[Sequence[int]] = [(*ids, tokenizer.stop_ids[0]) for ids in tokenizer.encode(texts)]
+    incomplete = 0
+    for index, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
+        if not text.lstrip().startswith("<think>") or prompt.problem.prefill:
+            continue
+        ending = tokenizer.decode([prompt.ids[-_TOKENS_OF_A_TAG:]], special_tokens=True)[0]
+        if ending.rstrip().endswith("think>"):
+            own = chat.with_own(prompt.problem.tools, prompt.problem.template_options)
+            reply = own.reply(settings.messages(prompt.problem), assistant_turn(text))
+            targets[index] = reply.ids
+            incomplete += reply.lacks_reasoning
+    notices = [f"{incomplete:,} solutions are learned without {_LACKS_REASONING}."] if incomplete else []
+    return targets, notices
 
 
 def before_last_turn(example: Response) -> tuple[int, ...]:

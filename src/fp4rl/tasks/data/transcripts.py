@@ -1,168 +1,91 @@
-"""Supervised data whose rows are whole conversations, with their turns and tools in transformers' form.
+"""Supervised data whose rows are whole conversations: which rows those are, and which of their turns are learned.
 
 The message of a UsageError about one row continues "FILE, row N: ".
 """
 
 import contextlib
 import itertools
-import json
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fp4rl.chat.tool_calls import Call, Message, Reply
+from fp4rl.chat.messages import Message, with_ordered_results, without
 from fp4rl.errors import UsageError
 from fp4rl.tasks.data.arithmetic import is_arithmetic
-from fp4rl.tasks.data.cells import checked_text, lookup, read_turns
-from fp4rl.tasks.data.columns import CONVERSATION_COLUMNS, Columns, LabelError, with_other_columns
+from fp4rl.tasks.data.cells import lookup, present
+from fp4rl.tasks.data.columns import (
+    CONVERSATION_COLUMNS,
+    Columns,
+    LabelError,
+    unseen_columns,
+    with_other_columns,
+)
+from fp4rl.tasks.data.conversations import MARKS, holds_turns, read_conversation, row_options, row_tools
 from fp4rl.tasks.data.files import Row
 from fp4rl.tasks.data.gym import is_gym
 from fp4rl.tasks.data.loading import DataSet, read_rows
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.prompts import PromptSettings
 
-_TOOL_COLUMNS = ("tools", "functions")
-_ROLES = ("system", "user", "assistant", "tool")
-_CALL_ROLES = ("function_call", "tool_call")
-_ROLE_SYNONYMS = {
-    "developer": "system",
-    "observation": "tool",
-    "function": "tool",
-    "function_response": "tool",
-    "tool_response": "tool",
-    "ipython": "tool",
-}
-_CALL_KEYS = ("tool_calls", "function_call")
-
 
 class Transcript(NamedTuple):
     row: int
     messages: list[Message]
+    learned: list[bool]
+    """For each of the assistant's turns, whether it is more than context."""
     tools: list[dict[str, Any]]
+    template_options: dict[str, Any]
     problem: Problem | None
     """What the last turn answers, if the row has a label and no tools."""
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _is_learned(message: Message) -> bool:
+    """By its marks."""
+    is_reply = message["role"] == "assistant"
+    is_learned = is_reply
+    for key in MARKS:
+        if key not in message:
+            continue
+        value = message[key]
+        if key == "train_detail" or value not in (0, 1):
+            raise UsageError(
+                f"a turn has the {key} {value!r:.20}, but is learned whole or not at all (1 or 0)"
+            )
+        if key in ("train", "training") and value and not is_reply:
+            raise UsageError(
+                f"a {message['role']} turn has {key} set, but only the assistant's can be learned"
+            )
+        if bool(value) == (key == "masked"):
+            is_learned = False
+    return is_learned
 
 
-def _decoded(what: str, value: Any) -> Any:
-    """A table gives each object the fields of all others, as nulls. Only in JSON text is a null meant."""
-    try:
-        text = value if isinstance(value, str) else json.dumps(_without_nulls(value), default=str)
-        decoded = json.loads(text.strip() or "null")
-        checked_text(json.dumps(decoded, ensure_ascii=False, allow_nan=False))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{what} cannot be read as JSON ({error}): {value!r:.60}") from None
-    return decoded
+def _cells(row: dict[str, Any], columns: Columns) -> list[tuple[str, Any]]:
+    """By their columns, the conversation in one piece or, as a prompt and a completion, in two. Or nothing."""
+    prompts = lookup(row, (columns.prompt or "prompt",))[:1]
+    completions = lookup(row, ("completion",))[:1]
+    is_problem = bool(present(row, (*columns.label_names, "solution")))
+    if prompts and completions and (holds_turns(completions[0][1]) or not is_problem):
+        return [
+            (name, cell if holds_turns(cell) else [{"role": role, "content": cell}])
+            for role, (name, cell) in (("user", prompts[0]), ("assistant", completions[0]))
+        ]
+    whole = prompts if columns.prompt else lookup(row, CONVERSATION_COLUMNS)
+    return [(name, cell) for name, cell in whole if holds_turns(cell)][:1]
 
 
-def _functions(what: str, value: Any) -> list[dict[str, Any]]:
-    """Calls and tools come alone or listed, bare or under `function`, and as JSON text at any depth."""
-    decoded = _decoded(what, value) or []
-    entries = decoded if isinstance(decoded, list) else [decoded]
-    functions = []
-    for entry in entries:
-        function = _decoded(what, entry) if isinstance(entry, str) else entry
-        if isinstance(function, dict):
-            function = function.get("function", function)
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise UsageError(f"{what} hold {entry!r:.60}, but each must be a function with a name")
-        functions.append(function)
-    return functions
-
-
-def _tools(value: Any) -> list[dict[str, Any]]:
-    tools = _functions("its tools", value)
-    for tool in tools:
-        if isinstance(tool.get("parameters"), str):
-            tool["parameters"] = _decoded(f"the parameters of {tool['name']:.60}", tool["parameters"])
-    return [{"type": "function", "function": tool} for tool in tools]
-
-
-def _calls(value: Any) -> list[Call]:
-    calls = []
-    for function in _functions("a turn's calls", value):
-        what = f"the arguments of {function['name']:.60}"
-        arguments = function.get("arguments", function.get("parameters"))
-        if isinstance(arguments, str):
-            arguments = _decoded(what, arguments)
-        if not isinstance(arguments, dict | None):
-            raise UsageError(f"{what} are {arguments!r:.60}, but must be an object")
-        calls.append(Call(function["name"], arguments or {}))
-    return calls
-
-
-def _assistant_message(turn: dict[str, Any], text: str) -> Message:
-    if turn.get("weight") not in (None, 1):
+def _marked_turns(row: dict[str, Any], columns: Columns) -> list[Message]:
+    parts = [read_conversation(cell) for _, cell in _cells(row, columns)]
+    if not parts:
+        places = columns.prompt or ", ".join(CONVERSATION_COLUMNS)
         raise UsageError(
-            f"an assistant's turn has the weight {turn['weight']!r:.20}, but all are learned alike"
+            f"it has no conversation in {places}, nor a prompt and a completion. Its columns are: {', '.join(row)}"
         )
-    calls = [call for key in _CALL_KEYS for call in _calls(turn.get(key))]
-    message = Reply(text, calls, []).message()
-    if isinstance(turn.get("reasoning_content"), str):
-        message["reasoning_content"] = checked_text(turn["reasoning_content"])
-    return message
-
-
-def _message(turn: Any) -> Message:
-    role = (turn.get("role") or turn.get("from")) if isinstance(turn, dict) else None
-    if not isinstance(role, str):
-        raise UsageError(f"it holds {turn!r:.60}, but each turn must have a role and content")
-    role = _ROLE_SYNONYMS.get(role.lower(), role.lower())
-    content = turn.get("content" if turn.get("role") else "value")
-    if role in _CALL_ROLES:
-        return Reply("", _calls(content), []).message()
-    if content is None:
-        content = ""
-    is_parts = isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content)
-    if role == "tool" and not isinstance(content, str) and not is_parts:
-        content = json.dumps(_without_nulls(content), ensure_ascii=False, default=str)
-    without_calls = {key: value for key, value in turn.items() if key not in _CALL_KEYS}
-    turns, _ = read_turns([without_calls | {"role": role, "content": content}])
-    message = turns[0]
-    if message["role"] not in _ROLES:
-        raise UsageError(f"a turn has the role {role!r:.40}, but must have one of: {', '.join(_ROLES)}")
-    if message["role"] == "assistant":
-        return _assistant_message(turn, message["content"])
-    if message["role"] == "tool" and isinstance(turn.get("name"), str):
-        message["name"] = checked_text(turn["name"])
-    return message
-
-
-def _messages(value: Any) -> list[Message]:
-    """Calls that are stored as turns of their own join the assistant's turn before them."""
-    turns = _decoded("its conversation", value) if isinstance(value, str) else value
-    if not isinstance(turns, list):
-        raise UsageError(f"its conversation is {value!r:.60}, but must be a list of turns")
-    messages: list[Message] = []
-    for message in map(_message, turns):
-        is_only_calls = "tool_calls" in message and not message["content"]
-        if is_only_calls and messages and messages[-1]["role"] == "assistant":
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
-        else:
-            messages.append(message)
-    return messages
-
-
-def _holds_turns(value: Any) -> bool:
-    """A table holds them as JSON text."""
-    return bool(re.match(r'\s*\[\s*\{\s*"', value)) if isinstance(value, str) else isinstance(value, list)
-
-
-def _cells(row: dict[str, Any], columns: Columns) -> list[Any]:
-    """The conversation in one piece or, as a prompt and a completion, in two. Or nothing."""
-    prompts = [value for _, value in lookup(row, (columns.prompt or "prompt",))][:1]
-    completions = [value for _, value in lookup(row, ("completion",)) if _holds_turns(value)]
-    if prompts and completions:
-        prompt = prompts[0] if _holds_turns(prompts[0]) else [{"role": "user", "content": prompts[0]}]
-        return [prompt, completions[0]]
-    whole = prompts if columns.prompt else [value for _, value in lookup(row, CONVERSATION_COLUMNS)]
-    return list(filter(_holds_turns, whole))[:1]
+    if len(parts) == 1:
+        return parts[0]
+    prompt, completion = parts
+    context = [without(message, *MARKS) | {"train": False} for message in prompt]
+    return with_ordered_results([*context, *completion])
 
 
 def _problem(row: dict[str, Any], columns: Columns) -> Problem | None:
@@ -171,52 +94,68 @@ def _problem(row: dict[str, Any], columns: Columns) -> Problem | None:
     return None
 
 
-def _transcript(number: int, row: dict[str, Any], columns: Columns) -> Transcript:
-    messages = [message for cell in _cells(row, columns) for message in _messages(cell)]
-    if not messages:
-        places = columns.prompt or ", ".join(CONVERSATION_COLUMNS)
-        raise UsageError(
-            f"it has no conversation in {places}, nor a prompt and a completion. Its columns are: {', '.join(row)}"
-        )
-    stated = dict(lookup(row, _TOOL_COLUMNS))
-    tools = [tool for value in stated.values() for tool in _tools(value)] if columns.others else []
-    has_calls = any("tool_calls" in message or message["role"] == "tool" for message in messages)
-    problem = None if tools or has_calls else _problem(row, columns)
-    return Transcript(number, messages, tools, problem)
+def _is_plain(reply: Message) -> bool:
+    """Whether its text is all there is to it."""
+    with contextlib.suppress(UsageError):
+        return _is_learned(reply) and not reply.keys() & {"tool_calls", "reasoning_content"}
+    return False
 
 
 def _is_more_than_a_problem(row: dict[str, Any], columns: Columns) -> bool:
     """Whether to read it as a problem would lose something that its assistant says or sees."""
     cells = _cells(row, columns)
+    if len(cells) != 1:
+        return bool(cells)
+    problem = _problem(row, columns)
     try:
-        _, messages, tools, problem = _transcript(0, row, columns)
+        messages = _marked_turns(row, columns)
     except UsageError:
         # Whichever reading is chosen will name the fault.
-        return len(cells) > 1 or (len(cells) == 1 and not _problem(row, columns))
+        return not problem or (problem.is_chat and problem.solution is not None)
     replies = [message for message in messages if message["role"] == "assistant"]
-    if len(cells) > 1 or not replies:
-        return bool(replies)
-    # A label may also answer a question in another column, or a prompt that holds worked examples.
+    if not replies:
+        return False
+    # A label may also answer a question in another column, or a prompt that holds worked examples or calls.
     if problem and (not problem.is_chat or problem.prefill or messages[-1]["role"] != "assistant"):
         return False
-    return len(replies) > 1 or bool(tools) or "tool_calls" in replies[0]
+    has_own_format = bool(problem and (problem.tools or problem.template_options))
+    return len(replies) > 1 or has_own_format or not _is_plain(replies[0])
 
 
-def _with_prompt_settings(
-    transcript: Transcript, row: dict[str, Any], settings: PromptSettings
-) -> Transcript:
-    """What `train` adds to a prompt goes into the turns before the assistant's first."""
-    prompt = list(itertools.takewhile(lambda turn: turn["role"] != "assistant", transcript.messages))
-    rest = transcript.messages[len(prompt) :]
-    if prompt and settings.other_columns:
-        others = {name: value for name, value in row.items() if not lookup({name: value}, _TOOL_COLUMNS)}
-        prompt = with_other_columns(others, prompt, settings.prompt_column or "").turns
-    if prompt:
-        prompt = settings.messages(Problem(prompt, ""), for_math=False)
-    problem = transcript.problem
-    if problem and settings.last_number:
-        problem = replace(problem, answer_is_last_number=True)
-    return transcript._replace(messages=[*prompt, *rest], problem=problem)
+class _Reader:
+    def __init__(self, settings: PromptSettings, columns: Columns) -> None:
+        self.settings = settings
+        self.columns = columns
+        self.unseen: dict[str, None] = {}
+        """The columns that no conversation shows."""
+
+    def _with_prompt_settings(self, messages: list[Message], row: dict[str, Any]) -> list[Message]:
+        """What `train` adds to a prompt goes into the turns before the assistant's first."""
+        prompt = list(itertools.takewhile(lambda turn: turn["role"] != "assistant", messages))
+        rest = messages[len(prompt) :]
+        shown = [name for name, _ in _cells(row, self.columns)]
+        if prompt and self.columns.others:
+            whole = with_other_columns(row, prompt, self.columns.prompt or "")
+            prompt = whole.turns
+            shown += whole.shown
+        self.unseen |= dict.fromkeys(unseen_columns(self.columns, tuple(row), *shown))
+        if prompt:
+            prompt = self.settings.messages(Problem(prompt, ""), for_math=False)
+        return [*prompt, *rest]
+
+    def transcript(self, number: int, row: dict[str, Any]) -> Transcript:
+        marked = _marked_turns(row, self.columns)
+        verdicts = [(message["role"], _is_learned(message)) for message in marked]
+        learned = [is_learned for role, is_learned in verdicts if role == "assistant"]
+        messages = self._with_prompt_settings([without(message, *MARKS) for message in marked], row)
+        tools = row_tools(row) if self.columns.others else []
+        options = row_options(row) if self.columns.others else {}
+        has_calls = any("tool_calls" in message or message["role"] == "tool" for message in messages)
+        ends_in_context = learned[-1:] == [False]
+        problem = None if tools or has_calls or ends_in_context else _problem(row, self.columns)
+        if problem and self.settings.last_number:
+            problem = replace(problem, answer_is_last_number=True)
+        return Transcript(number, messages, learned, tools, options, problem)
 
 
 def load_supervised(
@@ -233,10 +172,13 @@ def load_supervised(
     if not any(_is_more_than_a_problem(row, columns) for _, row in rows()):
         with contextlib.suppress(LabelError):
             return settings.load(source, notify=notify)
+    reader = _Reader(settings, columns)
     transcripts = []
     for number, row in rows():
         try:
-            transcripts.append(_with_prompt_settings(_transcript(number, row, columns), row, settings))
+            transcripts.append(reader.transcript(number, row))
         except UsageError as error:
             raise UsageError(f"{source}, row {number}: {error}.") from None
+    if reader.unseen:
+        notify(f"{source}: The model never sees these columns: {', '.join(reader.unseen):.400}.")
     return transcripts
