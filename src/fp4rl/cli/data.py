@@ -1,7 +1,7 @@
 """fp4rl data"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tyro
@@ -66,7 +66,8 @@ def _as_seen(options: Options, data: DataSet) -> dict[str, Any]:
         say(templated_notice(count))
     if tokenizer is None:
         turns = first.messages if is_templated(first, turn_tokens) else options.messages(first, for_math)
-        return {"first_prompt": "\n".join(f"[{turn['role']}] {turn['content']}" for turn in turns)}
+        parts = replace(first, messages=turns).key
+        return {"first_prompt": "\n".join(f"[{role}] {text}" for role, text in parts)}
     lengths = []
     shown = ""
     for prompt, length in encoded_prompts(data, tokenizer, options, _MOST_COUNTED_TOKENS, for_math):
