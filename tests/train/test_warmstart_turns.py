@@ -45,7 +45,7 @@ def learn(tmp_path):
 
 def test_only_a_completion_is_learned(learn):
     prompt = [user("2+2?"), assistant("5"), user("Wrong.")]
-    for completion in ([assistant("4")], "4"):
+    for completion in ([assistant("4")], "4", 4):
         whole, learned, notices = learn({"prompt": prompt, "completion": completion})
         assert (learned, notices) == ("4|", []) and "assistant\n5<|im_end|>" in whole
 
@@ -69,6 +69,12 @@ def test_rows_with_nothing_to_learn_are_counted(learn):
     assert learned == "\\boxed{4}|"
     assert "1 of 4 conversations that have no turn" in notices[0]
     assert "2 of 4 conversations that have an empty turn" in notices[1]
+
+
+def test_pairs_of_texts_are_conversations(learn):
+    pairs = [("Hi", ""), ("<|im_start|>user\nHi", "Hello"), ("Bye", "Bye.")]
+    _, learned, notices = learn(*({"prompt": prompt, "completion": text} for prompt, text in pairs))
+    assert learned == "Bye.|" and "an empty turn" in notices[0] and "templated already" in notices[1]
 
 
 @pytest.mark.parametrize("template", ["qwen3", "smollm2"])

@@ -115,7 +115,10 @@ def _reasoning(turn: dict[str, Any]) -> dict[str, str]:
 
 def _role(turn: Any) -> str | None:
     role = (turn.get("role") or turn.get("from")) if isinstance(turn, dict) else None
-    return _ROLE_SYNONYMS.get(role.lower(), role.lower()) if isinstance(role, str) else None
+    if not isinstance(role, str):
+        return None
+    name = role.strip().lower()
+    return _ROLE_SYNONYMS.get(name, name)
 
 
 def _require_no_stray_text(turn: dict[str, Any], text_key: str) -> None:

@@ -50,6 +50,8 @@ class TranscriptEncoder:
             raise _Unusable("have no turn of the assistant's to learn")
         if learned[0] == 0:
             raise _Unusable("start with the assistant")
+        if messages[learned[0] - 1]["content"].lstrip().startswith(self.tokenizer.turn_tokens):
+            raise _Unusable("have a prompt that is templated already")
         for place in replies:
             if not learned[0] <= place <= learned[-1]:
                 continue

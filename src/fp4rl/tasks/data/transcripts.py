@@ -60,16 +60,23 @@ def _is_learned(message: Message) -> bool:
     return is_learned
 
 
+def _as_turns(role: str, cell: Any) -> Any:
+    if holds_turns(cell):
+        return cell
+    return [{"role": role, "content": str(cell) if isinstance(cell, int | float) else cell}]
+
+
 def _cells(row: dict[str, Any], columns: Columns) -> list[tuple[str, Any]]:
     """By their columns, the conversation in one piece or, as a prompt and a completion, in two. Or nothing."""
     prompts = lookup(row, (columns.prompt or "prompt",))[:1]
-    completions = lookup(row, ("completion",))[:1]
     is_problem = bool(present(row, (*columns.label_names, "solution")))
-    if prompts and completions and (holds_turns(completions[0][1]) or not is_problem):
-        return [
-            (name, cell if holds_turns(cell) else [{"role": role, "content": cell}])
-            for role, (name, cell) in (("user", prompts[0]), ("assistant", completions[0]))
-        ]
+    for name in present(row, ("completion",)):
+        completion = row[name]
+        is_conversation = holds_turns(completion) and bool(completion)
+        is_text = not is_problem and not lookup(row, CONVERSATION_COLUMNS)
+        if prompts and (is_conversation or is_text):
+            prompt_name, prompt = prompts[0]
+            return [(prompt_name, _as_turns("user", prompt)), (name, _as_turns("assistant", completion))]
     whole = prompts if columns.prompt else lookup(row, CONVERSATION_COLUMNS)
     return [(name, cell) for name, cell in whole if holds_turns(cell)][:1]
 
