@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -131,12 +133,13 @@ def test_where_templates_drop_reasoning(template, roles):
     assert list(filter(chat.drops_reasoning, ["user", "tool"])) == roles
 
 
-def test_a_tekken_file_does_not_take_the_template_away(tmp_path, monkeypatch):
+def test_a_tekken_file_does_not_take_the_template_away(tmp_path):
+    package = Path(pytest.importorskip("mistral_common").__file__).parent
     tokenizer_with("mistral").save(tmp_path)
-    (tmp_path / "tekken.json").write_text("{}")
+    shutil.copy(next(package.glob("data/tekken*.json")), tmp_path / "tekken.json")
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
-    for module in ("models.auto.tokenization_auto", "integrations.mistral.tokenizer"):
-        monkeypatch.setattr(f"transformers.{module}.is_mistral_common_available", lambda: True)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}))
     assert "[INST] Fig" in prompt_text(ChatFormat(Tokenizer.load(tmp_path)), ASKED)
 
 
