@@ -174,7 +174,35 @@ def test_messages_reach_the_template(served):
 def test_neutral_values_change_nothing(served):
     neutral = {"frequency_penalty": 0.0, "repetition_penalty": 1, "min_p": 0, "top_k": -1, "logit_bias": {}}
     neutral |= {"echo": False, "best_of": 1, "suffix": None, "user": "me", "stop": [], "n": None}
-    assert complete(served, neutral, max_tokens=4).choices == complete(served, max_tokens=4).choices
+    neutral |= {
+        "spaces_between_special_tokens": True,
+        "priority": 0,
+        "request_id": "a",
+        "include_reasoning": True,
+    }
+    neutral |= {"prompt_cache_retention": "24h", "prompt_cache_options": {"mode": "implicit"}}
+    neutral |= {"stream_options": {"include_obfuscation": True}}
+    plain = complete(served, max_tokens=4).choices
+    assert complete(served, neutral | {"add_special_tokens": True}, max_tokens=4).choices == plain
+    unread = {"enable_thinking": False, "tokenize": True, "messages": [], "think": True}
+    neutral |= {"add_special_tokens": False, "chat_template_kwargs": unread}
+    typed = [message | {"type": "text"} for message in QUESTION]
+    assert chat(served, neutral, messages=typed, max_tokens=4).choices == chat(served, max_tokens=4).choices
+
+
+def test_usage_can_come_with_every_chunk(served):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = complete(served, {"ignore_eos": True, "stream_options": options}, max_tokens=3, stream=True)
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and counts[0] > 0 and counts[-1] == 3
+
+
+def test_the_servers_system_prompt_opens_chats_that_have_none(served, start):
+    own = [{"role": "developer", "content": "Be long."}, QUESTION[1]]
+    with start(system_prompt=QUESTION[0]["content"]) as prompted:
+        for sent, meant in ((QUESTION[1:], QUESTION), (own, own)):
+            ids = chat(prompted, messages=sent, max_tokens=1).prompt_token_ids
+            assert ids == chat(served, messages=meant, max_tokens=1).prompt_token_ids
 
 
 @pytest.mark.parametrize(
@@ -183,7 +211,7 @@ def test_neutral_values_change_nothing(served):
         (complete, {"frequency_penalty": 0.5}, "frequency_penalty"),
         (complete, {"repetition_penalty": 1.1}, "repetition_penalty"),
         (complete, {"logit_bias": {"5": 1}}, "logit_bias"),
-        (complete, {"echo": True}, "echo"),
+        (chat, {"echo": True}, "echo"),
         (complete, {"prompt_logprobs": 0}, "prompt_logprobs"),
         (complete, {"structured_outputs": {"regex": "a"}}, "structured_outputs"),
         (complete, {"temprature": 1}, "temprature"),
@@ -210,14 +238,17 @@ def test_neutral_values_change_nothing(served):
         (chat, {"messages": [{"role": "user", "content": "a" * 4096}]}, "messages"),
         (chat, {"response_format": {"type": "json_object"}}, "response_format"),
         (chat, {"chat_template": "{{ 1 }}"}, "chat_template"),
-        (chat, {"chat_template_kwargs": {"absent": 1}}, "chat_template_kwargs"),
         (chat, {"add_generation_prompt": False}, "add_generation_prompt"),
         (chat, {"top_logprobs": 1, "logprobs": False}, "top_logprobs"),
         (chat, {"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
         (chat, {"tool_choice": "required"}, "tool_choice"),
-        (chat, {"parallel_tool_calls": False}, "parallel_tool_calls"),
+        (chat, {"tool_choice": "always", "tools": [TOOL]}, "tool_choice"),
+        (chat, {"tool_choice": TOOL | {"function": {"name": "g"}}, "tools": [TOOL]}, "tool_choice"),
+        (chat, {"add_special_tokens": True}, "add_special_tokens"),
+        (complete, {"add_special_tokens": False}, "add_special_tokens"),
+        (complete, {"priority": 1}, "priority"),
+        (complete, {"echo": True, "logprobs": 6}, "logprobs"),
         (chat, {"tools": [{"type": "web_search"}]}, "tools.0.type"),
-        (chat, {"tools": [TOOL | {"function": {"name": "f", "strict": True}}]}, "tools.0.function.strict"),
         (chat, {"tools": [TOOL], "skip_special_tokens": True}, "skip_special_tokens"),
         (chat, {"messages": [{"role": "user"}]}, "messages.0"),
         (chat, {"messages": [*QUESTION, calling("{}")]}, "messages"),

@@ -12,8 +12,12 @@ from pathlib import Path
 import pytest
 
 from fp4rl.chat import Tokenizer
+from fp4rl.cli.replying import parse_as_in_run
 from fp4rl.cli.terminal import plain
+from fp4rl.errors import UsageError
 from fp4rl.sampler import Sampler
+from fp4rl.serving.service import Service
+from fp4rl.serving.settings import ServerSettings
 from tests.support.commands import status
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:.*only the last counts")
@@ -132,10 +136,24 @@ def test_serve_fails_early_and_in_one_line(monkeypatch, capsys):
         assert "is in use" in refusal("--port", taken.getsockname()[1])
     assert "port is 70000" in refusal("--port", 70000) and "host is ''" in refusal("--host", "")
     assert "no such folder" in refusal()
+    assert "max_batch is" in refusal("--max-batch", 10**12, "--cache-tokens", 10**15)
+    assert "without a scheme or a port" in refusal("--allowed-hosts", "proxy.example:80")
+    assert "ulimit -n" in refusal("--max-connections", 10**12)
     monkeypatch.setenv("FP4RL_API_KEY", "")
     assert "api_key must" in refusal()
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "`serve` extra" in refusal()
+
+
+def test_serve_inherits_the_runs_system_prompt(make, tmp_path):
+    list(make(steps=1, system_prompt="1+1").run())
+    assert parse_as_in_run(ServerSettings, "serve", ["--model", str(tmp_path / "run")]).system_prompt == "1+1"
+
+
+def test_a_cache_that_memory_cannot_hold_is_refused(served, monkeypatch):
+    monkeypatch.setattr("fp4rl.serving.service.free_bytes", lambda _: 1 << 20)
+    with pytest.raises(UsageError, match=r"cache_tokens is .* to fit in memory"):
+        Service(served.model, served.tokenizer, ServerSettings(max_batch=2**16, cache_tokens=10**15))
 
 
 @pytest.mark.slow

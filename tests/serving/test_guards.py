@@ -76,9 +76,7 @@ def test_a_full_queue_refuses_until_there_is_room(served, gate):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_cache_and_its_place_in_the_queue(served, gate, stream):
     body = json.dumps(ENDLESS | {"n": 8, "stream": stream})
-    headers = (
-        f"Host: x\r\nAuthorization: {served.http.headers['Authorization']}\r\nContent-Type: application/json"
-    )
+    headers = f"Host: localhost\r\nAuthorization: {served.http.headers['Authorization']}\r\nContent-Type: application/json"
     with socket.create_connection(served.address) as client:
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\n{headers}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
@@ -154,7 +152,7 @@ def test_a_servers_own_stop_text_a_small_cache_and_shutting_down(served, start):
         assert small.sampler.preemptions
         refused = post(small, ENDLESS | {"stream": True})
         assert refused.status_code == 400 and "cache_tokens" in refused.json()["error"]["message"]
-        stream = complete(small, stream=True, extra_body=ENDLESS | {"max_tokens": 80, "n": 4000})
+        stream = complete(small, stream=True, extra_body=ENDLESS | {"max_tokens": 80, "n": 1000})
         next(stream)
         small.server.should_exit = True
         with pytest.raises(openai.APIError, match="shutting down"):

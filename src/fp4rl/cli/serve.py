@@ -2,13 +2,13 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fp4rl.cli.replying import load_and_describe, note, parse_as_in_run
 from fp4rl.errors import UsageError
-from fp4rl.serving.listening import MISSING_EXTRA, has_extra, is_loopback, listen, url_of
+from fp4rl.serving.access import require_safe_address
+from fp4rl.serving.listening import MISSING_EXTRA, has_extra, listen, reserve_connections, url_of
 from fp4rl.serving.service import Service
 from fp4rl.serving.settings import ServerSettings
 
@@ -34,9 +34,9 @@ def main(arguments: Sequence[str]) -> None:
     if options.api_key is None:
         # Not as the flag's default, which --help would print.
         options = replace(options, api_key=os.environ.get("FP4RL_API_KEY"))
+    require_safe_address(options)
+    options = replace(options, max_connections=reserve_connections(options.max_connections))
     with listen(options.host, options.port) as listener:
-        if not (options.api_key or is_loopback(listener)):
-            warnings.warn("anyone who can reach this port can use the model. Set FP4RL_API_KEY", stacklevel=1)
         service = Service(*load_and_describe(options), options)
         logging.basicConfig(handlers=[_PlainLog()], format="%(message)s")
         note(f"Serving {options.served_name} at {url_of(listener)}/v1")

@@ -45,17 +45,19 @@ class Answer:
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, body: Body, request: GenerationRequest, detokenizer: Detokenizer, model: str) -> None:
-        self._body = body
+    def __init__(self, request: GenerationRequest, detokenizer: Detokenizer, model: str) -> None:
+        self._body = request.body
         self._request = request
         self._detokenizer = detokenizer
-        self._alternatives = body.alternatives()[1]
+        self._alternatives = request.body.alternatives()[1]
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
         self._streams = [TextStream(detokenizer, request.text_rules) for _ in request.choices]
+        self._read = sum(len(choice.prompt_ids) for choice in request.choices[:: request.body.n])
+        self._written = 0
         self.unfinished = len(request.choices)
 
     def read(self, tokens: Tokens) -> Piece | None:
@@ -74,6 +76,7 @@ class Answer:
             token_ids=ids[: len(offsets)],
             finish_reason=stream.finish_reason,
         )
+        self._written += len(offsets)
         if piece.finish_reason:
             self.unfinished -= 1
         if self._alternatives is not None:
@@ -112,12 +115,14 @@ class Answer:
         return self._head | choices | {"usage": self._usage()}
 
     def _chunk(self, *choices: Json) -> Json:
-        return self._head | {"object": self.chunk_kind, "choices": choices}
+        chunk = self._head | {"object": self.chunk_kind, "choices": choices}
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return chunk
 
     def _usage(self) -> Json:
-        read = sum(len(choice.prompt_ids) for choice in self._request.choices[:: self._body.n])
-        written = sum(len(stream.offsets) for stream in self._streams)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        total = self._read + self._written
+        return {"prompt_tokens": self._read, "completion_tokens": self._written, "total_tokens": total}
 
     def _choice(self, piece: Piece) -> Json:
         choice: Json = {
@@ -149,6 +154,27 @@ class CompletionAnswer(Answer):
     id_prefix = "cmpl"
     whole_kind = "text_completion"
     chunk_kind = "text_completion"
+
+    def read(self, tokens: Tokens) -> Piece | None:
+        piece = super().read(tokens)
+        if piece is None or not self._request.echoes:
+            return piece
+        echo = self._request.echoes[piece.choice // self._body.n]
+        if piece.is_first:
+            piece.text = echo.text + piece.text
+        if tokens.prompt is not None:
+            piece.logprobs["text_offset"] = [len(echo.text) + at for at in piece.logprobs["text_offset"]]
+            earlier = self._prompt_logprobs(tokens.prompt, echo.offsets)
+            piece.logprobs = {name: earlier[name] + column for name, column in piece.logprobs.items()}
+        return piece
+
+    def _prompt_logprobs(self, prompt: Response, offsets: list[int]) -> dict[str, list[Any]]:
+        scored = list(zip(prompt.token_ids.tolist(), prompt.sampler_logprobs.tolist(), strict=True))
+        columns = self._logprobs(scored, self._rankings(prompt, slice(None), scored), offsets[1:])
+        # Nothing predicts the first token.
+        name = self._name(prompt.prompt_ids[0])
+        first = {"tokens": name, "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
+        return {field: [first[field], *column] for field, column in columns.items()}
 
     def _choice(self, piece: Piece) -> Json:
         choice = super()._choice(piece) | {"text": piece.text}
@@ -211,9 +237,9 @@ class ChatAnswer(Answer):
 class ToolAnswer(ChatAnswer):
     """Holds the text back to its end, since only then is it known which parts of it are calls."""
 
-    def __init__(self, body: Body, request: GenerationRequest, detokenizer: Detokenizer, model: str) -> None:
-        super().__init__(body, request, detokenizer, model)
-        self._texts = [""] * len(request.choices)
+    def __init__(self, request: GenerationRequest, detokenizer: Detokenizer, model: str) -> None:
+        super().__init__(request, detokenizer, model)
+        self._texts = [request.opening] * len(request.choices)
         prompt_end = request.choices[0].prompt_ids[-_OPENING_TOKENS:]
         self._is_reasoning = is_reasoning(detokenizer.decode(prompt_end, skip_special_tokens=False))
 
@@ -225,6 +251,7 @@ class ToolAnswer(ChatAnswer):
         piece.text = ""
         if piece.finish_reason:
             piece.text, calls, _ = parse_reply(self._texts[piece.choice], self._is_reasoning)
+            calls = self._wanted(calls)
             # From the response's random stream, so that a seed decides the ids too.
             stream = self._request.choices[piece.choice].stream
             piece.tool_calls = [
@@ -233,6 +260,13 @@ class ToolAnswer(ChatAnswer):
             if calls and piece.finish_reason == "stop":
                 piece.finish_reason = "tool_calls"
         return piece
+
+    def _wanted(self, calls: list[Call]) -> list[Call]:
+        body = self._body
+        assert isinstance(body, ChatBody)
+        if body.forced_name is not None:
+            calls = [call for call in calls if call.name == body.forced_name]
+        return calls if body.parallel_tool_calls else calls[:1]
 
 
 def _tool_call(call: Call, call_id: str) -> Json:

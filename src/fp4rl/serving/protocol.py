@@ -1,32 +1,18 @@
-"""What a request to OpenAI's API may say, and errors in the form that its clients read.
+"""What a request to OpenAI's API may say.
 
 A field is implemented, or has no bearing on the reply, or is refused by name.
 """
 
 import json
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic_core
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from fp4rl.chat.tool_calls import Call, Reply
-from fp4rl.errors import Fp4rlError, suggestion
+from fp4rl.errors import suggestion
+from fp4rl.serving.fields import ApiError, Strict, require_field
+from fp4rl.serving.messages import Message, NamedChoice, checked_tool
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
@@ -44,11 +30,30 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "store": (False,),
     "parallel_tool_calls": (True,),
+    "spaces_between_special_tokens": (True, False),
+    "priority": (0,),
+    "include_reasoning": (True,),
+    "include_obfuscation": (True, False),
     "functions": ([],),
     "function_call": ("none",),
 }
 """Fields that are not implemented, and the values at which they ask for nothing."""
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "cache_salt")
+_LABELS = (
+    "user",
+    "metadata",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prompt_cache_options",
+    "cache_salt",
+)
+_ADVICE = {
+    "prompt_logprobs": "Send echo and logprobs to /v1/completions.",
+    "response_format": "Decoding is not constrained, so ask for a tool call with tool_choice.",
+}
+_MOST_MESSAGES = 16384
 # Logits divided by less could overflow, and on a GPU that would end every other response too.
 _LEAST_TEMPERATURE = 1e-4
 
@@ -57,141 +62,16 @@ Length = Annotated[int, Field(ge=1, lt=2**31)]
 StopText = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
-class ApiError(Fp4rlError):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.param = param
-        self.code = code
-
-    @classmethod
-    def failure(cls, error: Exception) -> "ApiError":
-        """The error's own message may hold another client's text, so it goes to the log alone."""
-        return cls(500, f"the server failed with {type(error).__name__}. Its log has the details.")
-
-    @classmethod
-    def shutting_down(cls) -> "ApiError":
-        return cls(503, "the server is shutting down.")
-
-    def body(self) -> dict[str, Any]:
-        kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-
-def require_field(holds: object, param: str, rule: str, code: str | None = None) -> None:
-    """`rule` follows the field's name in the message."""
-    if not holds:
-        raise ApiError(400, f"{param} {rule}.", param, code)
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
-
-
-class _Function(_Strict):
-    name: Annotated[str, Field(min_length=1)]
-    description: str = ""
-    parameters: dict[str, Any] = {}
-    strict: bool = False
-
-    @field_validator("strict")
-    @classmethod
-    def _unconstrained(cls, strict: bool) -> bool:
-        if strict:
-            raise ValueError("must be false, because decoding is not constrained")
-        return strict
-
-
-class _Tool(_Strict):
-    type: Literal["function"]
-    function: _Function
-
-
-def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """As it came, because a template prints its keys in their order."""
-    # transformers describes a function's result too, which only the template reads.
-    stated = tool.get("function")
-    known = {key: stated[key] for key in stated.keys() - {"return"}} if isinstance(stated, dict) else stated
-    _Tool.model_validate(tool | {"function": known})
-    return tool
-
-
-class _CalledFunction(_Strict):
-    name: str
-    arguments: dict[str, Any]
-
-    @field_validator("arguments", mode="before")
-    @classmethod
-    def _parsed(cls, arguments: Any) -> Any:
-        is_text = isinstance(arguments, str)
-        return pydantic_core.from_json(arguments or "{}", allow_inf_nan=False) if is_text else arguments
-
-
-class _ToolCall(_Strict):
-    id: str | None = None
-    index: int | None = None
-    type: Literal["function"] = "function"
-    function: _CalledFunction
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-
-
-class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | None = None
-    name: str | None = None
-    tool_calls: list[_ToolCall] = []
-    tool_call_id: str | None = None
-    annotations: Annotated[list[Any], Field(max_length=0)] = []
-    """Clients send this back with a reply of OpenAI's."""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _joined_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(map(_is_text_part, content)):
-            raise ValueError("only parts of the type text are supported")
-        return "\n".join(part["text"] for part in content)
-
-    @model_validator(mode="after")
-    def _fits_its_role(self) -> Self:
-        if self.tool_calls and self.role != "assistant":
-            raise ValueError("only the assistant has tool_calls")
-        if self.content is None and not self.tool_calls:
-            raise ValueError("content is missing")
-        return self
-
-
-def template_turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """From OpenAI's form to that of a chat template."""
-    turns: list[dict[str, Any]] = []
-    called: dict[str | None, str] = {}
-    for message in messages:
-        calls = [Call(call.function.name, call.function.arguments) for call in message.tool_calls]
-        called |= {call.id: call.function.name for call in message.tool_calls if call.id}
-        turn = Reply(message.content or "", calls, []).message()
-        turn["role"] = "system" if message.role == "developer" else message.role
-        # Some templates name the tool that a result comes from.
-        if name := message.name or called.get(message.tool_call_id):
-            turn["name"] = name
-        turns.append(turn)
-    return turns
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
+    """Padding, which hides the chunks' sizes within TLS. There is no TLS here."""
 
 
-class Body(_Strict):
+class Body(Strict):
+    input_field: ClassVar[str]
+
     model: str | None = None
     n: Length = 1
     seed: int | None = None
@@ -215,7 +95,7 @@ class Body(_Strict):
         return [stop] if isinstance(stop, str) else stop
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
+    def parse(cls, raw: bytes | bytearray) -> Self:
         try:
             given = pydantic_core.from_json(raw, allow_inf_nan=False)
         except ValueError as error:
@@ -228,7 +108,7 @@ class Body(_Strict):
             body = cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
-            param = ".".join(map(str, first["loc"]))
+            param = ".".join(map(str, first["loc"]))[:200]
             reason = "not supported" if first["type"] == "extra_forbidden" else first["msg"]
             raise ApiError(400, f"{param}: {reason.removeprefix('Value error, ')}.", param) from None
         body.check()
@@ -241,9 +121,12 @@ class Body(_Strict):
             return
         message = f"{name[:100]} is not supported"
         if neutral:
-            message += f", except as {' or '.join(map(json.dumps, neutral))}."
-        else:
-            message += f".{suggestion(name[:100], cls.model_fields)}"
+            message += f", except as {' or '.join(map(json.dumps, neutral))}"
+        message += "."
+        if name in _ADVICE:
+            message += f" {_ADVICE[name]}"
+        elif not neutral:
+            message += suggestion(name[:100], cls.model_fields)
         raise ApiError(400, message, name[:100], "unsupported_parameter")
 
     def check(self) -> None:
@@ -258,11 +141,19 @@ class Body(_Strict):
         """The field that asks for the likeliest tokens at each position, and how many. None asks for no log-probs."""
         raise NotImplementedError
 
+    def without_input(self) -> Self:
+        return self.model_copy(update={self.input_field: []})
+
 
 class CompletionBody(Body):
+    input_field = "prompt"
+
     prompt: list[str] | list[list[int]]
-    max_tokens: Length = 16
+    max_tokens: Count = 16
     logprobs: Count | None = None
+    echo: bool = False
+    add_special_tokens: Literal[True] = True
+    """As in vLLM, a text gets the BOS that its model wants."""
 
     @field_validator("prompt", mode="plain")
     @classmethod
@@ -278,25 +169,57 @@ class CompletionBody(Body):
                 return prompt
         raise ValueError("must be a text, a list of token ids, or a list of either, and no list may be empty")
 
+    def check(self) -> None:
+        super().check()
+        require_field(self.max_tokens or self.echo, "max_tokens", "must be at least 1, unless echo is true")
+
     def alternatives(self) -> tuple[str, int | None]:
         return "logprobs", self.logprobs
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    input_field = "messages"
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=_MOST_MESSAGES, fail_fast=True)]
     max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    tools: list[Annotated[dict[str, Any], AfterValidator(_checked_tool)]] = Field([])
-    tool_choice: Literal["auto", "none"] = "auto"
+    tools: list[Annotated[dict[str, Any], AfterValidator(checked_tool)]] = Field([], fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     """With `none`, the tools are in the prompt and any call stays in the text, as TRL expects."""
+    parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    add_special_tokens: Literal[False] = False
+    """The template writes them."""
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _one_error_for_all_forms(cls, choice: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(choice)
+        except ValidationError:
+            raise ValueError("must be auto, none, required, or a function by its name") from None
 
     @property
     def reads_calls(self) -> bool:
-        return bool(self.tools) and self.tool_choice == "auto"
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def forced_name(self) -> str | None:
+        return self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
+
+    @property
+    def continues_last_message(self) -> bool:
+        return len(self.messages) > 1 and self.messages[-1].role == "assistant"
+
+    def without_input(self) -> Self:
+        return super().without_input().model_copy(update={"chat_template_kwargs": {}})
 
     def check(self) -> None:
         super().check()
@@ -307,7 +230,14 @@ class ChatBody(Body):
         require_field(self.logprobs or not self.top_logprobs, "top_logprobs", "needs logprobs to be true")
         lengths = {self.max_tokens, self.max_completion_tokens} - {None}
         require_field(len(lengths) < 2, "max_tokens", "must not differ from max_completion_tokens")
-        is_open = len(self.messages) > 1 and last.role == "assistant"
+        is_open = self.continues_last_message
+        if self.forces_call:
+            names = [tool["function"]["name"] for tool in self.tools]
+            is_offered = names and self.forced_name in (None, *names)
+            require_field(is_offered, "tool_choice", "asks for a tool that is not among the tools")
+            require_field(
+                not is_open, "tool_choice", "cannot force a call while the last message is continued"
+            )
         for field, actual in (("continue_final_message", is_open), ("add_generation_prompt", not is_open)):
             rule = f"must be {json.dumps(actual)} here: a last message is continued if it is the assistant's"
             require_field(getattr(self, field) in (None, actual), field, rule)

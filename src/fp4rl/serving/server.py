@@ -2,28 +2,36 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
-import secrets
 import socket
 import threading
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
+from typing import cast
 
 import pydantic_core
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from fp4rl.serving.access import require_key, require_known_host
 from fp4rl.serving.answers import Json
-from fp4rl.serving.protocol import ApiError, Body, ChatBody, CompletionBody
+from fp4rl.serving.connections import Connection
+from fp4rl.serving.fields import ApiError
+from fp4rl.serving.intake import Intake
+from fp4rl.serving.listening import BACKLOG, reserve_connections
+from fp4rl.serving.protocol import Body, ChatBody, CompletionBody
 from fp4rl.serving.service import Service
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 # For clients that have stopped reading or sending. All others are answered at once.
 _GRACE_SECONDS = 5
+# How often uvicorn calls on_tick(). Ticks are counted, so that no client pays for a pause of the server's.
+_TICK_SECONDS = 0.1
+_ACCEPTED_AT_ONCE = 16
 
 _log = logging.getLogger(__name__)
 
@@ -81,21 +89,6 @@ class _Exchange(Response):
         return await send({"type": "http.response.body", "body": ending})
 
 
-async def _read(request: Request, limit_mib: int) -> bytes:
-    # A web page can post any other type to this machine without asking first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "the header Content-Type must be application/json.")
-    raw = bytearray()
-    try:
-        async for part in request.stream():
-            raw += part
-            if len(raw) > limit_mib << 20:
-                raise ApiError(413, f"the body is larger than {limit_mib} MiB, the server's --max-body-mib.")
-    except ClientDisconnect:
-        raise ApiError(400, "the body ends early.") from None
-    return bytes(raw)
-
-
 def _service(request: Request) -> Service:
     """FastAPI caches its routes' functions for good, so one that held the service would never free the model."""
     service: Service = request.app.state.service
@@ -107,20 +100,23 @@ def _build_app(service: Service) -> FastAPI:
     card = {"id": settings.served_name, "object": "model", "created": int(time.time()), "owned_by": "fp4rl"}
     card["max_model_len"] = service.worker.sampler.model.config.max_positions
 
-    async def require_key(request: Request) -> None:
-        if not settings.api_key:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode(), settings.api_key.encode()):
-            raise ApiError(401, "the API key is missing or wrong.", code="invalid_api_key")
+    intake = Intake(settings.max_body_mib)
+
+    async def check_host(request: Request) -> None:
+        require_known_host(request.headers, settings)
+
+    async def check_key(request: Request) -> None:
+        require_key(request.headers, settings)
 
     async def exchange(kind: type[Body], request: Request) -> Response:
-        body = kind.parse(await _read(request, settings.max_body_mib))
-        return _Exchange(_service(request).answer(body), body.stream)
+        service = _service(request)
+        prepared = await intake.take(request, functools.partial(service.prepare, kind))
+        return _Exchange(service.answer(prepared), prepared.body.stream)
 
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_host)])
     app.state.service = service
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
+    app.state.intake = intake
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
@@ -161,8 +157,13 @@ def _build_app(service: Service) -> FastAPI:
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service, listener: socket.socket) -> None:
+        max_connections = reserve_connections(service.settings.max_connections)
+        protocol = functools.partial(Connection, max_connections=max_connections)
         config = uvicorn.Config(
             _build_app(service),
+            loop="asyncio",
+            http=cast(type[Connection], protocol),
+            backlog=_ACCEPTED_AT_ONCE,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -172,12 +173,20 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._worker = service.worker
         self._listener = listener
+        self._client_timeout = service.settings.client_timeout
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         # A full collection would walk torch's million objects, and stall the GPU meanwhile.
         gc.freeze()
         self._worker.start()
         await super().startup([self._listener])
+        # asyncio takes one number for the queue's length and for how many it accepts before any is counted.
+        self._listener.listen(BACKLOG)
+
+    async def on_tick(self, counter: int) -> bool:
+        for connection in list(self.server_state.connections):
+            cast(Connection, connection).pass_time(_TICK_SECONDS, self._client_timeout)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._worker.stop()

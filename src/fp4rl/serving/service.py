@@ -1,50 +1,60 @@
 """One request's way from its body to its answer, whatever carries them."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 
+from fp4rl.backends import PAGE_TOKENS
+from fp4rl.backends.memory import free_bytes
 from fp4rl.chat import Tokenizer
+from fp4rl.errors import require_setting
 from fp4rl.models import Decoder
 from fp4rl.sampler import Sampler
 from fp4rl.serving.answers import Json, Piece, answer_class
-from fp4rl.serving.protocol import ApiError, Body, require_field
-from fp4rl.serving.requests import choice_count, generation_request
+from fp4rl.serving.fields import ApiError
+from fp4rl.serving.protocol import Body
+from fp4rl.serving.requests import GenerationRequest, RequestBuilder
 from fp4rl.serving.settings import ServerSettings
-from fp4rl.serving.text import Detokenizer
 from fp4rl.serving.worker import Job, Worker
+
+
+def _require_room_for_cache(model: Decoder, settings: ServerSettings) -> None:
+    """The cache grows on demand, so a limit beyond the memory would let one request exhaust it."""
+    if settings.cache_tokens is None:
+        return
+    usable = min(settings.cache_tokens, settings.max_batch * model.config.max_positions)
+    fitting = free_bytes(model.device) // model.new_cache().page_bytes * PAGE_TOKENS
+    rule = f"be at most {fitting} to fit in memory. Lower it or --max-batch, or leave it out"
+    require_setting(settings, "cache_tokens", usable <= fitting, rule)
 
 
 class Service:
     def __init__(self, model: Decoder, tokenizer: Tokenizer, settings: ServerSettings) -> None:
+        _require_room_for_cache(model, settings)
         self.settings = settings
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer)
-        self._config = model.config
+        self._builder = RequestBuilder(model.config, tokenizer, settings)
         sampler = Sampler(model, settings.max_batch, settings.cache_tokens, top_tokens=settings.top_logprobs)
         self.worker = Worker(sampler)
         self.worker.probe()
         self.responses = 0
         """Those that clients are waiting for."""
 
-    async def answer(self, body: Body) -> AsyncGenerator[list[Json], None]:
+    def prepare(self, kind: type[Body], raw: bytearray) -> GenerationRequest:
+        """Any thread may call this."""
+        return self._builder.build(kind.parse(raw))
+
+    async def answer(self, request: GenerationRequest) -> AsyncGenerator[list[Json], None]:
         """A stream's chunks, a step's at a time, or else the whole answer once. Closing this frees its cache."""
-        count = choice_count(body)
-        capacity = self.settings.max_batch + self.settings.max_queue
-        rule = f"times the number of prompts is {count}, but this server holds {capacity} responses at most"
-        require_field(count <= capacity, "n", rule)
+        body = request.body
+        count = len(request.choices)
+        capacity = self.settings.capacity
         if self.responses + count > capacity:
             message = f"the queue is full, with {self.responses} of {capacity} responses. Try again later."
             raise ApiError(429, message, code="queue_full")
+        prompt_alternatives = body.alternatives()[1] if request.echoes else None
+        job = Job(request.choices, request.sampling, prompt_alternatives)
         self.responses += count
-        job = None
         try:
-            # A long prompt takes seconds to tokenize, during which the other streams must flow.
-            request = await asyncio.to_thread(
-                generation_request, body, self._config, self._tokenizer, self.settings
-            )
-            job = Job(request.choices, request.sampling)
             self.worker.submit(job)
-            answer = answer_class(body)(body, request, self._detokenizer, self.settings.served_name)
+            answer = answer_class(body)(request, self._builder.detokenizer, self.settings.served_name)
             wholes = [Piece(choice) for choice in range(count)]
             # An unstreamed answer is built step by step too, while the GPU is busy, rather than after it.
             while answer.unfinished:
@@ -67,5 +77,4 @@ class Service:
             yield answer.last_chunks() if body.stream else [answer.whole(wholes)]
         finally:
             self.responses -= count
-            if job is not None:
-                self.worker.cancel(job)
+            self.worker.cancel(job)

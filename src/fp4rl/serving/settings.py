@@ -1,5 +1,6 @@
 """The model that replies, how its conversations are written, and a server's limits."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,12 @@ from fp4rl.chat.tool_calls import Message
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
 from fp4rl.models import Decoder
 from fp4rl.models.settings import TrainedModelSettings
-from fp4rl.serving.protocol import ApiError
+from fp4rl.serving.fields import ApiError
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.settings import RewardSettings
+
+_LARGEST_BATCH = 2**16
+_HOST_NAME = re.compile(r"[\w.-]+|[0-9a-fA-F:]*:[0-9a-fA-F]*:[0-9a-fA-F:]*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +69,28 @@ class ServerSettings(ChatSettings):
     """0 takes any free port."""
     api_key: str | None = None
     """The key that clients must send. FP4RL_API_KEY sets it too, and does not show in the list of processes."""
+    allow_no_key: bool = False
+    """Listen without a key on an address that other machines can reach."""
+    allowed_hosts: tuple[str, ...] = ()
+    """Further names that a request may have in its Host and Origin headers, such as a proxy's."""
+    system_prompt: str | None = None
+    """The first turn of each chat that has no system turn of its own."""
     name: str | None = None
     """What clients call the model. By default, --model as it was typed."""
     max_batch: int = 256
     """The most responses that are decoded at once."""
     max_queue: int = 4096
     """The most responses that may wait beyond those."""
+    max_request_responses: int = 1024
+    """The most responses that one request may ask for: its prompts times n."""
+    max_request_tokens: int = 2**22
+    """The most tokens that one request may hold: each response's prompt and max_tokens, summed."""
     max_body_mib: int = 16
     """The largest request."""
+    max_connections: int | None = None
+    """The most open connections. By default 1,024, or as many as the limit on open files allows."""
+    client_timeout: float = 30.0
+    """The seconds that a client may take to send a request, or to read what is waiting for it."""
     cache_tokens: int | None = None
     """The cache's limit. By default, what fits in the free memory."""
     top_logprobs: int = 0
@@ -82,11 +100,23 @@ class ServerSettings(ChatSettings):
         super().__post_init__()
         require_setting(self, "host", self.host, "be an address")
         require_setting(self, "port", 0 <= self.port < 2**16, "be from 0 to 65535")
-        require_at_least(self, 1, "max_batch", "max_body_mib", "cache_tokens")
+        require_at_least(self, 1, "max_batch", "max_body_mib", "cache_tokens", "max_connections")
+        require_at_least(self, 1, "max_request_responses", "max_request_tokens")
+        require_at_least(self, 0.1, "client_timeout")
+        require_setting(self, "max_batch", self.max_batch <= _LARGEST_BATCH, f"be at most {_LARGEST_BATCH}")
+        are_names = all(map(_HOST_NAME.fullmatch, self.allowed_hosts))
+        require_setting(
+            self, "allowed_hosts", are_names, "hold names or addresses, without a scheme or a port"
+        )
         require_at_least(self, 0, "max_queue", "top_logprobs")
         key = self.api_key
         if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
             raise UsageError("api_key must be one or more ASCII letters, digits or signs, without spaces.")
+
+    @property
+    def capacity(self) -> int:
+        """The most responses that the server holds."""
+        return self.max_batch + self.max_queue
 
     @property
     def served_name(self) -> str:

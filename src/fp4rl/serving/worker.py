@@ -6,16 +6,19 @@ import functools
 import logging
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from fp4rl.errors import UsageError
 from fp4rl.response import Response
 from fp4rl.sampler import Request, Sampler, Sampling
-from fp4rl.serving.protocol import ApiError
+from fp4rl.serving.fields import ApiError
+from fp4rl.serving.scoring import score_with_prompt
 
 # The event loop would take the GIL just as the next burst is being launched. After this long the GPU has work.
 _LAUNCH_SECONDS = 0.002
@@ -30,6 +33,8 @@ class Tokens(NamedTuple):
     response: Response
     start: int
     is_last: bool
+    prompt: Response | None = None
+    """The prompt from its second token on, with log-probs, if the job asks for them."""
 
 
 Outputs = list[Tokens] | ApiError
@@ -41,25 +46,41 @@ class Job:
     """The responses that one client asked for."""
 
     requests: Sequence[Request]
-    sampling: Sampling
+    sampling: Sampling | None
+    """None samples nothing."""
+    prompt_alternatives: int | None = None
+    """With a number, each response comes whole, with its prompt's log-probs and that many likeliest tokens."""
     outputs: asyncio.Queue[Outputs] = field(default_factory=asyncio.Queue)
 
 
 @dataclass
-class _RunningChoice:
+class _Choice:
     job: Job
-    choice: int
+    index: int
     delivered: int = 0
 
 
+@dataclass
+class _Progress:
+    """A job's unfinished choices."""
+
+    waiting: deque[_Choice] = field(default_factory=deque)
+    tickets: dict[int, int] = field(default_factory=dict)
+    """Of those that the sampler has, by index. The newest is last."""
+    unscored: deque[tuple[int, Response]] = field(default_factory=deque)
+    """Those that have ended, and wait for the pass over their prompt."""
+
+
 class Worker:
+    """Jobs share the batch evenly, so the sampler is given no more than it decodes at once."""
+
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
         self.is_healthy = True
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._running: dict[int, _RunningChoice] = {}
-        self._tickets: dict[Job, dict[int, int]] = {}
-        """Of the unfinished choices. The newest job is last."""
+        self._running: dict[int, _Choice] = {}
+        """By ticket. The newest is last."""
+        self._jobs: dict[Job, _Progress] = {}
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
         self._is_stopping = False
         self._unposted: list[tuple[Job, Outputs]] = []
@@ -94,16 +115,19 @@ class Worker:
             # Each thread has its own current device.
             torch.cuda.set_device(device)
         while not self._is_stopping:
-            if not self._running or not self._commands.empty():
+            if not self._jobs or not self._commands.empty():
                 self._run_command()
                 continue
+            self._fill_batch()
             try:
                 self._step()
             except Exception as error:
-                self._recover(error)
+                # The newest is the likeliest cause. The others go on from their tokens, or fail in their turn.
+                self._recover(next(reversed(self._running.values())).job, error)
+            self._score_one()
         while not self._commands.empty():
             self._run_command()
-        for job in list(self._tickets):
+        for job in list(self._jobs):
             self._refuse(job, ApiError.shutting_down())
 
     def _run_command(self) -> None:
@@ -111,54 +135,117 @@ class Worker:
         command()
 
     def _admit(self, job: Job) -> None:
-        tickets = self._tickets[job] = {}
-        try:
-            for choice, request in enumerate(job.requests):
-                tickets[choice] = self.sampler.add(request, job.sampling)
-                self._running[tickets[choice]] = _RunningChoice(job, choice)
-        except UsageError as error:
-            self._refuse(job, ApiError(400, str(error)))
-        except Exception as error:
-            self._recover(error)
+        progress = self._jobs[job] = _Progress()
+        if job.sampling is None:
+            for index, request in enumerate(job.requests):
+                progress.unscored.append((index, Response(request.prompt_ids, np.zeros(0, np.int64))))
+            return
+        progress.waiting.extend(_Choice(job, index) for index in range(len(job.requests)))
+        # If the cache is too small for any of them, the job is refused before its answer begins.
+        longest = max(job.requests, key=lambda request: len(request.prompt_ids))
+        with self._failing_alone(job):
+            self.sampler.abort(self.sampler.add(longest, job.sampling))
 
-    def _drop(self, job: Job, choice: int | None = None) -> None:
-        tickets = self._tickets.get(job, {})
-        choices = list(tickets) if choice is None else [choice]
-        for dropped in choices:
-            if dropped not in tickets:
-                continue
-            ticket = tickets.pop(dropped)
-            del self._running[ticket]
-            try:
-                self.sampler.abort(ticket)
-            except Exception:
-                _log.exception("the sampler could not drop a response")
-        if not tickets:
-            self._tickets.pop(job, None)
+    def _fill_batch(self) -> None:
+        while waiting := [progress for progress in self._jobs.values() if progress.waiting]:
+            progress = min(waiting, key=lambda progress: len(progress.tickets))
+            is_full = len(self._running) == self.sampler.max_batch
+            if is_full and (progress.tickets or not self._free_a_place()):
+                return
+            choice = progress.waiting.popleft()
+            assert choice.job.sampling is not None
+            with self._failing_alone(choice.job):
+                ticket = self.sampler.add(choice.job.requests[choice.index], choice.job.sampling)
+                progress.tickets[choice.index] = ticket
+                self._running[ticket] = choice
+
+    def _free_a_place(self) -> bool:
+        """The largest job's newest response starts over later. Only exact mode would give it the same tokens."""
+        largest = max(self._jobs.values(), key=lambda progress: len(progress.tickets))
+        if len(largest.tickets) < 2 or not self.sampler.model.backend.exact:
+            return False
+        _, ticket = largest.tickets.popitem()
+        largest.waiting.appendleft(self._abort(ticket))
+        return True
+
+    def _abort(self, ticket: int) -> _Choice:
+        try:
+            self.sampler.abort(ticket)
+        except Exception:
+            _log.exception("the sampler could not drop a response")
+        return self._running.pop(ticket)
+
+    def _drop(self, job: Job, index: int | None = None) -> None:
+        progress = self._jobs.get(job)
+        if progress is None:
+            return
+        if index is None:
+            for ticket in self._jobs.pop(job).tickets.values():
+                self._abort(ticket)
+            return
+        if index in progress.tickets:
+            self._abort(progress.tickets.pop(index))
+        else:
+            progress.waiting = deque(choice for choice in progress.waiting if choice.index != index)
+        self._forget_if_done(job)
+
+    def _forget_if_done(self, job: Job) -> None:
+        progress = self._jobs[job]
+        if not (progress.waiting or progress.tickets or progress.unscored):
+            del self._jobs[job]
 
     def _step(self) -> None:
+        if not self._running:
+            return
         ended = self.sampler.step()
         outputs: dict[Job, list[Tokens]] = {}
-        for ticket, running in self._running.items():
+        for ticket, choice in self._running.items():
+            if choice.job.prompt_alternatives is not None:
+                if ticket in ended:
+                    self._jobs[choice.job].unscored.append((choice.index, ended[ticket]))
+                continue
             if ticket in ended:
-                tokens = Tokens(running.choice, ended[ticket], running.delivered, is_last=True)
-            elif (part := self.sampler.so_far(ticket, running.delivered)) is not None:
-                tokens = Tokens(running.choice, part, 0, is_last=False)
-                running.delivered += len(part)
+                tokens = Tokens(choice.index, ended[ticket], choice.delivered, is_last=True)
+            elif (part := self.sampler.so_far(ticket, choice.delivered)) is not None:
+                tokens = Tokens(choice.index, part, 0, is_last=False)
+                choice.delivered += len(part)
             else:
                 continue
-            outputs.setdefault(running.job, []).append(tokens)
-        for running in [self._running[ticket] for ticket in ended if ticket in self._running]:
-            self._drop(running.job, running.choice)
+            outputs.setdefault(choice.job, []).append(tokens)
+        for choice in [self._running[ticket] for ticket in ended if ticket in self._running]:
+            self._drop(choice.job, choice.index)
         self.is_healthy = True
         self._deliver(list(outputs.items()), self._delay if self._running else 0)
 
-    def _recover(self, error: Exception) -> None:
-        """The newest job is the likeliest cause. The others go on from their tokens, or fail in their turn."""
+    def _score_one(self) -> None:
+        """One between two steps, so that the others' streams flow. Jobs take turns."""
+        job = next((job for job, progress in self._jobs.items() if progress.unscored), None)
+        if job is None:
+            return
+        progress = self._jobs[job] = self._jobs.pop(job)
+        index, response = progress.unscored.popleft()
+        with self._failing_alone(job):
+            prompt = None
+            if job.prompt_alternatives is not None:
+                temperature = 1.0 if job.sampling is None else job.sampling.temperature
+                model = self.sampler.model
+                prompt, response = score_with_prompt(model, response, temperature, job.prompt_alternatives)
+            self._deliver([(job, [Tokens(index, response, 0, is_last=True, prompt=prompt)])], 0)
+            self._forget_if_done(job)
+
+    @contextlib.contextmanager
+    def _failing_alone(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self._refuse(job, ApiError(400, str(error)))
+        except Exception as error:
+            self._recover(job, error)
+
+    def _recover(self, job: Job, error: Exception) -> None:
         _log.error("the sampler failed", exc_info=error)
-        job = next(reversed(self._tickets))
-        if len(self._tickets) == 1:
-            self._drop(job)
+        self._drop(job)
+        if not self._running:
             try:
                 self.probe()
                 self.is_healthy = True
