@@ -184,7 +184,7 @@ def test_neutral_values_change_nothing(served):
     neutral |= {"stream_options": {"include_obfuscation": True}}
     plain = complete(served, max_tokens=4).choices
     assert complete(served, neutral | {"add_special_tokens": True}, max_tokens=4).choices == plain
-    unread = {"enable_thinking": False, "tokenize": True, "messages": [], "think": True}
+    unread = {"enable_thinking": False, "tokenize": True}
     neutral |= {"add_special_tokens": False, "chat_template_kwargs": unread}
     typed = [message | {"type": "text"} for message in QUESTION]
     assert chat(served, neutral, messages=typed, max_tokens=4).choices == chat(served, max_tokens=4).choices

@@ -76,7 +76,8 @@ def test_a_full_queue_refuses_until_there_is_room(served, gate):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_cache_and_its_place_in_the_queue(served, gate, stream):
     body = json.dumps(ENDLESS | {"n": 8, "stream": stream})
-    headers = f"Host: localhost\r\nAuthorization: {served.http.headers['Authorization']}\r\nContent-Type: application/json"
+    key = served.http.headers["Authorization"]
+    headers = f"Host: localhost\r\nAuthorization: {key}\r\nContent-Type: application/json"
     with socket.create_connection(served.address) as client:
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\n{headers}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()

@@ -95,6 +95,12 @@ def test_a_long_text_that_just_fits_keeps_its_ids():
         BoundedTokenizer(tokenizer, 3000).encode([text])
 
 
+def test_special_tokens_as_text_leave_the_shared_tokenizer_as_it_was():
+    tokenizer = chatml_tokenizer()
+    (as_text,) = BoundedTokenizer(tokenizer, 100).encode(["<|im_end|>"], special_tokens=False)
+    assert len(as_text) > 1 and len(tokenizer.inner.backend_tokenizer.encode("<|im_end|>").ids) == 1
+
+
 @pytest.mark.parametrize(
     ("fields", "flag"),
     [

@@ -6,7 +6,8 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from fp4rl.chat.tool_calls import Call, parse_reply
+from fp4rl.chat.messages import Call
+from fp4rl.chat.tool_calls import parse_reply
 from fp4rl.response import Response
 from fp4rl.serving.protocol import Body, ChatBody
 from fp4rl.serving.requests import GenerationRequest
@@ -250,8 +251,7 @@ class ToolAnswer(ChatAnswer):
         self._texts[piece.choice] += piece.text
         piece.text = ""
         if piece.finish_reason:
-            piece.text, calls, _ = parse_reply(self._texts[piece.choice], self._is_reasoning)
-            calls = self._wanted(calls)
+            piece.text, calls = self._text_and_calls(self._texts[piece.choice])
             # From the response's random stream, so that a seed decides the ids too.
             stream = self._request.choices[piece.choice].stream
             piece.tool_calls = [
@@ -261,12 +261,15 @@ class ToolAnswer(ChatAnswer):
                 piece.finish_reason = "tool_calls"
         return piece
 
-    def _wanted(self, calls: list[Call]) -> list[Call]:
+    def _text_and_calls(self, written: str) -> tuple[str, list[Call]]:
         body = self._body
         assert isinstance(body, ChatBody)
-        if body.forced_name is not None:
-            calls = [call for call in calls if call.name == body.forced_name]
-        return calls if body.parallel_tool_calls else calls[:1]
+        text, calls, _ = parse_reply(written, self._is_reasoning, body.tools)
+        if body.forces_call:
+            calls = [call for call in calls if body.forced_name in (None, call.name)]
+            # Beside a forced call there is at most the end of a reasoning that never began.
+            text = "" if calls else written
+        return text, calls if body.parallel_tool_calls else calls[:1]
 
 
 def _tool_call(call: Call, call_id: str) -> Json:

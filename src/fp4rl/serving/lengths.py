@@ -1,5 +1,6 @@
 """Refuses an overlong prompt without tokenizing the whole of it, which takes some 200 bytes for each character."""
 
+import copy
 from collections.abc import Sequence
 
 from fp4rl.chat import Tokenizer
@@ -15,17 +16,22 @@ class OverlongPromptError(Fp4rlError):
 
 
 class BoundedTokenizer(Tokenizer):
-    """The check is here because only what a template has written shows a prompt's length."""
+    """The check is here because only what a template has written shows a prompt's length. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, most_tokens: int) -> None:
         super().__init__(tokenizer.inner, tokenizer.generation_config, tokenizer.stop_ids)
         self._most_tokens = most_tokens
+        # transformers switches a tokenizer's state to keep special tokens as text, which would reach other threads.
+        self._for_plain_text = Tokenizer(copy.deepcopy(tokenizer.inner), {})
+        self._for_plain_text.encode(["a"], special_tokens=False)
 
     def encode(self, texts: Sequence[str], special_tokens: bool = True) -> list[tuple[int, ...]]:
         for text in texts:
             if len(text) > _PIECE_CHARACTERS:
                 self._require_room(text)
-        return super().encode(texts, special_tokens)
+        if not special_tokens:
+            return self._for_plain_text.encode(texts, special_tokens=False)
+        return super().encode(texts)
 
     def _require_room(self, text: str) -> None:
         least = 0

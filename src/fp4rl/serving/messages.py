@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic_core
 from pydantic import Field, field_validator, model_validator
 
-from fp4rl.chat.tool_calls import Call, Reply
+from fp4rl.chat.messages import Call, assistant_turn
 from fp4rl.serving.fields import Strict
 
 
@@ -44,6 +44,8 @@ class NamedChoice(Strict):
 class _CalledFunction(Strict):
     name: str
     arguments: dict[str, Any]
+    parsed_arguments: Any = None
+    """OpenAI's client sends back its own reading of the arguments, as it does of a message's content."""
 
     @field_validator("arguments", mode="before")
     @classmethod
@@ -73,8 +75,11 @@ class Message(Strict):
     tool_call_id: str | None = None
     annotations: list[Any] = Field([], max_length=0)
     """Clients send this back with a reply of OpenAI's."""
+    parsed: Any = None
+    provider_specific_fields: Any = None
+    """LiteLLM's copy of what else the reply held."""
     type: Literal["text"] = "text"
-    """lm-evaluation-harness adds it."""
+    """Some releases of lm-evaluation-harness add it."""
 
     @field_validator("content", mode="before")
     @classmethod
@@ -85,11 +90,17 @@ class Message(Strict):
             raise ValueError("only parts of the type text are supported")
         return "\n".join(part["text"] for part in content)
 
+    @property
+    def thought(self) -> str | None:
+        return self.reasoning_content or self.reasoning
+
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only the assistant has tool_calls")
-        if self.content is None and not self.tool_calls:
+        if self.thought and self.role != "assistant":
+            raise ValueError("only the assistant has reasoning")
+        if self.content is None and not (self.tool_calls or self.thought):
             raise ValueError("content is missing")
         return self
 
@@ -97,14 +108,15 @@ class Message(Strict):
 def template_turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """From OpenAI's form to that of a chat template."""
     turns: list[dict[str, Any]] = []
-    called: dict[str | None, str] = {}
     for message in messages:
-        calls = [Call(call.function.name, call.function.arguments) for call in message.tool_calls]
-        called |= {call.id: call.function.name for call in message.tool_calls if call.id}
-        turn = Reply(message.content or "", calls, []).message()
+        calls = [Call(call.function.name, call.function.arguments, call.id) for call in message.tool_calls]
+        turn = assistant_turn(message.content or "", calls)
         turn["role"] = "system" if message.role == "developer" else message.role
-        # Some templates name the tool that a result comes from.
-        if name := message.name or called.get(message.tool_call_id):
-            turn["name"] = name
+        optional = {
+            "name": message.name,
+            "tool_call_id": message.tool_call_id,
+            "reasoning_content": message.thought,
+        }
+        turn |= {key: value for key, value in optional.items() if value}
         turns.append(turn)
     return turns

@@ -212,7 +212,12 @@ class ChatBody(Body):
 
     @property
     def forced_name(self) -> str | None:
-        return self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
+        """The tool that must be called, if the choice leaves only one."""
+        if isinstance(self.tool_choice, NamedChoice):
+            return self.tool_choice.function.name
+        if self.tool_choice == "required" and len(self.tools) == 1:
+            return str(self.tools[0]["function"]["name"])
+        return None
 
     @property
     def continues_last_message(self) -> bool:

@@ -17,6 +17,7 @@ from fp4rl.serving.text import Detokenizer, TextRules, TextStream
 
 # These come from the pass over the prompt, and so cost the sampler nothing.
 _ECHO_ALTERNATIVES = 5
+_CONTEXT_TOKENS = 8
 
 
 class Echo(NamedTuple):
@@ -98,9 +99,21 @@ class RequestBuilder:
         if settings.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": settings.system_prompt})
         try:
-            return settings.encode_chat(self._tokenizer, messages, body.chat_template_kwargs, body.tools), ""
+            # A format keeps what it learns of each set of options, so each request has its own.
+            chat = settings.chat_format(self._tokenizer).with_own(body.tools, body.chat_template_kwargs)
+            (prompt,) = chat.prompts([messages])
+            if not body.forces_call:
+                return prompt, ""
+            opening = chat.call_opening(body.forced_name, messages)
         except UsageError as error:
             raise ApiError(400, str(error), "messages") from None
+        return self._continued(prompt, opening), opening
+
+    def _continued(self, prompt: tuple[int, ...], text: str) -> tuple[int, ...]:
+        (end,) = self._tokenizer.decode([prompt[-_CONTEXT_TOKENS:]], special_tokens=True)
+        before, both, alone = self._tokenizer.encode([end, end + text, text])
+        # Encoded alone, a text may gain a space.
+        return prompt + (both[len(before) :] if both[: len(before)] == before else alone)
 
     def _completion_prompt(self, given: str | list[int]) -> tuple[int, ...]:
         if not isinstance(given, str):

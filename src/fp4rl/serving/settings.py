@@ -1,13 +1,13 @@
 """The model that replies, how its conversations are written, and a server's limits."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fp4rl.chat import Tokenizer
-from fp4rl.chat.formats import ChatFormat, Schema
-from fp4rl.chat.tool_calls import Message
+from fp4rl.chat.formats import ChatFormat
+from fp4rl.chat.messages import Message
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
 from fp4rl.models import Decoder
 from fp4rl.models.settings import TrainedModelSettings
@@ -42,15 +42,11 @@ class ChatSettings(TrainedModelSettings):
     def parsed_template_options(self) -> dict[str, Any]:
         return PromptSettings(template_options=self.template_options).parsed_template_options()
 
-    def encode_chat(
-        self,
-        tokenizer: Tokenizer,
-        messages: Sequence[Message],
-        options: Mapping[str, Any] = {},
-        tools: Sequence[Schema] = (),
-    ) -> tuple[int, ...]:
-        options = {**self.parsed_template_options(), **options}
-        return ChatFormat(tokenizer, tools, self.chat_template, options).prompts([messages])[0]
+    def chat_format(self, tokenizer: Tokenizer) -> ChatFormat:
+        return ChatFormat(tokenizer, (), self.chat_template, self.parsed_template_options())
+
+    def encode_chat(self, tokenizer: Tokenizer, messages: Sequence[Message]) -> tuple[int, ...]:
+        return self.chat_format(tokenizer).prompts([messages])[0]
 
     def load(self) -> tuple[Decoder, Tokenizer]:
         required("model", self.model or self.adapter)
