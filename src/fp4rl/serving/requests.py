@@ -162,7 +162,7 @@ class RequestBuilder:
             return rules._replace(stop_texts=self._settings.stop_texts(), keeps_stop_text=True)
         return rules
 
-    def _echo(self, body: Body, given: str | list[int], ids: tuple[int, ...]) -> Echo:
+    def _echo(self, body: Body, given: object, ids: tuple[int, ...]) -> Echo:
         is_text = isinstance(given, str)
         stream = TextStream(
             self.detokenizer, TextRules(skips_special_tokens=body.skip_special_tokens and not is_text)
