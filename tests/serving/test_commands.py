@@ -138,6 +138,7 @@ def test_serve_fails_early_and_in_one_line(monkeypatch, capsys):
     assert "no such folder" in refusal()
     assert "max_batch is" in refusal("--max-batch", 10**12, "--cache-tokens", 10**15)
     assert "without a scheme or a port" in refusal("--allowed-hosts", "proxy.example:80")
+    assert "system_prompt is not UTF-8" in refusal("--system-prompt", "caf\udce9")
     assert "ulimit -n" in refusal("--max-connections", 10**12)
     monkeypatch.setenv("FP4RL_API_KEY", "")
     assert "api_key must" in refusal()

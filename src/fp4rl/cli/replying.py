@@ -23,8 +23,7 @@ def note(*lines: str) -> None:
 
 
 def parse_as_in_run(kind: type[Options], command: str, arguments: Sequence[str]) -> Options:
-    names = [name for name in _INHERITED if hasattr(kind, name)]
-    runs = (settings_of_run(peek(arguments, flag)[0], names) for flag in ("--adapter", "--model"))
+    runs = (settings_of_run(peek(arguments, flag)[0], _INHERITED) for flag in ("--adapter", "--model"))
     inherited = next(filter(None, runs), {})
     options = parse(kind, command, arguments, inherited)
     for name, value in inherited.items():

@@ -5,24 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fp4rl.chat import Tokenizer
-from fp4rl.errors import UsageError, require
+from fp4rl.errors import require
 from fp4rl.models import Decoder
 from fp4rl.sampler import Sampler, Sampling, group_requests
-from fp4rl.serving.settings import ChatSettings
+from fp4rl.serving.settings import ChatSettings, require_unicode
 from fp4rl.serving.text import Detokenizer, FinishReason, TextRules, TextStream
-
-
-def _require_unicode(field: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{field} is not UTF-8 text, from character {error.start + 1} on.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConversationSettings(ChatSettings):
-    system_prompt: str | None = None
-    """The conversation's first turn."""
     temperature: float = 0.7
     """0 is greedy."""
     top_p: float = 1.0
@@ -32,7 +23,6 @@ class ConversationSettings(ChatSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_unicode("system_prompt", self.system_prompt or "")
         self.sampling()
 
     def sampling(self) -> Sampling:
@@ -41,7 +31,7 @@ class ConversationSettings(ChatSettings):
 
 def check_prompt(text: str) -> None:
     require(bool(text.strip()), "the prompt", text, "hold some text")
-    _require_unicode("the prompt", text)
+    require_unicode("the prompt", text)
 
 
 class Conversation:

@@ -19,8 +19,17 @@ _LARGEST_BATCH = 2**16
 _HOST_NAME = re.compile(r"[\w.-]+|[0-9a-fA-F:]*:[0-9a-fA-F]*:[0-9a-fA-F:]*")
 
 
+def require_unicode(field: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{field} is not UTF-8 text, from character {error.start + 1} on.") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings(TrainedModelSettings):
+    system_prompt: str | None = None
+    """The first turn of each chat that has no system turn of its own."""
     chat_template: bool = True
     """Write conversations with the model's chat template, if it has one."""
     template_options: tuple[str, ...] = ()
@@ -33,6 +42,7 @@ class ChatSettings(TrainedModelSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 1, "max_new_tokens")
+        require_unicode("system_prompt", self.system_prompt or "")
         self.stop_texts()
         self.parsed_template_options()
 
@@ -69,8 +79,6 @@ class ServerSettings(ChatSettings):
     """Listen without a key on an address that other machines can reach."""
     allowed_hosts: tuple[str, ...] = ()
     """Further names that a request may have in its Host and Origin headers, such as a proxy's."""
-    system_prompt: str | None = None
-    """The first turn of each chat that has no system turn of its own."""
     name: str | None = None
     """What clients call the model. By default, --model as it was typed."""
     max_batch: int = 256
