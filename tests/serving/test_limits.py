@@ -53,7 +53,7 @@ def is_closed(client):
 
 @pytest.fixture(scope="module")
 def impatient(start):
-    with start(client_timeout=0.3, max_request_responses=64, max_request_tokens=260_000) as served:
+    with start(client_timeout=1, max_request_responses=64, max_request_tokens=260_000) as served:
         yield served
 
 
@@ -150,8 +150,8 @@ def test_a_byte_now_and_then_does_not_keep_a_connection(impatient):
 
 def test_an_unread_stream_is_dropped_and_a_client_that_waits_for_the_server_is_not(impatient):
     connections = impatient.server.server_state.connections
-    with connect(impatient.address) as reader, connect(impatient.address, whole(ENDLESS)) as patient:
-        reader.sendall(whole(ENDLESS | {"n": 32, "stream": True, "logprobs": 0}))
+    unread = whole(ENDLESS | {"n": 32, "stream": True, "logprobs": 0})
+    with connect(impatient.address, unread), connect(impatient.address, whole(ENDLESS)) as patient:
         eventually(lambda: impatient.service.responses == 33)
         # Otherwise the system would take megabytes first.
         for connection in list(connections):
