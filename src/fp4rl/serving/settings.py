@@ -1,22 +1,35 @@
 """The model that replies, how its conversations are written, and a server's limits."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fp4rl.chat import Tokenizer
-from fp4rl.chat.formats import ChatFormat, Schema
-from fp4rl.chat.tool_calls import Message
+from fp4rl.chat.formats import ChatFormat
+from fp4rl.chat.messages import Message
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
 from fp4rl.models import Decoder
 from fp4rl.models.settings import TrainedModelSettings
-from fp4rl.serving.protocol import ApiError
+from fp4rl.serving.fields import ApiError
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.settings import RewardSettings
+
+_LARGEST_BATCH = 2**16
+_HOST_NAME = re.compile(r"[\w.-]+|[0-9a-fA-F:]*:[0-9a-fA-F]*:[0-9a-fA-F:]*")
+
+
+def require_unicode(field: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{field} is not UTF-8 text, from character {error.start + 1} on.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings(TrainedModelSettings):
+    system_prompt: str | None = None
+    """The first turn of each chat that has no system turn of its own."""
     chat_template: bool = True
     """Write conversations with the model's chat template, if it has one."""
     template_options: tuple[str, ...] = ()
@@ -29,6 +42,7 @@ class ChatSettings(TrainedModelSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 1, "max_new_tokens")
+        require_unicode("system_prompt", self.system_prompt or "")
         self.stop_texts()
         self.parsed_template_options()
 
@@ -38,15 +52,11 @@ class ChatSettings(TrainedModelSettings):
     def parsed_template_options(self) -> dict[str, Any]:
         return PromptSettings(template_options=self.template_options).parsed_template_options()
 
-    def encode_chat(
-        self,
-        tokenizer: Tokenizer,
-        messages: Sequence[Message],
-        options: Mapping[str, Any] = {},
-        tools: Sequence[Schema] = (),
-    ) -> tuple[int, ...]:
-        options = {**self.parsed_template_options(), **options}
-        return ChatFormat(tokenizer, tools, self.chat_template, options).prompts([messages])[0]
+    def chat_format(self, tokenizer: Tokenizer) -> ChatFormat:
+        return ChatFormat(tokenizer, (), self.chat_template, self.parsed_template_options())
+
+    def encode_chat(self, tokenizer: Tokenizer, messages: Sequence[Message]) -> tuple[int, ...]:
+        return self.chat_format(tokenizer).prompts([messages])[0]
 
     def load(self) -> tuple[Decoder, Tokenizer]:
         required("model", self.model or self.adapter)
@@ -65,14 +75,26 @@ class ServerSettings(ChatSettings):
     """0 takes any free port."""
     api_key: str | None = None
     """The key that clients must send. FP4RL_API_KEY sets it too, and does not show in the list of processes."""
+    allow_no_key: bool = False
+    """Listen without a key on an address that other machines can reach."""
+    allowed_hosts: tuple[str, ...] = ()
+    """Further names that a request may have in its Host and Origin headers, such as a proxy's."""
     name: str | None = None
     """What clients call the model. By default, --model as it was typed."""
     max_batch: int = 256
     """The most responses that are decoded at once."""
     max_queue: int = 4096
     """The most responses that may wait beyond those."""
+    max_request_responses: int = 1024
+    """The most responses that one request may ask for: its prompts times n."""
+    max_request_tokens: int = 2**22
+    """The most tokens that one request may hold: each response's prompt and max_tokens, summed."""
     max_body_mib: int = 16
     """The largest request."""
+    max_connections: int | None = None
+    """The most open connections. By default 1,024, or as many as the limit on open files allows."""
+    client_timeout: float = 30.0
+    """The seconds that a client may take to send a request, or to read what is waiting for it."""
     cache_tokens: int | None = None
     """The cache's limit. By default, what fits in the free memory."""
     top_logprobs: int = 0
@@ -82,11 +104,23 @@ class ServerSettings(ChatSettings):
         super().__post_init__()
         require_setting(self, "host", self.host, "be an address")
         require_setting(self, "port", 0 <= self.port < 2**16, "be from 0 to 65535")
-        require_at_least(self, 1, "max_batch", "max_body_mib", "cache_tokens")
+        require_at_least(self, 1, "max_batch", "max_body_mib", "cache_tokens", "max_connections")
+        require_at_least(self, 1, "max_request_responses", "max_request_tokens")
+        require_at_least(self, 0.1, "client_timeout")
+        require_setting(self, "max_batch", self.max_batch <= _LARGEST_BATCH, f"be at most {_LARGEST_BATCH}")
+        are_names = all(map(_HOST_NAME.fullmatch, self.allowed_hosts))
+        require_setting(
+            self, "allowed_hosts", are_names, "hold names or addresses, without a scheme or a port"
+        )
         require_at_least(self, 0, "max_queue", "top_logprobs")
         key = self.api_key
         if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
             raise UsageError("api_key must be one or more ASCII letters, digits or signs, without spaces.")
+
+    @property
+    def capacity(self) -> int:
+        """The most responses that the server holds."""
+        return self.max_batch + self.max_queue
 
     @property
     def served_name(self) -> str:
