@@ -137,6 +137,16 @@ def test_a_hub_data_set_is_read_through_datasets(monkeypatch):
     assert status("data", "owner/missing.jsonl") == 2 and len(asked) == 2
 
 
+@pytest.mark.parametrize("total", [",Total,12", "TOTAL:,,12", ",Grand total,", '2,Sum,"1,200.50"'])
+def test_a_row_of_totals_is_no_problem(tmp_path, total):
+    data = load_data(
+        saved(tmp_path, "a.csv", f"id,question,answer\n1,Total of 2 and 3?,5\n2,3+4,7\n{total}\n")
+    )
+    assert pairs(data.problems) == [("Total of 2 and 3?", "5"), ("3+4", "7")]
+    assert (data.rows, data.duplicates) == (2, 0)
+    assert "Skipped 1 row of totals, the first being row 4" in data.notices[0]
+
+
 def test_a_space_typed_after_each_comma_is_no_part_of_a_cell(tmp_path):
     (tmp_path / "d.csv").write_text('id, question, answer\n1, "One, plus one?", 2\n')
     assert load_data(tmp_path / "d.csv").problems[0].messages[0]["content"] == "One, plus one?"

@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from fp4rl.errors import UsageError
 from fp4rl.tasks.data.cells import MOST_ROW_BYTES, WrittenNumber, lookup
+from fp4rl.tasks.data.class_labels import dataset_rows, stored_features, with_class_names
 from fp4rl.tasks.data.columns import Columns
 
 Row = tuple[int, dict[str, Any]]
@@ -20,6 +21,7 @@ Row = tuple[int, dict[str, Any]]
 
 MOST_JSON_BYTES = 1 << 30
 MOST_NESTING = 32
+TABLE_SUFFIXES = (".csv", ".tsv")
 
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _BRACKET = re.compile(r"[\[\]{}]")
@@ -36,8 +38,7 @@ def file_rows(path: Path, columns: Columns) -> Iterator[Row]:
         ".ndjson": jsonl_rows,
         ".json": _json_rows,
         ".parquet": parquet_rows,
-        ".csv": table_rows,
-        ".tsv": table_rows,
+        **dict.fromkeys(TABLE_SUFFIXES, table_rows),
     }
     with explained_read_errors(path):
         if not path.is_file():
@@ -160,7 +161,7 @@ def parquet_rows(path: Path, batch_rows: int = 4096) -> Iterator[Row]:
     try:
         file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
         rows = (row for batch in file.iter_batches(batch_rows) for row in batch.to_pylist())
-        yield from enumerate(rows, 1)
+        yield from with_class_names(rows, stored_features(file.schema_arrow.metadata), path)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} is not a whole parquet file: {error}") from None
 
@@ -281,4 +282,4 @@ def hub_rows(source: str) -> Iterator[Row]:
         ) from None
     if split not in splits and (split or len(splits) > 1):
         raise UsageError(f"data is {source!r}, but must end in one of its splits: @{', @'.join(splits)}.")
-    return enumerate(splits[split or next(iter(splits))], 1)
+    return dataset_rows(splits[split or next(iter(splits))], source)

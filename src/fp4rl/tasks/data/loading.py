@@ -12,8 +12,9 @@ from fp4rl.arguments import Given, require_present
 from fp4rl.errors import UsageError
 from fp4rl.tasks.data.arithmetic import arithmetic_problems, is_arithmetic
 from fp4rl.tasks.data.cells import present
+from fp4rl.tasks.data.class_labels import dataset_rows
 from fp4rl.tasks.data.columns import Columns, LabelError, ParsedRow
-from fp4rl.tasks.data.files import Row, file_rows, hub_rows, is_hub_name
+from fp4rl.tasks.data.files import TABLE_SUFFIXES, Row, file_rows, hub_rows, is_hub_name
 from fp4rl.tasks.data.gym import gym_problems, is_gym
 from fp4rl.tasks.grading.grader import same_label
 from fp4rl.tasks.problem import Problem
@@ -24,10 +25,12 @@ _PLACEHOLDER = re.compile(
     r"|#(?:div/0!|n/a|name\?|null!|num!|ref!|value!|spill!|calc!|error!))"
 )
 _BRACKETED_NUMBER = re.compile(r"\(\$?[\d.]+\)")
+_TOTAL = re.compile(r"(?i)\W*(?:(?:grand |sub[ -]?)?totals?|sum|average|summe|gesamt|合计|总计|合計)\W*")
 _MOST_BLANK_SHARE = 0.1
 _NOTICES = {
     "blank": "Skipped {count} with a blank label, the first being row {row}.",
     "placeholder": "Skipped {count} whose label is no answer, the first being {label!r} in row {row}.",
+    "total": "Skipped {count} of totals, the first being row {row}.",
     "solved": "Removed the assistant's last turn from {count}, the first being row {row}: it is the solution.",
     "prefill": "The model continues the assistant's last turn in {count}, the first being row {row}.",
     "bracketed": "A number in brackets is read as positive in {count}, the first being {label!r} in row {row}. "
@@ -69,6 +72,16 @@ class _RowFilter:
     @property
     def skipped(self) -> int:
         return self._counts["blank"] + self._counts["placeholder"]
+
+    def skips_total(self, number: int, row: dict[str, Any]) -> bool:
+        """A table's row of totals has one word that says so, and no other letters."""
+        if Path(self.source).suffix.lower() not in TABLE_SUFFIXES:
+            return False
+        texts = [cell for cell in map(str, row.values()) if any(map(str.isalpha, cell))]
+        is_total = len(texts) == 1 and bool(_TOTAL.fullmatch(texts[0]))
+        if is_total:
+            self._count("total", number, "")
+        return is_total
 
     def keeps(self, number: int, row: dict[str, Any], parsed: ParsedRow) -> bool:
         self.rows += 1
@@ -116,7 +129,7 @@ class _RowFilter:
 
 
 def _given_rows(source: Given) -> Iterator[Row]:
-    for number, row in enumerate(source.value, 1):
+    for number, row in dataset_rows(source.value, source):
         if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
             raise UsageError(
                 f"{source}, row {number}: it is {row!r:.60}, but must map the names of columns to values."
@@ -142,6 +155,8 @@ def _distinct(source: str | Path, columns: Columns, needs_labels: bool, has_own_
     # Any column may set the task that a reward function judges.
     compares_columns = has_own_reward and (columns.others or columns.has_environment)
     for number, row in read_rows(source, columns):
+        if row_filter.skips_total(number, row):
+            continue
         try:
             parsed = columns.read(row, needs_labels)
         except UsageError as error:
