@@ -106,7 +106,7 @@ KINDS = {
         r"""\boxed{yx} | xy
         \boxed{\text{Silent}} | silent
         Answer: new york | \text{New York}
-        Answer: dog, cat | cat, dog
+        Answer: Cat,dog | cat, dog
         \boxed{2cba} | 2abc""",
         r"""\boxed{BCA} | ABC
         Answer: listen | silent
@@ -134,7 +134,7 @@ KINDS = {
     ),
     "several boxes": (
         r"""\boxed{3} and \boxed{8} | 3, 8
-        $\boxed{8}$, $\boxed{1}$, and $\boxed{3}$ | 1,3,8
+        $\boxed{8}$, $\boxed{1}$, and $\boxed{3}$ | 8,1,3
         x = \boxed{3} \quad\text{or}\quad x = \boxed{8} | 3, 8
         \boxed{3}. No, wait: \boxed{8} | 8
         \boxed{8} and \boxed{8} | 8
@@ -233,10 +233,74 @@ KINDS = {
         r"""\boxed{12} | ["12","twelve"]
         Answer: Twelve | ['12', 'twelve']
         \boxed{[1,4]} | [1,4]
-        \boxed{4, 1} | ["1, 4"]""",
+        \boxed{1,4} | ["1, 4"]""",
         r"""\boxed{13} | ["12","twelve"]
         \boxed{1} | [1,4]
         \boxed{1} | ["1, 4"]""",
+    ),
+    "order": (
+        r"""\boxed{1.0, \frac{4}{2}, 3} | 1, 2, 3
+        \boxed{(3, 1, 2)} | 3, 1, 2
+        \boxed{3, 1, 2} | (3, 1, 2)
+        \boxed{3 \text{ and } 1} | 3, 1
+        \boxed{x = 3, y = 1} | 3, 1
+        \boxed{3, 1, 2} | \{1, 2, 3\}
+        \boxed{1, -1} | \pm 1
+        \boxed{2, 1} | 1 \text{ or } 2
+        \boxed{y = 2, x = 1} | x = 1, y = 2
+        \boxed{x \in (1, 3)} | (1, 3)
+        \boxed{(3, 4) \cup (1, 2)} | (1, 2) \cup (3, 4)
+        Answer: 2024-3-5 | 2024-03-05""",
+        r"""\boxed{pear, apple, fig} | apple, fig, pear
+        \boxed{3, 1, 2} | 1, 2, 3
+        \boxed{\{3, 1, 2\}} | 1, 2, 3
+        \boxed{(1, 2, 3)} | 3, 1, 2
+        \boxed{3, 1, 2} | [1, 2, 3]
+        \boxed{3, 1} | (1, 3)
+        \boxed{(1, 3)} | 3, 1
+        \boxed{3; 1; 2} | 1; 2; 3
+        Answer: 3 1 2 | 1 2 3
+        Answer: b, a | a, b
+        Answer: B, A, C | A, B, C
+        Answer: fig; apple | apple; fig
+        \boxed{8} and \boxed{3} | 3, 8
+        \boxed{1, 2, 2} | 1, 1, 2
+        \boxed{-2} | -2, -2
+        \boxed{2, 1} | x = 1, y = 2
+        Answer: or, and, the | and, or, the
+        \boxed{(3, 4), (1, 2)} | (1, 2), (3, 4)
+        Answer: 2024-05-03 | 2024-03-05
+        Answer: B-C-A | B-A-C""",
+    ),
+    "magnitudes": (
+        r"""\boxed{300\text{ K}} | 300
+        \boxed{300\,\mathrm{K}} | 300
+        \boxed{5\text{ A}} | 5
+        \boxed{5\text{ GHz}} | 5
+        \boxed{5\text{ M}} | 5\text{M}
+        Answer: 5 mil | 5000000""",
+        r"""\boxed{5\text{M}} | 5
+        \boxed{5} | 5\text{M}
+        \boxed{5\text{ B}} | 5
+        \boxed{5\mathrm{T}} | 5
+        \boxed{5\text{K}} | 5
+        \boxed{5\text{M people}} | 5
+        \boxed{\$5\text{ K}} | 5
+        \boxed{\$5\text{m}} | 5
+        \boxed{5\text{ mn}} | 5
+        Answer: 5M | 5
+        Answer: It is $5 M in all. | 5""",
+    ),
+    "full width": (
+        r"""\boxed{7.5} | ７．５
+        Answer: －７．５ | -7.5
+        \boxed{1200} | １，２００
+        \boxed{\frac{1}{2}} | １／２
+        Answer: 50% | ５０％
+        Answer: B | （Ｂ）""",
+        r"""\boxed{75} | ７．５
+        \boxed{7} | －７
+        \boxed{52} | 5²""",
     ),
     "brackets": (
         r"""Answer: 9 (apples) | 9

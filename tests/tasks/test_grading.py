@@ -76,6 +76,35 @@ def test_the_reward_reads_only_a_finished_response():
     assert math_reward(attempts, 0, 1).values == [0, 0, 1]
 
 
+@pytest.mark.parametrize(
+    ("question", "is_any_order_right"),
+    [
+        ("Find the roots of $x^2 - 5x + 6$.", True),
+        ("Solve x^2 - 5x + 6 = 0.", True),
+        ("Determine all primes below 5.", True),
+        ("For what values of $k$ is the product zero?", True),
+        ("Name two primes, in any order.", True),
+        ("Sort these numbers: 3, 2.", False),
+        ("They are given in no particular order. Sort them.", False),
+        ("Find all roots, and list them in increasing order.", False),
+        ("Find the roots, the smaller one first.", False),
+        ("Find the sum and the product of the roots.", False),
+        ("Solve x + y = 5 and y - x = 1.", False),
+        ("Find all numbers $a$ and $b$ for which the line fits.", False),
+        ("What are the values of $p$ and $q$?", False),
+    ],
+)
+def test_the_problem_tells_whether_a_list_has_an_order(question, is_any_order_right):
+    turns = [{"role": "system", "content": "Find all answers."}, {"role": "user", "content": question}]
+    attempts = [Attempt(Problem(turns, "2, 3"), text, [], True) for text in ("#### 2,3", "#### 3, 2")]
+    assert math_reward(attempts, 0, 1).values == [1, is_any_order_right]
+    assert grade("Answer: fig, apple", "apple, fig", problem=question) == is_any_order_right
+
+
+def test_a_full_width_response_has_a_last_number():
+    assert judge("它是７．５", "7.5", unmarked=True).verdict == "correct"
+
+
 def test_it_grades_from_a_script_without_a_main_guard_and_from_a_pools_daemon(tmp_path):
     (tmp_path / "script.py").write_text(
         "import multiprocessing\nfrom fp4rl.tasks import grade\n"
@@ -92,20 +121,20 @@ def test_grading_imports_no_torch():
 
 def test_a_worker_that_was_killed_while_idle_is_replaced_and_costs_no_verdict():
     pool = symbolic._Pool()
-    assert pool.compare(r"\sqrt{4}", "2", 60) is True
+    assert pool.compare(r"\sqrt{4}", "2", True, 60) is True
     fork, pid = pool._worker.fork()
     pool._idle = [fork]
     os.kill(pid, signal.SIGKILL)
     pool._worker._process.kill()
     eventually(lambda: not pool._worker.is_running)
-    assert pool.compare(r"\sqrt{4}", "2", 60) is True
+    assert pool.compare(r"\sqrt{4}", "2", True, 60) is True
 
 
 def test_a_worker_that_cannot_start_is_no_time_out(tmp_path, monkeypatch):
     (tmp_path / "broken.py").write_text("import nothing_like_it")
     monkeypatch.setattr(symbolic, "_PROGRAM", tmp_path / "broken.py")
     with pytest.raises(Fp4rlError, match=r"did not start. To see why, run: .*broken.py"):
-        symbolic._Pool().compare("x", "y", 5)
+        symbolic._Pool().compare("x", "y", True, 5)
 
 
 def test_a_comparison_is_made_once_and_slow_ones_do_not_wait_for_each_other(monkeypatch):

@@ -1,4 +1,4 @@
-"""Answers that are no algebra: a choice, words, a time of day, or a sentence around one value.
+"""Answers that are no algebra: a choice, words, a date, a time of day, or a sentence around one value.
 
 Each comparison returns None if the two are not of its form.
 """
@@ -23,6 +23,7 @@ _SECOND_CHOICE = re.compile(
     r"\(?([A-J]|(?<=\()[a-j]|[b-j])\b|(?<!\S)\(?([A-J])\)"
 )
 _WORDS = re.compile(r"[^\W\d_]++(?:(?:[ '’]|, ?|(?<=\w\w)-(?=\w\w))[^\W\d_]++)*+")
+_DASHED = re.compile(r"\d++(?:-\d++){2,}|[A-Z](?:-[A-Z]){2,}")
 _CLOCK = re.compile(r"(?i)([01]?\d|2[0-4])(?:: ?([0-5]\d)(?::([0-5]\d))?)? ?(?:([ap])\.? ?m\.?)?")
 _VALUE = re.compile(
     r"[-−+]?(?:\\?[$€£])?(?:\d++(?:,\d{3}|\.\d++| \d{3}(?!\d)| ?/ ?\d++| \d++/\d++|:\d\d)*+|\.\d++)(?:\\?%|°)?"
@@ -47,17 +48,27 @@ def same_choice(answer: str, label: str) -> bool | None:
     return letter == (wanted[1] or wanted[2]).upper() and not is_hedged
 
 
-def same_words(answer: str, label: str) -> bool | None:
+def same_words(answer: str, label: str, is_ordered: bool) -> bool | None:
     """For a label of three or more letters alone, which algebra would take for a product in any order."""
 
     def entries(text: str) -> list[str]:
-        return sorted("".join(part.split()).strip("\"'“”`*.!").casefold() for part in text.split(","))
+        parts = ["".join(part.split()).strip("\"'“”`*.!").casefold() for part in text.split(",")]
+        return parts if is_ordered else sorted(parts)
 
     wanted = plain_text(label).strip("\"'“”")
     is_text = _WORDS.fullmatch(wanted) and re.search(r"[^\W\d_]{3}", wanted.replace(" ", ""))
     if not is_text or wanted.lower() in ("inf", "infinity"):
         return None
     return entries(plain_text(answer).replace(r"\cdot", "")) == entries(wanted)
+
+
+def same_dashed(answer: str, label: str) -> bool | None:
+    """For a label such as 2024-03-05 or B-A-C, which algebra would take for a difference in several orders."""
+
+    def parts(text: str) -> list[str]:
+        return [part.strip().lstrip("0") for part in re.split("[-,]", plain_text(text))]
+
+    return parts(answer) == parts(label) if _DASHED.fullmatch(plain_text(label)) else None
 
 
 class _Time(NamedTuple):
@@ -115,7 +126,7 @@ def _stands_alone(before: str, after: str, words: list[str]) -> bool:
 
 def _unit_in_sentence(after: str) -> str | None:
     """The words after a value that may be its unit. None if what follows it is neither a unit nor prose."""
-    following = re.split(r"[.,;:!?()。，]", after)[0].split()
+    following = re.split(r"[.,;:!?()。]", after)[0].split()
     if following:
         is_prose = is_word(following[0]) or following[0] in ("is", "as")
         if not is_prose and not read_unit(" ".join(following[:2])):

@@ -1,11 +1,12 @@
-"""The math grader. It reads the response alone, never the prompt."""
+"""The math grader. It looks for the answer in the response alone, never in the prompt."""
 
 import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from fp4rl.tasks.grading.answers import accepted_answers, after_reasoning, extract_answer, last_number, tidy
-from fp4rl.tasks.grading.forms import same_choice, same_time, same_words, value_in_sentence
+from fp4rl.tasks.grading.forms import same_choice, same_dashed, same_time, same_words, value_in_sentence
+from fp4rl.tasks.grading.order import is_ordered
 from fp4rl.tasks.grading.quantities import (
     Quantity,
     bare_number,
@@ -14,7 +15,7 @@ from fp4rl.tasks.grading.quantities import (
     without_number_spaces,
 )
 from fp4rl.tasks.grading.symbolic import symbolically_equal
-from fp4rl.tasks.grading.words import spaced
+from fp4rl.tasks.grading.words import half_width, spaced
 
 Verdict = Literal["correct", "wrong", "missing", "timeout"]
 TIME_LIMIT = 5.0
@@ -38,7 +39,7 @@ def _as_latex(quantity: Quantity) -> str:
     return text if quantity.scale == 1 else rf"({text})\cdot {quantity.scale}"
 
 
-def _same_quantity(ours: Quantity, theirs: Quantity, time_limit: float) -> bool | None:
+def _same_quantity(ours: Quantity, theirs: Quantity, in_order: bool, time_limit: float) -> bool | None:
     if ours.unit.conflicts_with(theirs.unit):
         return False
     left, right = bare_number(ours.value), bare_number(theirs.value)
@@ -46,27 +47,27 @@ def _same_quantity(ours: Quantity, theirs: Quantity, time_limit: float) -> bool 
         return left * ours.scale == right * theirs.scale
     if ours.scale == theirs.scale and _squeezed(ours.value) == _squeezed(theirs.value):
         return True
-    return symbolically_equal(_as_latex(ours), _as_latex(theirs), time_limit)
+    return symbolically_equal(_as_latex(ours), _as_latex(theirs), in_order, time_limit)
 
 
-def _same(answer: str, label: str, time_limit: float) -> bool | None:
+def _same(answer: str, label: str, in_order: bool, time_limit: float) -> bool | None:
     """None if the time ran out."""
     if _squeezed(answer) == _squeezed(label):
         return True
-    for form in (same_choice, same_words):
-        if (same := form(answer, label)) is not None:
+    for same in (same_choice(answer, label), same_words(answer, label, in_order), same_dashed(answer, label)):
+        if same is not None:
             return same
     if parse_number(answer) is None and (value := value_in_sentence(answer)):
         answer = value
     if (same := same_time(answer, label)) is not None:
         return same
-    return _same_quantity(split_unit(answer), split_unit(label), time_limit)
+    return _same_quantity(split_unit(answer), split_unit(label), in_order, time_limit)
 
 
-def _verdict(answer: str, labels: Iterable[str], time_limit: float) -> Verdict:
+def _verdict(answer: str, labels: Iterable[str], problem: str, time_limit: float) -> Verdict:
     verdict: Verdict = "wrong"
     for label in labels:
-        same = _same(answer, label, time_limit)
+        same = _same(answer, label, is_ordered(label, problem), time_limit)
         if same:
             return "correct"
         if same is None:
@@ -76,10 +77,13 @@ def _verdict(answer: str, labels: Iterable[str], time_limit: float) -> Verdict:
 
 def same_label(first: str, second: str) -> bool:
     """Whether two labels are one text or one number."""
+    first, second = half_width(first), half_width(second)
     if first == second:
         return True
     number = parse_number(first)
-    return number is not None and number == parse_number(second) and bool(_same(first, second, TIME_LIMIT))
+    if number is None or number != parse_number(second):
+        return False
+    return bool(_same(first, second, in_order=True, time_limit=TIME_LIMIT))
 
 
 def judge_strictly(response: str, label: str) -> Grade:
@@ -91,29 +95,34 @@ def judge_strictly(response: str, label: str) -> Grade:
 
 
 def _strict_form(text: str) -> str:
-    text = re.sub(r"\\text\{[^{}]*\}$|\^\{?\\circ\}?|\\\$|\s", "", text.rpartition("=")[2].strip())
+    text = re.sub(
+        r"\\text\{[^{}]*\}$|\^\{?\\circ\}?|\\\$|\s", "", half_width(text).rpartition("=")[2].strip()
+    )
     if maths := re.search(r"\$(.*?)\$", text):
         text = maths[1]
     text = re.sub(r"\\(?:boxed|textbf|text)\{(.*)\}", r"\1", text)
     return text.replace(",", "") if text.replace(",", "").isdigit() else text
 
 
-def judge(response: str, label: str, *, unmarked: bool = False, time_limit: float = TIME_LIMIT) -> Grade:
+def judge(
+    response: str, label: str, *, problem: str = "", unmarked: bool = False, time_limit: float = TIME_LIMIT
+) -> Grade:
     """The verdict and the answer it rests on. If `unmarked`, the answer is the response's last number.
 
-    A response that is nothing but a number, or nothing but the label, needs no mark either.
+    A response that is nothing but a number, or nothing but the label, needs no mark either. The `problem`'s text
+    is read only to learn whether a list may come in any order.
     """
-    labels = [tidy(one) for one in accepted_answers(str(label))]
-    response = after_reasoning(response)
+    labels = [tidy(one) for one in accepted_answers(half_width(str(label)))]
+    response = half_width(after_reasoning(response))
     answer = last_number(response) if unmarked else extract_answer(response)
     if answer is None:
         answer = tidy(response)
         is_bare_answer = answer and (answer in labels or parse_number(answer) is not None)
         if not is_bare_answer:
             return Grade("missing", None)
-    return Grade(_verdict(answer, labels, time_limit), answer)
+    return Grade(_verdict(answer, labels, problem, time_limit), answer)
 
 
-def grade(response: str, label: str) -> bool:
-    """Whether the response's final answer equals the label."""
-    return judge(response, label).verdict == "correct"
+def grade(response: str, label: str, *, problem: str = "") -> bool:
+    """Whether the response's final answer equals the label. The `problem` may free a list of its order."""
+    return judge(response, label, problem=problem).verdict == "correct"

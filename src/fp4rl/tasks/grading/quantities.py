@@ -129,9 +129,10 @@ def _names_a_thing(token: str, is_marked: bool, is_first: bool) -> bool:
         return True
     if not token[0].isalpha():
         return False
-    if is_marked:
-        return token.lower() not in "eixyz"
-    return not is_first and len(token) > 1
+    if len(token) == 1:
+        # Right after a number, other letters may be factors or magnitudes, as in 5M.
+        return is_marked and (token in "ACFHΩ" or not is_first)
+    return is_marked or not is_first
 
 
 def read_unit(text: str, is_marked: bool = False) -> tuple[Unit, int] | None:
@@ -208,6 +209,12 @@ def split_unit(answer: str) -> Quantity:
     if currency:
         text = currency[1] + text[currency.end() :]
     value, unit, scale = _split_at_unit(text)
+    # $5 m and 5K may be five million and five thousand.
+    is_glued = not text[len(value) :].replace(r"\text{ ", " ").startswith(" ")
+    if (currency and unit.measures == ("meter",)) or (
+        unit.measures == ("kelvin",) and (currency or is_glued)
+    ):
+        return Quantity(text)
     if currency:
         unit = Unit(_MEASURES[currency[2]], unit.things)
     return Quantity(value.replace("°", r"^\circ"), unit, scale)

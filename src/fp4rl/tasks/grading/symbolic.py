@@ -70,11 +70,11 @@ class _Pool:
             raise _did_not_start()
         return fork
 
-    def compare(self, answer: str, label: str, seconds: float) -> bool | None:
+    def compare(self, answer: str, label: str, in_order: bool, seconds: float) -> bool | None:
         with self._slots:
             fork = self._live_fork()
             try:
-                fork.send(answer, label, seconds=float(seconds))
+                fork.send(answer, label, in_order, seconds=float(seconds))
                 is_equal = fork.receive()["is_equal"]
             except ConnectionLost:
                 fork.close()
@@ -96,7 +96,7 @@ class _Comparison:
 
 
 @functools.lru_cache(maxsize=16384)
-def _comparison(answer: str, label: str, seconds: float) -> _Comparison:
+def _comparison(answer: str, label: str, in_order: bool, seconds: float) -> _Comparison:
     return _Comparison()
 
 
@@ -105,11 +105,11 @@ os.register_at_fork(after_in_child=_POOL.forget)
 os.register_at_fork(after_in_child=_comparison.cache_clear)
 
 
-def symbolically_equal(answer: str, label: str, seconds: float) -> bool | None:
+def symbolically_equal(answer: str, label: str, in_order: bool, seconds: float) -> bool | None:
     """None if the comparison ran out of time or memory. That is remembered too."""
-    comparison = _comparison(answer, label, seconds)
+    comparison = _comparison(answer, label, in_order, seconds)
     with comparison.lock:
         if not comparison.is_done:
-            comparison.result = _POOL.compare(answer, label, seconds)
+            comparison.result = _POOL.compare(answer, label, in_order, seconds)
             comparison.is_done = True
         return comparison.result

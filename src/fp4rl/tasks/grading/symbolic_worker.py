@@ -59,33 +59,56 @@ def _parse(text: str) -> list[Any]:
     return list(math_verify.parse(f"\\boxed{{{text}}}", [_EXTRACTION], parsing_timeout=None))
 
 
-def _equivalent(answer: str, label: str) -> bool:
-    return bool(
-        math_verify.verify(_parse(label), _parse(answer), float_rounding=_DIGITS, timeout_seconds=None)
-    )
+def _verified(answer: Any, label: Any) -> bool:
+    return bool(math_verify.verify(label, answer, float_rounding=_DIGITS, timeout_seconds=None))
 
 
-def _answer(*texts: str) -> dict[str, bool]:
-    """A request without texts only asks whether this fork is alive."""
-    if not texts:
+def _entries(parsed: Any) -> list[Any]:
+    """As they were written. math-verify reads `3, 1, 1` as a set, and `(1, 3)` as an interval."""
+    if isinstance(parsed, sympy.Eq) and isinstance(parsed.rhs, sympy.Set | sympy.Tuple):
+        return _entries(parsed.rhs)
+    if isinstance(parsed, sympy.FiniteSet | sympy.Tuple):
+        return list(getattr(parsed, "_unsorted_args", parsed.args))
+    if isinstance(parsed, sympy.Interval):
+        return [parsed.start, parsed.end]
+    return [parsed]
+
+
+def _equivalent(answer: str, label: str, in_order: bool) -> bool:
+    ours, theirs = _parse(answer), _parse(label)
+    if not _verified(ours, theirs):
+        return False
+    given, wanted = _entries(ours[0]), _entries(theirs[0])
+    are_named = all(isinstance(entry, sympy.Eq) for entry in given + wanted)
+    if in_order and len(wanted) > 1 and not are_named:
+        return len(given) == len(wanted) and all(map(_verified, given, wanted))
+    return True
+
+
+def _answer(*question: Any) -> dict[str, bool]:
+    """A request without a question only asks whether this fork is alive."""
+    if not question:
         return {}
-    return {"is_equal": _equivalent(*texts)}
+    return {"is_equal": _equivalent(*question)}
 
 
 @contextlib.contextmanager
 def _die_after(seconds: float) -> Iterator[None]:
-    """With no handler, the signal ends the process even inside one long operation."""
-    signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-3), 1e6))
+    """With no handler, the signal ends the process even inside one long operation.
+
+    The timer counts CPU time, so a busy machine changes no verdict.
+    """
+    signal.setitimer(signal.ITIMER_PROF, min(max(seconds, 1e-3), 1e6))
     yield
-    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _prepare() -> None:
     logging.disable(logging.CRITICAL)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     grader.sympy_numeric_eq = _numerically_equal
     # The first parse loads the grammar, which must not count against an answer's time.
-    _equivalent(r"\frac{1}{\sqrt{4}}", "x+1")
+    _equivalent(r"\frac{1}{\sqrt{4}}", "x+1", in_order=True)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
 

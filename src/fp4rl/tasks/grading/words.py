@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 
 # The inside of a character class.
 FRACTION_SIGNS = "¼-¾⅐-⅞"
@@ -19,11 +20,16 @@ SCALE_WORDS = {
     "k": 10**3,
     "lakh": 10**5,
     "million": 10**6,
+    "mil": 10**6,
     "mln": 10**6,
+    "mn": 10**6,
     "crore": 10**7,
     "billion": 10**9,
+    "bil": 10**9,
+    "bln": 10**9,
     "bn": 10**9,
     "trillion": 10**12,
+    "tn": 10**12,
     "quadrillion": 10**15,
     "百": 100,
     "千": 10**3,
@@ -44,6 +50,12 @@ _TEXT_COMMAND = re.compile(
     r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|operatorname)\s*+\{([^{}]*+)\}"
 )
 _LATEX_SPACE = re.compile(r"(?<!\\)\\[,;: ]|~|\\q?quad\b")
+_FULL_WIDTH = re.compile("[\uff01-\uff5e\uffe0-\uffe6]")
+
+
+def half_width(text: str) -> str:
+    """East Asian keyboards type wide digits, letters and signs. Normalizing all text would turn ² into 2."""
+    return _FULL_WIDTH.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
 
 
 def spaced(text: str) -> str:

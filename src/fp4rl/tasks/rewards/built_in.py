@@ -26,8 +26,11 @@ def grade_attempt(attempt: Attempt, strict: bool = False) -> Grade:
     text = opening + attempt.text
     if attempt.is_reasoning:
         text = "<think>" + text
+    # A system turn, or a worked example before the question, says nothing of this answer's order.
+    questions = [turn["content"] for turn in problem.messages if turn["role"] == "user"]
+    question = questions[-1] if questions else ""
     grades = [
-        judge(text, label, unmarked=problem.answer_is_last_number)
+        judge(text, label, problem=question, unmarked=problem.answer_is_last_number)
         for label in (problem.label, *problem.also_right)
     ]
     return next((grade for grade in grades if grade.verdict == "correct"), grades[0])
