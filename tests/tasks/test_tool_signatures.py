@@ -1,8 +1,12 @@
 import dataclasses
-from typing import Literal
+import enum
+import json
+from typing import Annotated, Literal
 
 import pytest
+from pydantic import Field
 
+from fp4rl.errors import UsageError
 from fp4rl.tasks.tools.signatures import Signature
 
 
@@ -33,11 +37,88 @@ def scale(weights: dict[str, float], factor: int | float, is_exact: bool = False
     """
 
 
-@pytest.mark.parametrize("function", [search, scale])
+class Size(enum.Enum):
+    SMALL = "s"
+    LARGE = "l"
+
+
+def order(
+    drink: str, size: Size, table: tuple[int, str], sugar: Literal[1, "no"], cup: Literal["own"]
+) -> list[str]:
+    """Orders.
+
+    Args:
+        drink: Which. (choices: ["tea", "coffee"])
+        size: How large.
+        table: Where.
+        sugar: How much.
+        cup: Whose.
+
+    Returns:
+        The order's lines.
+    """
+
+
+def prices() -> dict[str, float] | None:
+    """Lists them."""
+
+
+def pay() -> None:
+    """Pays."""
+
+
+def bill() -> "list[Node]":
+    """Returns what JSON has no type for."""
+
+
+@pytest.mark.parametrize("function", [search, scale, order, prices, pay, bill])
 def test_a_schema_is_the_one_that_transformers_writes(function):
     from transformers.utils import get_json_schema
 
-    assert Signature(function, function.__name__).schema == get_json_schema(function)["function"]
+    # As text, because the order of the keys shows in the prompt.
+    ours = json.dumps(Signature(function, function.__name__).schema)
+    assert ours == json.dumps(get_json_schema(function)["function"])
+
+
+def test_choices_that_are_no_list_are_refused():
+    def pour(drink: str):
+        """Pours.
+
+        Args:
+            drink: Which. (choices: tea, coffee)
+        """
+
+    with pytest.raises(UsageError, match="pour's argument drink are tea, coffee, but must be a JSON list"):
+        Signature(pour, "pour")
+
+
+def test_a_field_gives_a_description_a_default_and_limits():
+    def convert(
+        digits: Annotated[int | None, Field(default=2, description="To keep.")],
+        amount: float = Field(description="How much.", gt=0),
+        unit: str = Field(default="km"),
+        notes: list[str] = Field(default_factory=list),  # noqa: B008
+        exact: bool = False,
+    ): ...
+
+    signature = Signature(convert, "convert")
+    parameters = signature.schema["parameters"]
+    assert parameters["required"] == ["amount"]
+    assert parameters["properties"]["amount"] == {
+        "type": "number",
+        "exclusiveMinimum": 0,
+        "description": "How much.",
+    }
+    assert parameters["properties"]["digits"] == {
+        "type": "integer",
+        "nullable": True,
+        "description": "To keep.",
+    }
+    assert signature.converted({"amount": 3}) == {"amount": 3.0, "unit": "km", "notes": [], "digits": 2}
+    with pytest.raises(ValueError, match="needs the argument amount"):
+        signature.converted({})
+    with pytest.raises(ValueError, match="greater than 0"):
+        signature.converted({"amount": -1})
 
 
 @dataclasses.dataclass
