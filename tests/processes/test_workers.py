@@ -88,13 +88,18 @@ import os, signal, sys, time
 from pathlib import Path
 from fp4rl.processes.parent import Worker
 
-worker = Worker("tests.support.programs", [True, 0])
+worker = Worker("tests.support.programs", [True])
 idle, idle_pid = worker.fork()
 busy, busy_pid = worker.fork()
-busy.send("spin", sys.argv[1], seconds=2)
-while not Path(sys.argv[1]).exists():
-    time.sleep(0.01)
-print(worker.first_reply["pid"], idle_pid, busy_pid, flush=True)
+lone = Worker("tests.support.programs")
+for channel, name in [(busy, "fork"), (lone._channel, "lone")]:
+    sleepers = Path(sys.argv[1], name)
+    sleepers.touch()
+    channel.send("spin", str(sleepers), seconds=600)
+    while not sleepers.read_text():
+        time.sleep(0.01)
+    print(sleepers.read_text())
+print(worker.first_reply["pid"], lone.first_reply["pid"], idle_pid, busy_pid, flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """
 
@@ -102,8 +107,8 @@ os.kill(os.getpid(), signal.SIGKILL)
 def test_a_killed_parent_leaves_no_orphans(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (tmp_path / "pids").open("w") as output:
-        command = [sys.executable, "-c", KILLED_PARENT, tmp_path / "started"]
+        command = [sys.executable, "-c", KILLED_PARENT, tmp_path]
         parent = subprocess.run(command, env=environment, stdout=output, timeout=60)
     pids = (tmp_path / "pids").read_text().split()
-    assert parent.returncode == -signal.SIGKILL and len(pids) == 3
+    assert parent.returncode == -signal.SIGKILL and len(pids) == 8
     eventually(lambda: not any(map(is_running, pids)), seconds=30)

@@ -34,8 +34,9 @@ def hang(file):
 
 
 def spin(file):
-    """Holds the GIL."""
-    Path(file).write_text(str(os.getpid()))
+    """Holds the GIL, and has one child in its process group and one outside it."""
+    sleepers = [subprocess.Popen(["sleep", "60"], start_new_session=apart) for apart in (False, True)]
+    Path(file).write_text(" ".join(str(sleeper.pid) for sleeper in sleepers))
     return {"power": 9**9**9**9}
 
 
@@ -47,8 +48,7 @@ def _answer(name, *arguments):
     return globals()[name](*arguments)
 
 
-def serve(parent, forks=False, orphan_seconds=10):
-    child._ORPHAN_SECONDS = orphan_seconds
+def serve(parent, forks=False):
     child.reply(parent, {"pid": os.getpid()})
     if forks:
         child.serve_forks(parent, functools.partial(child.serve_requests, answer=_answer))

@@ -1,7 +1,6 @@
 """The child's side: a worker's start, and the loops that its program chooses from."""
 
 import contextlib
-import faulthandler
 import gc
 import importlib
 import importlib.util
@@ -9,8 +8,9 @@ import json
 import os
 import signal
 import sys
+import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
@@ -18,17 +18,15 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from fp4rl.errors import UsageError
+from fp4rl.processes.tree import kill_tree
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
-_ORPHAN_SECONDS = 10
+_SECONDS_TO_TIDY = 10
+SECONDS_TO_EXIT = 2
+"""What a worker is given to end by itself. Its forks get half of that."""
 
 Watchdog = Callable[[float], contextlib.AbstractContextManager[Any]]
 """Surrounds the work on a request, and is given the request's time limit."""
-
-
-def kill_group(leader: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
 
 
 def reply(parent: Connection, contents: Mapping[str, Any]) -> None:
@@ -36,19 +34,8 @@ def reply(parent: Connection, contents: Mapping[str, Any]) -> None:
     parent.send_bytes(json.dumps(contents).encode())
 
 
-@contextlib.contextmanager
-def exit_if_orphaned(seconds: float) -> Iterator[None]:
-    """If the parent has been killed, nobody else would end a call that hangs. This needs no GIL."""
-    limit = min(seconds + _ORPHAN_SECONDS, 1e9)
-    faulthandler.dump_traceback_later(limit, exit=True, file=sys.__stderr__ or 2)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
 def serve_requests(
-    parent: Connection, answer: Callable[..., Mapping[str, Any]], watchdog: Watchdog = exit_if_orphaned
+    parent: Connection, answer: Callable[..., Mapping[str, Any]], watchdog: Watchdog = contextlib.nullcontext
 ) -> None:
     """Replies with what `answer` makes of each request's arguments, until the parent hangs up."""
     with parent, contextlib.suppress(EOFError, ConnectionError):
@@ -66,17 +53,39 @@ def serve_forks(parent: Connection, serve: Callable[..., None]) -> NoReturn:
     # Forks leave no zombies, and their collections touch no shared page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()
-    while True:
-        descriptor = recv_handle(parent)
-        arguments, _ = parent.recv()
-        # Until the fork has handlers of its own, a stop signal would end it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        pid = os.fork()
-        if pid == 0:
-            _run_fork(serve, descriptor, arguments)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-        os.close(descriptor)
-        reply(parent, {"pid": pid})
+    forks: list[int] = []
+    try:
+        while True:
+            descriptor = recv_handle(parent)
+            arguments, _ = parent.recv()
+            # Until the fork has handlers of its own, a stop signal would end it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+            pid = os.fork()
+            if pid == 0:
+                _run_fork(serve, descriptor, arguments)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+            os.close(descriptor)
+            forks = [*filter(_is_running, forks), pid]
+            reply(parent, {"pid": pid})
+    finally:
+        _end_forks(forks)
+
+
+def _is_running(fork: int) -> bool:
+    """Another process may have been given its id since, but not in this session."""
+    try:
+        return os.getsid(fork) == os.getsid(0)
+    except (ProcessLookupError, PermissionError):
+        return False
+
+
+def _end_forks(forks: list[int]) -> None:
+    """Idle ones end by themselves once the parent has gone. One in a call that hangs would not."""
+    deadline = time.monotonic() + SECONDS_TO_EXIT / 2
+    while any(map(_is_running, forks)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    for fork in filter(_is_running, forks):
+        kill_tree(fork)
 
 
 def _run_fork(serve: Callable[..., None], descriptor: int, arguments: tuple[Any, ...]) -> NoReturn:
@@ -91,14 +100,15 @@ def _run_fork(serve: Callable[..., None], descriptor: int, arguments: tuple[Any,
             # OpenMP's threads do not survive a fork, and a parallel operation would wait for them for ever.
             sys.modules["torch"].set_num_threads(1)
         serve(Connection(descriptor), *arguments)
-        with exit_if_orphaned(0):
-            # Its objects' temporary files and folders go with it.
-            gc.collect()
-            sys.stdout.flush()
+        signal.signal(signal.SIGALRM, lambda *_: kill_tree(os.getpid()))
+        signal.alarm(_SECONDS_TO_TIDY)
+        # Its objects' temporary files and folders go with it.
+        gc.collect()
+        sys.stdout.flush()
     except BaseException:
         traceback.print_exc()
     finally:
-        kill_group(os.getpid())
+        kill_tree(os.getpid())
         os._exit(1)
 
 
@@ -122,8 +132,30 @@ def _load(program: str | Path) -> ModuleType:
     return module
 
 
+def _start_guard(descriptor: int) -> None:
+    """A process that ends this one, whatever it is doing, once the parent has gone.
+
+    Standard input is a pipe that the parent holds and never writes to, so it ends when the parent does.
+    """
+    worker = os.getpid()
+    if os.fork() == 0:
+        try:
+            # It must keep neither the connection nor the user's output open.
+            for kept_open in (descriptor, 1, 2):
+                with contextlib.suppress(OSError):
+                    os.close(kept_open)
+            os.read(0, 1)
+            time.sleep(SECONDS_TO_EXIT)
+            kill_tree(worker)
+        finally:
+            os._exit(0)
+    with Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+
 def main(descriptor: int) -> None:
     _ignore_stop_signals()
+    _start_guard(descriptor)
     os.set_inheritable(descriptor, False)
     parent = Connection(descriptor)
     # What users' code forks must be able to be stopped, and must not hide this process's death.

@@ -14,7 +14,8 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
-from fp4rl.processes.child import kill_group
+from fp4rl.processes.child import SECONDS_TO_EXIT
+from fp4rl.processes.tree import kill_tree
 
 # Unlike multiprocessing's start, this does not import the user's script, which then needs no __main__ guard.
 _START = """
@@ -25,7 +26,6 @@ from fp4rl.processes.child import main
 sys.path[:] = own_path
 main(int(sys.argv[1]))
 """
-_SECONDS_TO_EXIT = 2
 # The system refuses much longer waits.
 _LONGEST_WAIT = 1e6
 
@@ -72,8 +72,10 @@ def _end(process: subprocess.Popen[bytes], channel: Channel, owner: int, patienc
     channel.close()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(patience)
-    kill_group(process.pid)
+    kill_tree(process.pid)
     process.wait()
+    assert process.stdin is not None
+    process.stdin.close()
 
 
 def _how_it_ended(status: int) -> str:
@@ -83,7 +85,10 @@ def _how_it_ended(status: int) -> str:
 
 
 class Worker:
-    """A new Python process. It ends when this object is closed or collected. One thread may use it at a time."""
+    """A new Python process. It ends when this object is closed or collected, or when this process is killed.
+
+    One thread may use it at a time.
+    """
 
     def __init__(
         self,
@@ -105,7 +110,7 @@ class Worker:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
@@ -113,7 +118,7 @@ class Worker:
                 env={**(variables or {}), **os.environ},
             )
         self._channel = Channel(ours)
-        patience = 0 if is_isolated else _SECONDS_TO_EXIT
+        patience = 0 if is_isolated else SECONDS_TO_EXIT
         self._finalizer = weakref.finalize(self, _end, self._process, self._channel, os.getpid(), patience)
         self._channel.send(program, None if is_isolated else sys.path)
         try:

@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
 import signal
 import sys
 import sysconfig
@@ -19,6 +20,7 @@ from typing import Any
 from fp4rl.arguments import Given, require_present
 from fp4rl.errors import UsageError, suggestion
 from fp4rl.processes.parent import ConnectionLost, RemoteError
+from fp4rl.processes.tree import SECONDS_BETWEEN_READINGS, Stopwatch
 
 _SECONDS_BETWEEN_ALARMS = 0.1
 _STARTING_LOOP = threading.Lock()
@@ -134,19 +136,37 @@ class Overdue(BaseException):
 
 @contextlib.contextmanager
 def alarm(seconds: float) -> Iterator[None]:
-    """Raises Overdue on the main thread. The system keeps the time, so it also ends a power or a regex."""
+    """Raises Overdue on the main thread. The system keeps the time, so it also ends a power or a regex.
+
+    Time spent waiting for a core does not count.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
-    def expire(*_: object) -> None:
+    stopwatch = Stopwatch(os.getpid())
+    is_armed = True
+
+    def ring_in(delay: float) -> None:
+        signal.setitimer(signal.ITIMER_REAL, min(delay, SECONDS_BETWEEN_READINGS))
+
+    def check(*_: object) -> None:
+        if not is_armed:
+            return
+        left = seconds - stopwatch.read()
+        if left > 0:
+            ring_in(left)
+            return
+        # The user's code may swallow this one.
+        ring_in(_SECONDS_BETWEEN_ALARMS)
         raise Overdue
 
-    previous = signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e6), _SECONDS_BETWEEN_ALARMS)
+    previous = signal.signal(signal.SIGALRM, check)
     try:
+        ring_in(seconds)
         yield
     finally:
+        is_armed = False
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
 

@@ -1,14 +1,16 @@
 """The trainer's side of the tools: a connection to each response's session, on which it asks without waiting."""
 
 import contextlib
+import resource
 import threading
 import time
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError
-from fp4rl.processes.child import kill_group
 from fp4rl.processes.parent import Channel, ConnectionLost, RemoteError, Worker
+from fp4rl.processes.tree import SECONDS_BETWEEN_READINGS, Stopwatch, kill_tree
 from fp4rl.tasks.rewards.attempts import RewardError
 from fp4rl.tasks.tools import session
 from fp4rl.tasks.tools.toolbox import Sources, Toolbox
@@ -16,6 +18,16 @@ from fp4rl.tasks.user_code import Importer, worker_failures_as
 
 # A call that is overdue interrupts itself, and keeps its environment. Only one that cannot is killed.
 _GRACE_SECONDS = 3.0
+# For the run's own files, and the grader's processes.
+_SPARE_FILES = 64
+_VARIABLES = {
+    # With fixed hashes, a set of texts has the same order after a resume.
+    "PYTHONHASHSEED": "0",
+    # OpenMP's threads do not survive a fork, in any library.
+    "OMP_NUM_THREADS": "1",
+    # Without it, torch.cuda.is_available() on import would spoil CUDA for every fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
 
 
 def environment_failure(method: str, error: ConnectionLost | TimeoutError) -> str:
@@ -30,7 +42,9 @@ class SessionConnection:
         self._pid = pid
         self._awaits_reply = False
         self.sent_at = 0.0
-        self.deadline = 0.0
+        self._limit = 0.0
+        self._next_reading = 0.0
+        self._stopwatch = Stopwatch(None)
 
     def fileno(self) -> int:
         """For waiting on many at once."""
@@ -41,9 +55,18 @@ class SessionConnection:
         self._channel.send(method, *arguments, seconds=seconds)
         self._awaits_reply = True
         self.sent_at = time.monotonic()
-        self.deadline = self.sent_at + seconds
-        if self._pid is not None:
-            self.deadline += _GRACE_SECONDS
+        self._stopwatch = Stopwatch(self._pid)
+        self._limit = seconds if self._pid is None else seconds + _GRACE_SECONDS
+        self._next_reading = self.sent_at + min(self._limit, SECONDS_BETWEEN_READINGS)
+
+    def is_overdue(self) -> bool:
+        """Cheap enough to ask at every step of decoding."""
+        now = time.monotonic()
+        if now < self._next_reading:
+            return False
+        left = self._limit - self._stopwatch.read()
+        self._next_reading = now + min(left, SECONDS_BETWEEN_READINGS)
+        return left <= 0
 
     def receive(self, seconds: float = 0) -> dict[str, Any]:
         """Raises TimeoutError if no reply comes within `seconds`, and ConnectionLost if the process has died."""
@@ -57,7 +80,7 @@ class SessionConnection:
 
     def close(self) -> None:
         if self._awaits_reply and self._pid is not None:
-            kill_group(self._pid)
+            kill_tree(self._pid)
         self._awaits_reply = False
         self._channel.close()
 
@@ -82,6 +105,14 @@ class ToolHost:
         self.reward_name: str | None = found["reward"]
         """The environment's, if it has get_reward."""
 
+    def most_sessions(self) -> int:
+        """How many may be open at once, within the system's limit on this process's open files."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        free = limit - len(list(Path("/dev/fd").iterdir())) - _SPARE_FILES
+        # A session on a thread has both ends of its connection here.
+        files_each = 2 if self._toolbox else 1
+        return max(free // files_each, 1)
+
     def open(self, seed: int) -> SessionConnection:
         """Starts a response's session. `seed` is for the random generators of its process."""
         if self._toolbox:
@@ -92,8 +123,7 @@ class ToolHost:
             return SessionConnection(Channel(ours), pid=None)
         with worker_failures_as(RewardError, "the tools"):
             if self._worker is None or self._worker.is_closed:
-                # With fixed hashes, a set of texts has the same order after a resume.
-                self._worker = Worker(session.__name__, [self._sources], variables={"PYTHONHASHSEED": "0"})
+                self._worker = Worker(session.__name__, [self._sources], variables=_VARIABLES)
             channel, pid = self._worker.fork(seed)
         return SessionConnection(channel, pid)
 

@@ -161,5 +161,5 @@ def serve(parent: Connection, sources: Sources) -> None:
 
 
 def serve_on_thread(connection: Connection, toolbox: Toolbox) -> None:
-    """In the trainer's own process, which no watchdog may end."""
-    serve_requests(connection, Session(toolbox).dispatch, watchdog=contextlib.nullcontext)
+    """In the trainer's own process, where no call can be interrupted."""
+    serve_requests(connection, Session(toolbox).dispatch)
