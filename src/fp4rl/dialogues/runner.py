@@ -14,7 +14,7 @@ from fp4rl.tasks import Prompt, PromptSettings
 from fp4rl.tasks.task import Task
 from fp4rl.tasks.tools.host import SessionConnection
 
-# Each may hold a process and a socket, and a process usually may have 1,024 sockets.
+# Each may hold a process.
 _MOST_AT_ONCE = 512
 _POLL_SECONDS = 0.1
 _SECONDS_BEFORE_ABANDONING = 0.5
@@ -73,12 +73,11 @@ class _Batch:
         """Goes on with those whose tools reply within `seconds`, or are overdue."""
         if not self.waiting_for_tools:
             return
-        now = time.monotonic()
         ready = set(wait([each.fileno() for each in self.waiting_for_tools.values()], seconds))
         due = [
             index
             for index, connection in self.waiting_for_tools.items()
-            if connection.fileno() in ready or connection.deadline < now
+            if connection.fileno() in ready or connection.is_overdue()
         ]
         for index in due:
             del self.waiting_for_tools[index]
@@ -143,7 +142,7 @@ class Dialogues:
         Once `stop_requests` holds anything, a slow tool raises Abandoned.
         """
         batch = _Batch(sampler, sampling)
-        most_running = min(2 * sampler.max_batch, _MOST_AT_ONCE)
+        most_running = min(2 * sampler.max_batch, _MOST_AT_ONCE, self._context.host.most_sessions())
         group_size = len(requests) // max(len(prompts), 1)
 
         def start(index: int) -> None:
