@@ -33,6 +33,10 @@ from tests.support.waiting import eventually
         (r"\boxed{2\sqrt{2}}", r"\sqrt{8}"),
         (r"\boxed{(x+1)^2}", "x^2+2x+1"),
         ("34", "34"),
+        ("Answer: -7", "\u20137"),
+        ("Answer: -7", "\u200e-7\u200b"),
+        ("Answer: -7", "7-"),
+        ("Answer: 1234.5", "1\u2019234.5"),
     ],
 )
 def test_right_answers(response, label):

@@ -30,6 +30,8 @@ FORMS = {
     "list.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"name": "set", "data": ROWS}),
     "lines.json": LINES,
+    "list.jsonl": json.dumps(ROWS, indent=2),
+    "guarded.csv": CSV.replace("025", '="025"'),
     "powershell.json": json.dumps(ROWS, indent=2).encode("utf-16"),
     "big-endian.jsonl": ("\ufeff" + LINES).encode("utf-16-be"),
 }
@@ -73,6 +75,8 @@ def test_flags_name_other_columns(tmp_path):
         ("a.csv", 'question,answer\nx,1\n"open,2\ny,3\n', "row 3: its quotes are broken"),
         ("a.csv", "question,answer,Answer\nx,1,2\n", "row 1: the column 'answer' comes twice"),
         ("a.csv", "question;answer\nx;12,5\n", "row 2: its label '12,5' may be a decimal"),
+        ("a.csv", "question;answer\nx;1.234,50 €\n", "row 2: its label '1.234,50 €' may be a decimal"),
+        ("a.csv", "question;answer\nx;0.125\ny;1.200\n", "row 3: its label '1.200' may be a decimal"),
         ("a.csv", "q,a\nx,1\n", "--prompt-column"),
         ("a.csv", "question,answer\né,1\n".encode("cp1252"), "row 2, is not UTF-8"),
         ("a.jsonl", (LINES * 500 + '{"question": "é"}').encode("cp1252"), "row 1001, is not UTF-8"),

@@ -27,6 +27,7 @@ _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _BRACKET = re.compile(r"[\[\]{}]")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
+_CONTINENTAL_NUMBER = re.compile(r"[-−€\s]*(?:\d+(?:[.\s]\d{3})*,\d+|[1-9]\d{0,2}(?:\.\d{3})+)\s*[%€]?")
 _HUB_NAME = re.compile(r"(?:hub:)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?(?:@([\w.-]+))?")
 
 
@@ -34,8 +35,8 @@ def file_rows(path: Path, columns: Columns) -> Iterator[Row]:
     """The file's suffix decides how it is read. A table's header is found by the names in `columns`."""
     table_rows = functools.partial(_table_rows, columns=columns)
     readers: dict[str, Callable[[Path], Iterator[Row]]] = {
-        ".jsonl": jsonl_rows,
-        ".ndjson": jsonl_rows,
+        ".jsonl": _json_lines_or_list,
+        ".ndjson": _json_lines_or_list,
         ".json": _json_rows,
         ".parquet": parquet_rows,
         **dict.fromkeys(TABLE_SUFFIXES, table_rows),
@@ -123,6 +124,13 @@ def jsonl_rows(path: Path, keep_digits: bool = True, may_be_growing: bool = Fals
         if text := line.lstrip("\ufeff").strip():
             row = _parsed(text, f"{path}, row {number}", "Each line must be one whole object.", keep_digits)
             yield _as_row(path, number, row)
+
+
+def _json_lines_or_list(path: Path) -> Iterator[Row]:
+    """People also save one list of all rows under this name."""
+    with _open_text(path) as file:
+        opening = file.read(1024)
+    return _json_rows(path) if re.match(r"\s*\[\s*\{", opening) else jsonl_rows(path)
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
@@ -234,11 +242,12 @@ def _require_distinct_names(header: _Header, path: Path) -> None:
 
 
 def _refuse_decimal_commas(row: dict[str, str], columns: Columns, where: str) -> None:
-    """Spreadsheets that save with semicolons also write 12.5 as 12,5, which the grader would read as a list."""
+    """Spreadsheets that save with semicolons write 12.5 as 12,5 and 1200 as 1.200, which the grader misreads."""
     for _, label in lookup(row, columns.label_names):
-        if re.fullmatch(r"\s*-?\d+,\d+\s*", label):
+        if _CONTINENTAL_NUMBER.fullmatch(label.strip()):
             raise UsageError(
-                f"{where}: its label {label!r} may be a decimal, a list or thousands. Write 12.5, '12, 5' or 12500."
+                f"{where}: its label {label!r} may be a decimal, a list or thousands. Write 12.5, '12, 5' or 12500, "
+                "or save the file with commas between its cells."
             )
 
 
@@ -251,7 +260,13 @@ def _named_cells(cells: list[str], header: _Header, where: str) -> dict[str, str
             f"{where}: it has {len(cells)} cells, but the header has {len(names)}. "
             f"Put quotes around text that holds {header.delimiter!r} or a line break."
         )
-    return {name: re.sub(r"\r\n?", "\n", cell) for name, cell in zip(names, cells, strict=False) if name}
+    return {name: _cell_text(cell) for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _cell_text(cell: str) -> str:
+    """Exports write ="025" to keep a spreadsheet from changing a text."""
+    guarded = re.fullmatch(r'="([^"]*)"', cell)
+    return re.sub(r"\r\n?", "\n", guarded[1] if guarded else cell)
 
 
 def is_hub_name(source: str) -> bool:

@@ -15,7 +15,7 @@ from fp4rl.tasks.grading.quantities import (
     without_number_spaces,
 )
 from fp4rl.tasks.grading.symbolic import symbolically_equal
-from fp4rl.tasks.grading.words import half_width, spaced
+from fp4rl.tasks.grading.words import plain_characters, spaced
 
 Verdict = Literal["correct", "wrong", "missing", "timeout"]
 TIME_LIMIT = 5.0
@@ -77,7 +77,7 @@ def _verdict(answer: str, labels: Iterable[str], problem: str, time_limit: float
 
 def same_label(first: str, second: str) -> bool:
     """Whether two labels are one text or one number."""
-    first, second = half_width(first), half_width(second)
+    first, second = plain_characters(first), plain_characters(second)
     if first == second:
         return True
     number = parse_number(first)
@@ -96,7 +96,7 @@ def judge_strictly(response: str, label: str) -> Grade:
 
 def _strict_form(text: str) -> str:
     text = re.sub(
-        r"\\text\{[^{}]*\}$|\^\{?\\circ\}?|\\\$|\s", "", half_width(text).rpartition("=")[2].strip()
+        r"\\text\{[^{}]*\}$|\^\{?\\circ\}?|\\\$|\s", "", plain_characters(text).rpartition("=")[2].strip()
     )
     if maths := re.search(r"\$(.*?)\$", text):
         text = maths[1]
@@ -112,8 +112,8 @@ def judge(
     A response that is nothing but a number, or nothing but the label, needs no mark either. The `problem`'s text
     is read only to learn whether a list may come in any order.
     """
-    labels = [tidy(one) for one in accepted_answers(half_width(str(label)))]
-    response = half_width(after_reasoning(response))
+    labels = [tidy(one) for one in accepted_answers(plain_characters(str(label)))]
+    response = plain_characters(after_reasoning(response))
     answer = last_number(response) if unmarked else extract_answer(response)
     if answer is None:
         answer = tidy(response)

@@ -54,7 +54,7 @@ _PLAIN_NUMBER = re.compile(
 )
 
 _DECIMAL = r"[+-]?(?:\d++(?:\.\d*+)?|\.\d++)"
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})++(?:\.\d*+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:[,'’]\d{3})++(?:\.\d*+)?")
 _EXPONENT = r"[+-]?\d{1,4}"
 _SCIENTIFIC = re.compile(
     rf"({_DECIMAL})(?:[eE]({_EXPONENT})|(?:\\times|\\cdot|×|\*|x)10\^(?:\{{({_EXPONENT})\}}|({_EXPONENT})))?"
@@ -237,8 +237,11 @@ def _exact(digits: str) -> Fraction:
 def bare_number(text: str) -> Fraction | None:
     """Integers of any size, decimals, scientific notation, and plain or mixed fractions."""
     text = re.sub(r"(?<![\d,]) | (?!\d)", "", without_number_spaces(text))
+    # Accounting software writes the sign last.
+    if text.endswith("-"):
+        text = "-" + text[:-1]
     if _GROUPED.fullmatch(text):
-        text = text.replace(",", "")
+        text = re.sub("[,'’]", "", text)
     if found := _SCIENTIFIC.fullmatch(text):
         return _exact(found[1]) * Fraction(10) ** int(found[2] or found[3] or found[4] or 0)
     if found := _FRACTION.fullmatch(text):

@@ -51,11 +51,17 @@ _TEXT_COMMAND = re.compile(
 )
 _LATEX_SPACE = re.compile(r"(?<!\\)\\[,;: ]|~|\\q?quad\b")
 _FULL_WIDTH = re.compile("[\uff01-\uff5e\uffe0-\uffe6]")
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+_DASH_AS_MINUS = re.compile(r"(?<![\w)} ])[‐-–](?=[\d$])|(?<=[:,=] )[‐-–](?=[\d$])")
 
 
-def half_width(text: str) -> str:
-    """East Asian keyboards type wide digits, letters and signs. Normalizing all text would turn ² into 2."""
-    return _FULL_WIDTH.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
+def plain_characters(text: str) -> str:
+    """Without what keyboards and word processors add: full-width forms, invisible marks, and a dash for a minus.
+
+    Normalizing all of the text would turn ² into 2.
+    """
+    narrow = _FULL_WIDTH.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
+    return _DASH_AS_MINUS.sub("-", _INVISIBLE.sub("", narrow))
 
 
 def spaced(text: str) -> str:
