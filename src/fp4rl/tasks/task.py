@@ -1,6 +1,7 @@
 """A run's rewards together with its tools and environment."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fp4rl.errors import UsageError, require_setting, suggestion
@@ -11,7 +12,7 @@ from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.rewards.settings import AUTO, RewardSettings
 from fp4rl.tasks.rewards.weighted_sum import RewardSum
 from fp4rl.tasks.tools.host import ToolHost
-from fp4rl.tasks.tools.toolbox import Sources
+from fp4rl.tasks.tools.toolbox import ENVIRONMENT_COLUMN, SOLE, Sources
 from fp4rl.tasks.user_code import Importer, can_run_in_worker
 
 
@@ -26,6 +27,8 @@ class Task:
         environment_reward = self.host.reward_name if self.host else None
         if settings.environment:
             replaces_others = settings.reward == AUTO or NO_REWARD in names
+            if environment_reward and settings.reward == AUTO:
+                self._require_own_rewards()
             self.reward.use_environment(environment_reward, replaces_others)
         allowed_counts = {0, len(self.reward.names)}
         if environment_reward:
@@ -34,6 +37,14 @@ class Task:
         rule = f"be one for each reward: {', '.join(self.reward.names)}"
         require_setting(settings, "reward_weights", len(settings.reward_weights) in allowed_counts, rule)
         self.reward.weights = settings.reward_weights
+
+    def _require_own_rewards(self) -> None:
+        assert self.host is not None
+        for name, environment in self.host.environments.items():
+            if not environment.reward:
+                raise UsageError(
+                    f"the environment {name} has no get_reward, though others have. Add one, or give a --reward."
+                )
 
     def _start_host(self, importer: Importer) -> ToolHost:
         settings = self.settings
@@ -64,15 +75,32 @@ class Task:
             data = DataSet([Problem([{"role": "user", "content": ""}], "", is_chat=True)], 1, [1])
         else:
             raise UsageError("data is not set, but this command needs it. Add --data.")
-        reset_columns = self.host.columns if self.host else []
-        for column in reset_columns:
-            for problem in data.problems:
-                if column not in problem.columns:
-                    cause = f"a row of {source} has no such column" if source else "there is no --data"
-                    raise UsageError(
-                        f"the environment's reset needs {column}, but {cause}.{suggestion(column, problem.columns)}"
-                    )
-        return data
+        if not self.settings.environment:
+            return data
+        return replace(data, problems=[self._in_environment(problem, source) for problem in data.problems])
+
+    def _in_environment(self, problem: Problem, source: str | None) -> Problem:
+        """One of several environments offers its tools to its own problems alone."""
+        assert self.host is not None
+        environments = self.host.environments
+        name = SOLE if SOLE in environments else problem.columns.get(ENVIRONMENT_COLUMN)
+        if not isinstance(name, str) or name not in environments:
+            cause = f"a row of {source} has {name!r:.60}" if source else "there is no --data"
+            raise UsageError(
+                f"the column {ENVIRONMENT_COLUMN} must name one of {', '.join(environments)}, but {cause}."
+            )
+        for column in environments[name].columns:
+            if column not in problem.columns:
+                cause = f"a row of {source} has no such column" if source else "there is no --data"
+                raise UsageError(
+                    f"the environment's reset needs {column}, but {cause}.{suggestion(column, problem.columns)}"
+                )
+        if name == SOLE:
+            return problem
+        offered = environments[name].schemas
+        names = {schema["function"]["name"] for schema in offered}
+        others = [schema for schema in problem.tools if schema["function"]["name"] not in names]
+        return replace(problem, tools=[*offered, *others])
 
     def describe(self) -> list[str]:
         if not self.host:

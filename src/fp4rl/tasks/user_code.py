@@ -115,7 +115,7 @@ class Importer:
             ) from None
         return self._modules[location]
 
-    def callable(self, field: str, name: str, kind: str = "function") -> Any:
+    def callable(self, field: str, name: str, kind: str = "function", may_be_mapping: bool = False) -> Any:
         """`name` is file.py:NAME or package.module:NAME."""
         if isinstance(name, Given):
             return name.value
@@ -123,7 +123,7 @@ class Importer:
         location, _, attribute = name.rpartition(":")
         module = self.module(field, name, location)
         found = getattr(module, attribute, None)
-        if not callable(found):
+        if not callable(found) and not (may_be_mapping and isinstance(found, Mapping)):
             raise UsageError(
                 f"{field} is {name!r}, but {location} has no such {kind}.{suggestion(attribute, vars(module))}"
             )

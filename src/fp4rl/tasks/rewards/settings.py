@@ -1,9 +1,10 @@
 """The settings of how responses go on, end and are rewarded, which training and evaluation share."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fp4rl.arguments import TextOrObject, TextsOrObjects, named_code, named_codes
+from fp4rl.arguments import PYTHON, Given, TextOrObject, TextsOrObjects, named_code, named_codes
 from fp4rl.errors import require, require_at_least, require_setting
 from fp4rl.tasks.data.gym import is_gym
 
@@ -15,7 +16,8 @@ class DialogueSettings:
     tools: TextsOrObjects = ()
     """file.py, whose typed public functions the model may call, or file.py:function for one of them."""
     environment: TextOrObject | None = None
-    """file.py:Class, of which each response gets an object: reset(**row), tools, respond(text) and get_reward()."""
+    """file.py:Class, of which each response gets an object: reset(**row), tools, respond(text) and get_reward().
+    Or a mapping of such classes, from which each row's `environment` column chooses."""
     max_turns: int = 8
     """The most turns of the model's in a dialogue. Each has up to max_new_tokens."""
     tool_timeout: float = 30.0
@@ -25,6 +27,8 @@ class DialogueSettings:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tools", named_codes("tools", self.tools or ()))
+        if isinstance(self.environment, Mapping):
+            object.__setattr__(self, "environment", Given.of(f"{PYTHON}environments", self.environment))
         if self.environment is not None:
             name = named_code("environment", self.environment)
             object.__setattr__(self, "environment", name)

@@ -6,14 +6,14 @@ import threading
 import time
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp4rl.errors import UsageError
 from fp4rl.processes.parent import Channel, ConnectionLost, RemoteError, Worker
 from fp4rl.processes.tree import SECONDS_BETWEEN_READINGS, Stopwatch, kill_tree
 from fp4rl.tasks.rewards.attempts import RewardError
 from fp4rl.tasks.tools import session
-from fp4rl.tasks.tools.toolbox import Sources, Toolbox
+from fp4rl.tasks.tools.toolbox import SOLE, Sources, Toolbox
 from fp4rl.tasks.user_code import Importer, worker_failures_as
 
 # A call that is overdue interrupts itself, and keeps its environment. Only one that cannot is killed.
@@ -33,6 +33,16 @@ _VARIABLES = {
 def environment_failure(method: str, error: ConnectionLost | TimeoutError) -> str:
     how = "did not return within --reward-timeout" if isinstance(error, TimeoutError) else "ended its process"
     return f"the environment's {method} {how}. Fix it."
+
+
+class Environment(NamedTuple):
+    schemas: list[dict[str, Any]]
+    """Those of its methods, and of the tools that all environments share."""
+    columns: list[str]
+    """Those that its reset needs."""
+    responds: bool
+    reward: str | None
+    """Its class's name, if it has get_reward."""
 
 
 class SessionConnection:
@@ -91,19 +101,28 @@ class ToolHost:
         self._sources = sources
         self._worker: Worker | None = None
         self._toolbox = Toolbox(sources, importer) if importer else None
+        toolbox = self._ask_once("describe_toolbox", seconds=seconds)
+        self.left_out: list[str] = toolbox["left_out"]
+        self.environments = {
+            name: Environment(**self._ask_once("describe_environment", name, seconds=seconds))
+            for name in toolbox["environments"]
+        }
+        sole = self.environments.get(SOLE)
+        self.schemas: list[dict[str, Any]] = sole.schemas if sole else toolbox["schemas"]
+        """Those that every problem offers."""
+        self.has_tools = bool(self.schemas) or any(each.schemas for each in self.environments.values())
+        self.responds = any(each.responds for each in self.environments.values())
+        rewards = dict.fromkeys(each.reward for each in self.environments.values() if each.reward)
+        self.reward_name = "+".join(rewards) or None
+        """The environments', if any has get_reward."""
+
+    def _ask_once(self, method: str, *arguments: Any, seconds: float) -> dict[str, Any]:
         with contextlib.closing(self.open(0)) as connection:
-            connection.send("describe", seconds=seconds)
+            connection.send(method, *arguments, seconds=seconds)
             try:
-                found = connection.receive(seconds)
+                return connection.receive(seconds)
             except (ConnectionLost, TimeoutError) as error:
                 raise UsageError(environment_failure("constructor", error)) from None
-        self.schemas: list[dict[str, Any]] = found["schemas"]
-        self.left_out: list[str] = found["left_out"]
-        self.columns: list[str] = found["columns"]
-        """Those that the environment's reset needs."""
-        self.responds: bool = found["responds"]
-        self.reward_name: str | None = found["reward"]
-        """The environment's, if it has get_reward."""
 
     def most_sessions(self) -> int:
         """How many may be open at once, within the system's limit on this process's open files."""

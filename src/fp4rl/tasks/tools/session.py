@@ -6,6 +6,7 @@ costs no other response its state, and no response sees what another has done.
 
 import contextlib
 import inspect
+import math
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ from fp4rl.errors import UsageError, suggestion
 from fp4rl.processes.child import reply, serve_forks, serve_requests
 from fp4rl.tasks.rewards.attempts import Attempt, Rewards
 from fp4rl.tasks.rewards.functions import reward_value
-from fp4rl.tasks.tools.toolbox import Sources, Toolbox
+from fp4rl.tasks.tools.toolbox import ENVIRONMENT_COLUMN, SOLE, Sources, Toolbox
 from fp4rl.tasks.user_code import Overdue, alarm, as_json, awaited, failure
 
 # Far more than any token holds. The trainer cuts to whole tokens.
@@ -54,11 +55,10 @@ class Session:
         except (Exception, SystemExit) as error:
             raise UsageError(f"the environment's {method} raised {failure(error)}. Fix the method.") from None
 
-    def _make_environment(self) -> None:
-        if self._toolbox.factory:
-            with self._explained("constructor"):
-                self._environment = self._toolbox.factory()
-            self._signatures = self._toolbox.signatures_of(type(self._environment))
+    def _make_environment(self, name: str) -> None:
+        with self._explained("constructor"):
+            self._environment = self._toolbox.factories[name]()
+        self._signatures = self._toolbox.signatures_of(type(self._environment))
 
     def _text_from(self, method: str, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         with self._explained(method):
@@ -70,33 +70,40 @@ class Session:
         return {"text": None if text is None else _encodable(text)}
 
     def _reset_parameters(self) -> list[inspect.Parameter]:
-        if not self._toolbox.factory:
-            return []
         return list(inspect.signature(self._environment.reset).parameters.values())
 
     def _has(self, method: str) -> bool:
         return callable(getattr(self._environment, method, None))
 
-    def describe(self) -> dict[str, Any]:
-        self._make_environment()
+    def _schemas(self) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": tool.schema} for tool in self._signatures.values()]
+
+    def describe_toolbox(self) -> dict[str, Any]:
+        return {
+            "schemas": self._schemas(),
+            "left_out": self._toolbox.left_out,
+            "environments": list(self._toolbox.factories),
+        }
+
+    def describe_environment(self, name: str) -> dict[str, Any]:
+        self._make_environment(name)
         named = [p for p in self._reset_parameters() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         return {
-            "schemas": [{"type": "function", "function": tool.schema} for tool in self._signatures.values()],
-            "left_out": self._toolbox.left_out,
+            "schemas": self._schemas(),
             "columns": [p.name for p in named if p.default is p.empty and p.name != "prompt"],
             "responds": self._has("respond"),
             "reward": type(self._environment).__name__ if self._has("get_reward") else None,
         }
 
     def reset(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        self._make_environment()
+        self._make_environment(SOLE if SOLE in self._toolbox.factories else row[ENVIRONMENT_COLUMN])
         parameters = self._reset_parameters()
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             row = {p.name: row[p.name] for p in parameters if p.name in row}
         return self._text_from("reset", **row)
 
     def respond(self, text: str) -> dict[str, Any]:
-        return self._text_from("respond", text)
+        return self._text_from("respond", text) if self._has("respond") else {"text": None}
 
     def call(
         self, name: str, arguments: Mapping[str, Any], seconds: float, most_tokens: int
@@ -128,6 +135,9 @@ class Session:
         ]
         if self._has("get_reward"):
             scores.append(Rewards([self._own_reward()], {}, {}))
+        elif SOLE not in self._toolbox.factories:
+            # Another of the environments may have a reward.
+            scores.append(Rewards([math.nan], {}, {}))
         return {"scores": [vars(score) for score in scores]}
 
     def _own_reward(self) -> float:

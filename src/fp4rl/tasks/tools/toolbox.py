@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,9 @@ from fp4rl.tasks.rewards.functions import load_functions
 from fp4rl.tasks.tools.signatures import Signature
 from fp4rl.tasks.user_code import Importer, awaited
 
+ENVIRONMENT_COLUMN = "environment"
+SOLE = ""
+"""The name of an environment that is not one of several."""
 NOT_TOOLS = ("reset", "get_reward", "respond")
 # A function with one of these parameters is a reward.
 _REWARD_PARAMETERS = {"completions", "solution_str", "environments"}
@@ -40,6 +43,15 @@ def _public_functions(module: ModuleType) -> dict[str, Callable[..., Any]]:
     return functions
 
 
+def _factories(source: str, importer: Importer) -> dict[str, Callable[[], Any]]:
+    found = importer.callable("environment", source, "class", may_be_mapping=True)
+    if not isinstance(found, Mapping):
+        return {SOLE: found}
+    if not found or not all(isinstance(name, str) and name and callable(found[name]) for name in found):
+        raise UsageError(f"environment is {source!r}, but a mapping must give a class for each of its names.")
+    return dict(found)
+
+
 class Toolbox:
     def __init__(self, sources: Sources, importer: Importer | None = None) -> None:
         self._importer = importer or Importer()
@@ -53,14 +65,13 @@ class Toolbox:
                     raise UsageError(f"two tools are called {name}. Rename one.")
                 self.functions[name] = function
         self.signatures = {name: Signature(function, name) for name, function in self.functions.items()}
-        self.factory: Callable[[], Any] | None = None
-        if sources.environment:
-            self.factory = self._importer.callable("environment", sources.environment, "class")
+        self.factories = _factories(sources.environment, self._importer) if sources.environment else {}
         self.rewards = load_functions(sources.environment_rewards, awaited, self._importer)
         self.signatures_of: Callable[[type], dict[str, Signature]] = functools.cache(self._signatures_of)
-        if isinstance(self.factory, type):
-            # Now, so that no response's process has to.
-            self.signatures_of(self.factory)
+        for factory in self.factories.values():
+            if isinstance(factory, type):
+                # Now, so that no response's process has to.
+                self.signatures_of(factory)
 
     def _tools_of(self, source: str) -> dict[str, Callable[..., Any]]:
         names_one_function = isinstance(source, Given) or (":" in source and not source.endswith(".py"))
