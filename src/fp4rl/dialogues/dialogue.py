@@ -171,7 +171,7 @@ class Dialogue:
     def _read_turn(self, ids: list[int], prefill: str, in_reasoning: bool) -> Reply:
         """The prefill may begin a call, but is no part of a turn that holds none."""
         text = self.tokenizer.response_texts([ids])[0]
-        if self.context.chat.tools:
+        if self.context.host.has_tools:
             reply = self._chat.read(prefill + text, in_reasoning)
             if reply.calls or reply.faults:
                 return reply
