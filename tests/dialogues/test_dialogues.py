@@ -1,8 +1,10 @@
 """What tools and environments do to a dialogue, with an actor in the model's place."""
 
 import json
+import resource
 import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -214,6 +216,18 @@ def test_the_last_turns_calls_count_but_are_not_answered(unruly):
 def test_a_slow_tool_does_not_hold_up_a_stop(unruly):
     with pytest.raises(Abandoned):
         unruly.play([call("later", seconds=60)], stop_requests=[15])
+
+
+def test_dialogues_take_turns_under_a_low_limit_on_open_files(unruly):
+    unruly.play(["."])
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = max(int(file.name) for file in Path("/dev/fd").iterdir())
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 8, limits[1]))
+    try:
+        played = unruly.play(*[[call("count_up"), "."]] * 16)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert rewards(unruly, played) == [1] * 16
 
 
 USES_TORCH = """
