@@ -18,7 +18,7 @@ ARCHITECTURES = {
     "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
     # llama.cpp's own qwen2, phi3, granite and granitemoe leave out some outer scales. These models are Llamas too.
-    **dict.fromkeys(("llama", "mistral", "qwen2", "phi3", "granite", "granitemoe"), "llama"),
+    **dict.fromkeys(("llama", "mistral", "ministral", "qwen2", "phi3", "granite", "granitemoe"), "llama"),
 }
 _NAMES = {
     "embed_tokens": ["token_embd"],

@@ -99,10 +99,14 @@ class Architecture:
             width=self.width, hidden=hidden, count=count, top_k=top_k, renormalize=renormalize
         )
 
+    def has_sliding_layers(self) -> bool:
+        """Whether any layer would take a window that use_sliding_window switches on."""
+        return not self.source.get("layer_types")
+
     def window(self) -> int | None:
         """The sliding window that bounds the positions. By default, a file that switches one on is refused."""
         is_on = self.source.get("use_sliding_window") and self.source.get("sliding_window", 1)
-        if is_on and not self.source.get("layer_types"):
+        if is_on and self.has_sliding_layers():
             raise UsageError("the model has use_sliding_window = true, but only full attention is supported.")
         return None
 
@@ -134,30 +138,40 @@ class Architecture:
         return older_rope_spellings(self.rotary.settings, self.source)
 
 
-class Qwen2(Architecture):
+class Qwen(Architecture):
+    defaults: ClassVar[Mapping[str, Any]] = {"num_key_value_heads": 32, "max_window_layers": 28}
     default_positions = 32768
-
-    def attention(self, index: int) -> AttentionSpec:
-        return replace(super().attention(index), qkv_bias=True, output_bias=False)
 
     def mlp(self, index: int) -> MLPSpec:
         return DenseMLPSpec(width=self.width, hidden=self.intermediate_size)
 
+    def has_sliding_layers(self) -> bool:
+        """Despite its name, max_window_layers counts the first layers, which have no window."""
+        full_layers = self.source["max_window_layers"]
+        covers_all = type(full_layers) is int and full_layers >= self.depth
+        return super().has_sliding_layers() and not covers_all
 
-class Qwen3(Architecture):
-    default_positions = 32768
 
+class Qwen2(Qwen):
+    def attention(self, index: int) -> AttentionSpec:
+        return replace(super().attention(index), qkv_bias=True, output_bias=False)
+
+
+class Qwen3(Qwen):
     def default_head_dim(self) -> int:
         return 128
 
     def attention(self, index: int) -> AttentionSpec:
         return replace(super().attention(index), head_norm_eps=self.norm_eps)
 
-    def mlp(self, index: int) -> MLPSpec:
-        return DenseMLPSpec(width=self.width, hidden=self.intermediate_size)
-
 
 class Qwen3Moe(Qwen3):
+    defaults: ClassVar[Mapping[str, Any]] = {"num_key_value_heads": 4}
+
+    def has_sliding_layers(self) -> bool:
+        """It reads neither layer_types nor max_window_layers."""
+        return True
+
     def default_head_dim(self) -> int:
         return self.width // self.query_heads
 
@@ -206,8 +220,12 @@ class Mistral(Architecture):
     def mlp(self, index: int) -> MLPSpec:
         return DenseMLPSpec(width=self.width, hidden=self.intermediate_size)
 
+    def has_sliding_layers(self) -> bool:
+        kinds = self.source.get("layer_types")
+        return not kinds or "sliding_attention" in kinds
+
     def window(self) -> int | None:
-        if self.source.get("sliding_window") is None:
+        if self.source.get("sliding_window") is None or not self.has_sliding_layers():
             return None
         return size(self.source, "sliding_window")
 
@@ -217,6 +235,7 @@ class SmolLM3(Architecture):
         "num_key_value_heads": 4,
         "tie_word_embeddings": True,
         "rope_theta": 2e6,
+        "sliding_window": None,
     }
     default_positions = 32768
 
@@ -233,6 +252,9 @@ class SmolLM3(Architecture):
         )
         return bool(flags[index])
 
+    def has_sliding_layers(self) -> bool:
+        return super().has_sliding_layers() and not all(map(self._rotates, range(self.depth)))
+
     def attention(self, index: int) -> AttentionSpec:
         return replace(super().attention(index), rotary=self.rotary if self._rotates(index) else None)
 
@@ -240,6 +262,10 @@ class SmolLM3(Architecture):
 class Phi3(Mistral):
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}
     default_positions = 4096
+
+    def has_sliding_layers(self) -> bool:
+        """It does not read layer_types."""
+        return True
 
     def read_rotary(self) -> RotarySpec:
         return read_rotary(
@@ -272,6 +298,8 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "mistral": Mistral,
+    # What transformers calls a Mistral with layer_types, and saves it as.
+    "ministral": Mistral,
     "smollm3": SmolLM3,
     "phi3": Phi3,
 }
