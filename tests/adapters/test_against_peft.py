@@ -45,7 +45,7 @@ def peft_adapter(folder, architecture, **options):
     base = save_with_tokenizer(model := transformers_model(architecture), folder / "base")
     theirs = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 8} | options))
     for name, parameter in theirs.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or not parameter.any():
             parameter.detach().normal_(std=0.1)
     theirs.save_pretrained(folder / "adapter")
     return theirs.eval(), locate(base, folder / "adapter")
@@ -84,6 +84,7 @@ def test_gradients_of_a_peft_adapter(tmp_path, architecture, options):
     [
         ("qwen3-moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
         ("qwen3-moe", {"target_modules": [], "target_parameters": STACKS[1:]}),
+        ("qwen2", {"target_modules": ATTENTION, "init_lora_weights": "mica"}),
         ("qwen2", {"target_modules": ATTENTION, "use_rslora": True, "lora_dropout": 0.1}),
         (
             "qwen2",

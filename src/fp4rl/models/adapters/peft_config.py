@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,19 @@ _ACCEPTED = {
     "lora_dropout",
     "megatron_core",
     "qalora_group_size",
-    "eva_config",
     "runtime_config",
     "ensure_weight_tying",
+    # Each of these serves one value of init_lora_weights, and stays when PEFT converts an adapter to plain LoRA.
+    "eva_config",
+    "corda_config",
+    "loftq_config",
+    "lora_ga_config",
 }
-# Other ways to start, such as PiSSA's, also change the base.
+# Other ways to start, such as PiSSA's, change the base whenever PEFT loads the adapter.
 _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
     "task_type": ("CAUSAL_LM",),
-    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "lora_ga"),
 }
 
 
@@ -54,6 +59,12 @@ class PeftConfig:
                     f"{option} in {self.path} is {value!r}, but fp4rl cannot honour that. Merge the adapter with "
                     "PEFT, and use the result as --model."
                 )
+        if self.stated.get("init_lora_weights") == "lora_ga":
+            warnings.warn(
+                f"init_lora_weights in {self.path} is 'lora_ga', which changed the base before training. As in "
+                "PEFT and vLLM, the adapter is right only over a base that was saved after that change",
+                stacklevel=1,
+            )
 
     def _number(self, option: str, patterns: str, module: str) -> float:
         value = self.stated.get(option)

@@ -1,5 +1,6 @@
 """Adapters as PEFT stores them. Experts are read one by one or stacked, and written one by one where PEFT can."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from fp4rl.json_files import write_json
 from fp4rl.models.adapters.lora import ExpertAdapters, LoRA, adapted_spans, empty_adapters
 from fp4rl.models.adapters.peft_config import PeftConfig
 from fp4rl.models.architecture.config import ModelConfig
+from fp4rl.models.files.download import split_revision
 from fp4rl.models.files.hub import PEFT_CONFIG
 from fp4rl.models.files.naming import experts_module
 from fp4rl.models.files.tensors import TensorReader, write_tensors
@@ -20,6 +22,12 @@ from fp4rl.nn.adapter import Adapter
 
 _STEM = "adapter_model"
 _PREFIX = "base_model.model."
+# What torch.compile, FSDP and activation checkpointing put into a name, at any depth.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_KEY = re.compile(
+    r"((module|base_model|model)\.)*(?P<module>layers\..+)\.(?P<factor>lora_[AB])(\.(?P<adapter>[^.]+))?\.weight"
+)
+_NOT_ADAPTED = re.compile(r"\b(embed_tokens|lm_head|gate|router)\.")
 
 
 class _Factors(NamedTuple):
@@ -30,6 +38,31 @@ class _Factors(NamedTuple):
 
 def _keys(module: str) -> tuple[str, str]:
     return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
+
+
+def _as_peft_saves(tensors: TensorReader) -> dict[str, str]:
+    """The stored keys, by their spelling without a trainer's wrappers and the adapter's name."""
+    stored: dict[str, str] = {}
+    names = set()
+    for key in sorted(tensors.files):
+        plain = key
+        if match := _KEY.fullmatch(_WRAPPERS.sub("", key)):
+            plain = f"{_PREFIX}model.{match['module']}.{match['factor']}.weight"
+            names.add(match["adapter"])
+        if plain in stored or len(names) > 1:
+            raise UsageError(
+                f"{tensors.folder} holds several adapters in one file, and {key} belongs to the second. "
+                "Save one alone, with PEFT's save_pretrained."
+            )
+        stored[plain] = key
+    return stored
+
+
+def _stray_key_fault(key: str, config: ModelConfig) -> str:
+    if _NOT_ADAPTED.search(key):
+        return f"{key}. Embeddings, heads and routers cannot have adapters, so merge it with PEFT"
+    example, _ = _keys(LoRA(1).chosen(config)[0])
+    return f"{key}, which adapts no projection of this model. Its keys look like {example}"
 
 
 def _of_expert(part: str, expert: int) -> str:
@@ -51,24 +84,28 @@ class _Reader:
         self.config = config
         self.peft = PeftConfig(folder)
         self.tensors = TensorReader(folder, _STEM)
-        self.unread = set(self.tensors.files)
+        self.stored = _as_peft_saves(self.tensors)
+        self.unread = set(self.stored.values())
 
     def _has(self, module: str) -> bool:
-        return any(key in self.tensors.files for key in _keys(module))
+        return any(key in self.stored for key in _keys(module))
 
     def _pair(self, module: str, rank: int, outputs: int, inputs: int) -> list[Tensor]:
         pair = []
         for key, shape in zip(_keys(module), ((rank, inputs), (outputs, rank)), strict=True):
-            tensor = self.tensors.read(key) if key in self.tensors.files else None
+            stored = self.stored.get(key, key)
+            tensor = self.tensors.read(stored) if key in self.stored else None
             if tensor is None or tensor.shape != shape:
                 found = "is missing" if tensor is None else f"has shape {tuple(tensor.shape)}"
                 raise UsageError(
-                    f"{key} in {self.tensors.folder} {found}, but this model and the adapter's rank call for "
+                    f"{stored} in {self.tensors.folder} {found}, but this model and the adapter's rank call for "
                     f"{shape}. Is it another model's adapter?"
                 )
             if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
-                raise UsageError(f"{key} in {self.tensors.folder} must hold finite floating-point numbers.")
-            self.unread.discard(key)
+                raise UsageError(
+                    f"{stored} in {self.tensors.folder} must hold finite floating-point numbers."
+                )
+            self.unread.discard(stored)
             pair.append(tensor.float())
         return pair
 
@@ -131,12 +168,8 @@ def _read_factors(
                 if at_stream.dim() == 3:
                     experts = "separate"
     if reader.unread or not found:
-        stray = "no tensors"
-        if reader.unread:
-            stray = f"{min(reader.unread)}, which adapts no projection of this model"
-        raise UsageError(
-            f"the adapter in {folder} holds {stray}. Embeddings, heads and routers cannot have adapters."
-        )
+        stray = _stray_key_fault(min(reader.unread), config) if reader.unread else "no tensors"
+        raise UsageError(f"the adapter in {folder} holds {stray}.")
     return found, experts
 
 
@@ -209,13 +242,16 @@ def write_peft(folder: Path, model: Decoder, base: str) -> None:
     chosen = lora.chosen(model.config)
     write_tensors(folder, _tensors(model, chosen), _STEM, shard_bytes=1 << 62)
     alpha = lora.alpha or lora.scale * lora.rank
+    repository, revision = split_revision(base)
     stated = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": repository,
         "r": lora.rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": 0.0,
         "bias": "none",
     }
+    if revision:
+        stated["revision"] = revision
     write_json(folder / PEFT_CONFIG, stated | _targets(model, chosen))
