@@ -5,9 +5,11 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError, require, required
 from fp4rl.json_files import read_json
-from fp4rl.models.files.hub import ADAPTER_FILE, PEFT_CONFIG, find_model, holds_adapter
+from fp4rl.models.adapters.tokenizer import tokenizer_of_adapter
+from fp4rl.models.files.hub import ADAPTER_FILE, PEFT_CONFIG, find_model, has_weights, holds_adapter
 from fp4rl.models.files.identity import Base, difference, identify
 
 ADAPTER_VERSION = 1
@@ -24,8 +26,14 @@ class Source(NamedTuple):
 
     @property
     def files(self) -> Path:
-        """The folder of the tokenizer and the recipe. Our adapters bring their own."""
+        """The folder of the recipe and the scales. Our adapters bring their own."""
         return self.adapter if self.adapter and (self.adapter / ADAPTER_FILE).exists() else self.base
+
+    def load_tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.load(self.files)
+        if self.adapter is None or self.adapter == self.files:
+            return tokenizer
+        return tokenizer_of_adapter(self.adapter, tokenizer)
 
     def identified(self) -> Base:
         """Reads all of the base's files."""
@@ -65,20 +73,43 @@ def _named_base(adapter: Path) -> str:
             return str((adapter / name).resolve())
         moved = (adapter / str(base.get("relative"))).resolve()
         return str(moved) if "relative" in base and moved.is_dir() and not Path(name).exists() else name
-    stated = read_json(adapter / PEFT_CONFIG).get("base_model_name_or_path")
+    config = read_json(adapter / PEFT_CONFIG)
+    stated = config.get("base_model_name_or_path")
     if not stated or not isinstance(stated, str):
         raise UsageError(f"the adapter in {adapter} does not name its base. {_NAME_THE_BASE}")
-    return stated
+    is_path = Path(stated).is_absolute() or Path(stated).expanduser().is_dir()
+    return f"{stated}@{config['revision']}" if config.get("revision") and not is_path else stated
 
 
 def _is_adapter_alone(folder: Path) -> bool:
-    return not (folder / "config.json").exists()
+    """Some trainers save the base's config.json beside an adapter."""
+    has_factors = any(folder.glob("adapter_model*"))
+    return not (folder / "config.json").exists() or (has_factors and not has_weights(folder))
+
+
+def _adapter_within(name: str, folder: Path) -> Path | None:
+    """For a whole model's folder. The weights there may or may not include the adapter beside them."""
+    if not holds_adapter(folder):
+        return None
+    if not Path(name).expanduser().is_dir():
+        warnings.warn(
+            f"{name} holds a model and an adapter, and the model alone is used. For the adapter, fetch it with "
+            "`hf download --local-dir`, and give that folder as --adapter",
+            stacklevel=1,
+        )
+        return None
+    warnings.warn(
+        f"{name} holds a model and an adapter, and is read as the adapter over that model. If the model's weights "
+        "include the adapter already, move the adapter's files out",
+        stacklevel=1,
+    )
+    return folder
 
 
 def names_adapter(model: str | None) -> bool:
     """Whether `model` is an adapter or a LoRA run. A fault is left for locate() to name."""
     with contextlib.suppress(UsageError):
-        return bool(model and Path(model).expanduser().is_dir() and _is_adapter_alone(find_model(model)))
+        return bool(model and Path(model).expanduser().is_dir() and holds_adapter(find_model(model)))
     return False
 
 
@@ -120,6 +151,6 @@ def locate(model: str | Path | None, adapter: str | Path | None = None, weights:
     name = required("model", str(model or ""))
     folder = find_model(name, weights)
     if not _is_adapter_alone(folder):
-        return _over(name, folder, given, False)
+        return _over(name, folder, given or _adapter_within(name, folder), False)
     own = _with_its_base(folder, weights)
     return own._replace(adapter=given, needs_own_base=False) if given else own
