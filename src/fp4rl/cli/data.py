@@ -57,10 +57,9 @@ def _as_seen(options: Options, data: DataSet) -> dict[str, Any]:
     first = data.problems[0]
     tokenizer = None
     if options.model:
-        from fp4rl.chat import Tokenizer
         from fp4rl.models import locate
 
-        tokenizer = Tokenizer.load(locate(options.model, weights=False).files)
+        tokenizer = locate(options.model, weights=False).load_tokenizer()
     turn_tokens = USUAL_TURN_TOKENS if tokenizer is None else tokenizer.turn_tokens
     if count := sum(is_templated(problem, turn_tokens) for problem in data.problems):
         say(templated_notice(count))

@@ -66,7 +66,7 @@ def _export(options: Options, config: ModelConfig) -> Source | None:
 
 def _diagnose_with_model(options: Options, path: Path, shown_with: Tokenizer | None) -> None:
     source = options.origin()
-    tokenizer = Tokenizer.load(source.files)
+    tokenizer = source.load_tokenizer()
     config = read_config(source.base)
     export = _export(options, config)
     rows = list(unscored_rows(path, options.fields, tokenizer, config))

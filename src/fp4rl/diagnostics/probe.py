@@ -45,7 +45,7 @@ class ProbeSettings(PromptSettings, ModelSettings):
         data = self.load(required("data", self.data), needs_labels=False, notify=notify)
         source = self.origin()
         folder = source.base
-        tokenizer = Tokenizer.load(source.files)
+        tokenizer = source.load_tokenizer()
         prompts = load_prompts(data, tokenizer, self, prompt_room(folder, self.max_new_tokens), notify)
         distinct = list(dict.fromkeys(prompt.ids for prompt in prompts))
         drawn = np.random.default_rng(self.seed).permutation(len(distinct))[: self.prompts]

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import numpy as np
 
 from fp4rl.arguments import TextOrObject, TextsOrObjects, named_sets
-from fp4rl.chat import Tokenizer
 from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
 from fp4rl.evaluation.accuracy import (
@@ -88,7 +87,7 @@ class Suite:
         self.reward = task.reward
         sets = {name: task.load(config, name) for name in config.data}
         source = config.origin()
-        self.tokenizer = Tokenizer.load(source.files)
+        self.tokenizer = source.load_tokenizer()
         room = prompt_room(source.base, config.max_new_tokens)
         self.prompts: dict[str, list[Prompt]] = {}
         for name, data in sets.items():

@@ -49,11 +49,11 @@ def checkpoint_source(settings: ModelSettings, checkpoint: Path, weights: bool =
 def find_teacher(name: str, student: Tokenizer, weights: bool = True) -> Source:
     """A teacher with another vocabulary is refused before its weights are fetched."""
     try:
-        folder = locate(name, weights=False).files
+        source = locate(name, weights=False)
     except UsageError as error:
         raise UsageError(str(error).replace("model is", "teacher is", 1)) from None
     ours = student.inner.get_vocab()
-    theirs = Tokenizer.load(folder).inner.get_vocab()
+    theirs = source.load_tokenizer().inner.get_vocab()
     if differing := set(ours.items()) ^ set(theirs.items()):
         token, _ = min(differing, key=lambda entry: (entry[1], entry[0]))
         raise UsageError(
@@ -161,7 +161,7 @@ def load_named_models(settings: PolicySettings, checkpoint: Path | None) -> Mode
     else:
         require_resumable(checkpoint, settings)
         source = checkpoint_source(settings, checkpoint)
-    tokenizer = Tokenizer.load(source.files)
+    tokenizer = source.load_tokenizer()
     teacher = find_teacher(settings.teacher, tokenizer) if settings.teacher else None
     device, _ = settings.hardware()
     return load_models(settings, source, tokenizer, World(device), teacher)

@@ -51,7 +51,7 @@ class ChatSettings(TrainedModelSettings):
     def load(self) -> tuple[Decoder, Tokenizer]:
         required("model", self.model or self.adapter)
         source = self.origin()
-        tokenizer = Tokenizer.load(source.files)
+        tokenizer = source.load_tokenizer()
         # An option that the template does not know is refused before the weights are read.
         self.encode_chat(tokenizer, [{"role": "user", "content": "Hello"}])
         return self.load_frozen(source), tokenizer

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
-from fp4rl.chat import Tokenizer
 from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError, require_setting, required
 from fp4rl.models import prompt_room, read_config
@@ -65,7 +64,7 @@ class Inputs:
             self.origin = checkpoint_source(self._start(), self.checkpoint, weights)
         else:
             self.origin = config.origin(weights)
-        self.tokenizer = Tokenizer.load(self.origin.files)
+        self.tokenizer = self.origin.load_tokenizer()
         # A template may write the date into each prompt, and prompts seed the random streams.
         self.tokenizer.now = start_time(run) if run else datetime.now()
         self.record["started"] = self.tokenizer.now.isoformat()

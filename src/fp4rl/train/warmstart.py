@@ -149,7 +149,7 @@ class WarmStart:
     def _given_model(self) -> tuple[Tokenizer, Decoder]:
         config = self.config
         source = config.origin()
-        tokenizer = Tokenizer.load(source.files)
+        tokenizer = source.load_tokenizer()
         device, backend = config.hardware()
         model = load_model(
             source,
