@@ -38,6 +38,11 @@ class Inputs:
         self.work = WorkFolder(self.out, config, self.data_fingerprint)
         self.checkpoint = self.work.checkpoint_to_resume(notify)
         self.start = config.origin(weights)
+        if self.start.adapter == self.start.base:
+            notify(
+                f"The model in {self.start.base} is prepared without its adapter, which goes over the result."
+            )
+            self.start = self.start._replace(adapter=None)
         if self.start.adapter:
             raise UsageError(
                 f"{self.start.adapter} is an adapter, but prepare starts from a whole model. Merge it first, with "
