@@ -24,7 +24,9 @@ class Options(JsonFlag, ExportConfig):
 def _explanations(record: Mapping[str, Any]) -> Iterator[str]:
     computes = record["served"][0]["computes"]
     yield "Those are our kernels' figures. An engine's add their own rounding, which `fp4rl diagnose` measures."
-    if computes == "W4A4":
+    if computes.startswith("W4A4"):
+        if "experts" in computes:
+            yield "With an adapter beside the base, vLLM leaves the experts' activations in BF16 on every card."
         yield "Cards before Blackwell have no FP4 cores, so vLLM and SGLang leave activations in BF16 there."
         if tokens := record["calibration_tokens"]:
             yield (

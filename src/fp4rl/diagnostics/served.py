@@ -3,7 +3,7 @@
 import torch
 
 from fp4rl.backends import Backend
-from fp4rl.models import Decoder, Source, load_model
+from fp4rl.models import Decoder, Source, load_model, read_config
 from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.network.decoder import WeightStorage
 from fp4rl.recipes import BF16, Recipe, get_recipe
@@ -35,8 +35,16 @@ def ways_to_serve(export: Source) -> list[str]:
 def load_export(
     export: Source, computes: str, device: torch.device, backend: Backend, storage: WeightStorage
 ) -> Decoder:
-    """`computes` is one of ways_to_serve(). W4A4 takes the export's static scales."""
+    """`computes` is one of ways_to_serve(). W4A4 takes the static scales that an engine reads."""
     recipe = stored_recipe(export.files) or get_recipe("bf16")
+    is_w4a4 = computes.startswith("W4A4")
     if computes == "W4A16":
         recipe = weights_alone(recipe)
-    return load_model(export, recipe, device, backend, False, storage, static_scales=computes == "W4A4")
+    elif is_w4a4 and export.adapter and read_config(export.base).experts:
+        # With any adapter, vLLM runs NVFP4 experts on Marlin, its only kernel for them that takes one.
+        experts = ("experts", weights_alone(recipe.replace(overrides=())))
+        recipe = recipe.replace(overrides=(*recipe.overrides, experts))
+        return load_model(
+            export, recipe, device, backend, False, storage, static_scales=True, trained_scales=False
+        )
+    return load_model(export, recipe, device, backend, False, storage, static_scales=is_w4a4)
