@@ -108,6 +108,11 @@ def test_the_command_writes_the_tokenizer_and_measures_w4a16(tiny_model, tmp_pat
     tokens = fields["tokenizer.ggml.tokens"].contents()
     assert tokens[: len(ours)] == ours.convert_ids_to_tokens(list(range(len(ours))))
     assert len(tokens) == fields["qwen3.vocab_size"].contents()
+    tensors = gguf.GGUFReader(tmp_path / "out/model.gguf").tensors
+    in_nvfp4 = [tensor.name for tensor in tensors if tensor.tensor_type.name == "NVFP4"]
+    assert fields["general.tensor_extra.name"].contents() == in_nvfp4
+    marks = fields["general.tensor_extra.prec_a4"]
+    assert marks.types[-1].name == "BOOL" and marks.contents() == [False] * len(in_nvfp4)
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "nvfp4-w4a16"])

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from fp4rl.chat import Tokenizer
-from fp4rl.export.readers import reader_warnings, safe_format
+from fp4rl.diagnostics.served import load_export
+from fp4rl.export.readers import adapter_warnings, reader_warnings, safe_format
 from fp4rl.learner import Learner
-from fp4rl.models import load_model, save_model
+from fp4rl.models import LoRA, load_model, locate, save_model
 from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.files.layouts import write_layout
 from fp4rl.models.files.nvfp4 import DIALECTS, open_weights
@@ -205,3 +206,31 @@ def test_granites_experts_load_one_by_one_or_stacked_as_in_older_exports(
         assert_same(ours.block_scales, theirs.block_scales)
         # compressed-tensors holds the outer scale's inverse.
         torch.testing.assert_close(ours.scale, theirs.scale, rtol=0 if form == "modelopt" else 3e-7, atol=0)
+
+
+def test_under_an_adapter_experts_keep_bf16_activations_on_blackwell(tiny_moe, tmp_path, capsys):
+    model = load_model(tiny_moe, "nvfp4", CPU, lora=LoRA(17, targets=("q_proj",)))
+    save_model(model, Tokenizer.load(tiny_moe), tmp_path / "adapter")
+    record = results(tmp_path, "export", tmp_path / "adapter", "--out", tmp_path / "out", *FEW)
+    assert [way["computes"] for way in record["served"]] == ["W4A4, experts W4A16", "W4A16"]
+    assert "--max-lora-rank 32" in record["warnings"][0] and "experts' activations" in capsys.readouterr().out
+    layer = load_export(locate(tmp_path / "out"), "W4A4", CPU, model.backend, "auto").layers[0]
+    assert layer.self_attn.o_proj.recipe.activation.format == "nvfp4"
+    experts = layer.mlp.down_proj.recipe
+    assert (experts.weight.format, experts.activation.format) == ("nvfp4", "bf16")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lora", "advice"),
+    [
+        ("qwen3-moe", LoRA(16), []),
+        ("qwen3", LoRA(300), ["--max-lora-rank 320"]),
+        ("qwen3", LoRA(513), ["--merge"]),
+        ("granite-moe", LoRA(4), ["--enable-mixed-moe-lora-format"]),
+        ("granite-moe", LoRA(4, targets=("self_attn",)), []),
+    ],
+)
+def test_what_vllm_needs_for_an_adapter_is_said(architecture, lora, advice):
+    model = random_decoder("bf16", architecture)
+    model.add_adapters(lora, 0)
+    assert all(part in warning for part, warning in zip(advice, adapter_warnings(model), strict=True))

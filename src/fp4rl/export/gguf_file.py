@@ -99,6 +99,13 @@ def _add_vocabulary(writer: Any, vocabulary: GGUFVocabulary) -> None:
         writer.add_chat_template(template)
 
 
+def _forbid_fp4_activations(writer: Any, names: list[str]) -> None:
+    """On Blackwell, llama.cpp would otherwise read prompts in W4A4. The gguf package has no names for these keys."""
+    if names:
+        writer.add_array("general.tensor_extra.name", names)
+        writer.add_array("general.tensor_extra.prec_a4", [False] * len(names))
+
+
 def write_gguf(
     folder: Path, model: Decoder, tokenizer: Tokenizer, weight_of: WeightOf = as_held, decoded: bool = False
 ) -> None:
@@ -115,9 +122,13 @@ def write_gguf(
     _add_vocabulary(writer, read_vocabulary(tokenizer, model.config.vocabulary))
     # The header lists every tensor, so they wait on disk. The system's folder for that is often too small.
     with tempfile.TemporaryFile(dir=folder) as writer.temp_file, contextlib.closing(writer):
+        in_nvfp4 = []
         for name, tensor, kind in _tensors(model, weight_of):
             array = tensor.contiguous().cpu().numpy()
             writer.add_tensor(name, array, raw_dtype=gguf.GGMLQuantizationType[kind])
+            if kind == "NVFP4":
+                in_nvfp4.append(name)
+        _forbid_fp4_activations(writer, in_nvfp4)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -11,8 +11,16 @@ from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError, require, require_setting
 from fp4rl.export.config import ExportConfig
 from fp4rl.export.gguf_file import check_gguf
-from fp4rl.export.readers import Served, reader_warnings, refused_by_vllm, safe_format, served_as
+from fp4rl.export.readers import (
+    Served,
+    adapter_warnings,
+    reader_warnings,
+    refused_by_vllm,
+    safe_format,
+    served_as,
+)
 from fp4rl.models import Decoder, Source, read_config
+from fp4rl.models.adapters.files import read_adapter
 from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.files.layouts import quantizes_inputs
 from fp4rl.models.files.nvfp4 import DIALECTS
@@ -97,12 +105,14 @@ def plan_export(config: ExportConfig, notify: Callable[[str], None]) -> Plan:
     source = config.origin()
     _check_merging(config, source)
     recipe = _recipe(config, source)
-    tokenizer = Tokenizer.load(source.files)
+    tokenizer = source.load_tokenizer()
     exact = config.exact and not recipe.obstacle_to_exactness
     device, backend = dataclasses.replace(config, exact=exact).hardware()
     shape = read_config(source.base)
     empty = Decoder(shape, recipe, device, backend)
     read_static_scales(source.files, empty)
+    if source.adapter and not config.merge:
+        read_adapter(source.adapter, empty)
 
     form = _format(config, empty, notify)
     decodes = form == "bf16" or _asks_for_bf16(config)
@@ -111,7 +121,7 @@ def plan_export(config: ExportConfig, notify: Callable[[str], None]) -> Plan:
         written = Decoder(shape, "bf16", device, backend) if decodes else empty
         warnings = check_gguf(written, tokenizer)
     else:
-        warnings = reader_warnings(form, empty)
+        warnings = reader_warnings(form, empty) + adapter_warnings(empty)
     for warning in warnings:
         notify(f"Warning: {warning}")
 
@@ -124,7 +134,7 @@ def plan_export(config: ExportConfig, notify: Callable[[str], None]) -> Plan:
         is_w4a4=is_w4a4,
         has_static_scales=bool(static_amax(empty)),
         prepares=_prepares(config, source, recipe, notify),
-        served=served_as(form, empty.has_nvfp4_weights and not decodes, is_w4a4),
+        served=served_as(form, empty, decodes, is_w4a4),
         warnings=warnings,
         device=device,
         backend=backend,

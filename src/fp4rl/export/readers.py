@@ -7,20 +7,24 @@ from fp4rl.models.files.layouts import unstacks_experts
 from fp4rl.models.files.nvfp4 import DIALECTS
 from fp4rl.models.network.mlp import ExpertMLP
 
+# What vLLM's --max-lora-rank takes, from its default on.
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
+
 
 class Served(NamedTuple):
     cards: str
     computes: str
 
 
-def served_as(form: str, is_nvfp4: bool, is_w4a4: bool) -> list[Served]:
-    """The first is the file as it describes itself."""
-    if not is_nvfp4:
+def served_as(form: str, model: Decoder, decodes: bool, is_w4a4: bool) -> list[Served]:
+    """The first is the nearest to the file as it describes itself. `model` has the adapters that stay apart."""
+    if decodes or not model.has_nvfp4_weights:
         return [Served("any", "BF16")]
     if form == "gguf":
         return [Served("any, in llama.cpp", "W4A16")]
     if is_w4a4:
-        return [Served("Blackwell", "W4A4"), Served("Hopper, Ada, Ampere", "W4A16")]
+        computes = "W4A4, experts W4A16" if model.lora and _nvfp4_experts(model) else "W4A4"
+        return [Served("Blackwell", computes), Served("Hopper, Ada, Ampere", "W4A16")]
     return [Served("any", "W4A16")]
 
 
@@ -62,4 +66,25 @@ def reader_warnings(form: str, model: Decoder) -> list[str]:
         )
     if form in DIALECTS and (part := refused_by_vllm(model)):
         found.append(f"vLLM 0.35 refuses {part}. For it, use --format bf16.")
+    return found
+
+
+def adapter_warnings(model: Decoder) -> list[str]:
+    """What vLLM needs, beyond its defaults, to serve the model's adapters beside their base."""
+    if model.lora is None:
+        return []
+    rank = model.lora.rank
+    if rank > _VLLM_RANKS[-1]:
+        return [
+            f"vLLM refuses this adapter: its rank is {rank}, above {_VLLM_RANKS[-1]}. For it, add --merge."
+        ]
+    found = []
+    if rank > _VLLM_RANKS[0]:
+        enough = min(allowed for allowed in _VLLM_RANKS if allowed >= rank)
+        found.append(f"vLLM needs --max-lora-rank {enough} for this adapter, whose rank is {rank}.")
+    if any(model.config.projections[name].stored_as for name in model.adapters()):
+        found.append(
+            "vLLM refuses an adapter on Granite's stacked experts, unless it has --enable-mixed-moe-lora-format "
+            "and the adapter is declared with is_3d_lora_weight. Give it both, or add --merge here."
+        )
     return found
