@@ -19,6 +19,6 @@ def require_one_advantage_each(advantages: Tensor, mask: Tensor, estimator: str)
     """For [B, T] whose sampled tokens come first. `estimator` names the trainer's setting."""
     if ((advantages != advantages[:, :1]) & mask & advantages.isfinite()).any():
         raise UsageError(
-            f"{estimator} gives the tokens of a response different advantages, but fp4rl's losses judge whole "
-            "responses. Use grpo."
+            "the tokens of a response have different advantages, but fp4rl's losses judge whole responses. "
+            f"{estimator} must give each response one, as grpo does, and no option may add a term for each token."
         )

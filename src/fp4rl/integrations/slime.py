@@ -27,9 +27,12 @@ _NEUTRAL: dict[str, tuple[object, str]] = {
     "use_rollout_logprobs": (False, "it hides the gap, by taking the sampler for the learner"),
     "rollout_top_p": (1, _CUT),
     "rollout_top_k": (-1, _CUT),
-    **dict.fromkeys(("use_tis", "use_opsm", "use_score_centering"), (False, _OWN_LOSS)),
+    "use_opd": (False, "it gives each token its own advantage, and our losses judge whole responses"),
+    **dict.fromkeys(
+        ("use_tis", "use_opsm", "use_score_centering", "get_mismatch_metrics"), (False, _OWN_LOSS)
+    ),
     **dict.fromkeys(("entropy_coef", "kl_loss_coef"), (0, _OWN_LOSS)),
-    "eps_clip_c": (None, _OWN_LOSS),
+    **dict.fromkeys(("eps_clip_c", "custom_pg_loss_reducer_function_path"), (None, _OWN_LOSS)),
 }
 
 
@@ -71,7 +74,7 @@ def _loss(args: Namespace, batch: Mapping[str, Any], logprobs: Sequence[Tensor],
         raise UsageError(
             "the batch has no rollout_log_probs, but the correction needs them. Have the rollout return them."
         )
-    # With one update for each rollout, slime leaves out the pass that would give the same numbers.
+    # A batch without log_probs had no pass before the update, so the live ones stand in.
     lists = (
         batch["loss_masks"],
         logprobs,
