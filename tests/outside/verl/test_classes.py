@@ -1,6 +1,7 @@
 """The engine, the rollout and the dispatcher in one process, without Ray. This also runs on a GPU."""
 
 import asyncio
+import copy
 import functools
 import json
 import random
@@ -15,9 +16,12 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import response_from_nested
 
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import Fp4rlError, UsageError
 from fp4rl.integrations.verl.dispatcher import Dispatcher
 from fp4rl.integrations.verl.rollout import Rollout
+from fp4rl.models import load_model, save_model
+from fp4rl.models.files.static_scales import set_static_amax, static_amax
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from tests.outside.verl.jobs import ACTOR, MODEL, ROLLOUT, composed
 
@@ -215,3 +219,49 @@ def test_a_refused_request_disturbs_no_other_and_stops_the_job(
 
     with pytest.raises(Fp4rlError, match=message):
         asyncio.run(step())
+
+
+@pytest.mark.parametrize("max_model_len", [None, 20])
+def test_a_response_ends_where_the_positions_do(model, tmp_path, max_model_len):
+    rank = Rank(model, tmp_path, {f"{ROLLOUT}.max_model_len": max_model_len or "null"})
+    positions = max_model_len or rank.engine.policy.model.config.max_positions
+    dispatcher = Dispatcher([rank.advance], positions, LENGTH)
+    assert len(asyncio.run(dispatcher.generate("", [5] * (positions - 2), {})).token_ids) == 2
+    with pytest.raises(UsageError, match=f"none of the {positions} positions.*max_prompt_length"):
+        asyncio.run(dispatcher.generate("", [5] * positions, {}))
+
+
+def test_a_checkpoint_holds_the_template_that_verl_uses(model, tmp_path):
+    template = "Q: {{ messages[0].content }} A:"
+    custom = {f"{MODEL}.lora_rank": 2, f"{MODEL}.custom_chat_template": f"'{template}'"}
+    Rank(model, tmp_path, custom).engine.save_checkpoint(str(tmp_path / "actor"))
+    assert Tokenizer.load(tmp_path / "actor").inner.chat_template == template
+    with pytest.raises(UsageError, match="custom_chat_template"):
+        Rank(model, tmp_path, {f"{MODEL}.lora_adapter_path": tmp_path / "actor"})
+
+
+@pytest.mark.parametrize("settings", [{}, {f"{MODEL}.lora_rank": 4}])
+def test_static_scales_are_kept_moved_and_resumed(model, tmp_path, settings):
+    start = load_model(model, "nvfp4", torch.device("cpu"))
+    set_static_amax(start, dict.fromkeys(start.projections(), torch.tensor([0.65625])))
+    save_model(start, Tokenizer.load(model), tmp_path / "static")
+    first, second = (Rank(tmp_path / "static", tmp_path, settings) for _ in range(2))
+    reference = type(first.engine)(copy.copy(first.engine.engine_config), None)
+    object.__setattr__(reference.engine_config, "forward_only", True)
+    reference.initialize()
+    data, _ = first.train()
+    scored = reference.infer_batch(data)["model_output"]["log_probs"]
+    assert torch.equal(
+        response_from_nested(scored, data["response_mask"]).values(), data["old_log_probs"].values()
+    )
+    moved = static_amax(first.engine.policy.model)
+    assert moved.keys() == start.projections().keys() and max(moved.values()) > 0.65625
+    first.engine.save_checkpoint(str(tmp_path / "actor"))
+    data, _ = first.train()
+    assert torch.equal(data["old_log_probs"].values(), data["rollout_log_probs"].values())
+    second.engine.load_checkpoint(str(tmp_path / "actor"))
+    second.hand_over(1)
+    second.train()
+    assert torch.equal(second.weights(), first.weights())
+    with pytest.warns(UserWarning, match="drops the model's static scales.*fp4rl.recipe"):
+        Rank(tmp_path / "static", tmp_path, {"fp4rl.recipe": "bf16"})

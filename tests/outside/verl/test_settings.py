@@ -61,6 +61,8 @@ def test_installing_changes_nothing_and_importing_only_adds_our_own_names():
         ("engine", f"{ACTOR}.fsdp_config.qat.enable", True),
         ("engine", f"{ACTOR}.optim.optimizer", "Adafactor"),
         ("engine", f"{ACTOR}.checkpoint.save_contents", "[model]"),
+        ("engine", f"{ACTOR}.checkpoint.save_contents", "[model,optimizer,extra,hf_model]"),
+        ("engine", f"+{MODEL}.target_parameters", "[experts.down_proj]"),
         ("engine", f"{MODEL}.external_lib", "mine"),
         ("engine", "trainer.v1.trainer_mode", "colocate_async"),
     ],

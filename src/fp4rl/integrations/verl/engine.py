@@ -15,15 +15,17 @@ from verl.workers.engine import BaseEngine, EngineRegistry
 from verl.workers.engine.base import BaseEngineCtx
 
 from fp4rl.chat import Tokenizer
-from fp4rl.integrations.verl.job import ACTOR, NAME, Job
+from fp4rl.errors import UsageError
+from fp4rl.integrations.verl.job import ACTOR, MODEL, NAME, Job
 from fp4rl.integrations.verl.scoring import Scoring
 from fp4rl.integrations.verl.state import rate_schedule, source_of_checkpoint
 from fp4rl.integrations.verl.updates import WholeUpdates
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder
 from fp4rl.models.adapters.frozen import bare_base
-from fp4rl.models.files.source import Source
-from fp4rl.models.files.static_scales import SCALES_FILE
+from fp4rl.models.adapters.tokenizer import with_template
+from fp4rl.models.files.source import Source, locate
+from fp4rl.models.files.static_scales import SCALES_FILE, read_static_scales, static_amax
 from fp4rl.policy import NotFiniteError, Policy, banner
 from fp4rl.policy.checkpoints import write_checkpoint
 from fp4rl.policy.loading import load_models, load_reference
@@ -41,23 +43,29 @@ class _Engine(BaseEngine):
         self.optimizer_config = optimizer_config
         self.job: Job = engine_config.job
         device = f"cuda:{torch.cuda.current_device()}" if get_device_name() == "cuda" else "cpu"
-        self.settings = dataclasses.replace(
-            self.job.policy_settings(), device=device, static_scales=False
-        ).chosen()
+        self.settings = dataclasses.replace(self.job.policy_settings(), device=device).chosen()
         # One rank needs no shards.
         self.world = World(torch.device(device), RANK_TIMEOUT if dist.get_world_size() > 1 else None)
         self._saved: list[Path] = []
 
     def initialize(self) -> None:
+        source = self.settings.origin()
         if self.engine_config.forward_only:
-            self.scorer = self._frozen_scorer(load_reference(self.settings))
+            reference = load_reference(self.settings)
+            if self.settings.static_scales:
+                read_static_scales(source.files, reference)
+            self.scorer = self._frozen_scorer(reference)
             return
         self._schedule = rate_schedule(self.optimizer_config)
         self._steps = 0
-        source = self.settings.origin()
+        self._tokenizer = self._tokenizer_in_use(source)
         self._load(source)
-        if (source.files / SCALES_FILE).exists():
-            warnings.warn("the model was trained with static scales, which this run drops", stacklevel=2)
+        if (source.files / SCALES_FILE).exists() and self.policy.scales is None:
+            warnings.warn(
+                f"this run drops the model's static scales, which do not suit {NAME}.recipe and {NAME}.kv_cache. "
+                "To keep them, set those as the model was trained",
+                stacklevel=2,
+            )
         if self.world.is_writer:
             model = self.policy.model
             lines = [*banner.describe_model(model), banner.describe_backend(model)]
@@ -67,9 +75,26 @@ class _Engine(BaseEngine):
                     "fp4rl's verl engine has run on one GPU, but never there under Ray", stacklevel=2
                 )
 
+    def _tokenizer_in_use(self, source: Source) -> Tokenizer:
+        """The one that verl writes the prompts with, which is the one that checkpoints must hold."""
+        tokenizer = locate(self.settings.model, weights=False).load_tokenizer()
+        if template := self.job[f"{MODEL}.custom_chat_template"]:
+            return with_template(tokenizer, template)
+        if source.adapter and source.load_tokenizer().inner.chat_template != tokenizer.inner.chat_template:
+            raise UsageError(
+                f"the adapter in {source.adapter} has a chat template of its own, but verl reads the model's. "
+                f"Give the one to use as {MODEL}.custom_chat_template."
+            )
+        return tokenizer
+
     def _load(self, source: Source, checkpoint: Path | None = None) -> None:
-        models = load_models(self.settings, source, Tokenizer.load(source.files), self.world)
-        self.policy = Policy(models, self.settings, resume=checkpoint)
+        models = load_models(self.settings, source, self._tokenizer, self.world)
+        # Scales are kept and moved, but never made: no rank has the same prompts as the others to take them from.
+        has_scales = bool(static_amax(models.masters.model))
+        settings = dataclasses.replace(self.settings, static_scales=has_scales)
+        self.policy = Policy(models, settings, resume=checkpoint)
+        if self.policy.scales is not None:
+            self.policy.scales.start(())
         self.scorer = self.policy.learner
         self.scorer.temperature = self.job.temperature
 

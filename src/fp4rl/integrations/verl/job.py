@@ -191,9 +191,14 @@ class Job:
         require(is_listed, f"{MODEL}.external_lib", libraries, f"include {__package__}")
         for key in self[f"{MODEL}.override_config"].keys() - {"attn_implementation"}:
             raise UsageError(f"{MODEL}.override_config sets {key}, but {_OWN_FILES}. Edit its config.json.")
+        parameters = self[MODEL].get("target_parameters")
+        rule = "be null: to adapt experts, name `experts` in target_modules"
+        require(not parameters, f"{MODEL}.target_parameters", parameters, rule)
         for key in (f"{ACTOR}.checkpoint.{verb}_contents" for verb in ("save", "load")):
             is_whole = {"model", "optimizer", "extra"} <= set(self[key])
             require(is_whole, key, self[key], "have model, optimizer and extra: our checkpoints are whole")
+            rule = "leave out hf_model: `fp4rl export` writes a checkpoint for other programs"
+            require("hf_model" not in self[key], key, self[key], rule)
         rule = "be above 0: greedy responses are all the same and have no gradient"
         require(0 < self.temperature < math.inf, f"{ROLLOUT}.temperature", self.temperature, rule)
         lr = self[f"{ACTOR}.optim.lr"]

@@ -34,6 +34,17 @@ class Rollout(base.BaseRollout):
             self._step = global_steps
         self._numbers: dict[int, int] = {}
 
+    def _room_after(self, prompt: Sequence[int]) -> int:
+        """As in verl's own rollouts, a response ends where the model's positions or max_model_len do."""
+        positions = self._policy.model.config.max_positions
+        positions = min(positions, self.config.max_model_len or positions)
+        if len(prompt) >= positions:
+            raise UsageError(
+                f"a prompt has {len(prompt)} tokens, which leaves none of the {positions} positions for a response. "
+                "Lower data.max_prompt_length, and set data.filter_overlong_prompts."
+            )
+        return positions - len(prompt)
+
     def advance(self, requests: Sequence[SamplingRequest]) -> dict[int, TokenOutput | str]:
         """Adds the requests, and decodes for a while. Returns, by number, the responses and refusals that are ready."""
         sampler = self._policy.sampler
@@ -47,9 +58,8 @@ class Rollout(base.BaseRollout):
                 [request.prompt_ids], 1, self.config.seed, self._step + 1, seen
             )
             try:
-                sampling = Sampling(
-                    request.max_tokens, stops, request.temperature, request.top_p, request.top_k
-                )
+                limit = min(request.max_tokens, self._room_after(request.prompt_ids))
+                sampling = Sampling(limit, stops, request.temperature, request.top_p, request.top_k)
                 self._numbers[sampler.add(seeded_request, sampling)] = request.number
             except UsageError as error:
                 ready[request.number] = str(error)
