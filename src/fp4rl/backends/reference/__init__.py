@@ -80,7 +80,8 @@ class ReferenceBackend:
     def attend(
         self, rotated: Tensor, heads: Heads, layout: PackedLayout
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return attention.attend(rotated.to(self._attention_dtype), heads, layout).bfloat16(), ()
+        attended = attention.attend(rotated.to(self._attention_dtype), heads, layout)
+        return producers.narrowed(attended, torch.bfloat16), ()
 
     def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
         return attention.attend_cached(rotated, cache, batch, self._attention_dtype)

@@ -10,6 +10,7 @@ from fp4rl.backends.cache import PAGE_TOKENS, DecodeBatch, KVCache
 from fp4rl.backends.layout import PackedLayout, Segment
 from fp4rl.backends.records import Heads
 from fp4rl.backends.reference.nvfp4_cache import read_heads
+from fp4rl.backends.reference.producers import narrowed
 
 # Gathering more elements than this at once costs a CPU fresh memory pages at every step.
 _CPU_PIECE = 1 << 21
@@ -96,4 +97,4 @@ def attend_cached(rotated: Tensor, cache: KVCache, batch: DecodeBatch, dtype: to
 
     sequences = max(_CPU_PIECE // (index[0].numel() * heads.dim), 1) if index.is_cpu else len(index)
     pieces = map(attend_some, *(part.split(sequences) for part in (index, read[:, None], queries, visible)))
-    return torch.cat(list(pieces)).flatten(1, 2).bfloat16()
+    return narrowed(torch.cat(list(pieces)).flatten(1, 2), torch.bfloat16)

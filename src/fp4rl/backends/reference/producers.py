@@ -9,6 +9,13 @@ from fp4rl.backends.reference.quantizers import quantize
 from fp4rl.recipes import Operand
 
 
+def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP64 is rounded by way of FP32, as in a kernel. torch 2.13 does that by itself, and torch 2.16 does not."""
+    if x.dtype == torch.float64 and dtype != torch.float64:
+        x = x.float()
+    return x.to(dtype)
+
+
 def standardize(x: Tensor, eps: float, centered: bool = False) -> tuple[Tensor, Tensor]:
     """x at unit mean square along its last dimension, and the factor that took it there."""
     if centered:
@@ -28,7 +35,7 @@ def norm(
     normed = standardize(stream.double(), norm.eps, norm.centered)[0].mul_(norm.gain.to(x.dtype).double())
     if norm.bias is not None:
         normed += norm.bias.to(x.dtype)
-    normed = normed.to(x.dtype)
+    normed = narrowed(normed, x.dtype)
     return quantize(normed, operand, pack=pack), stream, normed if keep else None
 
 
@@ -48,7 +55,7 @@ def norm_backward(
 def swiglu(gate_up: Tensor, operand: Operand, pack: bool, keep: bool) -> tuple[Quantized, Tensor | None]:
     # FP64, because a CPU's FP32 exp differs in the last bit between a row's vectorized part and its tail.
     gate, up = gate_up.double().chunk(2, dim=-1)
-    product = F.silu(gate).mul_(up).to(gate_up.dtype)
+    product = narrowed(F.silu(gate).mul_(up), gate_up.dtype)
     return quantize(product, operand, pack=pack), product if keep else None
 
 

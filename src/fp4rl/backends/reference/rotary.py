@@ -6,7 +6,7 @@ from torch import Tensor
 from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite
 from fp4rl.backends.records import Heads, RotaryInputs
 from fp4rl.backends.reference.nvfp4_cache import cache_heads
-from fp4rl.backends.reference.producers import standardize, standardize_backward
+from fp4rl.backends.reference.producers import narrowed, standardize, standardize_backward
 from fp4rl.formats import quantize_fp8_heads
 
 
@@ -26,7 +26,7 @@ def rotate(qkv: Tensor, heads: Heads, rotation: RotaryInputs, write: CacheWrite 
     if rotation.query_gain is not None and rotation.key_gain is not None:
         unit, _ = standardize(turned.double(), rotation.eps)
         turned = unit * _gains(heads, rotation.query_gain, rotation.key_gain)
-    rotated = torch.cat([_turn(turned, rotation, 1).bfloat16(), values], dim=1)
+    rotated = torch.cat([narrowed(_turn(turned, rotation, 1), torch.bfloat16), values], dim=1)
     if rotation.nvfp4 is not None:
         cache_heads(rotated, heads, rotation.nvfp4, write)
         return rotated
