@@ -4,6 +4,7 @@ As shipped it truncates to BF16, misrounds E4M3, and multiplies BF16 bit pattern
 """
 
 import functools
+import inspect
 from types import SimpleNamespace
 
 import numpy as np
@@ -53,8 +54,19 @@ def _bf16_constant(builder, value):
 
 
 def _descriptor_add(builder, kind, descriptor, value, indices):
-    total = builder.create_descriptor_load(descriptor, indices, None, None).data + value.data
+    # The number of cache options depends on the version.
+    options = [None] * (len(inspect.signature(builder.create_descriptor_load).parameters) - 2)
+    total = builder.create_descriptor_load(descriptor, indices, *options).data + value.data
     builder.create_descriptor_store(descriptor, interpreter.TensorHandle(total, value.dtype), indices)
+
+
+def _atomic(
+    builder, op, pointer, value, mask, *options, run=interpreter.InterpreterBuilder.create_atomic_rmw
+):
+    """A comparison of two scalars gives an integer, which Triton 3.9 does not take as a mask."""
+    return run(
+        builder, op, pointer, value, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *options
+    )
 
 
 def _inline_asm(builder, asm, constraints, arguments, types, *options):
@@ -104,6 +116,7 @@ def repair_interpreter():
     builder.create_inline_asm = _inline_asm
     builder.get_bf16 = _bf16_constant
     builder.create_descriptor_reduce = _descriptor_add
+    builder.create_atomic_rmw = _atomic
     interpreter.GridExecutor.__call__ = _launch
     np.seterr(all="ignore")
     patch_tensor = interpreter._patch_lang_tensor
