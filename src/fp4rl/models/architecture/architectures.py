@@ -139,15 +139,21 @@ class Architecture:
 
 
 class Qwen(Architecture):
-    defaults: ClassVar[Mapping[str, Any]] = {"num_key_value_heads": 32, "max_window_layers": 28}
     default_positions = 32768
+    default_kv_heads = 32
+
+    def __init__(self, stated: Mapping[str, Any]) -> None:
+        super().__init__(stated)
+        # transformers cannot run a model whose heads its default does not divide. Here each head then has its own.
+        if self.query_heads % self.default_kv_heads == 0:
+            self.source.setdefault("num_key_value_heads", self.default_kv_heads)
 
     def mlp(self, index: int) -> MLPSpec:
         return DenseMLPSpec(width=self.width, hidden=self.intermediate_size)
 
     def has_sliding_layers(self) -> bool:
         """Despite its name, max_window_layers counts the first layers, which have no window."""
-        full_layers = self.source["max_window_layers"]
+        full_layers = self.source.get("max_window_layers", 28)
         covers_all = type(full_layers) is int and full_layers >= self.depth
         return super().has_sliding_layers() and not covers_all
 
@@ -166,7 +172,7 @@ class Qwen3(Qwen):
 
 
 class Qwen3Moe(Qwen3):
-    defaults: ClassVar[Mapping[str, Any]] = {"num_key_value_heads": 4}
+    default_kv_heads = 4
 
     def has_sliding_layers(self) -> bool:
         """It reads neither layer_types nor max_window_layers."""
