@@ -169,7 +169,6 @@ def test_vllm_is_sent_the_weights_that_the_learner_computes_with(
     new_trainer, tiny_model, tiny_moe, monkeypatch, has_experts
 ):
     """TRL's own sync runs. Only the client of the server, which needs a GPU, is played."""
-    from transformers import AutoModelForCausalLM
     from trl.generation.vllm_generation import VLLMGeneration
 
     client = Mock()
@@ -188,8 +187,9 @@ def test_vllm_is_sent_the_weights_that_the_learner_computes_with(
     trainer.vllm_generation.sync_weights()
 
     def error(weights):
-        sampler = AutoModelForCausalLM.from_pretrained(folder)
-        sampler.load_state_dict(weights, strict=False)
+        # As a checkpoint is loaded, since TRL 1.21 sends experts one by one.
+        copies = {name: weight.detach().clone() for name, weight in weights.items()}
+        sampler = type(trainer.model).from_pretrained(None, config=trainer.model.config, state_dict=copies)
         with torch.no_grad():
             return (convert(sampler, "bf16", quiet=True)(ids).logits - trainer.model(ids).logits).abs().mean()
 

@@ -91,6 +91,13 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.recipe = get_recipe(recipe)
         _loss_settings(given.get("args") or trl.GRPOConfig, correction)
         super().__init__(*arguments, **options)
+        if parallelism := self.accelerator.parallelism_config:
+            require(
+                parallelism.tp_size == 1,
+                "tp_size",
+                parallelism.tp_size,
+                "be 1: a recipe needs whole matrices",
+            )
         self.loss_settings = _loss_settings(self.args, correction)
         self.save_rollouts = save_rollouts
         if self.use_vllm or self.accelerator.num_processes > 1:
@@ -111,8 +118,10 @@ class GRPOTrainer(trl.GRPOTrainer):
                 "use_vllm is true, but sharded weights cannot be decoded for vLLM, which would sample from the "
                 "master weights. Use plain data parallelism, or fp4rl's engine in verl."
             )
-        masters = generation._iter_named_params
-        generation._iter_named_params = lambda: decoded_weights(self.model, masters())
+        # From 1.21 on, TRL cuts stacked experts apart after this method, and the pieces could not be recognized.
+        method = "_iter_model_params" if hasattr(generation, "_iter_model_params") else "_iter_named_params"
+        masters = getattr(generation, method)
+        setattr(generation, method, lambda: decoded_weights(self.model, masters()))
 
     def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
         """With the recipe, which `fp4rl export` and `fp4rl eval` then use. Checkpoints come this way too."""
