@@ -48,6 +48,10 @@ class LabelError(UsageError):
     """The built-in graders cannot use these labels, though a reward function might."""
 
 
+# verl's layout, which DAPO's set has, keeps these beside each problem. They are never part of it.
+_BOOKKEEPING = ("data_source", "ability", "extra_info")
+
+
 class ParsedRow(NamedTuple):
     problem: Problem
     unseen: tuple[str, ...]
@@ -190,7 +194,7 @@ class Columns:
 
 @functools.lru_cache(maxsize=256)
 def unseen_columns(columns: Columns, keys: tuple[str, ...], *shown: str) -> tuple[str, ...]:
-    known = (*columns.prompt_names, *columns.label_names, "solution", UNMARKED_COLUMN)
+    known = (*columns.prompt_names, *columns.label_names, "solution", UNMARKED_COLUMN, *_BOOKKEEPING)
     used = {*shown, *present(dict.fromkeys(keys), known)}
     return tuple(key for key in keys if key not in used)
 
