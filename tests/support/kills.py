@@ -31,7 +31,7 @@ def finish(process):
 
 
 def is_saving(out):
-    return any(out.glob("checkpoints/*.partial")) or (out / "model.partial").exists()
+    return any(out.glob("checkpoints/*.partial")) or (out / ".model.fp4rl.partial").exists()
 
 
 def main(settings, folder, kills):

@@ -10,7 +10,7 @@ from fp4rl.cli.train import exit_status, run_training
 from fp4rl.cli.warmstart import run_warm_start
 from fp4rl.diagnostics.report import runs_page
 from fp4rl.experiments.demo import DemoConfig, reward_gain
-from fp4rl.runs.atomic import require_unused
+from fp4rl.publishing import require_unused
 
 
 def main(arguments: Sequence[str]) -> int:

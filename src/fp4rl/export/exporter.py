@@ -24,9 +24,9 @@ from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.files.hub import EXPORT_FILE
 from fp4rl.models.files.identity import identify
 from fp4rl.models.files.layouts import WeightOf, as_held, write_layout
+from fp4rl.publishing import published_place, publishing, require_unused
 from fp4rl.recipes import get_recipe
 from fp4rl.response import Response
-from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import Prompt, load_prompts
 
@@ -117,12 +117,11 @@ def _write_weights(
     plan.tokenizer.save(folder)
 
 
-def _write_apart(folder: Path, out: Path, model: Decoder, plan: Plan, calibration: Calibration) -> None:
-    """Base and adapter, into `folder`, which will become `out`."""
+def _write_apart(folder: Path, model: Decoder, plan: Plan, calibration: Calibration) -> None:
     base = folder / "base"
     base.mkdir()
     _write_weights(base, model, plan, calibration, as_held)
-    model.base = identify("../base", base)._replace(folder=out / "base")
+    model.base = identify("../base", base)._replace(folder=published_place(base))
     recipe = stored_recipe(base) or get_recipe("bf16")
     save_model(model, plan.tokenizer, folder / "adapter", recipe=recipe)
 
@@ -158,14 +157,10 @@ def _input_positions(responses: Sequence[Response]) -> int:
     return sum(len(response.prompt_ids) + len(response) - 1 for response in responses)
 
 
-def export_model(config: ExportConfig, notify: Notify = print) -> dict[str, Any]:
-    """Returns what fp4rl_export.json holds."""
-    out = Path(required("out", config.out)).expanduser().resolve()
-    require_unused(out)
-    plan = plan_export(config, notify)
-    prompts = _all_prompts(config, plan, notify)
+def _export(
+    folder: Path, config: ExportConfig, plan: Plan, prompts: Sequence[Prompt], notify: Notify
+) -> dict[str, Any]:
     drawn = _drawn(prompts, config, plan)
-
     if plan.prepares:
         model, preparation = prepared_model(config, plan, prompts, notify)
     else:
@@ -175,25 +170,33 @@ def export_model(config: ExportConfig, notify: Notify = print) -> dict[str, Any]
     calibration = _calibrate(model, seen, plan, notify)
     trained = _logprobs(model, checked)
 
-    with building_folder(out) as folder:
-        if model.lora is not None and not config.merge:
-            _write_apart(folder, out, model, plan, calibration)
-        else:
-            _write_weights(folder, model, plan, calibration, weight_of)
-        shape = model.config
-        # The export is loaded back next, and there may be room for only one model. A merger holds it too.
-        del model, weight_of
-        record = {
-            "format_version": EXPORT_VERSION,
-            "format": plan.format,
-            "recipe": dataclasses.asdict(plan.recipe),
-            "calibration_tokens": _input_positions(seen) if plan.calibrates else 0,
-            "idle_experts": calibration.idle_experts,
-            **_conversion_errors(folder, shape, plan, checked, trained),
-            "preparation": preparation,
-            "warnings": plan.warnings,
-            **of_adapter,
-        }
+    if model.lora is not None and not config.merge:
+        _write_apart(folder, model, plan, calibration)
+    else:
+        _write_weights(folder, model, plan, calibration, weight_of)
+    shape = model.config
+    # The export is loaded back next, and there may be room for only one model. A merger holds it too.
+    del model, weight_of
+    return {
+        "format_version": EXPORT_VERSION,
+        "format": plan.format,
+        "recipe": dataclasses.asdict(plan.recipe),
+        "calibration_tokens": _input_positions(seen) if plan.calibrates else 0,
+        "idle_experts": calibration.idle_experts,
+        **_conversion_errors(folder, shape, plan, checked, trained),
+        "preparation": preparation,
+        "warnings": plan.warnings,
+        **of_adapter,
+    }
+
+
+def export_model(config: ExportConfig, notify: Notify = print) -> dict[str, Any]:
+    """Returns what fp4rl_export.json holds."""
+    out = Path(required("out", config.out)).expanduser().resolve()
+    require_unused(out)
+    plan = plan_export(config, notify)
+    prompts = _all_prompts(config, plan, notify)
+    with publishing(out) as folder:
+        record = _export(folder, config, plan, prompts, notify)
         write_json(folder / EXPORT_FILE, record)
-        require_unused(out)
     return record

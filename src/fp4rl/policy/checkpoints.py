@@ -24,9 +24,9 @@ from fp4rl.objectives.triage import GateCalibration
 from fp4rl.policy.masters import MasterWeights
 from fp4rl.policy.optimizer import MOMENTS, Optimizer
 from fp4rl.policy.settings import PolicySettings
+from fp4rl.publishing import publishing
 from fp4rl.recipes import Recipe
 from fp4rl.runs import RunFolder
-from fp4rl.runs.atomic import building_folder
 from fp4rl.runs.progress import PROGRESS_FILE, Progress, damaged_file, write_progress
 
 
@@ -59,16 +59,16 @@ def _send_to_writer(masters: MasterWeights, tensors: Iterable[tuple[str, Tensor]
         pass
 
 
-def write_model(place: Path, policy: State) -> None:
+def write_model(place: Path, policy: State, replace: bool = False) -> None:
     masters = policy.masters
     if masters.world.is_writer:
-        with building_folder(place) as folder:
+        with publishing(place, replace) as folder:
             write_model_files(folder, policy)
     else:
         _send_to_writer(masters, masters.parameters.items())
 
 
-def write_checkpoint(place: Path, progress: Progress, policy: State) -> None:
+def write_checkpoint(place: Path, progress: Progress, policy: State, replace: bool = False) -> None:
     masters = policy.masters
     optimizer = policy.optimizer
     if not masters.world.is_writer:
@@ -76,7 +76,7 @@ def write_checkpoint(place: Path, progress: Progress, policy: State) -> None:
         for kind in optimizer.kinds:
             _send_to_writer(masters, optimizer.moments(kind))
         return
-    with building_folder(place) as folder:
+    with publishing(place, replace) as folder:
         write_model_files(folder, policy, compact=True)
         for kind in optimizer.kinds:
             moments = masters.whole(optimizer.moments(kind))
@@ -94,7 +94,7 @@ def add_checkpoint(run: RunFolder, progress: Progress, policy: State, keep: int)
     is_writer = policy.masters.world.is_writer
     if is_writer:
         progress = dataclasses.replace(progress, log_bytes=run.flushed_log_sizes())
-    write_checkpoint(run.checkpoint(progress.step), progress, policy)
+    write_checkpoint(run.checkpoint(progress.step), progress, policy, replace=True)
     if is_writer:
         run.prune_checkpoints(keep)
 

@@ -27,8 +27,8 @@ from fp4rl.policy.optimizer import Optimizer
 from fp4rl.policy.ranks.rollouts import generate_on_all_ranks, pooled_scores
 from fp4rl.policy.settings import PolicySettings, changed_settings
 from fp4rl.policy.static_scales import StaticScales
+from fp4rl.publishing import require_unused
 from fp4rl.response import Response
-from fp4rl.runs.atomic import require_unused
 from fp4rl.runs.progress import Progress, read_progress
 from fp4rl.sampler import Request, Sampler, Sampling, group_requests
 from fp4rl.sampler.stops import stop_texts

@@ -9,7 +9,7 @@ from fp4rl.models import prompt_room
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.samples import plan_requests
 from fp4rl.preparation.work import WorkFolder, with_stored_precision
-from fp4rl.runs.atomic import require_unused
+from fp4rl.publishing import require_unused
 from fp4rl.tasks import Prompt, load_prompts
 from fp4rl.tasks.data.fingerprints import data_fingerprint
 
@@ -27,8 +27,8 @@ class Inputs:
         # A dry run writes nothing, so it needs no folder.
         out = required("out", config.out) if weights else config.out or "prepared-in-a-dry-run"
         self.out = Path(out).expanduser().resolve()
-        require_unused(self.out)
         if prompts is None:
+            require_unused(self.out)
             data = config.load(required("data", config.data), False, notify)
             problems = data.problems
         else:

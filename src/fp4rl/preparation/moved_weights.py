@@ -19,7 +19,7 @@ from fp4rl.models.files.nvfp4 import open_weights
 from fp4rl.models.files.parameters import read_parameter
 from fp4rl.models.files.tensors import TensorReader, write_tensors
 from fp4rl.nn import QuantizedLayer
-from fp4rl.runs.atomic import building_folder
+from fp4rl.publishing import publishing
 
 BASE = "base"
 
@@ -40,7 +40,7 @@ def write_base(place: Path, model: Decoder, tokenizer: Tokenizer, original: Sour
         # An FP8 layer is quantized again when it is loaded, and must start from the same numbers.
         return Quantized(read_parameter(reader, model, name, dtype=torch.bfloat16))
 
-    with building_folder(place) as folder:
+    with publishing(place, replace=True) as folder:
         write_layout(folder, model, "modelopt", {}, weight_of)
         write_json(folder / "config.json", read_json(folder / "config.json") | {ORIGINAL_KEY: original.name})
         write_recipe(folder, model.recipe)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,8 +29,8 @@ from fp4rl.preparation.samples import (
     stored_samples,
 )
 from fp4rl.preparation.teachers import ResidentTeacher, StreamedTeacher
+from fp4rl.publishing import publishing
 from fp4rl.response import Response
-from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.clock import Clock
 from fp4rl.runs.folder import METRICS
 from fp4rl.runs.interrupts import deferred_stop
@@ -115,7 +114,9 @@ class Preparation:
 
     def run(self) -> Iterator[Tick]:
         """Ctrl-C or SIGTERM during distillation finishes the step, saves, and sets `stop_signal`."""
-        with self.work.claimed(self.progress):
+        # A command that prepares for itself owns the folder, and may have prepared there before.
+        replace = not self._stands_alone
+        with self.work.claimed(self.progress), publishing(self.inputs.out, replace) as folder:
             if not self.checkpoint:
                 yield from self._sample()
                 with self._timed("record"):
@@ -133,8 +134,8 @@ class Preparation:
                 return
             if self._saves:
                 yield Tick("Saving", 0, 1)
-                self._save()
-        shutil.rmtree(self.work.path)
+                self._save(folder)
+        self.work.discard()
 
     def _taught(self) -> Sequence[Response]:
         """The responses on which the student is compared with the BF16 model."""
@@ -284,7 +285,7 @@ class Preparation:
                 "Distillation raised the held-out KL. Try a lower --lr, more --problems, or --distill-steps 0."
             )
 
-    def _save(self) -> None:
+    def _save(self, folder: Path) -> None:
         rows = list(self.work.rows(METRICS))
         self.report["seconds"]["distil"] = sum(row["time_step"] for row in rows)
         self.report = {
@@ -298,7 +299,5 @@ class Preparation:
             "hardware": hardware_name(self.student.device),
             "versions": versions(),
         }
-        with building_folder(self.inputs.out) as folder:
-            self.models.save(folder, self.inputs.out, self.inputs.tokenizer)
-            write_json(folder / REPORT_FILE, self.report)
-            require_unused(self.inputs.out)
+        self.models.save(folder, self.inputs.out, self.inputs.tokenizer)
+        write_json(folder / REPORT_FILE, self.report)

@@ -28,6 +28,7 @@ from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.costs import costliest_projections
 from fp4rl.preparation.moved_weights import BASE, MasterFiles, fits_a_base, write_base
 from fp4rl.preparation.recording import open_recording, record
+from fp4rl.preparation.work import MASTERS, RECORDING
 from fp4rl.response import Response
 
 # The recipes that the teacher may sample in, best first, with their bytes for each weight.
@@ -101,9 +102,9 @@ class StreamedTeacher:
             )
         self.config = config
         self.start = start
-        self._recording = work / "teacher.states"
+        self._recording = work / RECORDING
         self._base = work / BASE
-        self._masters = MasterFiles(work / "masters")
+        self._masters = MasterFiles(work / MASTERS)
         self._keeps_masters = will_be_saved and not config.lora_rank
         self._source = locate(None, checkpoint) if checkpoint else start
         self._teacher: Recording | None = None

@@ -8,20 +8,38 @@ from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError
+from fp4rl.json_files import read_json
 from fp4rl.models.automatic import name_of_stored
 from fp4rl.models.settings import absolute
 from fp4rl.policy.settings import HARDWARE_SETTINGS
 from fp4rl.preparation.config import PrepareConfig
+from fp4rl.preparation.moved_weights import BASE, MasterFiles
+from fp4rl.publishing import discard
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
+from fp4rl.runs.atomic import LOCK
+from fp4rl.runs.folder import METRICS, ROLLOUTS, SAMPLES
 from fp4rl.runs.progress import Progress, last_checkpoint
 
+RECORDING = "teacher.states"
+MASTERS = "masters"
 # These change no result. The data is compared by its contents.
 _FREE_TO_CHANGE = {"out", "resume", "other_columns", "save_every"} | HARDWARE_SETTINGS
 
 
+def _holds_preparation(folder: Path) -> bool:
+    with contextlib.suppress(UsageError):
+        return "preparation" in read_json(folder / "config.json")
+    # One whose record is damaged, or that died before writing it.
+    return (folder / LOCK).exists() and not (folder / SAMPLES).exists()
+
+
 def work_path(out: Path) -> Path:
-    return out.with_name(f"{out.name}.unfinished")
+    """Beside `out`, unless that name is taken or `out` exists, which may be a volume with no room around it."""
+    beside = out.with_name(f"{out.name}.unfinished")
+    if _holds_preparation(beside) or not (out.exists() or beside.exists()):
+        return beside
+    return out / ".fp4rl.unfinished"
 
 
 def with_stored_precision(config: PrepareConfig, out: Path) -> PrepareConfig:
@@ -108,3 +126,11 @@ class WorkFolder(RunFolder):
             yield
         finally:
             self.unlock()
+
+    def discard(self) -> None:
+        self.discard_checkpoints()
+        discard(self.path / BASE)
+        MasterFiles(self.path / MASTERS).clear()
+        for name in (METRICS, ROLLOUTS, RECORDING, "config.json", LOCK):
+            (self.path / name).unlink(missing_ok=True)
+        discard(self.path)

@@ -1,9 +1,11 @@
 """A run's folder: its settings, its logs and the places of its checkpoints."""
 
+import contextlib
 import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,17 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fp4rl.errors import UsageError
-from fp4rl.runs.atomic import LOCK, PARTIAL, remove_folder, require_unused, write_atomically
+from fp4rl.publishing import discard, require_unused
+from fp4rl.runs.atomic import LOCK, write_atomically
 
 FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
 ROLLOUTS = "rollouts.jsonl"
 LAYERS = "layers.jsonl"
 SAMPLES = "samples.jsonl"
-_LOGS = (METRICS, ROLLOUTS, LAYERS, SAMPLES)
+LOGS = (METRICS, ROLLOUTS, LAYERS, SAMPLES)
+# What a save that was killed leaves among the checkpoints. The second form is version 0.1's.
+_HALF_SAVED = re.compile(r"\.step-\d+\.fp4rl\.\w+|step-\d+(\.old)?\.partial")
 PHASES = ("rollout", "reward", "update", "sync")
 """The parts of a step, each with a `time_` field in its metrics."""
 
@@ -74,9 +79,7 @@ class RunFolder:
                 "Add --resume to continue a run, or choose another folder."
             )
         # A run may sit beside its own warm start, and beside what a start that died at once left behind.
-        leftovers = {LOCK, "config.json" + PARTIAL, "warmstart"}
-        if not (self.path.is_dir() and {entry.name for entry in self.path.iterdir()} <= leftovers):
-            require_unused(self.path)
+        require_unused(self.path, beside=(LOCK, "warmstart"))
 
     def lock(self) -> None:
         """Become the only writer. The system releases the lock when the process ends."""
@@ -126,7 +129,7 @@ class RunFolder:
     def flushed_log_sizes(self) -> dict[str, int]:
         """Put the logs on disk and return their lengths, for a checkpoint to remember."""
         sizes = {}
-        for log in _LOGS:
+        for log in LOGS:
             if (self.path / log).exists():
                 with (self.path / log).open("ab") as file:
                     os.fsync(file.fileno())
@@ -136,7 +139,7 @@ class RunFolder:
     def rewind_logs(self, sizes: Mapping[str, int]) -> list[Path]:
         """Drop the rows of steps that will be run again, and any half line. Returns the logs that have lost rows."""
         short = []
-        for log in _LOGS:
+        for log in LOGS:
             path = self.path / log
             size = sizes.get(log, 0)
             if size and (not path.exists() or path.stat().st_size < size):
@@ -163,5 +166,19 @@ class RunFolder:
         return checkpoints[-1] if checkpoints else None
 
     def prune_checkpoints(self, keep: int) -> None:
-        for path in [*self.path.glob(f"checkpoints/*{PARTIAL}"), *self.checkpoints()[:-keep]]:
-            remove_folder(path)
+        for path in self.path.glob("checkpoints/*"):
+            if _HALF_SAVED.fullmatch(path.name) and path.is_dir():
+                shutil.rmtree(path)
+            elif _HALF_SAVED.fullmatch(path.name):
+                path.unlink()
+        for path in self.checkpoints()[::-1][keep:]:
+            discard(path)
+
+    def discard_prepared(self) -> None:
+        discard(self.prepared / "base")
+        discard(self.prepared)
+
+    def discard_checkpoints(self) -> None:
+        self.prune_checkpoints(keep=0)
+        with contextlib.suppress(OSError):
+            (self.path / "checkpoints").rmdir()

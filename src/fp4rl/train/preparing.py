@@ -10,7 +10,6 @@ from fp4rl.preparation import REPORT_FILE, Preparation, PrepareConfig, Tick, rea
 from fp4rl.preparation.automatic import PrepareChoice, is_due, level_for, repeated, sized
 from fp4rl.preparation.work import work_path
 from fp4rl.runs import RunFolder
-from fp4rl.runs.atomic import remove_folder
 from fp4rl.tasks import Prompt
 from fp4rl.tasks.data.fingerprints import data_fingerprint
 from fp4rl.train.config import TrainConfig
@@ -95,7 +94,6 @@ def pending_preparation(
     prompts = repeated(prompts, plan)
     if _serves(folder.prepared, plan, prompts):
         return None
-    if (folder.prepared / REPORT_FILE).exists():
-        remove_folder(folder.prepared)
+    folder.discard_prepared()
     has_begun = bool(RunFolder(work_path(folder.prepared)).checkpoints())
     return Preparation(dataclasses.replace(plan, resume=has_begun), notify, prompts)

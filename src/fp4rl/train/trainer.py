@@ -17,9 +17,9 @@ from fp4rl.policy.checkpoints import add_checkpoint, write_model
 from fp4rl.policy.ranks.world import World
 from fp4rl.preparation import PrepareConfig
 from fp4rl.preparation.automatic import describe_plan
+from fp4rl.publishing import discard, require_writable
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
-from fp4rl.runs.atomic import remove_folder
 from fp4rl.runs.clock import Clock
 from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS, SAMPLES
 from fp4rl.runs.interrupts import Abandoned, deferred_stop
@@ -76,6 +76,9 @@ class Trainer:
         self.progress = inputs.progress
         self.result = self.folder.result(inputs.has_adapters)
         """Where the trained model, or its adapter, goes."""
+        if self.world.is_writer:
+            for place in (self.result, self.folder.path / "checkpoints"):
+                require_writable(place, "a folder of the run")
         require_enough_memory(config, inputs, self.world)
         try:
             if plan := inputs.preparation_plan():
@@ -174,7 +177,7 @@ class Trainer:
             )
         if self.inputs.checkpoint and self.progress.step < self.config.steps:
             # It is about to be outdated, and the last checkpoint holds the same weights.
-            remove_folder(self.result)
+            discard(self.result)
 
     def _release_folder(self) -> None:
         self.folder.unlock()
@@ -207,7 +210,7 @@ class Trainer:
                 self.notify(f"Stopped and saved after step {self.progress.step}. Add --resume to continue.")
             elif save_result:
                 self._save()
-                write_model(self.result, self.policy)
+                write_model(self.result, self.policy, replace=True)
             if self.stop_signal is None and (cause := self.no_signal_cause):
                 self.notify(f"No step had anything to learn from. {cause}")
             # The launcher stops every rank as soon as one fails, so none leaves before the files are whole.

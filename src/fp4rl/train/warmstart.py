@@ -21,8 +21,8 @@ from fp4rl.policy.checkpoints import write_model_files
 from fp4rl.policy.masters import MasterWeights
 from fp4rl.policy.optimizer import OptimizerSettings, Schedule
 from fp4rl.policy.settings import settings_from
+from fp4rl.publishing import publishing, require_unused
 from fp4rl.response import Response
-from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.folder import json_line
 from fp4rl.runs.reproducibility import seeded
 from fp4rl.sampler import Sampling
@@ -230,8 +230,15 @@ class WarmStart:
 
     def run(self) -> Iterator[dict[str, Any]]:
         """Yields each step's metrics, then writes the folder."""
-        config = self.config
         rows = []
+        with publishing(self.out) as folder:
+            for row in self._steps():
+                rows.append(row)
+                yield row
+            self._write(folder, rows)
+
+    def _steps(self) -> Iterator[dict[str, Any]]:
+        config = self.config
         order = DataOrder(len(self.examples), config.seed)
         for step in range(1, config.steps + 1):
             with seeded(config.seed, step):
@@ -239,15 +246,13 @@ class WarmStart:
             is_checked = step % config.check_every == 0 or step == config.steps
             if config.target_accuracy is not None and is_checked:
                 row["accuracy"] = self._accuracy(step)
-            rows.append(row)
             yield row
             if config.target_accuracy is not None and row.get("accuracy", -1) >= config.target_accuracy:
                 break
-        if config.target_accuracy and rows[-1]["accuracy"] < config.target_accuracy:
+        if config.target_accuracy and row["accuracy"] < config.target_accuracy:
             self.notify(
-                f"The accuracy is {rows[-1]['accuracy']:.2f}, short of the target. More --steps may reach it."
+                f"The accuracy is {row['accuracy']:.2f}, short of the target. More --steps may reach it."
             )
-        self._write(rows)
 
     def _step(self, step: int, batch: list[Response]) -> dict[str, Any]:
         loss = self.policy.forward_backward(batch, loss="cross_entropy")["loss"]
@@ -266,11 +271,9 @@ class WarmStart:
         sampling = Sampling(min(length, room), self.tokenizer.stop_ids)
         return evaluate(self.policy.sampler, self.tokenizer, prompts, sampling, seed=seed).accuracy
 
-    def _write(self, rows: list[dict[str, Any]]) -> None:
+    def _write(self, folder: Path, rows: list[dict[str, Any]]) -> None:
         problems = [_problem_row(prompt.problem) for prompt in self.prompts]
-        require_unused(self.out)
-        with building_folder(self.out) as folder:
-            write_model_files(folder, self.policy)
-            for name, lines in (("problems.jsonl", problems), ("warmstart.jsonl", rows)):
-                if lines:
-                    (folder / name).write_text("".join(map(json_line, lines)), encoding="utf-8")
+        write_model_files(folder, self.policy)
+        for name, lines in (("problems.jsonl", problems), ("warmstart.jsonl", rows)):
+            if lines:
+                (folder / name).write_text("".join(map(json_line, lines)), encoding="utf-8")

@@ -18,8 +18,9 @@ from fp4rl.policy.optimizer import adapter_rate
 from fp4rl.preparation import KL_BY_STAGE, REPORT_FILE, Preparation, PrepareConfig, read_report
 from fp4rl.preparation.config import DEFAULT_LR as DEFAULT_DISTILLATION_LR
 from fp4rl.preparation.work import work_path
+from fp4rl.publishing import discard
 from fp4rl.runs import RunFolder
-from fp4rl.runs.atomic import remove_folder, write_atomically
+from fp4rl.runs.atomic import write_atomically
 from fp4rl.runs.folder import METRICS, json_line
 from fp4rl.tasks.data.fingerprints import data_fingerprint
 from fp4rl.train import TrainConfig, Trainer, WarmStart
@@ -275,9 +276,6 @@ class Study:
             result["preparation"] = {key: report[key] for key in _OF_A_PREPARATION}
         self._store(result | final_scores(masters, config, seed, self.plan.quantize_after))
         if not keep_weights:
-            for weights in (
-                folder.result(masters.lora is not None),
-                folder.path / "checkpoints",
-                folder.prepared,
-            ):
-                remove_folder(weights)
+            discard(folder.result(masters.lora is not None))
+            folder.discard_checkpoints()
+            folder.discard_prepared()

@@ -28,7 +28,7 @@ from fp4rl.policy import NotFiniteError, Policy, banner
 from fp4rl.policy.checkpoints import write_checkpoint
 from fp4rl.policy.loading import load_models, load_reference
 from fp4rl.policy.ranks.world import RANK_TIMEOUT, World
-from fp4rl.runs.atomic import remove_folder
+from fp4rl.publishing import discard
 from fp4rl.runs.progress import Progress, read_progress
 from fp4rl.runs.reproducibility import seeded
 
@@ -149,12 +149,12 @@ class _Engine(BaseEngine):
         global_step: int = 0,
         max_ckpt_to_keep: int | None = None,
     ) -> None:
-        write_checkpoint(Path(local_path), Progress(self._steps), self.policy)
+        write_checkpoint(Path(local_path), Progress(self._steps), self.policy, replace=True)
         self._saved.append(Path(local_path))
         while max_ckpt_to_keep and len(self._saved) > max_ckpt_to_keep:
             oldest = self._saved.pop(0)
             if self.world.is_writer:
-                remove_folder(oldest)
+                discard(oldest)
         self.world.wait()
 
     def load_checkpoint(

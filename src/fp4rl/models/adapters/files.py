@@ -18,6 +18,7 @@ from fp4rl.models.files.source import ADAPTER_VERSION, adapter_record
 from fp4rl.models.files.tensors import TensorReader, write_tensors
 from fp4rl.models.network.decoder import Decoder
 from fp4rl.nn.adapter import ADAPTER_MODULE, Adapter
+from fp4rl.publishing import published_place
 
 _COMPACT = "lora"
 
@@ -77,7 +78,7 @@ def write_adapter(folder: Path, model: Decoder, compact: bool = False) -> None:
     named: dict[str, Any] = {"name": base.name, "files": base.files}
     if Path(base.name).is_absolute():
         # So that the two can be moved together, as in a run that prepared its own base.
-        named["relative"] = os.path.relpath(base.name, folder.resolve())
+        named["relative"] = os.path.relpath(base.name, published_place(folder))
     record = {"format_version": ADAPTER_VERSION, "base": named}
     if compact:
         write_tensors(folder, model.adapter_parameters().items(), _COMPACT)
