@@ -23,6 +23,7 @@ from fp4rl.diagnostics.report.overview import (
 )
 from fp4rl.diagnostics.report.sections import REGION_LABELS, sections
 from fp4rl.errors import UsageError, require
+from fp4rl.plain_text import plain
 from fp4rl.runs.folder import ROLLOUTS
 
 
@@ -33,8 +34,7 @@ def _render(template: str, **contents: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    # A lone surrogate in a user's text cannot be written as UTF-8.
-    return environment.get_template(template).render(**contents).encode(errors="backslashreplace").decode()
+    return plain(environment.get_template(template).render(**contents))
 
 
 def _worst_of_run(run: LoggedRun) -> dict[str, Any]:
