@@ -70,8 +70,22 @@ def test_a_missing_or_changed_base_is_named_and_a_moved_one_serves(make, tiny_mo
         file.seek(-4, 2)
         file.write(bytes(4))
     assert status(*resume[:-1], 3) == 2 and "model.safetensors differs" in capsys.readouterr().err
+    merge = (
+        "export",
+        moved,
+        "--adapter",
+        run,
+        "--merge",
+        *SMALL,
+        "--prompts",
+        2,
+        "--out",
+        tmp_path / "merged",
+    )
+    assert status(*merge) == 2 and "--allow-other-base" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="model.safetensors differs"):
-        assert status("eval", "--model", moved, "--adapter", run, *SMALL, "--max-problems", 2) == 0
+        (warning,) = results(tmp_path, *merge, "--allow-other-base", "--allow-lossy-merge")["warnings"]
+    assert "model.safetensors differs" in warning
 
 
 def test_an_adapter_is_continued_and_is_the_start_of_a_kl_penalty(make, tiny_model, tmp_path):

@@ -24,6 +24,7 @@ from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.files.hub import EXPORT_FILE
 from fp4rl.models.files.identity import identify
 from fp4rl.models.files.layouts import WeightOf, as_held, write_layout
+from fp4rl.models.files.lineage import write_lineage
 from fp4rl.publishing import published_place, publishing, require_unused
 from fp4rl.recipes import get_recipe
 from fp4rl.response import Response
@@ -121,6 +122,7 @@ def _write_apart(folder: Path, model: Decoder, plan: Plan, calibration: Calibrat
     base = folder / "base"
     base.mkdir()
     _write_weights(base, model, plan, calibration, as_held)
+    write_lineage(base, plan.source.base)
     model.base = identify("../base", base)._replace(folder=published_place(base))
     recipe = stored_recipe(base) or get_recipe("bf16")
     save_model(model, plan.tokenizer, folder / "adapter", recipe=recipe)
@@ -174,6 +176,9 @@ def _export(
         _write_apart(folder, model, plan, calibration)
     else:
         _write_weights(folder, model, plan, calibration, weight_of)
+    if model.lora is None and plan.format != "gguf":
+        write_lineage(folder, plan.source.base)
+    other_base = plan.source.other_base()
     shape = model.config
     # The export is loaded back next, and there may be room for only one model. A merger holds it too.
     del model, weight_of
@@ -185,7 +190,7 @@ def _export(
         "idle_experts": calibration.idle_experts,
         **_conversion_errors(folder, shape, plan, checked, trained),
         "preparation": preparation,
-        "warnings": plan.warnings,
+        "warnings": [*plan.warnings, other_base] if other_base else plan.warnings,
         **of_adapter,
     }
 

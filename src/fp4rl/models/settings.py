@@ -35,6 +35,8 @@ class ModelSettings:
     """A Hugging Face folder or hub id."""
     adapter: TextOrObject | None = None
     """A PEFT adapter's folder, or a LoRA run. Without --model, it lies over the base that it names."""
+    allow_other_base: bool = False
+    """Put --adapter on a --model that is not its own base, and was not prepared or exported from that."""
     recipe: TextOrObject = "nvfp4"
     """The precision recipe; `fp4rl recipes` lists them."""
     kv_cache: CacheFormat | None = None
@@ -90,7 +92,7 @@ class ModelSettings:
         return replace(self, kv_cache=recipe.kv_cache)
 
     def origin(self, weights: bool = True) -> Source:
-        return locate(self.model, self.adapter, weights)
+        return locate(self.model, self.adapter, weights)._replace(allows_other_base=self.allow_other_base)
 
     def hardware(self) -> tuple[torch.device, Backend]:
         device = default_device(self.device)

@@ -15,6 +15,7 @@ from fp4rl.models.files.calibration import write_calibration
 from fp4rl.models.files.checkpoint import write_recipe
 from fp4rl.models.files.identity import ORIGINAL_KEY
 from fp4rl.models.files.layouts import write_layout
+from fp4rl.models.files.lineage import write_lineage
 from fp4rl.models.files.nvfp4 import open_weights
 from fp4rl.models.files.parameters import read_parameter
 from fp4rl.models.files.tensors import TensorReader, write_tensors
@@ -33,6 +34,7 @@ def fits_a_base(model: Decoder) -> bool:
 def write_base(place: Path, model: Decoder, tokenizer: Tokenizer, original: Source) -> None:
     """The frozen model's own codes, in ModelOpt's dialect, which stores outer scales without inverting them."""
     reader = open_weights(original.base)
+    name_of_original = model.base.name if model.base else original.name
 
     def weight_of(name: str, layer: QuantizedLayer) -> Quantized:
         if layer.recipe.weight.format == "nvfp4":
@@ -42,10 +44,13 @@ def write_base(place: Path, model: Decoder, tokenizer: Tokenizer, original: Sour
 
     with publishing(place, replace=True) as folder:
         write_layout(folder, model, "modelopt", {}, weight_of)
-        write_json(folder / "config.json", read_json(folder / "config.json") | {ORIGINAL_KEY: original.name})
+        write_json(
+            folder / "config.json", read_json(folder / "config.json") | {ORIGINAL_KEY: name_of_original}
+        )
         write_recipe(folder, model.recipe)
         write_calibration(folder, model)
         tokenizer.save(folder)
+        write_lineage(folder, original.base)
 
 
 class MasterFiles:

@@ -14,6 +14,7 @@ from fp4rl.json_files import write_json
 from fp4rl.models.adapters.lora import LoRA, empty_adapters
 from fp4rl.models.adapters.peft_files import read_peft, write_peft
 from fp4rl.models.files.hub import ADAPTER_FILE, PEFT_CONFIG
+from fp4rl.models.files.lineage import ancestors
 from fp4rl.models.files.source import ADAPTER_VERSION, adapter_record
 from fp4rl.models.files.tensors import TensorReader, write_tensors
 from fp4rl.models.network.decoder import Decoder
@@ -79,6 +80,8 @@ def write_adapter(folder: Path, model: Decoder, compact: bool = False) -> None:
     if Path(base.name).is_absolute():
         # So that the two can be moved together, as in a run that prepared its own base.
         named["relative"] = os.path.relpath(base.name, published_place(folder))
+    if base.original:
+        named["original"] = next(iter(ancestors(folder / base.name)), None)
     record = {"format_version": ADAPTER_VERSION, "base": named}
     if compact:
         write_tensors(folder, model.adapter_parameters().items(), _COMPACT)

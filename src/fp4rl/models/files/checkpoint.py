@@ -18,6 +18,7 @@ from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.files.calibration import CALIBRATION_FILE, read_calibration, write_calibration
 from fp4rl.models.files.hub import ADAPTER_FILE, has_weights, read_config, warn_of_bound
 from fp4rl.models.files.identity import ORIGINAL_KEY
+from fp4rl.models.files.kept_bases import kept
 from fp4rl.models.files.key_bias import with_accurate_cache
 from fp4rl.models.files.naming import projection_names
 from fp4rl.models.files.nvfp4 import NVFP4Reader, is_nvfp4_checkpoint, open_weights, stated_quantization
@@ -126,7 +127,7 @@ def load_model(
     elif lora:
         decoder.add_adapters(lora, seed)
     if decoder.lora:
-        decoder.base = source.identified()
+        decoder.base = kept(source.identified()) if trainable else source.identified()
         decoder.requires_grad_(trainable)
     read_calibration(source.files if (source.files / CALIBRATION_FILE).exists() else source.base, decoder)
     read_weights(source.base, decoder, trainable, storage, static_scales)

@@ -1,13 +1,15 @@
-"""Naming the frozen model under an adapter by what its files hold."""
+"""Naming a model by what its files hold."""
 
 import functools
 import hashlib
+import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from fp4rl.json_files import read_json
+from fp4rl.publishing import is_model_file
 
 ORIGINAL_KEY = "fp4rl_original"
 """In the config of a base that a preparation stored in NVFP4: the name of the model that it was made from."""
@@ -24,10 +26,25 @@ class Base(NamedTuple):
     """The model that it was prepared from, which other programs can load, and its adapters suit too."""
 
 
+def deciding_files(folder: Path) -> dict[str, str]:
+    return checksums(folder, (path for pattern in _DECIDING_FILES for path in sorted(folder.glob(pattern))))
+
+
 def identify(name: str, folder: Path) -> Base:
-    paths = (path for pattern in _DECIDING_FILES for path in sorted(folder.glob(pattern)))
     original = read_json(folder / "config.json").get(ORIGINAL_KEY)
-    return Base(name, folder, checksums(folder, paths), original)
+    return Base(name, folder, deciding_files(folder), original)
+
+
+def digest_of(contents: object) -> str:
+    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def contents_of(folder: Path) -> dict[str, str]:
+    """Checksums of all that a model or an adapter computes and tokenizes with, without the records of its making."""
+    records = ("fp4rl_adapter.json", "fp4rl_export.json", "fp4rl_lineage.json", "fp4rl_preparation.json")
+    left_out = ("adam_", "gate.", "progress.", *records)
+    paths = [path for path in folder.iterdir() if is_model_file(path.name)]
+    return checksums(folder, (path for path in paths if not path.name.startswith(left_out)))
 
 
 def difference(now: dict[str, str], before: dict[str, str]) -> str | None:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from fp4rl.errors import UsageError, require, required
 from fp4rl.json_files import read_json
 from fp4rl.models.files.hub import ADAPTER_FILE, PEFT_CONFIG, find_model, holds_adapter
-from fp4rl.models.files.identity import Base, difference, identify
+from fp4rl.models.files.identity import Base, contents_of, difference, digest_of, identify
+from fp4rl.models.files.kept_bases import kept_place
+from fp4rl.models.files.lineage import ancestors
 
 ADAPTER_VERSION = 1
 _NAME_THE_BASE = "Give its place as --model, with --resume or with the adapter as --adapter."
@@ -20,29 +22,44 @@ class Source(NamedTuple):
     base: Path
     adapter: Path | None = None
     needs_own_base: bool = True
-    """Whether a base other than the one that the adapter was trained on is an error, or only worth a warning."""
+    """Whether the base must be the very one that the adapter was trained on, and not just made from it."""
+    allows_other_base: bool = False
 
     @property
     def files(self) -> Path:
         """The folder of the tokenizer and the recipe. Our adapters bring their own."""
         return self.adapter if self.adapter and (self.adapter / ADAPTER_FILE).exists() else self.base
 
+    def fingerprint(self) -> str:
+        """Of its weights, its adapter and its tokenizer, wherever they lie."""
+        return digest_of([contents_of(folder) for folder in (self.base, self.adapter) if folder])
+
+    def other_base(self) -> str | None:
+        """How the base differs from the adapter's own, if it does. Only our adapters say what they were trained on."""
+        if self.adapter is None or not (self.adapter / ADAPTER_FILE).exists():
+            return None
+        files = identify(self.name, self.base).files
+        trained_on = adapter_record(self.adapter)["base"]
+        changed = difference(files, trained_on["files"])
+        if changed is None:
+            return None
+        if not self.needs_own_base:
+            suitable = (digest_of(trained_on["files"]), trained_on.get("original"))
+            if any(digest in suitable for digest in (digest_of(files), *ancestors(self.base))):
+                return None
+        return f"{self.base} is not the base that the adapter in {self.adapter} was trained on: {changed}."
+
     def identified(self) -> Base:
-        """Reads all of the base's files."""
-        base = identify(self.name, self.base)
-        if self.files == self.base:
-            return base
-        trained_on = adapter_record(self.files)["base"]
-        if base.original == trained_on["name"] and not self.needs_own_base:
-            return base
-        if changed := difference(base.files, trained_on["files"]):
-            message = (
-                f"{self.base} is not the base that the adapter in {self.adapter} was trained on: {changed}."
-            )
+        """Reads all of the base's files, and refuses them if they do not suit the adapter."""
+        if fault := self.other_base():
             if self.needs_own_base:
-                raise UsageError(f"{message} Restore it, or find a copy. {_NAME_THE_BASE}")
-            warnings.warn(message, stacklevel=2)
-        return base
+                raise UsageError(f"{fault} Restore it, or find a copy. {_NAME_THE_BASE}")
+            if not self.allows_other_base:
+                raise UsageError(
+                    f"{fault} Leave out --model to use the base that it names, or add --allow-other-base."
+                )
+            warnings.warn(fault, stacklevel=2)
+        return identify(self.name, self.base)
 
 
 def adapter_record(folder: Path) -> dict[str, Any]:
@@ -57,14 +74,18 @@ def adapter_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def _named_base(adapter: Path) -> str:
+def named_base(adapter: Path) -> str:
     if (adapter / ADAPTER_FILE).exists():
         base = adapter_record(adapter)["base"]
         name: str = base["name"]
         if name.startswith("."):
             return str((adapter / name).resolve())
         moved = (adapter / str(base.get("relative"))).resolve()
-        return str(moved) if "relative" in base and moved.is_dir() and not Path(name).exists() else name
+        if "relative" in base and moved.is_dir() and not Path(name).exists():
+            return str(moved)
+        # An adapter from version 0.1 names the run's own model, which a resume has since replaced.
+        place = kept_place(Path(name), base["files"])
+        return str(place) if place and place.is_dir() else name
     stated = read_json(adapter / PEFT_CONFIG).get("base_model_name_or_path")
     if not stated or not isinstance(stated, str):
         raise UsageError(f"the adapter in {adapter} does not name its base. {_NAME_THE_BASE}")
@@ -88,7 +109,7 @@ def _over(name: str | Path, folder: Path, adapter: Path | None, needs_own_base: 
 
 
 def _with_its_base(adapter: Path, weights: bool) -> Source:
-    name = _named_base(adapter)
+    name = named_base(adapter)
     try:
         folder = find_model(name, weights)
     except UsageError as error:
