@@ -12,7 +12,6 @@ import pytest
 
 from fp4rl.preparation import read_report
 from fp4rl.runs import RunFolder
-from fp4rl.runs.progress import read_progress, write_progress
 from tests.support.commands import results, status
 from tests.support.fingerprints import recorded_case
 
@@ -107,14 +106,6 @@ def test_a_stored_preparation_samples_as_in_the_release(stored):
 
 
 def test_a_stored_unfinished_preparation_resumes(stored):
-    # A preparation resumes only where its model lay, so the copy's records must name the new place.
-    work = stored / "adapted.unfinished"
-    (checkpoint,) = RunFolder(work).checkpoints()
-    progress = read_progress(checkpoint)
-    (checkpoint / "progress.json").unlink()
-    for path in (work / "config.json", checkpoint / "fp4rl_adapter.json"):
-        path.write_text(path.read_text().replace("/project/start", str(stored / "start")))
-    write_progress(checkpoint, progress)
     flags = "--data arithmetic:0-5 --recipe nvfp4 --max-new-tokens 4 --batch-size 8 --problems 16 --distill-steps 4"
     resume = ("--model", "start", "--out", "adapted", "--lora-rank", 2, "--device", "cpu", "--resume")
     kl_by_step = results(stored, "prepare", *resume, *flags.split())["kl_by_step"]

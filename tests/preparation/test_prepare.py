@@ -119,6 +119,7 @@ def test_an_interrupted_preparation_resumes_to_the_same_bits(tiny_model, tmp_pat
         ({"recipe": "bf16"}, "nothing to prepare"),
         ({"distill_steps": -1}, "distill_steps"),
         ({"lr": -1}, "lr"),
+        ({"samples": 100_000_000}, "samples"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(tiny_model, tmp_path, capsys, changes, cause):

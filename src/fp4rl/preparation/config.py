@@ -14,6 +14,7 @@ from fp4rl.tasks import PromptSettings
 
 When = Literal["auto", "always", "never"]
 DEFAULT_LR = 1e-5
+_MOST_SAMPLES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,8 @@ class PrepareConfig(PromptSettings, LoRASettings, TrainableModelSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "problems", "samples", "batch_size", "max_new_tokens", "max_batch")
         require_at_least(self, 0, "distill_steps", "lr", "save_every")
+        rule = f"be at most {_MOST_SAMPLES}. For more responses, raise --problems"
+        require_setting(self, "samples", self.samples <= _MOST_SAMPLES, rule)
         require_choice("compensate", self.compensate, get_args(When))
         rule = "be a quantized one: in bf16 there is nothing to prepare for"
         require_setting(

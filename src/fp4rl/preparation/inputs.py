@@ -35,14 +35,15 @@ class Inputs:
             problems = [prompt.problem for prompt in prompts]
         self.data_fingerprint = data_fingerprint(problems)
         self.config = config = with_stored_precision(config, self.out).chosen(weights)
-        self.work = WorkFolder(self.out, config, self.data_fingerprint)
-        self.checkpoint = self.work.checkpoint_to_resume(notify)
         self.start = config.origin(weights)
         if self.start.adapter:
             raise UsageError(
                 f"{self.start.adapter} is an adapter, but prepare starts from a whole model. Merge it first, with "
                 "`fp4rl export --merge`."
             )
+        self.model_fingerprint = self.start.fingerprint() if weights else None
+        self.work = WorkFolder(self.out, config, self.data_fingerprint, self.model_fingerprint)
+        self.checkpoint = self.work.checkpoint_to_resume(notify)
         self.tokenizer = Tokenizer.load(self.start.base)
         if prompts is None:
             room = prompt_room(self.start.base, config.max_new_tokens)

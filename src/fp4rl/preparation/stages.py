@@ -12,6 +12,8 @@ from fp4rl.diagnostics.kl import mean_kl
 from fp4rl.errors import Fp4rlError, UsageError, require
 from fp4rl.json_files import read_json, write_json
 from fp4rl.models import Decoder, read_config
+from fp4rl.models.files.identity import contents_of, digest_of
+from fp4rl.models.files.lineage import write_lineage
 from fp4rl.models.files.static_scales import read_static_scales
 from fp4rl.policy import Models, NotFiniteError, Policy
 from fp4rl.policy.checkpoints import add_checkpoint
@@ -23,6 +25,7 @@ from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.inputs import Inputs
 from fp4rl.preparation.memory import card_gib, holds_masters
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, measure_moments
+from fp4rl.preparation.moved_weights import BASE
 from fp4rl.preparation.samples import (
     groups_per_step,
     store_samples,
@@ -59,6 +62,16 @@ def read_report(folder: Path) -> dict[str, Any]:
     field = f"the format_version of {folder / REPORT_FILE}"
     require(version == _REPORT_VERSION, field, version, f"be {_REPORT_VERSION}. Upgrade fp4rl")
     return report
+
+
+def _fingerprint(folder: Path) -> str:
+    return digest_of([contents_of(part) for part in (folder, folder / BASE) if part.is_dir()])
+
+
+def is_as_prepared(folder: Path) -> bool:
+    """Whether its files are those that its report describes. An older report does not say."""
+    stated = read_report(folder).get("fingerprint")
+    return stated is None or stated == _fingerprint(folder)
 
 
 class Preparation:
@@ -300,4 +313,8 @@ class Preparation:
             "versions": versions(),
         }
         self.models.save(folder, self.inputs.out, self.inputs.tokenizer)
+        if self.student.lora is None:
+            write_lineage(folder, self.inputs.start.base)
+        self.report["model_fingerprint"] = self.inputs.model_fingerprint
+        self.report["fingerprint"] = _fingerprint(folder)
         write_json(folder / REPORT_FILE, self.report)

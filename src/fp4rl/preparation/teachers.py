@@ -106,7 +106,10 @@ class StreamedTeacher:
         self._base = work / BASE
         self._masters = MasterFiles(work / MASTERS)
         self._keeps_masters = will_be_saved and not config.lora_rank
-        self._source = locate(None, checkpoint) if checkpoint else start
+        self._source = start
+        if checkpoint:
+            base = locate(self._base) if self._base.exists() else start
+            self._source = base._replace(adapter=checkpoint, needs_own_base=True)
         self._teacher: Recording | None = None
         self._empty = Decoder(config_of_weights(start.base), config.with_cache(), *config.hardware())
         device = self._empty.device

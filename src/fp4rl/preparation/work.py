@@ -10,6 +10,7 @@ from typing import Any
 from fp4rl.errors import UsageError
 from fp4rl.json_files import read_json
 from fp4rl.models.automatic import name_of_stored
+from fp4rl.models.files.hub import holds_adapter
 from fp4rl.models.settings import absolute
 from fp4rl.policy.settings import HARDWARE_SETTINGS
 from fp4rl.preparation.config import PrepareConfig
@@ -24,7 +25,7 @@ from fp4rl.runs.progress import Progress, last_checkpoint
 RECORDING = "teacher.states"
 MASTERS = "masters"
 # These change no result. The data is compared by its contents.
-_FREE_TO_CHANGE = {"out", "resume", "other_columns", "save_every"} | HARDWARE_SETTINGS
+_FREE_TO_CHANGE = {"out", "resume", "other_columns", "save_every", "allow_other_base"} | HARDWARE_SETTINGS
 
 
 def _holds_preparation(folder: Path) -> bool:
@@ -73,10 +74,14 @@ def _deciding_settings(config: PrepareConfig, data_fingerprint: str) -> dict[str
 
 
 class WorkFolder(RunFolder):
-    def __init__(self, out: Path, config: PrepareConfig, data_fingerprint: str) -> None:
+    def __init__(
+        self, out: Path, config: PrepareConfig, data_fingerprint: str, model_fingerprint: str | None
+    ) -> None:
+        """A dry run has no fingerprint of the model."""
         super().__init__(work_path(out))
         self._resume = config.resume
         self._deciding = _deciding_settings(config, data_fingerprint)
+        self._model_fingerprint = model_fingerprint
 
     def checkpoint_to_resume(self, notify: Callable[[str], None]) -> Path | None:
         """None if the preparation starts from the beginning."""
@@ -96,7 +101,14 @@ class WorkFolder(RunFolder):
                 f"{self.path} holds an unfinished preparation. Add --resume, or delete that folder."
             )
         before = self._stored("preparation")
-        if changed := [name for name, value in self._deciding.items() if before.get(name, value) != value]:
+        now = self._deciding
+        if self._model_fingerprint and (model := self.read_config().get("model_fingerprint")):
+            before = before | {"model": model}
+            now = now | {"model": self._model_fingerprint}
+        elif holds_adapter(self.checkpoints()[-1]) and not (self.path / BASE).exists():
+            # An older record has only the model's place, but an adapter checks its base when it is loaded.
+            now = now | {"model": before.get("model")}
+        if changed := [name for name, value in now.items() if before.get(name, value) != value]:
             raise UsageError(f"resuming would alter the preparation's {', '.join(changed)}. Undo that.")
         return last_checkpoint(self)
 
@@ -111,7 +123,8 @@ class WorkFolder(RunFolder):
         return self._stored("report")
 
     def store_report(self, report: dict[str, Any]) -> None:
-        self.write_config({"preparation": self._deciding, "report": report})
+        record = {"preparation": self._deciding, "model_fingerprint": self._model_fingerprint}
+        self.write_config(record | {"report": report})
 
     @contextlib.contextmanager
     def claimed(self, progress: Progress) -> Iterator[None]:

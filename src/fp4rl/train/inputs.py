@@ -12,7 +12,9 @@ from fp4rl.errors import UsageError, require_setting, required
 from fp4rl.models import prompt_room, read_config
 from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.models.files.checkpoint import stored_recipe
-from fp4rl.models.files.source import names_adapter
+from fp4rl.models.files.hub import ADAPTER_FILE, holds_adapter
+from fp4rl.models.files.kept_bases import is_kept_from
+from fp4rl.models.files.source import named_base, names_adapter
 from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.policy import Policy
 from fp4rl.policy.loading import checkpoint_source, find_teacher, load_models
@@ -30,7 +32,7 @@ from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.task import Task
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.preparing import planned
-from fp4rl.train.record import require_same_run, run_record, start_time
+from fp4rl.train.record import require_same_run, run_record, start_time, stored_fingerprints, stored_settings
 
 
 class Inputs:
@@ -54,17 +56,20 @@ class Inputs:
         }
         self.record = run_record(config, data.problems)
         self.duplicates = data.duplicates
-        self.checkpoint = self._checkpoint_to_resume(run, config, notify) if run else None
+        self._settings = config
+        self.is_prepared_here = config.prepare != "none"
+        self.checkpoint = last_checkpoint(run) if run else None
         self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
         rule = f"be at least {self.progress.step}, the step of the run's last checkpoint"
         require_setting(config, "steps", config.steps >= self.progress.step, rule)
 
-        self._settings = config
-        self.is_prepared_here = config.prepare != "none"
         if self.checkpoint:
             self.origin = checkpoint_source(self._start(), self.checkpoint, weights)
         else:
             self.origin = config.origin(weights)
+            if weights and self.origin.adapter and self.is_prepared_here:
+                # A base that does not suit the adapter is refused before it is prepared.
+                self.origin.identified()
         self.tokenizer = Tokenizer.load(self.origin.files)
         # A template may write the date into each prompt, and prompts seed the random streams.
         self.tokenizer.now = start_time(run) if run else datetime.now()
@@ -74,6 +79,10 @@ class Inputs:
             require_setting(config, "sampler_noise", not config.sampler_noise, "be 0 with adapters")
         self._compare_recipes(config, notify)
         self.teacher = find_teacher(config.teacher, self.tokenizer, weights) if config.teacher else None
+        if weights:
+            self.record["fingerprints"] |= self._model_fingerprints(run)
+        if run:
+            self._require_resumable(run, notify)
         models = [source.base for source in (self.origin, self.teacher) if source]
         self.positions = min(read_config(folder).max_positions for folder in models)
         reserved = config.max_new_tokens or min(config.length_limit, self.positions // 2)
@@ -101,11 +110,39 @@ class Inputs:
         """The settings whose model is the one that training starts from."""
         config = self._settings
         if not self.is_prepared_here:
-            return config
+            return dataclasses.replace(config, model=self._kept_base() or config.model)
         # A model that is itself an adapter lies over the prepared base, as one that --adapter names does.
         adapter = config.model if names_adapter(config.model) and not config.adapter else config.adapter
         prepared = RunFolder(required("out", config.out)).prepared.resolve()
         return dataclasses.replace(config, model=str(prepared), adapter=adapter)
+
+    def _kept_base(self) -> str | None:
+        """The version that the adapters began on, if the model is another run, which may have gone on since."""
+        model = self._settings.model
+        if not model or names_adapter(model):
+            return None
+        if not self.checkpoint or not (self.checkpoint / ADAPTER_FILE).exists():
+            return None
+        base = Path(named_base(self.checkpoint))
+        return str(base) if base.is_dir() and is_kept_from(base, Path(model)) else None
+
+    def _start_fingerprint(self) -> dict[str, str]:
+        """A KL penalty and the sampler's noise read the start again when the run resumes."""
+        if self._settings.kl_weight or self._settings.sampler_noise:
+            return {"start": self._start().origin().fingerprint()}
+        return {}
+
+    def _model_fingerprints(self, run: RunFolder | None) -> dict[str, str]:
+        """After a checkpoint, only of what is still read or has a new name. Adapters check their own base."""
+        config = self._settings
+        found = {}
+        if self.teacher:
+            found["teacher"] = self.teacher.fingerprint()
+        if run is None or self.checkpoint is None:
+            return found | {"model": config.origin().fingerprint()}
+        if config.model != stored_settings(run)["model"] and not holds_adapter(self.checkpoint):
+            found["model"] = config.origin().fingerprint()
+        return found | self._start_fingerprint()
 
     def preparation_plan(self) -> PrepareConfig | None:
         """None if the run does not prepare its model, or has trained it since."""
@@ -129,13 +166,12 @@ class Inputs:
                 "gains may not carry over to another recipe."
             )
 
-    def _checkpoint_to_resume(
-        self, folder: RunFolder, config: TrainConfig, notify: Callable[[str], None]
-    ) -> Path | None:
-        require_same_run(folder, config, self.record)
-        if (checkpoint := last_checkpoint(folder)) is None:
+    def _require_resumable(self, run: RunFolder, notify: Callable[[str], None]) -> None:
+        require_same_run(run, self._settings, self.record)
+        if self.checkpoint is None:
             notify("The run has no checkpoint yet, so it starts again from step 1.")
-        return checkpoint
+        elif model := stored_fingerprints(run).get("model"):
+            self.record["fingerprints"].setdefault("model", model)
 
     def describe(self) -> list[str]:
         dropped = f" ({self.duplicates:,} duplicates dropped)" if self.duplicates else ""
@@ -149,6 +185,8 @@ class Inputs:
     def load_policy(self, config: TrainConfig, world: World) -> Policy:
         """After the preparation, if the run makes one."""
         start = self._start()
+        if not self.checkpoint:
+            self.record["fingerprints"] |= self._start_fingerprint()
         settings = dataclasses.replace(config, model=start.model, adapter=start.adapter).policy_settings()
         source = settings.origin() if self.is_prepared_here and not self.checkpoint else self.origin
         models = load_models(settings, source, self.tokenizer, world, self.teacher)

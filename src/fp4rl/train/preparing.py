@@ -8,6 +8,7 @@ from fp4rl.errors import Fp4rlError
 from fp4rl.models import Source
 from fp4rl.preparation import REPORT_FILE, Preparation, PrepareConfig, Tick, read_report
 from fp4rl.preparation.automatic import PrepareChoice, is_due, level_for, repeated, sized
+from fp4rl.preparation.stages import is_as_prepared
 from fp4rl.preparation.work import work_path
 from fp4rl.runs import RunFolder
 from fp4rl.tasks import Prompt
@@ -22,7 +23,7 @@ _SHARED = (
     *("micro_batch_tokens", "lora_rank", "lora_alpha", "lora_targets", "lora_experts"),
 )
 # A finished preparation serves a run that starts again, as long as these are what they were.
-_DECIDING = ("model", "recipe", "kv_cache", "static_scales", "lora_rank", "lora_alpha", "lora_experts")
+_DECIDING = ("recipe", "kv_cache", "static_scales", "lora_rank", "lora_alpha", "lora_experts")
 
 
 class PreparationStoppedError(Fp4rlError):
@@ -84,7 +85,8 @@ def _serves(prepared: Path, plan: PrepareConfig, prompts: Sequence[Prompt]) -> b
     same_settings = all(before[name] == getattr(plan, name) for name in _DECIDING)
     same_level = bool(before["distill_steps"]) == bool(plan.distill_steps)
     same_data = report["data_fingerprint"] == data_fingerprint([prompt.problem for prompt in prompts])
-    return same_settings and same_level and same_data
+    same_model = report.get("model_fingerprint") == plan.origin().fingerprint()
+    return same_settings and same_level and same_data and same_model and is_as_prepared(prepared)
 
 
 def pending_preparation(

@@ -17,6 +17,7 @@ from fp4rl.runs import RunFolder
 from fp4rl.runs.moving import with_moved_paths
 from fp4rl.runs.reproducibility import hardware_name, versions
 from fp4rl.tasks import Problem
+from fp4rl.tasks.code_fingerprints import code_fingerprints
 from fp4rl.tasks.data.columns import UNMARKED_COLUMN
 from fp4rl.tasks.data.fingerprints import column_fingerprints, data_fingerprint
 from fp4rl.train.config import FIRST_DEFAULTS, TrainConfig, default_decay_steps
@@ -27,6 +28,7 @@ _NOT_SETTINGS = {
     "recipes",
     "data_fingerprint",
     "column_fingerprints",
+    "fingerprints",
     "versions",
     "hardware",
     "started",
@@ -34,7 +36,7 @@ _NOT_SETTINGS = {
 }
 _PER_INVOCATION = {"resume", "resume_if_exists", "allow_changes"}
 # The data is compared by its contents, so the file may move.
-_OF_INPUTS = {"data", "other_columns", "reward_timeout", "tool_timeout", "reward_process"}
+_OF_INPUTS = {"data", "other_columns", "reward_timeout", "tool_timeout", "reward_process", "allow_other_base"}
 _OF_OUTPUTS = {"out", "save_every", "keep_checkpoints", "save_rollouts", "layer_stats_every", "sinks"}
 _OF_HARDWARE = {"rank_timeout"} | HARDWARE_SETTINGS
 _OF_EVALUATION = {"eval_data", "eval_every", "eval_samples", "eval_temperature"}
@@ -58,6 +60,7 @@ def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, An
             for name, found in column_fingerprints(problems).items()
             if has_own_reward or name == UNMARKED_COLUMN
         },
+        "fingerprints": code_fingerprints(config),
         "folder": config.out and str(Path(config.out).expanduser().resolve()),
         "versions": versions(),
         "hardware": hardware_name(torch.device(config.device)),
@@ -90,6 +93,31 @@ def has_default_decay(steps: int, decay_steps: int | None) -> bool:
     return bool(decay_steps) and decay_steps == default_decay_steps(steps)
 
 
+def stored_fingerprints(run: RunFolder) -> dict[str, str]:
+    """Of the models and the code that the run rests on. An older record has none."""
+    stored = run.read_config().get("fingerprints")
+    return stored if isinstance(stored, dict) else {}
+
+
+def _compare_contents(run: RunFolder, record: dict[str, Any]) -> tuple[set[str], list[str]]:
+    """The settings that name the same contents as before, and a phrase for each content that has changed."""
+    before = stored_fingerprints(run)
+    now = record["fingerprints"]
+    same = {name for name in now if before.get(name) == now[name]}
+    changed = [name for name in now if name in before and name not in same]
+    if same & {"model", "start"}:
+        same |= {"model", "adapter"}
+    if not run.checkpoints():
+        # The run starts again, so nothing rests on them yet.
+        return same, []
+    phrases = {
+        "start": "the model that the run began with, which it still reads, has other files than before",
+        "model": "the model has other files than before",
+        "teacher": f"the teacher ({record['teacher']}) has other files than before",
+    }
+    return same, [phrases.get(name) or f"the code of {name} ({record[name]}) was edited" for name in changed]
+
+
 def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]) -> None:
     before = TrainConfig(**stored_settings(run))
     stored = run.read_config()
@@ -109,7 +137,9 @@ def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]
     # A run that stopped while it prepared had not chosen its length.
     if before.max_new_tokens is None:
         may_differ.add("max_new_tokens")
-    changes = [
+    same_contents, changes = _compare_contents(run, record)
+    may_differ |= same_contents
+    changes += [
         f"{name} was {getattr(before, name)!r} and is now {value!r}"
         for name, value in dataclasses.asdict(config).items()
         if name not in FREE_TO_CHANGE | may_differ and value != getattr(before, name)
@@ -126,9 +156,10 @@ def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]
         raise UsageError(
             f"the run began with --prepare {before.prepare}, which cannot change. Start a new run."
         )
+    same_rewards = config.rewards == before.rewards or "reward" in same_contents
     if record["data_fingerprint"] != stored.get("data_fingerprint"):
         changes.append(f"data ({config.data}) holds other problems than before")
-    elif isinstance(columns := stored.get("column_fingerprints"), dict) and config.rewards == before.rewards:
+    elif isinstance(columns := stored.get("column_fingerprints"), dict) and same_rewards:
         now = record["column_fingerprints"]
         if altered := sorted(name for name in {*columns, *now} if columns.get(name) != now.get(name)):
             changes.append(

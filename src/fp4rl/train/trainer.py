@@ -11,6 +11,8 @@ import torch
 
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
+from fp4rl.models import locate
+from fp4rl.models.files.kept_bases import kept
 from fp4rl.objectives.drift import DriftWatch
 from fp4rl.policy import Policy, banner
 from fp4rl.policy.checkpoints import add_checkpoint, write_model
@@ -170,6 +172,11 @@ class Trainer:
                     f"another process has advanced {self.folder.path} meanwhile. Start this one again."
                 )
             self._holds_folder = True
+        is_older = self.folder.exists() and "fingerprints" not in self.folder.read_config()
+        if is_older and (self.folder.model / "config.json").exists():
+            # Version 0.1 kept no base for adapters, so there may be some that need this one.
+            place = kept(locate(self.folder.model).identified()).folder
+            self.notify(f"The model so far is kept in {place}. Delete that if no adapter was trained on it.")
         self.folder.write_config(self.inputs.record)
         for log in self.folder.rewind_logs(self.progress.log_bytes):
             self.notify(
@@ -247,7 +254,8 @@ class Trainer:
             except RewardError as error:
                 self._save()
                 raise RewardError(
-                    f"{error} Then add --resume to continue after step {self.progress.step}."
+                    f"{error} Then add --resume to continue after step {self.progress.step}, with --allow-changes if "
+                    "you edit the code."
                 ) from error
             # Before the caller prints, because after a SIGHUP that can fail.
             is_stopping = bool(stop_requests) and not self.world.is_distributed

@@ -9,6 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from fp4rl.errors import UsageError, require, require_choice, required
+from fp4rl.experiments.study.contents import (
+    earlier_data,
+    present_contents,
+    require_same_contents,
+    weights_hash,
+)
 from fp4rl.experiments.study.plan import StudyPlan, is_of_first_release
 from fp4rl.experiments.study.scoring import final_scores, fingerprint_of_sets
 from fp4rl.json_files import read_json
@@ -17,8 +23,9 @@ from fp4rl.models.files.static_scales import read_static_scales
 from fp4rl.policy.optimizer import adapter_rate
 from fp4rl.preparation import KL_BY_STAGE, REPORT_FILE, Preparation, PrepareConfig, read_report
 from fp4rl.preparation.config import DEFAULT_LR as DEFAULT_DISTILLATION_LR
+from fp4rl.preparation.stages import is_as_prepared
 from fp4rl.preparation.work import work_path
-from fp4rl.publishing import discard
+from fp4rl.publishing import discard, require_writable
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import write_atomically
 from fp4rl.runs.folder import METRICS, json_line
@@ -43,19 +50,8 @@ _CURVES = (
     "time_step",
 )
 _OF_A_PREPARATION = (*KL_BY_STAGE, "distilled_tokens", "seconds")
-_MUST_AGREE = ("start_hash", "data_fingerprint")
-# Older results do not have this one.
-_ALSO_AGREES = "eval_fingerprint"
-
-
-def weights_hash(model: str) -> str:
-    digest = hashlib.sha256()
-    source = locate(model)
-    adapter = sorted(source.adapter.glob("*.safetensors")) if source.adapter else []
-    for path in [*sorted(source.base.glob("model*.safetensors")), *adapter]:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]
+_REQUIRED = {"start_hash", "data_fingerprint", "settings", "curves", "accuracy"}
+_SUMMARIES = ("summary.md", "summary.json", "summary.png", "accuracy.png")
 
 
 def _settings(config: TrainConfig | PrepareConfig) -> dict[str, Any]:
@@ -118,7 +114,7 @@ class Study:
         require(version == RESULT_VERSION, f"the format_version of {path}", version, f"be {RESULT_VERSION}")
         arm = str(result.get("arm"))
         seed = result.get("seed")
-        if type(seed) is not int or not {*_MUST_AGREE, "settings", "curves", "accuracy"} <= result.keys():
+        if type(seed) is not int or not result.keys() >= _REQUIRED:
             raise UsageError(f"{path} is damaged. Delete it, and the study makes it again.")
         if arm not in self.plan.arms:
             self.notify(f"{path} is left out: the study has no arm {arm!r}.")
@@ -131,17 +127,42 @@ class Study:
             raise UsageError(
                 f"{path} was made with another {', '.join(changed)}. Undo that, or use another --out."
             )
-        self._require_same_start(result, str(path))
+        self._require_same_contents(result, str(path))
         return result if self.results.setdefault((arm, seed), result) is result else None
 
-    def _require_same_start(self, result: Result, source: str) -> None:
-        for other in self.results.values():
-            are_judged_alike = other.get(_ALSO_AGREES) and result.get(_ALSO_AGREES)
-            for key in (*_MUST_AGREE, _ALSO_AGREES) if are_judged_alike else _MUST_AGREE:
-                rule = f"be {other[key]!r}, as in the other results: all arms share one start and one set of problems"
-                require(
-                    result.get(key, other[key]) == other[key], f"the {key} of {source}", result.get(key), rule
-                )
+    def _require_same_contents(self, contents: Result, source: str) -> None:
+        for result in self.results.values():
+            require_same_contents(contents, source, result)
+
+    def _require_unchanged(self, downloads: bool) -> None:
+        """Refuses results whose start, problems or code are no longer those that the study names."""
+        for arm in dict.fromkeys(arm for arm, _ in self.results):
+            contents = present_contents(self.plan.arms[arm], downloads)
+            contents["fingerprints"] |= earlier_data(self.plan, arm)
+            self._require_same_contents(contents | {"settings": self._settings_of(arm)}, f"arm {arm}")
+
+    def require_writable(self) -> None:
+        out = self.plan.out
+        require_writable(out)
+        taken = [name for name in _SUMMARIES if (out / name).exists()]
+        if taken and not (out / "results").is_dir():
+            raise UsageError(
+                f"out is {str(out)!r}, but that holds no study, and its {taken[0]} would be lost. Choose another."
+            )
+
+    def _contents_of_run(self, arm: str, record: Mapping[str, Any]) -> Result:
+        """As they were when the run loaded them. Its own model may be a prepared one, so the study's is named."""
+        fingerprints = {
+            name: found for name, found in record.get("fingerprints", {}).items() if name != "start"
+        }
+        fingerprints["model"] = locate(self.plan.arms[arm].model).fingerprint()
+        return {
+            "settings": self._settings_of(arm),
+            "start_hash": self._start_hash,
+            "data_fingerprint": record["data_fingerprint"],
+            "column_fingerprints": record.get("column_fingerprints", {}),
+            "fingerprints": fingerprints | earlier_data(self.plan, arm),
+        }
 
     def _store(self, result: Result) -> None:
         path = self.plan.out / "results" / f"{result['arm']}-seed{result['seed']}.json"
@@ -149,14 +170,15 @@ class Study:
         write_atomically(path, json_line(result))
         self.results[result["arm"], result["seed"]] = read_json(path)
 
-    def merge(self, folders: Sequence[str]) -> None:
-        """Copy in the results of the same study from other folders."""
+    def merge(self, folders: Sequence[str], downloads: bool = True) -> None:
+        """Copy in the results of the same study from other folders. All results must rest on what is here now."""
         paths = {folder: sorted(Path(folder).expanduser().glob("results/*.json")) for folder in folders}
         for folder, found in paths.items():
             require(bool(found), "merge", folder, "be a study's folder, with results in it")
-        for result in [self._admit(path) for found in paths.values() for path in found]:
-            if result:
-                self._store(result)
+        new = [self._admit(path) for found in paths.values() for path in found]
+        self._require_unchanged(downloads)
+        for result in filter(None, new):
+            self._store(result)
 
     def pending(self, arms: Sequence[str] = (), seeds: Sequence[int] = ()) -> list[tuple[str, int]]:
         for arm in arms:
@@ -207,7 +229,7 @@ class Study:
         if out is None or not self.lacks_preparation(arm):
             return None
         config = self.plan.preparations[arm]
-        self._require_same_start({"start_hash": self._start_hash}, required("model", config.model))
+        self._require_same_contents({"start_hash": self._start_hash}, required("model", config.model))
         resume = RunFolder(work_path(out)).exists()
         return Preparation(dataclasses.replace(config, out=str(out), resume=resume), self.notify)
 
@@ -219,12 +241,16 @@ class Study:
         """Resumes a run that was interrupted."""
         config = self.plan.arms[arm]
         out = self.plan.out / "runs" / f"{arm}-seed{seed}"
-        self._require_same_start({"start_hash": self._start_hash}, required("model", config.model))
+        self._require_same_contents({"start_hash": self._start_hash}, required("model", config.model))
         final_sets = {"eval_fingerprint": fingerprint_of_sets(config)}
-        self._require_same_start(final_sets, ", ".join(config.eval_data))
+        self._require_same_contents(final_sets, ", ".join(config.eval_data))
         if preparation := self.preparation(arm):
             preparation.prepare()
             del preparation
+        if (prepared := self._prepared(arm)) and not is_as_prepared(prepared):
+            raise UsageError(
+                f"{prepared} was changed after it was made. Delete it, and the study makes it again."
+            )
         eval_data = config.eval_data if config.eval_every else ()
         resume = RunFolder(out).exists()
         model = str(self._prepared(arm) or config.model)
@@ -232,7 +258,7 @@ class Study:
             config, model=model, out=str(out), seed=seed, resume=resume, eval_data=eval_data
         )
         trainer = Trainer(own, self.notify)
-        self._require_same_start(trainer.inputs.record, str(config.data))
+        self._require_same_contents(self._contents_of_run(arm, trainer.inputs.record), f"arm {arm}")
         return trainer
 
     def finish(
@@ -260,10 +286,9 @@ class Study:
             "format_version": RESULT_VERSION,
             "arm": arm,
             "seed": seed,
-            "settings": self._settings_of(arm),
-            "start_hash": self._start_hash,
+            **self._contents_of_run(arm, record),
             "eval_fingerprint": fingerprint_of_sets(config),
-            **{key: record[key] for key in ("data_fingerprint", "hardware", "versions")},
+            **{key: record[key] for key in ("hardware", "versions")},
             "shared_card": shared_card,
             "timed_steps": list(timed_steps),
             "kl_from_bf16": rows[0].get("kl_from_bf16"),
