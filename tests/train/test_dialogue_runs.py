@@ -71,7 +71,9 @@ def test_rewards_read_their_environments_and_eval_plays_as_the_run_did(tiny_mode
         best["reward"] == 2 * best["rewards"]["Game"] - 0.5 * best["rewards"]["turns_heard"] > worst["reward"]
     )
     assert best["prompt"][0]["content"].startswith(" Not ")
-    scored = results(tmp_path, "eval", "--model", run, "--data", data, "--temperature", 0, *small)
+    scored = results(
+        tmp_path, "eval", "--model", run, "--data", data, "--temperature", 0, "--trust-run-code", *small
+    )
     assert scored["mean"]["reward"] == row["reward/rows.jsonl"]
 
 

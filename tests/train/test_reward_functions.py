@@ -155,7 +155,8 @@ def test_rewards_add_up_and_judge_every_evaluation(tiny_model, tmp_path, capsys)
         for name in ("first", "second")
     } == {3}
     capsys.readouterr()
-    found = results(tmp_path, "eval", "--model", run / "model", "--data", sets[0], "--data", sets[1], *SMALL)
+    trusted = ("--model", run / "model", "--trust-run-code")
+    found = results(tmp_path, "eval", *trusted, "--data", sets[0], "--data", sets[1], *SMALL)
     assert {name: one["reward"] for name, one in found["sets"].items()} == {
         "first.jsonl": 3,
         "second.jsonl": 3,

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
+from fp4rl.cli.options import ConfigFlag, JsonFlag, fields_for, parse_with_file, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.diagnostics.align import AlignConfig, align_models
 
@@ -53,7 +54,7 @@ def _show_difference(result: dict[str, Any]) -> None:
 
 def main(arguments: Sequence[str]) -> int:
     options = parse_with_file(Options, AlignConfig, "align", arguments)
-    check_writable("json", options.json, [options.data or ""])
+    check_writable(options, "json")
     result = align_models(fields_for(AlignConfig, options), say)
     write_json(options.json, result)
     if stale := result["stale_weights"]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import tyro
 
-from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, parse, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.experiments.bench import ROWS, BenchConfig, run_rows
 
@@ -53,7 +54,7 @@ def _lines(name: str, result: dict[str, Any]) -> list[list[str]]:
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "bench", arguments)
-    check_writable("json", options.json)
+    check_writable(options, "json")
     results = {}
     for name, result in run_rows(options.names or list(ROWS), options):
         results[name] = result

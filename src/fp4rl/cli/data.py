@@ -6,7 +6,8 @@ from typing import Any
 
 import tyro
 
-from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, parse, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.errors import UsageError
 from fp4rl.tasks import DataSet, PromptSettings, load_data
@@ -85,7 +86,7 @@ def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "data", arguments)
     if options.file is None:
         raise UsageError("no file is named. Run `fp4rl data FILE`.")
-    check_writable("json", options.json, [options.file, *options.against])
+    check_writable(options, "json")
     data = _loaded(options, options.file)
     overlap = {name: find_overlap(data, load_data(name, needs_labels=False)) for name in options.against}
     seen = _as_seen(options, data)

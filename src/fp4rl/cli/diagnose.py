@@ -8,7 +8,8 @@ from pathlib import Path
 import tyro
 
 from fp4rl.chat import Tokenizer
-from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, parse, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.report import check_page, write_page
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.diagnostics.diagnosis import Diagnosis, diagnose, statistics_table
@@ -88,8 +89,8 @@ def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "diagnose", arguments)
     if options.file is None:
         raise UsageError("no file is named. Run `fp4rl diagnose FILE`.")
-    check_writable("json", options.json, [str(rollouts_file(options.file))])
-    check_page("report", options.report)
+    check_writable(options, "json")
+    check_page(options, "report")
     tokenizer = Tokenizer.load(find_model(options.tokenizer, weights=False)) if options.tokenizer else None
     path = rollouts_file(options.file)
     if options.model or options.adapter:

@@ -7,7 +7,8 @@ import torch
 
 from fp4rl.backends import BackendName, default_device, get_backend
 from fp4rl.backends.gpu_faults import UnusableGpuError
-from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, parse, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.diagnostics.doctor import RecipeCheck, check_recipe, missing_pieces
 from fp4rl.recipes import get_recipe, recipe_names
@@ -45,7 +46,7 @@ def _usable_hardware(options: Options) -> tuple[torch.device, BackendName, str |
 
 def main(arguments: Sequence[str]) -> int:
     options = parse(Options, "doctor", arguments)
-    check_writable("json", options.json)
+    check_writable(options, "json")
     device, backend, gpu_fault = _usable_hardware(options)
     say(f"Device: {hardware_name(device)}")
     say(", ".join(f"{name} {version}" for name, version in versions().items()))

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp4rl.cli.inherited import settings_of_run
+from fp4rl.cli.inherited import require_no_code, settings_of_run
 from fp4rl.cli.options import (
     ConfigFlag,
     JsonFlag,
-    check_writable,
     fields_for,
     file_settings,
     parse,
     peek,
     write_json,
 )
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import progress_bar, say, show_table, with_interval
 from fp4rl.errors import require_setting
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
@@ -38,6 +38,8 @@ class Options(JsonFlag, ConfigFlag, EvalConfig):
 
     responses: str | None = None
     """Write each response, with its extracted answer and verdict, to this new JSONL file."""
+    trust_run_code: bool = False
+    """Run the rewards, tools and environment that the model's run names. They are Python code."""
 
 
 def _line(name: str, summary: dict[str, Any]) -> list[object]:
@@ -57,7 +59,8 @@ def _options(arguments: Sequence[str]) -> Options:
     )
     inherited = settings_of_run(adapter, _INHERITED) or settings_of_run(model, _INHERITED)
     # The built-in rewards follow the data, and weights belong to their rewards.
-    has_own = grader or "reward" in stated or any(word.partition("=")[0] == "--reward" for word in arguments)
+    given = {*stated, *(word[2:].partition("=")[0] for word in arguments if word.startswith("--"))}
+    has_own = grader or "reward" in given
     if has_own or inherited.get("reward") in (
         NO_REWARD,
         "gym",
@@ -67,6 +70,8 @@ def _options(arguments: Sequence[str]) -> Options:
             name: value for name, value in inherited.items() if name not in ("reward", "reward_weights")
         }
     options = parse(Options, "eval", arguments, inherited | stated)
+    if not options.trust_run_code:
+        require_no_code({name: value for name, value in inherited.items() if name not in given})
     taken = {
         name: value
         for name, value in inherited.items()
@@ -81,8 +86,7 @@ def _options(arguments: Sequence[str]) -> Options:
 
 def main(arguments: Sequence[str]) -> None:
     options = _options(arguments)
-    for field in ("json", "responses"):
-        check_writable(field, getattr(options, field), options.data)
+    check_writable(options, "json", "responses")
     is_new = not (options.responses and Path(options.responses).exists())
     require_setting(options, "responses", is_new, "be a new file")
     suite = Suite(fields_for(EvalConfig, options), say)

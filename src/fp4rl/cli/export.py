@@ -7,7 +7,8 @@ from typing import Any
 import tyro
 
 from fp4rl.cli.inherited import settings_of_run
-from fp4rl.cli.options import JsonFlag, check_writable, fields_for, parse, write_json
+from fp4rl.cli.options import JsonFlag, fields_for, parse, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.tasks import PromptSettings
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str]) -> None:
     source = options.source or options.model
     inherited = {} if options.data else settings_of_run(source, {"data", *PromptSettings.__annotations__})
     options = parse(Options, "export", arguments, inherited | {"model": source})
-    check_writable("json", options.json, [options.data or ""])
+    check_writable(options, "json")
     record = export_model(fields_for(ExportConfig, options), say)
     write_json(options.json, record)
     say(f"Wrote {options.out}: {record['format']}, from the recipe {record['recipe']['name']}.")

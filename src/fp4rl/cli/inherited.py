@@ -1,10 +1,13 @@
 """The settings that a command takes over from the run that made its model."""
 
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from fp4rl.errors import UsageError
 from fp4rl.runs import RunFolder
+from fp4rl.tasks.code_fingerprints import CODE_SETTINGS, named_code_in
 from fp4rl.train.record import stored_settings
 
 
@@ -22,3 +25,22 @@ def settings_of_run(model: str | None, names: Collection[str]) -> dict[str, Any]
         if run.has_steps():
             return {name: value for name, value in stored_settings(run).items() if name in names}
     return {}
+
+
+def code_flags(settings: Mapping[str, Any]) -> str:
+    """The flags that name the code among these settings, as one would type them. Empty if there is none."""
+    words = []
+    for field in CODE_SETTINGS:
+        value = settings.get(field)
+        if named_code_in(field, value):
+            words += [f"--{field}", *([value] if isinstance(value, str) else value or ())]
+    return shlex.join(words)
+
+
+def require_no_code(inherited: Mapping[str, Any]) -> None:
+    """For the settings that only a run's folder gives, which may have come from anyone."""
+    if flags := code_flags(inherited):
+        raise UsageError(
+            "the model's run names Python code, which is run only if you ask. To run it, add --trust-run-code, "
+            f"or name it yourself: {flags}"
+        )

@@ -6,7 +6,8 @@ from typing import Any
 
 import yaml
 
-from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
+from fp4rl.cli.options import ConfigFlag, JsonFlag, fields_for, parse_with_file, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import follow, say, show_table, with_interval
 from fp4rl.diagnostics.mismatch import Mismatch, MismatchConfig
 from fp4rl.runs.reproducibility import hardware_name
@@ -41,7 +42,7 @@ def _progress_line(row: dict[str, Any]) -> str:
 
 def main(arguments: Sequence[str]) -> None:
     options = parse_with_file(Options, MismatchConfig, "mismatch", arguments)
-    check_writable("json", options.json, [options.data or ""])
+    check_writable(options, "json")
     mismatch = Mismatch(fields_for(MismatchConfig, options), say)
     hardware = hardware_name(mismatch.device)
     about = {"model": options.model, "hardware": hardware, "backend": mismatch.backend.name}

@@ -121,13 +121,6 @@ def fields_for(kind: type[Settings], options: object) -> Settings:
     return kind(**{field.name: getattr(options, field.name) for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
 
 
-def check_writable(field: str, path: str | None, inputs: Sequence[str] = ()) -> None:
-    if path is not None and (Path(path).is_dir() or not Path(path).absolute().parent.is_dir()):
-        raise UsageError(f"{field} is {path!r}, but must be a file in a folder that exists.")
-    if path is not None and any(Path(path).resolve() == Path(name).resolve() for name in inputs):
-        raise UsageError(f"{field} is {path!r}, but that is an input and would be lost. Choose another file.")
-
-
 def write_json(path: str | None, contents: Mapping[str, Any]) -> None:
     from fp4rl.runs.atomic import write_atomically
     from fp4rl.runs.folder import json_line

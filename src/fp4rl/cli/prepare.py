@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 
 from fp4rl.cli.dry_run import dry_preparation
-from fp4rl.cli.options import ConfigFlag, JsonFlag, check_writable, fields_for, parse_with_file, write_json
+from fp4rl.cli.options import ConfigFlag, JsonFlag, fields_for, parse_with_file, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import progress_bar, say, show_table
 from fp4rl.preparation import KL_BY_STAGE, Preparation, PrepareConfig, Tick
 
@@ -78,7 +79,7 @@ def _show(report: dict[str, Any]) -> None:
 
 def main(arguments: Sequence[str]) -> int:
     options = parse_with_file(Options, PrepareConfig, "prepare", arguments)
-    check_writable("json", options.json, [options.data or "", options.config or ""])
+    check_writable(options, "json")
     config = fields_for(PrepareConfig, options)
     if options.dry_run:
         write_json(options.json, dry_preparation(config, options.card_gib))

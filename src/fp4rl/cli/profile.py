@@ -7,12 +7,12 @@ from typing import Any
 from fp4rl.cli.options import (
     ConfigFlag,
     JsonFlag,
-    check_writable,
     fields_for,
     file_settings,
     parse,
     write_json,
 )
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.experiments.profile import ProfileConfig, profile
 from fp4rl.experiments.trace import KINDS
@@ -49,8 +49,7 @@ def main(arguments: Sequence[str]) -> None:
     # A training file's folder and length are not the profile's.
     defaults = {k: v for k, v in file_settings(ProfileConfig, arguments).items() if k not in ("out", "steps")}
     options = parse(Options, "profile", arguments, defaults)
-    for field in ("json", "trace"):
-        check_writable(field, getattr(options, field), [options.data or ""])
+    check_writable(options, "json", "trace")
     result = profile(fields_for(ProfileConfig, options), say)
     write_json(options.json, result)
     show_table(

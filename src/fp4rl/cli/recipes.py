@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import tyro
 
-from fp4rl.cli.options import check_writable, parse, write_json
+from fp4rl.cli.options import parse, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.recipes import Recipe, get_recipe, recipe_names
 
@@ -43,7 +44,7 @@ def _describe(recipe: Recipe) -> None:
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "recipes", arguments)
-    check_writable("json", options.json)
+    check_writable(options, "json")
     recipes = [get_recipe(name) for name in ([options.name] if options.name else recipe_names())]
     if options.name:
         _describe(recipes[0])

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import tyro
 
-from fp4rl.cli.options import check_writable, parse
+from fp4rl.cli.options import parse
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say
 from fp4rl.diagnostics.report import runs_page
 from fp4rl.errors import UsageError, require
@@ -21,8 +22,9 @@ class Options:
     out: str = "report.html"
 
 
-def check_page(field: str, path: str | None) -> None:
-    check_writable(field, path)
+def check_page(options: object, field: str) -> None:
+    check_writable(options, field)
+    path = getattr(options, field)
     require(path is None or path.lower().endswith((".html", ".htm")), field, path, "end in .html")
 
 
@@ -35,5 +37,5 @@ def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "report", arguments)
     if not options.runs:
         raise UsageError("no run is named. Run `fp4rl report RUN [RUN ...] --out FILE.html`.")
-    check_page("out", options.out)
+    check_page(options, "out")
     write_page(options.out, runs_page(options.runs))

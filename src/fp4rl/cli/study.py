@@ -1,12 +1,13 @@
 """fp4rl study"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tyro
 
-from fp4rl.cli.options import JsonFlag, check_writable, parse, write_json
+from fp4rl.cli.options import JsonFlag, parse, write_json
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.prepare import run_preparation
 from fp4rl.cli.terminal import follow, say, show_table
 from fp4rl.cli.train import exit_status, step_line
@@ -86,10 +87,12 @@ def main(arguments: Sequence[str]) -> int:
     if options.file is None:
         raise UsageError("no file is named. Run `fp4rl study FILE.yaml`.")
     require_setting(options, "card_share", 0 < options.card_share <= 1, "be above 0 and at most 1")
-    check_writable("json", options.json, [options.file])
     plan = read_plan(options.file, options.out, options.model, options.data, options.eval_data, options.merge)
+    settings = [*plan.arms.values(), *plan.preparations.values(), *filter(None, [plan.warm_start])]
+    check_writable(replace(options, out=str(plan.out)), "json", inputs=settings)
     study = Study(plan, say)
-    study.merge(options.merge)
+    study.require_writable()
+    study.merge(options.merge, downloads=options.train)
     pending = study.pending(options.arms, options.seeds) if options.train else []
     say(f"{len(study.results)} runs are finished, and {len(pending)} will be made now.")
     if pending and (warm_start := study.warm_start()):

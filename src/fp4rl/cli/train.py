@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp4rl.cli.dry_run import dry_run
+from fp4rl.cli.inherited import code_flags
 from fp4rl.cli.options import (
     ConfigFlag,
-    check_writable,
     fields_for,
     file_settings,
     parse,
@@ -16,6 +16,7 @@ from fp4rl.cli.options import (
     show_grouped_help,
     write_json,
 )
+from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.prepare import watch_preparation
 from fp4rl.cli.terminal import follow, say
 from fp4rl.errors import UsageError, require_setting
@@ -54,7 +55,7 @@ _GROUPS = {
         "overlong_penalty",
         "mask_truncated",
     ],
-    "adapters": [*LoRASettings.__annotations__, "adapter"],
+    "adapters": [*LoRASettings.__annotations__, "adapter", "allow_other_base"],
     "teacher": ["teacher", "teacher_weight", "teacher_kl"],
     "loss": list(LossSettings.__annotations__),
     "optimizer": ["warmup_steps", "decay_steps", *OptimizerSettings.__annotations__, "updates_per_rollout"],
@@ -140,18 +141,21 @@ def main(arguments: Sequence[str]) -> int:
         show_grouped_help(Options, "train", _GROUPS)
     defaults = file_settings(TrainConfig, arguments)
     out = peek(arguments, "--out")[0] or defaults.get("out")
-    flags = {word[2:].replace("-", "_") for word in arguments if word.startswith("--")}
+    flags = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
     if (
         any(name in flags or defaults.get(name) for name in ("resume", "resume_if_exists"))
         and out
         and RunFolder(out).exists()
     ):
-        defaults = stored_settings(RunFolder(out)) | defaults
+        stored = stored_settings(RunFolder(out))
+        if code := code_flags({name: stored[name] for name in stored.keys() - flags - defaults.keys()}):
+            say(f"Resuming runs the code that the run names: {code}")
+        defaults = stored | defaults
     options = parse(Options, "train", arguments, defaults)
     config = fields_for(TrainConfig, options)
     require_setting(options, "ranks", min(options.ranks, default=0) >= 1, "each be at least 1")
     if options.dry_run:
-        check_writable("json", options.json, [config.data or ""])
+        check_writable(options, "json")
         write_json(options.json, dry_run(config, options.ranks, options.card_gib, _command(arguments)))
         return 0
     require_setting(
