@@ -63,7 +63,7 @@ def test_a_missing_or_changed_base_is_named_and_a_moved_one_serves(make, tiny_mo
     make(model=str(base), lora_rank=2, steps=1).train()
     run, moved = tmp_path / "run", base.rename(tmp_path / "moved")
     resume = ("train", "--out", run, "--resume", "--steps", 2)
-    for command in (resume, ("eval", "--model", run, *SMALL)):
+    for command in (resume, ("eval", "--model", run, "--trust-run-code", *SMALL)):
         assert status(*command) == 2 and f"needs its base {str(base)!r}" in capsys.readouterr().err
     assert status(*resume, "--model", moved) == 0 and load_model(run, device=CPU).base.folder == moved
     with (moved / "model.safetensors").open("r+b") as file:
@@ -139,7 +139,8 @@ def test_other_commands_take_a_lora_run(make, tmp_path):
     rows = make(lora_rank=2, lr=1e-2, recipe="bf16", sampler_recipe="nvfp4-w4a16").train()
     assert all(0 < row["gap_mean_abs"] < 0.5 for row in rows)
     run, few = tmp_path / "run", (*SMALL, "--prompts", 2)
-    assert results(tmp_path, "eval", "--model", run, *SMALL, "--max-problems", 4)["recipe"] == "nvfp4-w4a16"
+    graded = ("eval", "--model", run, "--reward", "math", *SMALL, "--max-problems", 4)
+    assert results(tmp_path, *graded)["recipe"] == "nvfp4-w4a16"
     assert results(tmp_path, "align", "--model", run, *few)["aligned"]
     base = json.loads((run / "config.json").read_text())["model"]
     assert (

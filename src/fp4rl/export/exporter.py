@@ -55,7 +55,7 @@ def _drawn(prompts: Sequence[Prompt], config: ExportConfig, plan: Plan) -> list[
     order = np.random.default_rng(config.seed).permutation(len(prompts))
     # Calibration and the check need one each, so a lone prompt is repeated.
     count = max(min(config.prompts, len(prompts)), 2)
-    return [prompts[index].ids for index in np.resize(order, count)]
+    return [prompts[index].ids for index in np.resize(order, count).tolist()]
 
 
 def _load(plan: Plan) -> Decoder:

@@ -13,6 +13,8 @@ from fp4rl.publishing import is_model_file
 
 ORIGINAL_KEY = "fp4rl_original"
 """In the config of a base that a preparation stored in NVFP4: the name of the model that it was made from."""
+TRAINING_STATE = ("adam_", "gate.", "progress.")
+"""How the files begin that a checkpoint has beside its model's."""
 _DECIDING_FILES = ("model*.safetensors", "config.json", "hf_quant_config.json", "fp4rl_calibration.tensors")
 
 
@@ -42,7 +44,7 @@ def digest_of(contents: object) -> str:
 def contents_of(folder: Path) -> dict[str, str]:
     """Checksums of all that a model or an adapter computes and tokenizes with, without the records of its making."""
     records = ("fp4rl_adapter.json", "fp4rl_export.json", "fp4rl_lineage.json", "fp4rl_preparation.json")
-    left_out = ("adam_", "gate.", "progress.", *records)
+    left_out = (*TRAINING_STATE, *records)
     paths = [path for path in folder.iterdir() if is_model_file(path.name)]
     return checksums(folder, (path for path in paths if not path.name.startswith(left_out)))
 

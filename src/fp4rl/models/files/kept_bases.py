@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from fp4rl.errors import UsageError
-from fp4rl.models.files.identity import Base, digest_of
+from fp4rl.models.files.identity import TRAINING_STATE, Base, digest_of
 from fp4rl.publishing import is_model_file, publishing
 
 BASES = "bases"
@@ -32,7 +32,7 @@ def kept_place(folder: Path, files: dict[str, str]) -> Path | None:
 
 def _link_files(folder: Path, place: Path) -> None:
     for path in folder.iterdir():
-        if not is_model_file(path.name) or path.name.startswith(("adam_", "gate.", "progress.")):
+        if not is_model_file(path.name) or path.name.startswith(TRAINING_STATE):
             continue
         if path.suffix == ".safetensors":
             try:
