@@ -113,14 +113,15 @@ def test_a_runs_own_preparation_is_checked(make, model, tmp_path):
         make(**settings, resume=True)
 
 
-def test_a_resume_refuses_edited_code_unless_changes_are_allowed(make, tmp_path):
+def test_a_resume_refuses_edited_code_unless_changes_are_allowed(make, tmp_path, capsys):
     (file := tmp_path / "mine.py").write_text(REWARD)
     settings = FEW | {"reward": f"{file}:reward"}
     make(**settings).train()
     file.write_text(REWARD.replace("list(range(len(completions)))", "[1] * len(completions)"))
     with pytest.raises(UsageError, match=r"the code of reward .* was edited.*--allow-changes"):
         make(**settings, resume=True)
-    make(**settings, resume=True, allow_changes=True).train()
+    assert status("train", "--out", tmp_path / "run", "--resume", "--allow-changes") == 0
+    assert f"runs the code that the run names: --reward {file}:reward" in capsys.readouterr().out
     assert make(**settings, resume=True).progress.step == 1
 
 

@@ -14,7 +14,7 @@ from fp4rl.chat import Tokenizer
 from fp4rl.diagnostics.kl import mean_kl
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
-from fp4rl.models import LoRA, load_model, save_model
+from fp4rl.models import LoRA, load_model, locate, save_model
 from fp4rl.preparation import Preparation, PrepareConfig, compensation, read_report, stages
 from fp4rl.response import Response
 from fp4rl.train import TrainConfig, Trainer
@@ -98,6 +98,7 @@ def test_a_lora_run_moves_with_its_base_and_its_adapter_suits_the_published_mode
     )
     for name in (name for name in theirs if "layernorm" in name):
         assert_same(ours[name], theirs[name].bfloat16())
+    assert locate(plain, trainer.result).other_base() is None
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     assert_same(Learner(load_model(moved, "nvfp4", CPU)).run(RESPONSES).logprobs, logprobs)
     assert status("train", "--out", moved, "--resume", "--steps", 2) == 0
