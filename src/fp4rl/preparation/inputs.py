@@ -9,7 +9,7 @@ from fp4rl.models import prompt_room
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.samples import plan_requests
 from fp4rl.preparation.work import WorkFolder, with_stored_precision
-from fp4rl.runs.atomic import require_unused
+from fp4rl.publishing import require_unused
 from fp4rl.tasks import Prompt, load_prompts
 from fp4rl.tasks.data.fingerprints import data_fingerprint
 
@@ -27,16 +27,14 @@ class Inputs:
         # A dry run writes nothing, so it needs no folder.
         out = required("out", config.out) if weights else config.out or "prepared-in-a-dry-run"
         self.out = Path(out).expanduser().resolve()
-        require_unused(self.out)
         if prompts is None:
+            require_unused(self.out)
             data = config.load(required("data", config.data), False, notify)
             problems = data.problems
         else:
             problems = [prompt.problem for prompt in prompts]
         self.data_fingerprint = data_fingerprint(problems)
         self.config = config = with_stored_precision(config, self.out).chosen(weights)
-        self.work = WorkFolder(self.out, config, self.data_fingerprint)
-        self.checkpoint = self.work.checkpoint_to_resume(notify)
         self.start = config.origin(weights)
         if self.start.adapter == self.start.base:
             notify(
@@ -48,6 +46,9 @@ class Inputs:
                 f"{self.start.adapter} is an adapter, but prepare starts from a whole model. Merge it first, with "
                 "`fp4rl export --merge`."
             )
+        self.model_fingerprint = self.start.fingerprint() if weights else None
+        self.work = WorkFolder(self.out, config, self.data_fingerprint, self.model_fingerprint)
+        self.checkpoint = self.work.checkpoint_to_resume(notify)
         self.tokenizer = Tokenizer.load(self.start.base)
         if prompts is None:
             room = prompt_room(self.start.base, config.max_new_tokens)

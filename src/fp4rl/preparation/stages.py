@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,8 @@ from fp4rl.diagnostics.kl import mean_kl
 from fp4rl.errors import Fp4rlError, UsageError, require
 from fp4rl.json_files import read_json, write_json
 from fp4rl.models import Decoder, read_config
+from fp4rl.models.files.identity import contents_of, digest_of
+from fp4rl.models.files.lineage import write_lineage
 from fp4rl.models.files.static_scales import read_static_scales
 from fp4rl.policy import Models, NotFiniteError, Policy
 from fp4rl.policy.checkpoints import add_checkpoint
@@ -24,14 +25,15 @@ from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.inputs import Inputs
 from fp4rl.preparation.memory import card_gib, holds_masters
 from fp4rl.preparation.moments import CALIBRATION_PROBLEMS, measure_moments
+from fp4rl.preparation.moved_weights import BASE
 from fp4rl.preparation.samples import (
     groups_per_step,
     store_samples,
     stored_samples,
 )
 from fp4rl.preparation.teachers import ResidentTeacher, StreamedTeacher
+from fp4rl.publishing import publishing
 from fp4rl.response import Response
-from fp4rl.runs.atomic import building_folder, require_unused
 from fp4rl.runs.clock import Clock
 from fp4rl.runs.folder import METRICS
 from fp4rl.runs.interrupts import deferred_stop
@@ -60,6 +62,16 @@ def read_report(folder: Path) -> dict[str, Any]:
     field = f"the format_version of {folder / REPORT_FILE}"
     require(version == _REPORT_VERSION, field, version, f"be {_REPORT_VERSION}. Upgrade fp4rl")
     return report
+
+
+def _fingerprint(folder: Path) -> str:
+    return digest_of([contents_of(part) for part in (folder, folder / BASE) if part.is_dir()])
+
+
+def is_as_prepared(folder: Path) -> bool:
+    """Whether its files are those that its report describes. An older report does not say."""
+    stated = read_report(folder).get("fingerprint")
+    return stated is None or stated == _fingerprint(folder)
 
 
 class Preparation:
@@ -115,7 +127,9 @@ class Preparation:
 
     def run(self) -> Iterator[Tick]:
         """Ctrl-C or SIGTERM during distillation finishes the step, saves, and sets `stop_signal`."""
-        with self.work.claimed(self.progress):
+        # A command that prepares for itself owns the folder, and may have prepared there before.
+        replace = not self._stands_alone
+        with self.work.claimed(self.progress), publishing(self.inputs.out, replace) as folder:
             if not self.checkpoint:
                 yield from self._sample()
                 with self._timed("record"):
@@ -133,8 +147,8 @@ class Preparation:
                 return
             if self._saves:
                 yield Tick("Saving", 0, 1)
-                self._save()
-        shutil.rmtree(self.work.path)
+                self._save(folder)
+        self.work.discard()
 
     def _taught(self) -> Sequence[Response]:
         """The responses on which the student is compared with the BF16 model."""
@@ -284,7 +298,7 @@ class Preparation:
                 "Distillation raised the held-out KL. Try a lower --lr, more --problems, or --distill-steps 0."
             )
 
-    def _save(self) -> None:
+    def _save(self, folder: Path) -> None:
         rows = list(self.work.rows(METRICS))
         self.report["seconds"]["distil"] = sum(row["time_step"] for row in rows)
         self.report = {
@@ -298,7 +312,9 @@ class Preparation:
             "hardware": hardware_name(self.student.device),
             "versions": versions(),
         }
-        with building_folder(self.inputs.out) as folder:
-            self.models.save(folder, self.inputs.out, self.inputs.tokenizer)
-            write_json(folder / REPORT_FILE, self.report)
-            require_unused(self.inputs.out)
+        self.models.save(folder, self.inputs.out, self.inputs.tokenizer)
+        if self.student.lora is None:
+            write_lineage(folder, self.inputs.start.base)
+        self.report["model_fingerprint"] = self.inputs.model_fingerprint
+        self.report["fingerprint"] = _fingerprint(folder)
+        write_json(folder / REPORT_FILE, self.report)

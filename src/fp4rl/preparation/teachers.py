@@ -28,6 +28,7 @@ from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.costs import costliest_projections
 from fp4rl.preparation.moved_weights import BASE, MasterFiles, fits_a_base, write_base
 from fp4rl.preparation.recording import open_recording, record
+from fp4rl.preparation.work import MASTERS, RECORDING
 from fp4rl.response import Response
 
 # The recipes that the teacher may sample in, best first, with their bytes for each weight.
@@ -101,11 +102,14 @@ class StreamedTeacher:
             )
         self.config = config
         self.start = start
-        self._recording = work / "teacher.states"
+        self._recording = work / RECORDING
         self._base = work / BASE
-        self._masters = MasterFiles(work / "masters")
+        self._masters = MasterFiles(work / MASTERS)
         self._keeps_masters = will_be_saved and not config.lora_rank
-        self._source = locate(None, checkpoint) if checkpoint else start
+        self._source = start
+        if checkpoint:
+            base = locate(self._base) if self._base.exists() else start
+            self._source = base._replace(adapter=checkpoint, needs_own_base=True)
         self._teacher: Recording | None = None
         self._empty = Decoder(config_of_weights(start.base), config.with_cache(), *config.hardware())
         device = self._empty.device

@@ -11,15 +11,17 @@ import torch
 
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
+from fp4rl.models import locate
+from fp4rl.models.files.kept_bases import kept
 from fp4rl.objectives.drift import DriftWatch
 from fp4rl.policy import Policy, banner
 from fp4rl.policy.checkpoints import add_checkpoint, write_model
 from fp4rl.policy.ranks.world import World
 from fp4rl.preparation import PrepareConfig
 from fp4rl.preparation.automatic import describe_plan
+from fp4rl.publishing import discard, require_writable
 from fp4rl.recipes import get_recipe
 from fp4rl.runs import RunFolder
-from fp4rl.runs.atomic import remove_folder
 from fp4rl.runs.clock import Clock
 from fp4rl.runs.folder import LAYERS, METRICS, ROLLOUTS, SAMPLES
 from fp4rl.runs.interrupts import Abandoned, deferred_stop
@@ -76,6 +78,9 @@ class Trainer:
         self.progress = inputs.progress
         self.result = self.folder.result(inputs.has_adapters)
         """Where the trained model, or its adapter, goes."""
+        if self.world.is_writer:
+            for place in (self.result, self.folder.path / "checkpoints"):
+                require_writable(place, "a folder of the run")
         require_enough_memory(config, inputs, self.world)
         try:
             if plan := inputs.preparation_plan():
@@ -167,6 +172,11 @@ class Trainer:
                     f"another process has advanced {self.folder.path} meanwhile. Start this one again."
                 )
             self._holds_folder = True
+        is_older = self.folder.exists() and "fingerprints" not in self.folder.read_config()
+        if is_older and (self.folder.model / "config.json").exists():
+            # Version 0.1 kept no base for adapters, so there may be some that need this one.
+            place = kept(locate(self.folder.model).identified()).folder
+            self.notify(f"The model so far is kept in {place}. Delete that if no adapter was trained on it.")
         self.folder.write_config(self.inputs.record)
         for log in self.folder.rewind_logs(self.progress.log_bytes):
             self.notify(
@@ -174,7 +184,7 @@ class Trainer:
             )
         if self.inputs.checkpoint and self.progress.step < self.config.steps:
             # It is about to be outdated, and the last checkpoint holds the same weights.
-            remove_folder(self.result)
+            discard(self.result)
 
     def _release_folder(self) -> None:
         self.folder.unlock()
@@ -207,7 +217,7 @@ class Trainer:
                 self.notify(f"Stopped and saved after step {self.progress.step}. Add --resume to continue.")
             elif save_result:
                 self._save()
-                write_model(self.result, self.policy)
+                write_model(self.result, self.policy, replace=True)
             if self.stop_signal is None and (cause := self.no_signal_cause):
                 self.notify(f"No step had anything to learn from. {cause}")
             # The launcher stops every rank as soon as one fails, so none leaves before the files are whole.
@@ -244,7 +254,8 @@ class Trainer:
             except RewardError as error:
                 self._save()
                 raise RewardError(
-                    f"{error} Then add --resume to continue after step {self.progress.step}."
+                    f"{error} Then add --resume to continue after step {self.progress.step}, with --allow-changes if "
+                    "you edit the code."
                 ) from error
             # Before the caller prints, because after a SIGHUP that can fail.
             is_stopping = bool(stop_requests) and not self.world.is_distributed

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fp4rl.backends import get_backend
-from fp4rl.chat import Tokenizer
 from fp4rl.errors import required
 from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
-from fp4rl.models import Decoder, find_model, prompt_room
+from fp4rl.models import Decoder, prompt_room
 from fp4rl.models.adapters.frozen import in_other_precision
 from fp4rl.models.files.static_scales import set_static_amax, static_amax
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS, compensate
@@ -48,10 +47,10 @@ def fingerprint_of_sets(config: TrainConfig) -> str | None:
 
 def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Response]:
     """To training problems, as `prepare` samples them."""
-    folder = find_model(required("model", config.model))
+    source = config.origin()
     data = _data(config, required("data", config.data), False)
-    tokenizer = Tokenizer.load(folder)
-    prompts = load_prompts(data, tokenizer, config, prompt_room(folder, config.length_limit), _quiet)
+    tokenizer = source.load_tokenizer()
+    prompts = load_prompts(data, tokenizer, config, prompt_room(source.base, config.length_limit), _quiet)
     drawn = DataOrder(len(prompts), seed).take(min(len(prompts), COMPENSATION_PROBLEMS))
     requests = group_requests([prompts[index].ids for index in drawn], 1, seed, 0)
     sampler = Sampler(model, min(config.max_batch, len(requests)))
