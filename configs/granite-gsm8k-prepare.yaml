@@ -8,3 +8,4 @@ lora_rank: 16
 problems: 2048
 max_new_tokens: 320
 distill_steps: 64
+compensate: never

@@ -10,3 +10,5 @@ prompts_per_step: 6
 group_size: 6
 max_new_tokens: 40
 lr: 2e-5
+# The loss that the results in ../README.md were measured with.
+reduction: response

@@ -11,3 +11,8 @@ prompts_per_step: 8
 group_size: 8
 max_new_tokens: 12
 lr: 2e-5
+# The settings that the results in ../README.md were measured with.
+prepare: none
+reduction: response
+warmup_steps: 0
+decay_steps: 0
