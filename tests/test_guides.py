@@ -12,7 +12,12 @@ from fp4rl.recipes.builtin import BUILTIN_RECIPES
 from tests.support.commands import status
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples/README.md", *(ROOT / "docs").rglob("*.md")]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "examples/README.md",
+    *(ROOT / "docs").rglob("*.md"),
+]
 HUB_MODEL = re.compile(r"(HuggingFaceTB|Qwen)/\S+")
 DATA_FILE = re.compile(r"(problems|train|test|dapo|held-out)\.(jsonl|parquet)")
 LENGTH = {"--max-new-tokens": 3}

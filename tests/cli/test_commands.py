@@ -15,6 +15,10 @@ from fp4rl.runs import RunFolder
 from tests.support.commands import results, status
 
 SMALL = [
+    # So few responses to real problems could all be wrong, which fails a run.
+    "--reward",
+    "tests.support.rewards:varied",
+    "--no-reward-process",
     "--steps",
     "1",
     "--prompts-per-step",

@@ -109,7 +109,7 @@ def test_a_run_gives_its_own_precision(make, tmp_path):
     for name, settings in {
         "exact": {},
         "mixed": {"sampler_recipe": "bf16"},
-        "w4a4": {"exact": False},
+        "w4a4": {"exact": False, "recipe": "nvfp4"},
     }.items():
         make(name, **settings).train()
         result = results(tmp_path, "diagnose", tmp_path / name)

@@ -35,7 +35,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def exports(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
-    few = {"data": "arithmetic:0-9", "prompts": 4, "max_new_tokens": 4, "device": "cpu"}
+    few = {"data": "arithmetic:0-9", "prompts": 4, "max_new_tokens": 4, "device": "cpu", "prepare": "none"}
     for recipe in (W4A8, "nvfp4"):
         export_model(ExportConfig(model=str(model), out=str(folder / recipe), recipe=recipe, **few))
     return folder

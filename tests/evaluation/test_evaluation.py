@@ -51,7 +51,9 @@ def test_the_command_agrees_with_its_file_of_responses(tiny_model, tmp_path, dev
     )
     result = results(tmp_path, *command, "--top-p", 0.9, "--max-problems", 40, "--responses", path)
     rows = list(map(json.loads, path.read_text().splitlines()))
-    assert result["recipe"] == "nvfp4" and [result["sets"][name]["problems"] for name in sets] == [40, 16]
+    assert result["recipe"] == "nvfp4-hopper-w4a8" and [
+        result["sets"][name]["problems"] for name in sets
+    ] == [40, 16]
     for name in sets:
         own = [row for row in rows if row["data"] == name]
         assert all(str(sum(map(int, row["prompt"][8:-1].split("+")))) == row["label"] for row in own)

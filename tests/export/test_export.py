@@ -179,7 +179,9 @@ def test_transformers_quantizes_inputs_as_we_do_with_static_scales(tiny_model, t
     from transformers import AutoModelForCausalLM
 
     out = tmp_path / "out"
-    record = results(tmp_path, "export", tiny_model, "--data", "arithmetic:0-9", "--out", out)
+    record = results(
+        tmp_path, "export", tiny_model, "--recipe", "nvfp4", "--data", "arithmetic:0-9", "--out", out
+    )
     static = load_model(out, stored_recipe(out), CPU, trainable=False, static_scales=True)
     theirs, seen = AutoModelForCausalLM.from_pretrained(out), {}
     prompts = Tokenizer.load(out).encode([f"What is {a} + {b}?\n" for a in range(10) for b in range(10)])
@@ -281,7 +283,9 @@ def test_a_run_exports_its_samplers_weights_and_commands_take_the_result(make, t
     assert results(tmp_path, "mismatch", "--model", out, *sizes, "--prompts", 2)["rows"]
 
 
-@pytest.mark.parametrize(("flags", "words"), [(("--recipe", "fp8"), "W4A4 or W4A16"), ((), "--data")])
+@pytest.mark.parametrize(
+    ("flags", "words"), [(("--recipe", "fp8"), "W4A4 or W4A16"), (("--recipe", "nvfp4"), "--data")]
+)
 def test_what_cannot_be_exported_is_refused(tiny_model, tmp_path, capsys, flags, words):
     assert status("export", tiny_model, "--out", tmp_path / "out", *flags) == 2
     assert words in capsys.readouterr().err and not list(tmp_path.iterdir())

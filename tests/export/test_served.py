@@ -214,7 +214,9 @@ def test_under_an_adapter_experts_keep_bf16_activations_on_blackwell(tiny_moe, t
     record = results(tmp_path, "export", tmp_path / "adapter", "--out", tmp_path / "out", *FEW)
     assert [way["computes"] for way in record["served"]] == ["W4A4, experts W4A16", "W4A16"]
     assert "--max-lora-rank 32" in record["warnings"][0] and "experts' activations" in capsys.readouterr().out
-    layer = load_export(locate(tmp_path / "out"), "W4A4", CPU, model.backend, "auto").layers[0]
+    layer = load_export(
+        locate(tmp_path / "out"), record["served"][0]["computes"], CPU, model.backend, "auto"
+    ).layers[0]
     assert layer.self_attn.o_proj.recipe.activation.format == "nvfp4"
     experts = layer.mlp.down_proj.recipe
     assert (experts.weight.format, experts.activation.format) == ("nvfp4", "bf16")

@@ -180,7 +180,7 @@ def test_smoothing_reaches_every_reader_of_every_norm(config):
     before = logprobs(model.twin("bf16"))
     for layer in model.projections().values():
         layer.store.input_moments = torch.randn(layer.weight.select(-2, 0).shape).mul(3).exp()
-    smooth(model)
+    smooth(model, range(len(model.layers)))
     gains = [gain for name, gain in model.named_parameters() if "layernorm" in name]
     assert len(gains) == 6 and all(gain.std() > 0.3 for gain in gains)
     # Only the roundings to BF16 have changed.

@@ -124,7 +124,7 @@ def test_a_named_loss_is_the_librarys(tiny_model, correction):
         padded([response.sampler_logprobs for response in responses]),
         torch.tensor(ADVANTAGES),
         padded([response.sampled for response in responses]),
-        settings=LossSettings(correction=correction),
+        settings=LossSettings(correction=correction, reduction="token"),
     )
     assert metrics["loss"] == pytest.approx(float(loss), abs=1e-7) and metrics["gap_max_abs"] > 0
     assert {name: metrics[name] for name in wanted} == wanted
@@ -149,11 +149,12 @@ def test_a_function_gets_our_masks_and_denominators(make_policy):
     assert len({len(response) for response in responses}) > 1
     policy.forward_backward(responses, ADVANTAGES, loss="none")
     named = take_gradient(policy)
-    means = [response.sampler_logprobs.mean() for response in responses]
+    sums = [response.sampler_logprobs.sum() for response in responses]
+    wanted = -np.dot(ADVANTAGES, sums) / sum(map(len, responses))
     for micro_batch_tokens in (None, 1):
         policy.learner.micro_batch_tokens = micro_batch_tokens
         metrics = policy.forward_backward(responses, ADVANTAGES, loss=reinforce)
-        assert metrics["loss"] == pytest.approx(-np.mean(np.multiply(ADVANTAGES, means)), abs=1e-5)
+        assert metrics["loss"] == pytest.approx(wanted, abs=1e-5)
         # The backward pass rounds to BF16, and other micro-batches sum in another order.
         assert relative_error(take_gradient(policy), named) < 0.02
     assert metrics["micro_batches"] == len(responses)

@@ -30,7 +30,18 @@ def test_the_token_that_completes_a_text_ends_the_response(device):
 def test_train_and_eval_stop_alike(make, tmp_path):
     (trainer := make(stop=tuple("0123456789"), steps=1, temperature=0.3)).train()
     flags = ("--data", "arithmetic:0-9:test", "--temperature", 0, "--max-new-tokens", 4, "--device", "cpu")
-    assert status("eval", "--model", tmp_path / "run", *flags, "--responses", tmp_path / "out.jsonl") == 0
+    assert (
+        status(
+            "eval",
+            "--model",
+            tmp_path / "run",
+            "--trust-run-code",
+            *flags,
+            "--responses",
+            tmp_path / "out.jsonl",
+        )
+        == 0
+    )
     rows = [
         *trainer.folder.rows("rollouts.jsonl"),
         *map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()),

@@ -46,7 +46,7 @@ JOBS = {
         "correction": "score-centering",
     },
     "several-updates": {"updates_per_rollout": 2, "kl_weight": 0.1, "resample_rounds": 1},
-    "moe-prepared": {"prepare": "quick", "max_new_tokens": None, "prompts_per_step": 1, "group_size": 2},
+    "prepared": {"prepare": "quick", "max_new_tokens": None},
     "no-signal": {"reward": f"{REWARDS}:constant"},
     "moe-lora": {"lora_rank": 2, "reward": f"{REWARDS}:only_for_small_sums", "kl_weight": 0.1},
     "dialogues": {"environment": "tests.support.tools:Game", "reward": "auto", "max_turns": 2},

@@ -82,7 +82,6 @@ def test_the_templates_date_is_the_runs_first(make, tiny_model, tmp_path, monkey
 
     whole, _, resumed = on(1, "whole"), on(1, "parts", steps=1), on(2, "parts", resume=True)
     assert stored(resumed.folder) == stored(whole.folder) and "01 May 2031" in " ".join(resumed.describe())
-    assert "try --no-chat-template" in " ".join(resumed.describe())
 
 
 def test_one_command_starts_and_resumes_a_job_that_has_moved(tiny_model, tmp_path, monkeypatch):

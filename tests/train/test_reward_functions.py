@@ -95,7 +95,7 @@ def test_a_failure_in_an_evaluation_keeps_the_step_that_it_follows(make):
 
 def test_verls_signature_gets_a_mapping_as_it_stands(make, tmp_path):
     row = {
-        "prompt": "Reach 10.",
+        "prompt": "What is 4 + 6?",
         "reward_model": {"ground_truth": {"target": 10}},
         "extra_info": {"bonus": 0.5},
     }
@@ -145,7 +145,8 @@ def test_rewards_add_up_and_judge_every_evaluation(tiny_model, tmp_path, capsys)
             *flags,
             *TINY_RUN,
         )
-        == 0
+        # Its rewards are all equal.
+        == 1
     )
     (row,) = RunFolder(run).rows("metrics.jsonl")
     assert (row["reward"], row["rewards/remembers"], row["rewards/two"]) == (3, 1, 2)

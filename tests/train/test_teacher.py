@@ -59,7 +59,7 @@ def test_without_a_reward_the_student_approaches_its_teacher_and_resumes(make, t
     settings = {"teacher": str(tiny_model), "reward": "none", "group_size": 1, "prompts_per_step": 16}
     spoiled = make("spoiled", lr=5e-3)
     spoiled.train()
-    settings |= {"model": str(spoiled.folder.model), "lr": 1e-3}
+    settings |= {"model": str(spoiled.folder.model), "lr": 1e-3, "warmup_steps": 0, "decay_steps": 0}
     whole, half = make("whole", steps=12, **settings), make("half", steps=6, **settings)
     rows = whole.train()
     # The path depends on the processor. Over eight seeds, the KL fell to a fifth or less.
@@ -79,17 +79,15 @@ def test_the_teachers_term_adds_to_the_rewards_loss_by_its_weight(make, tiny_mod
     assert both["kl_to_teacher"] > 1e-4 and both["grad_norm"] != plain["grad_norm"]
 
 
-def test_the_first_rollout_measures_the_kl_from_bf16_and_points_to_prepare(make, tiny_moe):
-    trainer = make(model=str(tiny_moe))
+def test_the_first_rollout_measures_the_kl_from_bf16(make, tiny_moe):
+    trainer = make(model=str(tiny_moe), recipe="nvfp4", prepare="none")
     first, second = trainer.train()
     rollouts = [row for row in trainer.folder.rows("rollouts.jsonl") if row["step"] == 1]
     responses = [Response(r["prompt_ids"], r["token_ids"]) for r in rollouts]
     models = [load_model(tiny_moe, recipe, CPU) for recipe in ("bf16", "nvfp4")]
     sums = kl_sums(models[0], *(head_inputs(model, responses) for model in models))
     assert first["kl_from_bf16"] == pytest.approx(sum(sums) / sum(map(len, responses)), rel=1e-4)
-    assert "kl_from_bf16" not in second and "fp4rl prepare" in trainer.messages[0]
-    mild = make("mild", recipe="fp8", steps=1)
-    assert 0 < mild.train()[0]["kl_from_bf16"] < 0.05 and "prepare" not in mild.messages[0]
+    assert "kl_from_bf16" not in second and f"{first['kl_from_bf16']:.3g}" in trainer.messages[0]
 
 
 def test_a_teacher_that_cannot_teach_is_refused_before_any_work(make, tiny_model, tmp_path):

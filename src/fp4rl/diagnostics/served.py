@@ -8,6 +8,9 @@ from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.network.decoder import WeightStorage
 from fp4rl.recipes import BF16, Recipe, get_recipe
 
+EXPERTS_IN_W4A16 = "W4A4, experts W4A16"
+"""With any adapter, vLLM runs NVFP4 experts on Marlin, its only kernel for them that takes one."""
+
 
 def weights_alone(recipe: Recipe) -> Recipe:
     """The same weights, with activations and cache in BF16."""
@@ -29,7 +32,9 @@ def ways_to_serve(export: Source) -> list[str]:
     recipe = stored_recipe(export.files) or get_recipe("bf16")
     if recipe.weight.format != "nvfp4":
         return ["BF16"]
-    return ["W4A16", "W4A4"] if recipe.activation.format == "nvfp4" else ["W4A16"]
+    if recipe.activation.format != "nvfp4":
+        return ["W4A16"]
+    return ["W4A16", EXPERTS_IN_W4A16 if export.adapter and read_config(export.base).experts else "W4A4"]
 
 
 def load_export(
@@ -37,14 +42,12 @@ def load_export(
 ) -> Decoder:
     """`computes` is one of ways_to_serve(). W4A4 takes the static scales that an engine reads."""
     recipe = stored_recipe(export.files) or get_recipe("bf16")
-    is_w4a4 = computes.startswith("W4A4")
     if computes == "W4A16":
         recipe = weights_alone(recipe)
-    elif is_w4a4 and export.adapter and read_config(export.base).experts:
-        # With any adapter, vLLM runs NVFP4 experts on Marlin, its only kernel for them that takes one.
+    elif computes == EXPERTS_IN_W4A16:
         experts = ("experts", weights_alone(recipe.replace(overrides=())))
         recipe = recipe.replace(overrides=(*recipe.overrides, experts))
         return load_model(
             export, recipe, device, backend, False, storage, static_scales=True, trained_scales=False
         )
-    return load_model(export, recipe, device, backend, False, storage, static_scales=is_w4a4)
+    return load_model(export, recipe, device, backend, False, storage, static_scales=computes == "W4A4")

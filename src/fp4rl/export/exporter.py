@@ -1,6 +1,7 @@
 """Writing a model for other programs, and measuring what the conversion changed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from fp4rl.export.gguf_file import read_gguf, write_gguf
 from fp4rl.export.merging import Merger, refuse_lossy_merge
 from fp4rl.export.plan import Plan, plan_export
 from fp4rl.export.preparing import prepared_model
-from fp4rl.export.readers import Served
 from fp4rl.json_files import write_json
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, ModelConfig, load_model, locate, prompt_room, save_model
@@ -133,26 +133,25 @@ def _logprobs(model: Decoder, responses: Sequence[Response]) -> np.ndarray:
     return np.concatenate([row[: len(response)] for row, response in zip(scored, responses, strict=True)])
 
 
-def _load_back(folder: Path, way: Served, shape: ModelConfig, plan: Plan) -> Decoder:
+def _load_back(folder: Path, computes: str, shape: ModelConfig, plan: Plan) -> Decoder:
     if plan.format == "gguf":
         return read_gguf(folder, shape, plan.device, plan.backend)
-    return load_export(locate(folder), way.computes, plan.device, plan.backend, plan.storage)
+    return load_export(locate(folder), computes, plan.device, plan.backend, plan.storage)
 
 
 def _conversion_errors(
     folder: Path, shape: ModelConfig, plan: Plan, checked: Sequence[Response], trained: np.ndarray
 ) -> dict[str, Any]:
-    """The record's gaps from the `trained` log-probs, for each way in which the export is served."""
-    served = []
-    for way in plan.served:
-        gap = np.abs(_logprobs(_load_back(folder, way, shape, plan), checked) - trained)
-        served.append(way._asdict() | {"gap_mean_abs": float(gap.mean()), "gap_max_abs": float(gap.max())})
-    return {
-        "checked_tokens": len(trained),
-        "gap_mean_abs": served[0]["gap_mean_abs"],
-        "gap_max_abs": served[0]["gap_max_abs"],
-        "served": served,
-    }
+    """The record's gaps from the `trained` log-probs: as the file describes itself, and as it is served."""
+
+    @functools.cache
+    def error(computes: str) -> dict[str, float]:
+        gap = np.abs(_logprobs(_load_back(folder, computes, shape, plan), checked) - trained)
+        return {"gap_mean_abs": float(gap.mean()), "gap_max_abs": float(gap.max())}
+
+    as_described = "W4A4" if plan.is_w4a4 else plan.served[0].computes
+    served = [way._asdict() | error(way.computes) for way in plan.served]
+    return {"checked_tokens": len(trained), **error(as_described), "served": served}
 
 
 def _input_positions(responses: Sequence[Response]) -> int:

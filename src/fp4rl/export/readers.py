@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fp4rl.diagnostics.served import EXPERTS_IN_W4A16
 from fp4rl.models import Decoder
 from fp4rl.models.files.layouts import unstacks_experts
 from fp4rl.models.files.nvfp4 import DIALECTS
@@ -23,7 +24,7 @@ def served_as(form: str, model: Decoder, decodes: bool, is_w4a4: bool) -> list[S
     if form == "gguf":
         return [Served("any, in llama.cpp", "W4A16")]
     if is_w4a4:
-        computes = "W4A4, experts W4A16" if model.lora and _nvfp4_experts(model) else "W4A4"
+        computes = EXPERTS_IN_W4A16 if model.lora and _nvfp4_experts(model) else "W4A4"
         return [Served("Blackwell", computes), Served("Hopper, Ada, Ampere", "W4A16")]
     return [Served("any", "W4A16")]
 
