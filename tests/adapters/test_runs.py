@@ -54,6 +54,7 @@ def test_a_run_holds_its_base_once_and_resumes_bit_for_bit(make, tiny_moe, devic
 
 def test_the_experts_adapters_alone_learn_a_reward(make, tiny_moe):
     settings = {"lora_rank": 4, "lora_targets": ("experts",), "reward": f"{REWARDS}:even_tokens"}
+    settings |= {"recipe": "nvfp4", "prepare": "none", "reduction": "response"}
     rows = make(
         model=str(tiny_moe), steps=10, lr=1e-2, group_size=16, warmup_steps=0, decay_steps=0, **settings
     ).train()

@@ -57,9 +57,11 @@ def test_the_command_agrees_with_its_file_of_responses(tiny_model, tmp_path, dev
     for name in sets:
         own = [row for row in rows if row["data"] == name]
         assert all(str(sum(map(int, row["prompt"][8:-1].split("+")))) == row["label"] for row in own)
-        assert result["sets"][name]["accuracy"] == sum(row["answer"] == row["label"] for row in own) / len(
-            own
-        )
+        # The model may write 07 for 7.
+        right = [
+            row for row in own if str(row["answer"]).isdigit() and int(row["answer"]) == int(row["label"])
+        ]
+        assert result["sets"][name]["accuracy"] == len(right) / len(own)
     assert result["sets"][sets[0]]["accuracy"] > 0
     assert results(tmp_path, *command, "--grader", "dapo", "--recipe", "bf16")["mean"]["accuracy"] == 0
     assert status(*command, "--responses", path) == 2

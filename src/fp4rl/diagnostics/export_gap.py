@@ -9,10 +9,16 @@ import numpy as np
 from fp4rl.diagnostics.evidence import Evidence
 from fp4rl.diagnostics.findings import USUAL_GAP, Finding, Precision, find_causes
 from fp4rl.diagnostics.logprob_files import read_rollouts
+from fp4rl.diagnostics.served import EXPERTS_IN_W4A16
 
 _LEAST_TOKENS = 20
 _MOST_LEFT = 0.7
-_PRECISIONS: dict[str, Precision] = {"BF16": "bf16", "W4A16": "w4a16", "W4A4": "w4a4"}
+_PRECISIONS: dict[str, Precision] = {
+    "BF16": "bf16",
+    "W4A16": "w4a16",
+    "W4A4": "w4a4",
+    EXPERTS_IN_W4A16: "w4a4",
+}
 
 
 class Rescored(NamedTuple):
@@ -24,7 +30,7 @@ class Rescored(NamedTuple):
     """Whether the weights were read from an export. If not, they are the learner's."""
 
     def describe(self) -> str:
-        scales = " with static scales" if self.computes == "W4A4" else ""
+        scales = " with static scales" if self.computes.startswith("W4A4") else ""
         weights = "the export" if self.of_export else "the same weights"
         return f"{weights} in {self.computes}{scales}"
 
