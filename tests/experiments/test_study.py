@@ -220,3 +220,16 @@ def test_the_published_experiments_are_valid_and_marked_as_not_run(name, steps):
     assert (config.steps, config.prompts_per_step, config.group_size, config.lr) == (steps, 16, 16, 1e-6)
     assert config.recipes()[0].bf16_attention and config.routing_replay == ("a3b" in name)
     assert config.correction == "triage" and not config.exact and "Not run at this size" in path.read_text()
+
+
+def test_an_arm_is_prepared_only_if_it_says_so_and_an_old_study_keeps_its_defaults(tiny_moe, tmp_path):
+    plan = tmp_path / "study.yaml"
+    base = {"data": "arithmetic:0-2", "steps": 1, "prompts_per_step": 2, "max_new_tokens": 2, "device": "cpu"}
+    arms = {"control": {}, "bare": {"prepare": "auto"}}
+    plan.write_text(yaml.safe_dump({"base": base | {"model": str(tiny_moe)}, "arms": arms}))
+    assert status("study", plan, "--out", tmp_path / "out") == 0
+    control, bare = (json.loads((tmp_path / f"out/results/{arm}-seed0.json").read_text()) for arm in arms)
+    assert "preparation" not in control and bare["preparation"]["kl_calibrated"] > 0
+    assert (bare["settings"]["recipe"], bare["settings"]["lr"]) == ("auto", "auto")
+    old = read_plan(str(plan), str(tmp_path / "new"), merge=[str(RELEASED)]).arms["control"]
+    assert (old.recipe, old.lr, old.decay_steps, old.reduction) == ("nvfp4", 1e-6, 0, "response")

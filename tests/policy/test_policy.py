@@ -325,3 +325,19 @@ def test_under_torchrun_it_is_refused_rather_than_trained_apart(tiny_model, monk
         monkeypatch.setenv(name, "1")
     with pytest.raises(UsageError, match="runs in one process"):
         Policy(tiny_model)
+
+
+def test_a_chat_with_calls_gets_the_prompt_that_train_gives_it(policy, make):
+    calls = [
+        {"id": name, "type": "function", "function": {"name": "price", "arguments": f'{{"item": "{name}"}}'}}
+        for name in ("fig", "plum")
+    ]
+    chat = [{"role": "user", "content": "Fig and plum?"}, {"role": "assistant", "tool_calls": calls}]
+    chat += [
+        {"role": "tool", "tool_call_id": name, "content": cost}
+        for name, cost in (("plum", "8"), ("fig", "3"))
+    ]
+    (response,) = policy.sample([chat], max_new_tokens=1)
+    (prompt,) = make(data=[{"prompt": chat}]).inputs.prompts
+    (text,) = policy.tokenizer.decode([response.prompt_ids])
+    assert response.prompt_ids == prompt.ids and text.index('plum"') < text.index("3") < text.index("8")

@@ -8,10 +8,13 @@ import pytest
 import torch
 
 from fp4rl import Policy
+from fp4rl.cli.eval import _options as eval_options
+from fp4rl.cli.replying import parse_as_in_run
 from fp4rl.errors import Fp4rlError, UsageError
 from fp4rl.models import automatic
 from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.runs import RunFolder
+from fp4rl.serving.settings import ChatSettings
 from fp4rl.train import TrainConfig, Trainer, length
 from fp4rl.train.config import FIRST_DEFAULTS
 from fp4rl.train.inputs import Inputs
@@ -193,3 +196,11 @@ def test_a_program_that_relied_on_the_first_defaults_resumes_its_run(tiny_model,
     assert {name: getattr(config, name) for name in first} == first
     assert status("train", "--out", given["out"], "--resume", "--group-size", 8) == 2
     assert "group_size was 16 and is now 8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("trained", "used"), [(4, 1024), (1536, 1536)])
+def test_eval_and_generate_do_not_cut_off_a_run_that_needed_more_tokens(make, trained, used):
+    (trainer := make(steps=1, max_new_tokens=trained)).train()
+    model = ["--model", str(trainer.folder.path)]
+    assert eval_options([*model, "--data", "arithmetic", "--reward", "math"]).max_new_tokens == used
+    assert parse_as_in_run(ChatSettings, "generate", model).max_new_tokens == used

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp4rl.cli.inherited import require_no_code, settings_of_run
+from fp4rl.cli.inherited import require_no_code, settings_of_run, without_shorter_limit
 from fp4rl.cli.options import (
     ConfigFlag,
     JsonFlag,
@@ -29,7 +29,7 @@ from fp4rl.tasks.rewards.settings import RewardSettings
 
 _COUNTS = ("correct", "wrong", "missing", "truncated", "timeout")
 _PROMPTING = ("system_prompt", "instruction", "last_number", "chat_template", "template_options")
-_INHERITED = (*_PROMPTING, *(field.name for field in dataclasses.fields(RewardSettings)))
+_INHERITED = (*_PROMPTING, "max_new_tokens", *(field.name for field in dataclasses.fields(RewardSettings)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +58,7 @@ def _options(arguments: Sequence[str]) -> Options:
         peek(arguments, f"--{name}")[0] or stated.get(name) for name in ("model", "adapter", "grader")
     )
     inherited = settings_of_run(adapter, _INHERITED) or settings_of_run(model, _INHERITED)
+    inherited = without_shorter_limit(inherited, Options.max_new_tokens)
     # The built-in rewards follow the data, and weights belong to their rewards.
     given = {*stated, *(word[2:].partition("=")[0] for word in arguments if word.startswith("--"))}
     has_own = grader or "reward" in given

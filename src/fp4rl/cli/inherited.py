@@ -12,12 +12,12 @@ from fp4rl.train.record import stored_settings
 
 
 def settings_of_run(model: str | None, names: Collection[str]) -> dict[str, Any]:
-    """`model` may be a run, its result or one of its checkpoints. Any other gives none."""
+    """`model` may be a run, its start, its result or one of its checkpoints. Any other gives none."""
     if not model:
         return {}
     path = Path(model).expanduser().resolve()
     folders = [path]
-    if path.name in ("model", "adapter"):
+    if path.name in ("model", "adapter", "prepared"):
         folders.append(path.parent)
     elif path.parent.name == "checkpoints":
         folders.append(path.parent.parent)
@@ -44,3 +44,9 @@ def require_no_code(inherited: Mapping[str, Any]) -> None:
             "the model's run names Python code, which is run only if you ask. To run it, add --trust-run-code, "
             f"or name it yourself: {flags}"
         )
+
+
+def without_shorter_limit(inherited: dict[str, Any], default: int) -> dict[str, Any]:
+    """A run's length limit matters only if the command's own would cut its model's responses off."""
+    is_longer = (inherited.get("max_new_tokens") or 0) > default
+    return {name: value for name, value in inherited.items() if name != "max_new_tokens" or is_longer}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from fp4rl.chat import Tokenizer
-from fp4rl.cli.inherited import settings_of_run
+from fp4rl.cli.inherited import settings_of_run, without_shorter_limit
 from fp4rl.cli.options import parse, peek
 from fp4rl.cli.terminal import plain
 from fp4rl.models import Decoder
@@ -14,7 +14,7 @@ from fp4rl.serving.settings import ChatSettings
 
 Options = TypeVar("Options", bound=ChatSettings)
 
-_INHERITED = ("system_prompt", "chat_template", "template_options", "stop")
+_INHERITED = ("system_prompt", "chat_template", "template_options", "stop", "max_new_tokens")
 
 
 def note(*lines: str) -> None:
@@ -24,7 +24,7 @@ def note(*lines: str) -> None:
 
 def parse_as_in_run(kind: type[Options], command: str, arguments: Sequence[str]) -> Options:
     runs = (settings_of_run(peek(arguments, flag)[0], _INHERITED) for flag in ("--adapter", "--model"))
-    inherited = next(filter(None, runs), {})
+    inherited = without_shorter_limit(next(filter(None, runs), {}), kind.max_new_tokens)
     options = parse(kind, command, arguments, inherited)
     for name, value in inherited.items():
         if getattr(options, name) == value != getattr(kind, name):

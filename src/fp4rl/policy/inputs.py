@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fp4rl.chat import Tokenizer
+from fp4rl.chat.formats import ChatFormat
 from fp4rl.errors import UsageError
 from fp4rl.models import ModelConfig
 from fp4rl.response import Response
+from fp4rl.tasks.data.conversations import read_conversation
 
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """A user's message, a chat, or token ids."""
@@ -41,6 +43,7 @@ def encode_prompts(
     template_options: Mapping[str, Any] | None,
 ) -> list[tuple[int, ...]]:
     encoded = []
+    chat = None
     for index, prompt in enumerate(_as_list("prompts", prompts, "prompts, even for one")):
         if isinstance(prompt, str):
             entries = [{"role": "user", "content": prompt}]
@@ -58,7 +61,9 @@ def encode_prompts(
         elif tokenizer is None:
             raise UsageError(f"prompt {index} is text, but this policy has no tokenizer. Give ids.")
         else:
-            encoded += tokenizer.encode_prompts([entries], chat_template, template_options)
+            chat = chat or ChatFormat(tokenizer, (), chat_template, template_options)
+            has_calls = any(entry.get("tool_calls") for entry in entries)
+            encoded += chat.prompts([read_conversation(entries) if has_calls else entries])
     return encoded
 
 
