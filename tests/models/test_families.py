@@ -61,19 +61,9 @@ def test_a_run_is_exact_and_resumes_bit_for_bit(make, tmp_path, architecture):
 def test_adapters_are_prepared_trained_and_merged(make, tmp_path, architecture):
     peft = pytest.importorskip("peft")
     base, prepared, merged = source(architecture, tmp_path), tmp_path / "prepared", tmp_path / "merged"
-    results(
-        tmp_path,
-        "prepare",
-        "--model",
-        base,
-        "--out",
-        prepared,
-        *SMALL,
-        "--lora-rank",
-        2,
-        "--distill-steps",
-        2,
-    )
+    # Compensation would give the adapter a base of its own, and PEFT is to read the published one.
+    options = ("--lora-rank", 2, "--distill-steps", 2, "--compensate", "never")
+    results(tmp_path, "prepare", "--model", base, "--out", prepared, *SMALL, *options)
     run = make(model=str(prepared))
     assert [row["gap_max_abs"] for row in run.train()] == [0, 0]
     theirs = peft.PeftModel.from_pretrained(in_transformers(base), run.result)
@@ -88,7 +78,7 @@ def test_adapters_are_prepared_trained_and_merged(make, tmp_path, architecture):
 @pytest.mark.parametrize("architecture", LATER)
 def test_a_compensated_model_is_exported_and_read_back(make, tmp_path, architecture):
     base, prepared, out = source(architecture, tmp_path), tmp_path / "prepared", tmp_path / "exported"
-    options = ("--compensate", "always", "--distill-steps", 2)
+    options = ("--recipe", "nvfp4", "--compensate", "always", "--distill-steps", 2)
     report = results(tmp_path, "prepare", "--model", base, "--out", prepared, *SMALL, *options)
     assert 0 < report["kl_compensated"] < report["kl_rounded"]
     assert_alike(prepared, in_transformers(prepared))

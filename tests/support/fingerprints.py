@@ -143,9 +143,12 @@ def training():
         {"updates_per_rollout": 3, "kl_weight": 0.1, "exact": False, "calibrate_gate": 1},
         {"updates_per_rollout": 2, "recipe": "nvfp4-block", "exact": False},
     ]
+    first = {"recipe": "nvfp4", "warmup_steps": 0, "decay_steps": 0, "reduction": "response"}
     for architecture in ("llama3-tied", "qwen3-moe-mixed"):
         for settings in options:
-            config = TrainConfig(prompts_per_step=3, group_size=2, max_new_tokens=8, lr=1e-3, **settings)
+            config = TrainConfig(
+                prompts_per_step=3, group_size=2, max_new_tokens=8, lr=1e-3, **first | settings
+            )
             model, start = (decoder(config.recipes()[0], architecture, config.exact) for _ in range(2))
             masters = MasterWeights.sampling_in(config.recipes()[1], model, config.weights)
             policy = Policy(

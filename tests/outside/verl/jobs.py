@@ -51,7 +51,9 @@ def _environment(scratch, log):
         "Ray must stay on loopback: start these tests with `make test-with-verl`"
     )
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-    kept = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    # Ray refuses the GPUs that these jobs pretend to have if all cards are hidden.
+    dropped = ("PYTHONDONTWRITEBYTECODE", "CUDA_VISIBLE_DEVICES")
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
     return kept | {
         "HOME": str(scratch),
         "RAY_USAGE_STATS_ENABLED": "0",
