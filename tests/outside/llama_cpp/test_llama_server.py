@@ -121,7 +121,18 @@ def test_a_chat_has_a_bos_only_if_its_template_writes_one(tmp_path, opening):
 
 def test_a_real_model_answers_and_its_log_probs_go_to_diagnose(tmp_path):
     out, tokenizer = tmp_path / "out", Tokenizer.load(find_model(SMOLLM2))
-    few = ("--data", "arithmetic", "--prompts", 2, "--max-new-tokens", 4, "--device", "cpu")
+    few = (
+        "--data",
+        "arithmetic",
+        "--prompts",
+        2,
+        "--max-new-tokens",
+        4,
+        "--device",
+        "cpu",
+        "--prepare",
+        "none",
+    )
     record = results(tmp_path, "export", SMOLLM2, "--recipe", W4A16, "--format", "gguf", "--out", out, *few)
     assert record["gap_max_abs"] == 0
     questions = (

@@ -74,7 +74,7 @@ def export(tmp_path, form):
     def export(architecture, recipe):
         """The model as the sampler holds it, the export's folder, and its record."""
         source = save_with_tokenizer(transformers_model(architecture, **WIDTHS), tmp_path / "source")
-        sizes = {"prompts": 4, "max_new_tokens": 4, "data": "arithmetic", "device": "cpu"}
+        sizes = {"prompts": 4, "max_new_tokens": 4, "data": "arithmetic", "device": "cpu", "prepare": "none"}
         config = ExportConfig(
             model=str(source), out=str(tmp_path / "out"), format=form, recipe=recipe, **sizes
         )
