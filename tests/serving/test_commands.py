@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -104,7 +105,9 @@ def test_runs_checkpoints_adapters_and_exports_bring_their_recipes(generate, mak
     )
     assert run == checkpoint and "Recipe: nvfp4" in run.err
     assert "Recipe: bf16" in generate("--prompt", "1+2", "--recipe", "bf16", model=RUN).err
-    list(make(model=str(RUN), recipe="fp8", lora_rank=2, steps=1, stop=("7",)).run())
+    # A copy, since a run keeps the model that adapters train on in its own folder.
+    base = shutil.copytree(RUN, tmp_path / "base")
+    list(make(model=str(base), recipe="fp8", lora_rank=2, steps=1, stop=("7",)).run())
     adapted = generate("--prompt", "1+2", model=tmp_path / "run").err
     assert "Recipe: fp8" in adapted and "Adapters: rank 2" in adapted and "stop ('7',)" in adapted
     assert (
