@@ -14,6 +14,7 @@ from fp4rl.cli.options import (
     file_settings,
     parse,
     peek,
+    typed_names,
     write_json,
 )
 from fp4rl.cli.output_files import check_writable
@@ -60,7 +61,7 @@ def _options(arguments: Sequence[str]) -> Options:
     inherited = settings_of_run(adapter, _INHERITED) or settings_of_run(model, _INHERITED)
     inherited = without_shorter_limit(inherited, Options.max_new_tokens)
     # The built-in rewards follow the data, and weights belong to their rewards.
-    given = {*stated, *(word[2:].partition("=")[0] for word in arguments if word.startswith("--"))}
+    given = {*stated, *typed_names(arguments)}
     has_own = grader or "reward" in given
     if has_own or inherited.get("reward") in (
         NO_REWARD,

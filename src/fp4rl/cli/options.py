@@ -44,13 +44,16 @@ def peek(arguments: Sequence[str], flag: str) -> tuple[str | None, list[str]]:
     return found.value, rest
 
 
+def typed_names(arguments: Sequence[str]) -> list[str]:
+    """The settings that the flags among `arguments` name, in order."""
+    return [word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")]
+
+
 def _repeated_flags(kind: type, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """All values of each flag that takes a list and is given more than once, and the other arguments."""
     hints = typing.get_type_hints(kind)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    names = Counter(
-        word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")
-    )
+    names = Counter(typed_names(arguments))
     for name in (name for name, count in names.items() if count > 1 and name in hints):
         flag = f"--{name.replace('_', '-')}"
         options = (hints[name], *typing.get_args(hints[name]))

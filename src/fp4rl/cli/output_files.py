@@ -10,9 +10,10 @@ from typing import Any
 from fp4rl.errors import UsageError
 from fp4rl.json_files import read_json
 from fp4rl.publishing import is_model_file
+from fp4rl.runs.atomic import LOCK
+from fp4rl.runs.folder import LOGS, METRICS
 
-_OF_A_RUN = ("metrics.jsonl", "rollouts.jsonl", "layers.jsonl", "samples.jsonl")
-_SIGNS_OF_OUR_FOLDERS = ("metrics.jsonl", "*.safetensors", "*.gguf", "fp4rl_*.json")
+_SIGNS_OF_OUR_FOLDERS = (METRICS, "*.safetensors", "*.gguf", "fp4rl_*.json")
 
 
 def _named_paths(settings: Any, but: str | None = None) -> Iterator[Path]:
@@ -28,7 +29,7 @@ def _named_paths(settings: Any, but: str | None = None) -> Iterator[Path]:
 
 def _is_ours(folder: Path) -> bool:
     """Whether it holds a run or a model."""
-    has_begun = (folder / "config.json").exists() and (folder / ".lock").exists()
+    has_begun = (folder / "config.json").exists() and (folder / LOCK).exists()
     return has_begun or any(any(folder.glob(sign)) for sign in _SIGNS_OF_OUR_FOLDERS)
 
 
@@ -45,7 +46,7 @@ def _is_part_of_run_or_model(path: Path, out: str | None) -> bool:
     will_be_ours = out is not None and Path(out).expanduser().resolve() == path.parent
     if not (will_be_ours or _is_ours(path.parent)):
         return False
-    if is_model_file(path.name) or path.name in _OF_A_RUN:
+    if is_model_file(path.name) or path.name in LOGS:
         return True
     return path.exists() and path.suffix not in (".json", ".html", ".htm")
 

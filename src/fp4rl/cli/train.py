@@ -14,6 +14,7 @@ from fp4rl.cli.options import (
     parse,
     peek,
     show_grouped_help,
+    typed_names,
     write_json,
 )
 from fp4rl.cli.output_files import check_writable
@@ -130,8 +131,8 @@ def _command(arguments: Sequence[str]) -> list[str]:
     kept = ["fp4rl", "train"]
     is_dropped = False
     for word in arguments:
-        if word.startswith("--"):
-            is_dropped = word[2:].partition("=")[0].replace("-", "_") in ("dry_run", *_GROUPS["dry_run"])
+        for name in typed_names([word]):
+            is_dropped = name in ("dry_run", *_GROUPS["dry_run"])
         if not is_dropped:
             kept.append(word)
     return kept
@@ -143,7 +144,7 @@ def main(arguments: Sequence[str]) -> int:
     defaults = file_settings(TrainConfig, arguments)
     out = peek(arguments, "--out")[0] or defaults.get("out")
     stored: dict[str, Any] = {}
-    flags = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
+    flags = set(typed_names(arguments))
     if (
         any(name in flags or defaults.get(name) for name in ("resume", "resume_if_exists"))
         and out

@@ -117,10 +117,10 @@ class TrainedModelSettings(ModelSettings):
         is_own = self.recipe == "auto"
         if is_own:
             recipe = self.with_cache(stored_recipe(source.files) or "bf16")
+        elif self.kv_cache:
+            recipe = self.with_cache()
         else:
-            recipe = (
-                self.with_cache() if self.kv_cache else with_accurate_cache(self.with_cache(), source.base)
-            )
+            recipe = with_accurate_cache(self.with_cache(), source.base)
         settings = replace(self, exact=False) if is_own and recipe.obstacle_to_exactness else self
         device, backend = settings.hardware()
         return load_model(source, recipe, device, backend, False, self.weights, static_scales=is_own)

@@ -14,7 +14,7 @@ from fp4rl.policy.settings import PolicySettings
 
 GIB = 2**30
 # The CUDA context, libraries and graphs, which torch's own count of its peak leaves out.
-_OUTSIDE_TORCH = 1.5 * GIB
+OUTSIDE_TORCH = 1.5 * GIB
 
 
 class MemoryEstimate(NamedTuple):
@@ -147,4 +147,4 @@ def estimate_memory(
     least = max(sum(parts.values()), resident + length * cache_bytes_per_token)
     wanted = resident + max(learning, cache)
     in_gib = {name: size / GIB for name, size in parts.items()}
-    return MemoryEstimate(in_gib, least / GIB, wanted / GIB, card_gib - _OUTSIDE_TORCH / GIB)
+    return MemoryEstimate(in_gib, least / GIB, wanted / GIB, card_gib - OUTSIDE_TORCH / GIB)

@@ -1,6 +1,7 @@
 """The preparation that `train` and `export` make for themselves: whether it is due, and how large it is."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -67,18 +68,20 @@ def _distillation_steps(responses: int) -> int:
 
 def level_for(choice: PrepareChoice, config: PrepareConfig, source: Source, responses: int) -> PrepareChoice:
     """`quick` or `full`, for a preparation that is due. Distilling pays where activations have four bits too."""
-    if choice == "quick":
-        return choice
-    needed = distillation_gib(read_config(source.base), config, _LONG_PROMPT_TOKENS)
-    available = card_gib(config)
-    if choice == "full" and needed > available:
-        raise UsageError(
-            f"prepare is 'full', but distilling needs {needed:.0f} GiB on one card, which has {available:.0f}. "
-            "Use --prepare quick."
-        )
     is_w4a4 = any(part.activation.format == "nvfp4" for part in config.with_cache().parts)
     pays = is_w4a4 and _distillation_steps(responses) >= _LEAST_USEFUL_STEPS and not source.adapter
-    return "full" if choice == "full" or (pays and needed <= available) else "quick"
+    if choice == "quick" or (choice == "auto" and not pays):
+        return "quick"
+    needed = distillation_gib(read_config(source.base), config, _LONG_PROMPT_TOKENS)
+    available = card_gib(config)
+    if needed <= available:
+        return "full"
+    if choice == "auto":
+        return "quick"
+    raise UsageError(
+        f"prepare is 'full', but distilling needs {needed:.0f} GiB on one card, which has {available:.0f}. "
+        "Use --prepare quick."
+    )
 
 
 def sized(
@@ -106,7 +109,7 @@ def sized(
 def repeated(prompts: Sequence[Prompt], config: PrepareConfig) -> list[Prompt]:
     """A small set's prompts come more than once, each time with another response."""
     usable = [prompt for prompt in prompts if prompt.ids] or [prompts[0]._replace(ids=(0,))]
-    return usable * -(-config.problems // len(usable))
+    return usable * math.ceil(config.problems / len(usable))
 
 
 def describe_plan(config: PrepareConfig) -> str:

@@ -1,5 +1,7 @@
 """What a preparation needs of one card, from the model's shape alone."""
 
+import math
+
 import torch
 
 from fp4rl.backends import get_backend
@@ -8,7 +10,7 @@ from fp4rl.learner.memory import FIXED_BYTES
 from fp4rl.models import Decoder, ModelConfig
 from fp4rl.models.adapters.lora import empty_adapters
 from fp4rl.models.network.decoder import MASTER_BYTES, PACKED_BYTES
-from fp4rl.policy.estimate import GIB, StepSize, estimate_memory
+from fp4rl.policy.estimate import GIB, OUTSIDE_TORCH, StepSize, estimate_memory
 from fp4rl.preparation.compensation import layer_bytes
 from fp4rl.preparation.config import PrepareConfig
 
@@ -18,7 +20,7 @@ _BF16_BYTES = 2
 def card_gib(config: PrepareConfig) -> float:
     """A CPU counts as large enough for anything."""
     device, _ = config.hardware()
-    return total_bytes(device) / GIB if device.type == "cuda" else float("inf")
+    return total_bytes(device) / GIB if device.type == "cuda" else math.inf
 
 
 def _empty(shape: ModelConfig, config: PrepareConfig, recipe: str | None = None) -> Decoder:
@@ -46,7 +48,7 @@ def holds_masters(shape: ModelConfig, config: PrepareConfig, card: float, saves:
 
 
 def streamed_gib(shape: ModelConfig, config: PrepareConfig) -> float:
-    """The same for a frozen model, whose BF16 weights are read a layer at a time."""
+    """To calibrate and compensate a frozen model, whose BF16 weights are read a layer at a time."""
     model = _empty(shape, config)
     # Student and teacher each hold the embedding and the head in BF16.
     vocabulary = _weights(model.embed_tokens) + (_weights(model.lm_head) if model.lm_head else 0)
@@ -62,6 +64,5 @@ def distillation_gib(shape: ModelConfig, config: PrepareConfig, prompt_tokens: i
     else:
         teacher = _empty(shape, config, "bf16")
     step = StepSize(1, 1, prompt_tokens, config.max_new_tokens)
-    estimate = estimate_memory([student], config.distillation(), step, 1, 0, teacher)
-    # On a card of no size, what is available is minus what CUDA itself takes.
-    return estimate.least - estimate.available
+    estimate = estimate_memory([student], config.distillation(), step, 1, math.inf, teacher)
+    return estimate.least + OUTSIDE_TORCH / GIB

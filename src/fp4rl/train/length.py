@@ -15,7 +15,7 @@ from fp4rl.train.config import SHORTEST_CHOSEN_LENGTH, TrainConfig
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.memory_check import estimate
 
-LONGEST_ON_A_GPU = 16384
+_LONGEST_ON_A_GPU = 16384
 _LONGEST_ON_A_CPU = 4096
 _LEAST_SAMPLES = 16
 _MOST_SAMPLES = 64
@@ -31,7 +31,7 @@ def longest_allowed(config: TrainConfig, inputs: Inputs, ranks: int, card_gib: f
     longest_prompt = max(len(prompt.ids) for prompt in inputs.prompts_and_held_out())
     # A dialogue's later turns need positions too.
     taken = max(longest_prompt, inputs.positions // 2) if config.has_dialogues else longest_prompt
-    length = min(inputs.positions - taken, _LONGEST_ON_A_CPU if card_gib is None else LONGEST_ON_A_GPU)
+    length = min(inputs.positions - taken, _LONGEST_ON_A_CPU if card_gib is None else _LONGEST_ON_A_GPU)
     if config.cache_tokens:
         # A prompt and its response each end in a page that may be nearly empty.
         length = min(length, max(config.cache_tokens - longest_prompt - 2 * PAGE_TOKENS, 1))
