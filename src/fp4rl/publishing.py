@@ -25,7 +25,7 @@ MODEL_FILES = (
     *_MARKS,
     *(stem + ending for stem in _TENSOR_STEMS for ending in _TENSOR_ENDINGS),
     *("fp4rl_recipe.json", "fp4rl_static_scales.json", "fp4rl_calibration.tensors", "fp4rl_lineage.json"),
-    *("hf_quant_config.json", "generation_config.json", "chat_template.jinja"),
+    *("fp4rl_drafter.tensors", "hf_quant_config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json"),
 )

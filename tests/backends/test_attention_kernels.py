@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from fp4rl.backends import (
     NVFP4Caching,
     PackedLayout,
     RotaryInputs,
+    RowRuns,
 )
 from fp4rl.backends.cache import single_kv_cache
 from fp4rl.backends.reference import ReferenceBackend
@@ -99,7 +102,13 @@ def test_decoding_after_a_shared_prefix_equals_the_full_pass(
         positions = torch.tensor([prefix, 63, 64, prefix + length - 1], device=place)
         batch = DecodeBatch(pages.repeat(4, 1), torch.full_like(positions, prefix), positions)
         decoded = backend.attend_cached(rotated[positions], cache, batch)
-        assert_same(decoded, backend.attend(rotated, HEADS, layout)[0][positions])
+        whole = backend.attend(rotated, HEADS, layout)[0]
+        assert_same(decoded, whole[positions])
+        # Runs of 1, 0 and 7 rows. The last crosses a tile's end, and takes two blocks of columns.
+        positions = torch.tensor([prefix, *range(61, 68)], device=place)
+        runs = RowRuns(torch.tensor([0, 1, 1, 8], device=place), 8)
+        batch = DecodeBatch(batch.page_table[:3], batch.prefix_lengths[:3], positions, runs)
+        assert_same(backend.attend_cached(rotated[positions], cache, batch), whole[positions])
 
 
 @pytest.mark.parametrize(("cache_format", "dim"), [("bf16", 64), ("fp8", 128), ("nvfp4", 64)])
@@ -131,10 +140,17 @@ def test_sharing_a_sequence_among_programs_changes_no_bit(kernels, device, cache
     for sharers, records in [(1, 1), (2, 4), (3, 2)]:
         plan = choose_plan(4, cache_format, dim, 4)._replace(sharers=sharers, records=records)
         assert_same(attend_cached(rotated[positions], cache, batch, kernels.target, plan), whole)
-    if kernels.name == "hopper" and cached_attention.choose_plan(4, heads, cache_format, device):
-        for height, records in [(4, 1), (2, 4), (9, 2)]:
+    in_runs = DecodeBatch(
+        batch.page_table[:3],
+        positions[:3] * 0,
+        positions,
+        RowRuns(torch.tensor([0, 2, 2, 4], device=device), 8),
+    )
+    assert_same(attend_cached(rotated[positions], cache, in_runs, kernels.target), whole)
+    if kernels.name == "hopper" and cached_attention.choose_plan(4, 1, heads, cache_format, device):
+        for (height, records), rows in itertools.product([(4, 1), (2, 4), (9, 2)], [batch, in_runs]):
             plan = cached_attention.CudaDecodingPlan(height, records, slots=3)
-            assert_same(cached_attention.attend_cached(rotated[positions], cache, batch, plan), whole)
+            assert_same(cached_attention.attend_cached(rotated[positions], cache, rows, plan), whole)
     assert not cache.table.arrivals.any()
 
 
@@ -145,8 +161,8 @@ def test_the_cuda_kernel_compiles_with_the_shared_memory_that_it_is_given(cache_
     from fp4rl.backends.hopper.cached_attention import kernel_source, shared_bytes
     from fp4rl.backends.hopper.nvrtc import compile_for_hopper
 
-    has_size = f"static_assert(sizeof(Shared) == {shared_bytes(dim, cache_format, 3)});"
-    source = kernel_source(Heads(32, 8, dim, 0.088), cache_format, slots=3)
+    has_size = f"static_assert(sizeof(Shared) == {shared_bytes(dim, cache_format, 3, 16)});"
+    source = kernel_source(Heads(32, 8, dim, 0.088), cache_format, slots=3, columns=16)
     assert compile_for_hopper(source + has_size)[0].startswith(b"\x7fELF")
 
 

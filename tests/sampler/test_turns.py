@@ -10,6 +10,7 @@ from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
 from fp4rl.response import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
+from fp4rl.sampler.decoding import BURST_PASSES
 from tests.support.compare import assert_same
 from tests.support.models import random_decoder
 from tests.support.responses import PROMPTS, STOP_IDS, sampler_logprobs
@@ -73,14 +74,11 @@ def test_a_later_turn_computes_only_what_is_new():
     assert sum(rows) == len(response.prompt_ids) + len(response) - 1
 
 
-def test_bursts_that_run_past_a_turns_end_leave_no_trace():
+def test_bursts_that_run_past_a_turns_end_leave_no_trace(monkeypatch):
     model = random_decoder("bf16")
-    bursting = Sampler(model)
-    runner = bursting.runner
-    runner.burst_steps = 16
-    runner._step_inputs = runner._step_inputs.repeat(16, 1, 1)
-    runner._outputs = {name: output.repeat(16, 1) for name, output in runner._outputs.items()}
-    assert contents(play(bursting)) == contents(play(Sampler(model)))
+    expected = contents(play(Sampler(model)))
+    monkeypatch.setitem(BURST_PASSES, "cpu", 16)
+    assert contents(play(Sampler(model))) == expected
 
 
 def test_a_dialogue_cannot_outgrow_the_model_or_span_two_versions_of_its_weights():

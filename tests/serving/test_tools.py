@@ -8,7 +8,7 @@ from transformers.utils import get_json_schema
 
 from fp4rl.chat.formats import ChatFormat
 from fp4rl.chat.tool_calls import Call, Reply
-from fp4rl.sampler.decoding import Decoded
+from fp4rl.sampler.burst import Decoded
 from tests.support.chat import CHATML
 
 
@@ -31,9 +31,11 @@ def dictate(served, monkeypatch):
     def dictate(text):
         script = np.array([*served.tokenizer.encode([text])[0], served.tokenizer.stop_ids[0]])
 
-        def run(burst, _):
+        def run(burst):
             tokens = script[burst.positions - burst.prefix_lengths]
-            return Decoded(tokens, np.zeros(tokens.shape, np.float32), {})
+            return Decoded(
+                burst.room.clip(max=1), tokens, {"logprobs": np.zeros(tokens.shape, np.float32)}, tokens * 0
+            )
 
         monkeypatch.setattr(served.sampler.runner, "run", run)
         monkeypatch.setattr("fp4rl.sampler.sampler.prefill", lambda *_: None)

@@ -24,6 +24,7 @@ from fp4rl.backends import (
     PackedLayout,
     Quantized,
     RotaryInputs,
+    RowRuns,
 )
 from fp4rl.backends.blackwell import BlackwellBackend
 from fp4rl.backends.cache import single_kv_cache
@@ -107,9 +108,9 @@ def launch_attention_kernels(backend, cache_format, heads=QWEN3_HEADS, head_norm
     nvfp4 = NVFP4Caching(layout.positions, torch.zeros(heads.kv, heads.dim), True) if cache.is_nvfp4 else None
     rotation = RotaryInputs(layout.positions, table, table, gain, gain, 1e-6, cache.is_fp8, nvfp4)
     rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, layout.positions))
-    backend.attend_cached(
-        rotated, cache, DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)
-    )
+    batch = DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)
+    backend.attend_cached(rotated, cache, batch._replace(runs=RowRuns(torch.arange(9), 8)))
+    backend.attend_cached(rotated, cache, batch)
     out, saved = (backend if backend.exact else HopperBackend()).attend(rotated, heads, layout)
     backend.rotate_backward(backend.attend_backward(out, rotated, saved, heads, layout), qkv, heads, rotation)
 
@@ -128,6 +129,7 @@ def launch_adapter_kernels(backend):
 
 
 def launch_other_kernels(backend, vocabulary=151936, width=2560):
+    backend.copy_drafts(torch.zeros(64).long(), torch.zeros(2, 17).long(), 4)
     logits = bf16(2, vocabulary)
     tokens, _ = backend.sample(logits, torch.zeros(2).double(), 1.0)
     backend.logits_gradient(

@@ -26,7 +26,7 @@ PUBLIC_METRICS = {
     "gate_share",
     "response_length",
 }
-PUBLIC_METRICS |= {"time_rollout", "time_reward", "time_update", "time_sync", "time_step"}
+PUBLIC_METRICS |= {"tokens_per_pass", "time_rollout", "time_reward", "time_update", "time_sync", "time_step"}
 
 
 def test_a_run_writes_its_records(make, device):

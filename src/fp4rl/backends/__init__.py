@@ -8,6 +8,7 @@ from fp4rl.backends.cache import (
     KVCache,
     LayerCache,
     PagedCache,
+    RowRuns,
 )
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend, BackendName
@@ -39,6 +40,7 @@ __all__ = [
     "PagedCache",
     "Quantized",
     "RotaryInputs",
+    "RowRuns",
     "TokenScores",
     "default_device",
     "get_backend",

@@ -13,7 +13,8 @@ from fp4rl.formats.nvfp4_heads import WIDE_POSITIONS
 from fp4rl.recipes import CacheFormat
 
 PAGE_TOKENS = 16
-_MOST_MULTIPROCESSORS = 1024
+MOST_SHARED_TASKS = 4096
+"""How many of attention's tasks can each be shared among several programs."""
 NVFP4_ROWS = PAGE_TOKENS + WIDE_POSITIONS
 NVFP4_SHIFT = 8
 """Four-bit entries are read 2^8 too small, and their outer scales are stored as much too large."""
@@ -30,7 +31,7 @@ class AddressTable:
 
     def __init__(self, layers: int, device: torch.device) -> None:
         self.addresses = torch.zeros(layers, 2, dtype=torch.int64, device=device)
-        self.arrivals = torch.zeros(_MOST_MULTIPROCESSORS, dtype=torch.int32, device=device)
+        self.arrivals = torch.zeros(MOST_SHARED_TASKS, dtype=torch.int32, device=device)
         """For a kernel's programs that share a sequence, to find the last of them. Zero between launches."""
 
 
@@ -149,11 +150,35 @@ class CacheWrite(NamedTuple):
     """[tokens]: page * PAGE_TOKENS + offset."""
 
 
+class RowRuns(NamedTuple):
+    """Which rows are each sequence's, where it may have several or none. Positions never fall within a run."""
+
+    starts: Tensor
+    """int64 [sequences + 1]: each sequence's first row, and then the number of rows."""
+    longest: int
+    """No run has more rows."""
+
+
 class DecodeBatch(NamedTuple):
-    """One new token for each sequence. A sequence's own tokens start on a fresh page after its prefix's."""
+    """New tokens, one for each sequence unless there are `runs`.
+
+    A sequence's own tokens start on a fresh page after its prefix's.
+    """
 
     page_table: Tensor
     """int32 [sequences, pages]."""
     prefix_lengths: Tensor
     positions: Tensor
-    """The new token's position, which is also the last one it attends to."""
+    """[rows]: each new token's position, which is also the last one it attends to."""
+    runs: RowRuns | None = None
+
+    @property
+    def longest_run(self) -> int:
+        return 1 if self.runs is None else self.runs.longest
+
+    def row_by_row(self) -> "DecodeBatch":
+        """The same tokens, each as a sequence of its own."""
+        if self.runs is None:
+            return self
+        owners = torch.repeat_interleave(self.runs.starts.diff(), output_size=len(self.positions))
+        return DecodeBatch(self.page_table[owners], self.prefix_lengths[owners], self.positions)

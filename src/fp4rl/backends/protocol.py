@@ -141,7 +141,13 @@ class Backend(Protocol):
     ) -> Tensor: ...
 
     def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
-        """Attention of one token a sequence over the cache, which already holds that token."""
+        """Attention of each sequence's new tokens over the cache, which already holds them."""
+
+    def copy_drafts(self, table: Tensor, contexts: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        """The `depth` tokens that a table of n-grams expects after each context, and each one's kind of match.
+
+        ngrams.py describes both arguments.
+        """
 
     def score(self, logits: Tensor, tokens: Tensor, temperature: Temperature) -> TokenScores: ...
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, single_kv_cache
+from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, RowRuns, single_kv_cache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend
 from fp4rl.backends.records import Dispatch, Heads, NVFP4Caching, Quantized, RotaryInputs
@@ -15,6 +15,7 @@ TESTED_TORCH = f"torch 2.11, which brings Triton {TESTED_TRITON}"
 PASSING_TRITONS = (TESTED_TRITON, "3.8")
 """The GPU tests have passed with these."""
 _WITHIN_A_SPAN = 600
+_RUN = 8
 
 
 def decoded_and_whole(
@@ -28,6 +29,7 @@ def decoded_and_whole(
     """Attention at every position of a random sequence: decoded from the cache, and in one pass.
 
     The last position comes again, decoded alone: kernels spread a small batch over the card in another way.
+    Then the last few come as one run of rows, as drafts do.
     """
     generator = torch.Generator().manual_seed(0)
     qkv = torch.randn(tokens, heads.total * heads.dim, generator=generator).to(device, torch.bfloat16)
@@ -44,9 +46,14 @@ def decoded_and_whole(
     page_table = torch.arange(pages, dtype=torch.int32, device=device).repeat(tokens, 1)
     batch = DecodeBatch(page_table, torch.zeros_like(layout.positions), layout.positions)
     together = backend.attend_cached(rotated, cache, batch)
-    alone = backend.attend_cached(rotated[-1:], cache, DecodeBatch(*(part[-1:] for part in batch)))
+    last = DecodeBatch(page_table[-1:], batch.prefix_lengths[-1:], layout.positions[-1:])
+    alone = backend.attend_cached(rotated[-1:], cache, last)
+    runs = RowRuns(torch.tensor([0, _RUN], device=device), _RUN)
+    run = backend.attend_cached(
+        rotated[-_RUN:], cache, last._replace(positions=layout.positions[-_RUN:], runs=runs)
+    )
     whole = backend.attend(rotated, heads, layout)[0]
-    return torch.cat([together, alone]), torch.cat([whole, whole[-1:]])
+    return torch.cat([together, alone, run]), torch.cat([whole, whole[-1:], whole[-_RUN:]])
 
 
 def decoding_differences(

@@ -47,7 +47,16 @@ _GROUPS = {
         "resume",
         "dry_run",
     ],
-    "sampling": ["prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "seed"],
+    "sampling": [
+        "prompts_per_step",
+        "group_size",
+        "max_new_tokens",
+        "temperature",
+        "top_p",
+        "top_k",
+        "seed",
+        "speculate",
+    ],
     "prompt": list(PromptSettings.__annotations__),
     "dialogue": list(DialogueSettings.__annotations__),
     "reward": [

@@ -133,7 +133,7 @@ def align(
     tokens, sampler_rows = _token_orders(requests, max_new_tokens)
     scorer = Learner(learner, temperature, len(tokens), replay_routes=routing_replay)
     sampling = Recorder(sampler)
-    decoder = Sampler(sampler, len(requests), record_routes=True, graphs=False)
+    decoder = Sampler(sampler, len(requests), record_routes=True, graphs=False, speculate="off")
     with sampling.attached():
         responses = decoder.generate(requests, Sampling(max_new_tokens, (), temperature))
     if decoder.preemptions:

@@ -19,6 +19,7 @@ from fp4rl.evaluation.accuracy import (
 from fp4rl.models import Decoder, prompt_room
 from fp4rl.models.settings import TrainedModelSettings
 from fp4rl.sampler import Sampler, Sampling
+from fp4rl.sampler.settings import SpeculationSettings
 from fp4rl.sampler.stops import stop_texts
 from fp4rl.tasks import Prompt, PromptSettings, load_prompts
 from fp4rl.tasks.rewards.attempts import Attempt, Rewards
@@ -30,7 +31,7 @@ _RESPONSES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(RewardSettings, PromptSettings, TrainedModelSettings):
+class EvalConfig(SpeculationSettings, RewardSettings, PromptSettings, TrainedModelSettings):
     """Measure accuracy on sets of problems."""
 
     data: TextsOrObjects = ()
@@ -53,7 +54,7 @@ class EvalConfig(RewardSettings, PromptSettings, TrainedModelSettings):
     """The most responses that are decoded at once."""
 
     def __post_init__(self) -> None:
-        for part in (TrainedModelSettings, PromptSettings, RewardSettings):
+        for part in (TrainedModelSettings, PromptSettings, RewardSettings, SpeculationSettings):
             part.__post_init__(self)
         object.__setattr__(self, "data", named_sets("data", self.data))
         self.choose_reward(*self.data)
@@ -105,7 +106,7 @@ class Suite:
 
     def _attempts(self, progress: Callable[[int], None] | None) -> list[Attempt]:
         config = self.config
-        sampler = Sampler(self.model, min(config.max_batch, self.responses))
+        sampler = Sampler(self.model, min(config.max_batch, self.responses), speculate=config.speculate)
         sampling = config.sampling(self.tokenizer.stop_ids)
         sampling = replace(sampling, stop_texts=stop_texts(config.stop_texts(), self.tokenizer))
         # All sets at once, so that the batch stays full while one set's last responses end.

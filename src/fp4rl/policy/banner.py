@@ -4,6 +4,7 @@ from fp4rl.models import Decoder
 from fp4rl.nn import coverage
 from fp4rl.policy.settings import PolicySettings
 from fp4rl.runs.reproducibility import hardware_name
+from fp4rl.sampler import Sampler
 
 
 def describe_recipe(model: Decoder, role: str) -> list[str]:
@@ -40,6 +41,15 @@ def describe_model(model: Decoder, role: str = "Recipe") -> list[str]:
 
 def describe_backend(model: Decoder) -> str:
     return f"Backend: {model.backend.name} on {hardware_name(model.device)}"
+
+
+def describe_drafts(sampler: Sampler) -> str:
+    kinds = {
+        "auto": "copied, and from a drafter that is fitted while sampling",
+        "copy": "copied",
+        "off": "none",
+    }
+    return f"Drafts: {kinds[sampler.speculate]}"
 
 
 def describe_teacher(settings: PolicySettings) -> str:

@@ -28,12 +28,14 @@ from fp4rl.publishing import publishing
 from fp4rl.recipes import Recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.progress import PROGRESS_FILE, Progress, damaged_file, write_progress
+from fp4rl.sampler import Sampler
 
 
 class State(Protocol):
     """What a checkpoint keeps of a Policy."""
 
     masters: MasterWeights
+    sampler: Sampler
     tokenizer: Tokenizer | None
     optimizer: Optimizer
     calibration: GateCalibration
@@ -52,6 +54,7 @@ def write_model_files(folder: Path, policy: State, compact: bool = False) -> Non
     save_model(
         masters.model, tokenizer_of(policy), folder, whole, masters.sampler_model.recipe, compact=compact
     )
+    policy.sampler.save_drafter(folder)
 
 
 def _send_to_writer(masters: MasterWeights, tensors: Iterable[tuple[str, Tensor]]) -> None:

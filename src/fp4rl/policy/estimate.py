@@ -11,6 +11,7 @@ from fp4rl.nn import QuantizedLayer
 from fp4rl.nn.vocabulary import LOGITS_BYTES
 from fp4rl.policy.ranks.sharding import shard_length, whole_gradient_bytes
 from fp4rl.policy.settings import PolicySettings
+from fp4rl.sampler.drafts import fitting
 
 GIB = 2**30
 # The CUDA context, libraries and graphs, which torch's own count of its peak leaves out.
@@ -146,5 +147,7 @@ def estimate_memory(
     resident = masters + adam + replicas
     least = max(sum(parts.values()), resident + length * cache_bytes_per_token)
     wanted = resident + max(learning, cache)
+    if settings.speculate == "auto":
+        wanted += fitting.held_bytes(model.config.width)
     in_gib = {name: size / GIB for name, size in parts.items()}
     return MemoryEstimate(in_gib, least / GIB, wanted / GIB, card_gib - OUTSIDE_TORCH / GIB)

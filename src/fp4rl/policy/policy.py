@@ -113,6 +113,7 @@ class Policy:
             settings.cache_tokens,
             record_routes=routes_can_differ or settings.routing_replay,
             top_tokens=settings.centering_tokens if settings.correction == "score-centering" else 0,
+            speculate=settings.speculate,
         )
 
     def _new_learner(self) -> Learner:

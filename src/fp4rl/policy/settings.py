@@ -14,13 +14,24 @@ from fp4rl.objectives import LossSettings
 from fp4rl.objectives.settings import Reduction
 from fp4rl.policy.optimizer import OptimizerSettings
 from fp4rl.recipes import Recipe, get_recipe
+from fp4rl.sampler.settings import SpeculationSettings
 
-HARDWARE_SETTINGS = {"device", "weights", "micro_batch_tokens", "recompute", "max_batch", "cache_tokens"}
+HARDWARE_SETTINGS = {
+    "device",
+    "weights",
+    "micro_batch_tokens",
+    "recompute",
+    "max_batch",
+    "cache_tokens",
+    "speculate",
+}
 """They fit the work to a card, so they may change when it resumes."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, TrainableModelSettings):
+class PolicySettings(
+    SpeculationSettings, OptimizerSettings, LossSettings, LoRASettings, TrainableModelSettings
+):
     sampler_recipe: TextOrObject | None = None
     """The sampler's recipe, if not the learner's. The gap is then not zero."""
     sampler_noise: float = 0.0
@@ -47,7 +58,13 @@ class PolicySettings(OptimizerSettings, LossSettings, LoRASettings, TrainableMod
     """The KV cache's size. By default what a step needs, within free memory."""
 
     def __post_init__(self) -> None:
-        for part in (TrainableModelSettings, LoRASettings, LossSettings, OptimizerSettings):
+        for part in (
+            TrainableModelSettings,
+            LoRASettings,
+            LossSettings,
+            OptimizerSettings,
+            SpeculationSettings,
+        ):
             part.__post_init__(self)
         if self.sampler_recipe:
             self.check_recipe("sampler_recipe", self.sampler_recipe)

@@ -10,6 +10,7 @@ from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import Schedule, adapter_rate
 from fp4rl.policy.settings import settings_from
 from fp4rl.recipes import get_recipe
+from fp4rl.sampler.settings import SpeculationSettings
 from fp4rl.tasks import PromptSettings
 
 When = Literal["auto", "always", "never"]
@@ -18,7 +19,7 @@ _MOST_SAMPLES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareConfig(PromptSettings, LoRASettings, TrainableModelSettings):
+class PrepareConfig(SpeculationSettings, PromptSettings, LoRASettings, TrainableModelSettings):
     """Turn a pretrained model into a good start for a 4-bit recipe."""
 
     data: str | None = None
@@ -53,7 +54,7 @@ class PrepareConfig(PromptSettings, LoRASettings, TrainableModelSettings):
     """Continue a preparation that was interrupted."""
 
     def __post_init__(self) -> None:
-        for part in (TrainableModelSettings, LoRASettings, PromptSettings):
+        for part in (TrainableModelSettings, LoRASettings, PromptSettings, SpeculationSettings):
             part.__post_init__(self)
         require_at_least(self, 1, "problems", "samples", "batch_size", "max_new_tokens", "max_batch")
         require_at_least(self, 0, "distill_steps", "lr", "save_every")
@@ -78,6 +79,7 @@ class PrepareConfig(PromptSettings, LoRASettings, TrainableModelSettings):
             self,
             # The student never samples, so its sampler needs no buffers.
             max_batch=1,
+            speculate="off",
             teacher=self.model or "the model",
             teacher_kl="forward",
             correction="none",

@@ -180,7 +180,12 @@ class Preparation:
         if (recipe := model.recipe.name) != "bf16":
             self.notify(f"The BF16 model does not fit here, so its responses are sampled in {recipe}.")
         self.report["sampled_in"] = recipe
-        sampler = Sampler(model, min(config.max_batch, len(self.inputs.requests)), config.cache_tokens)
+        sampler = Sampler(
+            model,
+            min(config.max_batch, len(self.inputs.requests)),
+            config.cache_tokens,
+            speculate=config.speculate,
+        )
         sampling = Sampling(config.max_new_tokens, self.inputs.tokenizer.stop_ids)
         with self._timed("sample"):
             tickets = [sampler.add(request, sampling) for request in self.inputs.requests]

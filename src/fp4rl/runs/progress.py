@@ -9,6 +9,7 @@ from typing import Any
 
 from fp4rl.errors import UsageError
 from fp4rl.json_files import read_json, write_json
+from fp4rl.models.files.drafter import DRAFTER_FILE
 from fp4rl.models.files.identity import checksums
 from fp4rl.runs.folder import FORMAT_VERSION, RunFolder, require_known_version
 
@@ -37,7 +38,9 @@ def _own_sum(record: dict[str, Any]) -> str:
 def write_progress(checkpoint: Path, progress: Progress) -> None:
     """Call it last, since it records the checksums of the other files."""
     record = dataclasses.asdict(progress)
-    record["sha256"] = checksums(checkpoint, sorted(checkpoint.rglob("*")))
+    # A drafter changes no result, so a checkpoint is whole without it.
+    files = sorted(path for path in checkpoint.rglob("*") if path.name != DRAFTER_FILE)
+    record["sha256"] = checksums(checkpoint, files)
     record["own_sha256"] = _own_sum(record)
     write_json(checkpoint / PROGRESS_FILE, {"format_version": FORMAT_VERSION, **record})
 

@@ -1,65 +1,26 @@
-"""Runs bursts of decoding steps on fixed buffers, as CUDA graphs where the backend allows."""
+"""Runs bursts of decoding passes on fixed buffers, as CUDA graphs where the backend allows."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PagedCache
+from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PagedCache, RowRuns
 from fp4rl.models import Decoder, Pass
 from fp4rl.models.files.static_scales import static_amax
 from fp4rl.nn.vocabulary import logprobs_at
+from fp4rl.sampler.burst import Burst, Decoded
 from fp4rl.sampler.choosing import RowSettings, choose_tokens
-from fp4rl.sampler.scheduler import Indices, slots_at
-from fp4rl.sampler.sequence import Outputs, SequenceState, pages_for
-from fp4rl.sampler.settings import Sampling, stream_uniforms
+from fp4rl.sampler.drafts.speculator import Speculator
+from fp4rl.sampler.sequence import pages_for
+from fp4rl.sampler.settings import Sampling, Speculate
+from fp4rl.sampler.verifying import LONGEST_RUN, accept, share_rows
 
+BURST_PASSES = {"cpu": 1, "cuda": PAGE_TOKENS}
 _MOST_GRAPHS = 64
-
-
-class Burst(NamedTuple):
-    """Several steps planned ahead, so that the host need not look between them."""
-
-    tokens: Indices
-    """[sequences]: the first step's inputs."""
-    prefix_lengths: Indices
-    page_table: NDArray[np.int32]
-    positions: Indices
-    """[steps, sequences], as are the rest."""
-    slots: Indices
-    uniforms: NDArray[np.float64]
-
-    @classmethod
-    def of(cls, running: Sequence[SequenceState], page_table: NDArray[np.int32], steps: int) -> "Burst":
-        tokens = np.array([sequence.inputs[-1] for sequence in running], np.int64)
-        prefix_lengths = np.array([len(sequence.prefix.tokens) for sequence in running], np.int64)
-        generated = np.array([sequence.generated for sequence in running], np.int64)
-        streams = np.array([sequence.request.stream for sequence in running], np.uint64)
-        # Each step adds one token. Positions, slots and random numbers all follow from its place in the response.
-        numbers = generated + np.arange(steps)[:, None]
-        # A sequence's own tokens start on a new page, since others share the prefix's last one.
-        prefix_padding = -prefix_lengths % PAGE_TOKENS
-        return cls(
-            tokens,
-            prefix_lengths,
-            page_table,
-            positions=prefix_lengths + numbers,
-            slots=slots_at(page_table, prefix_lengths + prefix_padding + numbers),
-            uniforms=stream_uniforms(streams, numbers),
-        )
-
-
-class Decoded(NamedTuple):
-    """[steps, sequences, ...]."""
-
-    tokens: Indices
-    logprobs: NDArray[np.float32]
-    extras: Outputs
-    """Those of a Response's routes, top_ids and top_logprobs that were asked for."""
 
 
 def graph_batch_size(sequences: int) -> int:
@@ -87,24 +48,33 @@ class DecodingRunner:
         record_routes: bool,
         graphs: bool,
         top_tokens: int,
+        speculate: Speculate,
     ) -> None:
+        """With `auto` it has a drafter. The sampler has decided whether there is room for one."""
         self.model = model
         self.cache = cache
         self.uses_graphs = graphs and model.backend.supports_graphs and model.device.type == "cuda"
-        self.burst_steps = PAGE_TOKENS if model.device.type == "cuda" else 1
+        self.burst_steps = BURST_PASSES[model.device.type]
         width = graph_batch_size(max_batch)
+        self.speculator = None
+        most_tokens = self.burst_steps
+        if speculate != "off":
+            self.speculator = Speculator(model, cache, width, speculate == "auto", self._padded)
+            most_tokens *= LONGEST_RUN
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=model.device)
         self._cursor = zeros(1)
-        """The step within the burst."""
-        self._sequence_inputs = zeros(2, width)
-        """Each sequence's next input token, and the length of its prefix."""
-        self._step_inputs = zeros(self.burst_steps, 3, width)
-        """For each step: positions, cache slots, and the bits of the FP64 random numbers."""
+        """The pass within a burst without drafts."""
+        self._sequence_inputs = zeros(4, width)
+        """Each sequence's next input token, the length of its prefix, its room, and the tokens that it has gained."""
+        self._token_inputs = zeros(most_tokens, 3, width)
+        """For each token that may be gained: positions, cache slots, and the bits of the FP64 random numbers."""
         self._settings = torch.ones(3, width, dtype=torch.float64, device=model.device)
         """RowSettings.values."""
         self._page_table = zeros(width, pages_for(model.config.max_positions) + 2, dtype=torch.int32)
-        output = functools.partial(zeros, self.burst_steps, width)
+        output = functools.partial(zeros, most_tokens, width)
         self._outputs = {"tokens": output(), "logprobs": output(dtype=torch.float32)}
+        if self.speculator is not None:
+            self._outputs["serials"] = output()
         if record_routes and (experts := model.config.experts):
             self._outputs["routes"] = output(len(experts.layers), experts.top_k, dtype=torch.int16)
         self._top_tokens = min(top_tokens, model.config.vocabulary)
@@ -112,11 +82,14 @@ class DecodingRunner:
             self._outputs["top_ids"] = output(self._top_tokens, dtype=torch.int32)
             self._outputs["top_logprobs"] = output(self._top_tokens, dtype=torch.float32)
         self._graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
-        """By batch size and rules, oldest first."""
+        """By batch size, drafted rows and rules, oldest first."""
         self._addresses: list[int] = []
         """Of the model's tensors, when the graphs were captured."""
         self._samplings: list[Sampling] = []
         self._rules: tuple[int, ...] = ()
+
+    def _padded(self, rows: int) -> int:
+        return graph_batch_size(rows) if self.uses_graphs else rows
 
     def follow_weights(self) -> None:
         """A graph's replay calls no layer, so outdated weights are refreshed here, and moved ones noticed."""
@@ -128,27 +101,50 @@ class DecodingRunner:
             self._graphs = {}
             self._addresses = addresses
 
-    def run(self, burst: Burst, samplings: list[Sampling]) -> Decoded:
-        """`samplings` has an entry for each sequence."""
-        steps, sequences = burst.positions.shape
-        self._load_settings(samplings)
-        if self.uses_graphs:
-            batch = graph_batch_size(sequences)
-            # Before the burst is loaded, because a capture overwrites the inputs.
-            step = self._graph(batch).replay
-        else:
-            batch = sequences
-            step = functools.partial(self._step, batch)
+    def run(self, burst: Burst) -> Decoded:
+        sequences = len(burst.sequences)
+        batch = self._padded(sequences)
+        self._load_settings([sequence.sampling for sequence in burst.sequences])
+        step = functools.partial(self._plain_pass, batch)
+        if burst.drafted_rows:
+            step = functools.partial(self._drafted_pass, batch, burst.drafted_rows)
+        # Before the burst is loaded, because a capture overwrites the inputs.
+        replay = self._graph((batch, burst.drafted_rows), step).replay if self.uses_graphs else step
         self._load_burst(burst, batch)
-        for _ in range(steps):
-            step()
+        if self.speculator is None:
+            for _ in range(burst.passes):
+                replay()
+            return self._download(burst)
+        self.speculator.load(burst.sequences, burst.passes, burst.drafted_rows or batch)
+        start = self._timestamp()
+        for _ in range(burst.passes):
+            replay()
+        end = self._timestamp()
+        self.speculator.learn(burst.sequences)
+        decoded = self._download(burst)
+        self.speculator.read_forecast()
+        return decoded._replace(seconds=start.elapsed_time(end) / 1000) if start and end else decoded
+
+    def _timestamp(self) -> torch.cuda.Event | None:
+        """None without graphs, where the host's delays would be timed."""
+        if not self.uses_graphs:
+            return None
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _download(self, burst: Burst) -> Decoded:
+        sequences = len(burst.sequences)
+        counts = np.full(sequences, burst.passes)
+        if burst.drafted_rows:
+            counts = self._sequence_inputs[3, :sequences].to("cpu", copy=True).numpy()
         arrays = {
-            name: output[:steps, :sequences].to("cpu", copy=True).numpy()
+            name: output[: counts.max(), :sequences].to("cpu", copy=True).numpy()
             for name, output in self._outputs.items()
         }
         tokens = arrays.pop("tokens")
-        logprobs = arrays.pop("logprobs")
-        return Decoded(tokens, logprobs, arrays)
+        serials = arrays.pop("serials", None)
+        return Decoded(counts, tokens, arrays, serials)
 
     def _load_settings(self, samplings: list[Sampling]) -> None:
         if samplings != self._samplings:
@@ -156,27 +152,68 @@ class DecodingRunner:
             self._settings[:, : len(samplings)].copy_(torch.from_numpy(settings.values))
             self._rules = settings.rules
         # Also when they are equal, since the same objects compare fastest.
-        self._samplings = list(samplings)
+        self._samplings = samplings
 
     def _load_burst(self, burst: Burst, batch: int) -> None:
         """Padding rows are all zeros: token 0 at position 0, on the scratch page."""
-        _upload(self._sequence_inputs, np.stack([burst.tokens, burst.prefix_lengths]), axis=1)
-        step_inputs = np.stack([burst.positions, burst.slots, burst.uniforms.view(np.int64)], axis=1)
-        _upload(self._step_inputs[: len(step_inputs)], step_inputs, axis=2)
+        gained = np.zeros_like(burst.room)
+        _upload(
+            self._sequence_inputs, np.stack([burst.tokens, burst.prefix_lengths, burst.room, gained]), axis=1
+        )
+        token_inputs = np.stack([burst.positions, burst.slots, burst.uniforms.view(np.int64)], axis=1)
+        _upload(self._token_inputs[: len(token_inputs)], token_inputs, axis=2)
         _upload(self._page_table[:batch, : burst.page_table.shape[1]], burst.page_table, axis=0)
         self._cursor.zero_()
 
-    def _step(self, batch: int) -> None:
-        """Reads and writes only the fixed buffers, so that a graph can replay it."""
-        backend = self.model.backend
-        tokens, prefix_lengths = self._sequence_inputs[:, :batch]
-        positions, slots, uniform_bits = self._step_inputs.index_select(0, self._cursor)[0, :, :batch]
+    # A pass reads and writes only the fixed buffers, so that a graph can replay it.
+
+    def _plain_pass(self, batch: int) -> None:
+        tokens, prefix_lengths = self._sequence_inputs[:2, :batch]
+        positions, slots, uniform_bits = self._token_inputs.index_select(0, self._cursor)[0, :, :batch]
         step = Pass(DecodeBatch(self._page_table[:batch], prefix_lengths, positions), self.cache, slots)
-        logits = self.model.head.logits(self.model(tokens, step))
-        temperature, top_p, rule = self._settings[:, :batch]
+        results = self._sample(tokens, step, uniform_bits, self._settings[:, :batch])
+        for name, result in results.items():
+            self._outputs[name][:, :batch].index_copy_(0, self._cursor, result[None])
+        tokens.copy_(results["tokens"])
+        self._cursor += 1
+
+    def _drafted_pass(self, batch: int, count: int) -> None:
+        """Wrong drafts' rows write results and cache entries too. Later passes overwrite both before any is read."""
+        assert self.speculator is not None
+        tokens, prefix_lengths, first_room, gained = self._sequence_inputs[:, :batch]
+        room = first_room - gained
+        drafts = self.speculator.drafts(batch)
+        rows = share_rows(drafts.chances, room, count)
+        owners = rows.places // LONGEST_RUN
+        numbers = gained[owners] + rows.places % LONGEST_RUN
+        positions, slots, uniform_bits = self._token_inputs[numbers, :, owners].T.contiguous()
+        runs = RowRuns(rows.starts, LONGEST_RUN)
+        step = Pass(DecodeBatch(self._page_table[:batch], prefix_lengths, positions, runs), self.cache, slots)
+        inputs = torch.cat([tokens[:, None], drafts.tokens], 1).take(rows.places)
+        results = self._sample(inputs, step, uniform_bits, self._settings[:, owners])
+        for name, result in results.items():
+            self._outputs[name][numbers, owners] = result
+        sampled, accepted = accept(rows, results["tokens"], drafts.tokens, room)
+        # A sequence without room has no such row, and takes another's. It gains nothing more in this burst.
+        last_rows = rows.starts[:-1] + accepted - 1
+        tokens.copy_(results["tokens"][last_rows])
+        gained += accepted
+        self.speculator.advance(sampled, accepted, results["serials"][last_rows])
+
+    def _sample(
+        self, tokens: Tensor, step: Pass, uniform_bits: Tensor, settings: Tensor
+    ) -> dict[str, Tensor]:
+        """A row for each of `tokens`, by the names of the outputs."""
+        backend = self.model.backend
+        hidden = self.model(tokens, step)
+        logits = self.model.head.logits(hidden)
+        temperature, top_p, rule = settings
         uniforms = uniform_bits.view(torch.float64)
         chosen, logprobs = choose_tokens(backend, logits, uniforms, temperature, top_p, rule, self._rules)
         results = {"tokens": chosen, "logprobs": logprobs}
+        if self.speculator is not None:
+            assert step.middle_stream is not None
+            results["serials"] = self.speculator.note_rows(hidden, step.middle_stream)
         if "routes" in self._outputs:
             results["routes"] = step.routes.stacked().short()
         if self._top_tokens:
@@ -184,29 +221,26 @@ class DecodingRunner:
             normalizer = backend.score(logits, chosen, temperature).log_normalizer
             results["top_ids"] = ids.int()
             results["top_logprobs"] = logprobs_at(logits, ids, normalizer, temperature)
-        for name, result in results.items():
-            self._outputs[name][:, :batch].index_copy_(0, self._cursor, result[None])
-        tokens.copy_(chosen)
-        self._cursor += 1
+        return results
 
-    def _graph(self, batch: int) -> torch.cuda.CUDAGraph:
-        key = (batch, *self._rules)
+    def _graph(self, size: tuple[int, int], step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        key = (*size, *self._rules)
         if key not in self._graphs:
-            self._graphs[key] = self._capture(batch)
+            self._graphs[key] = self._capture(step)
             if len(self._graphs) > _MOST_GRAPHS:
                 oldest = next(iter(self._graphs))
                 del self._graphs[oldest]
         return self._graphs[key]
 
-    def _capture(self, batch: int) -> torch.cuda.CUDAGraph:
-        for buffer in (self._cursor, self._sequence_inputs, self._step_inputs, self._page_table):
+    def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        for buffer in (self._cursor, self._sequence_inputs, self._token_inputs, self._page_table):
             buffer.zero_()
-        # A first step outside the graph compiles the kernels.
-        self._step(batch)
+        # A first pass outside the graph compiles the kernels.
+        step()
         # All graphs share one pool of memory.
         oldest = next(iter(self._graphs.values()), None)
         pool = None if oldest is None else oldest.pool()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool):
-            self._step(batch)
+            step()
         return graph

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -10,13 +11,17 @@ from fp4rl.backends import PAGE_TOKENS
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError, require
 from fp4rl.models import Decoder
+from fp4rl.models.files.drafter import write_drafter
 from fp4rl.nn.weight import Revision
 from fp4rl.response import Response
-from fp4rl.sampler.decoding import Burst, Decoded, DecodingRunner
+from fp4rl.sampler.burst import Burst, Decoded
+from fp4rl.sampler.decoding import DecodingRunner
+from fp4rl.sampler.drafts.speculator import usable_drafts
 from fp4rl.sampler.prefill import prefill
 from fp4rl.sampler.scheduler import Scheduler
 from fp4rl.sampler.sequence import pages_for
-from fp4rl.sampler.settings import Request, Sampling
+from fp4rl.sampler.settings import Request, Sampling, Speculate, SpeculationSettings
+from fp4rl.sampler.verifying import LONGEST_RUN
 
 # Left free beside the cache, for a prefill's activations and the graphs.
 _WORKING_BYTES = 3 << 30
@@ -39,15 +44,23 @@ class Sampler:
         record_routes: bool = False,
         graphs: bool = True,
         top_tokens: int = 0,
+        speculate: Speculate = "auto",
     ) -> None:
         """`cache_tokens` defaults to what the requests can use, within the memory that is free."""
         require(max_batch >= 1, "max_batch", max_batch, "be at least 1")
+        SpeculationSettings(speculate=speculate)
         self.model = model
         self.max_batch = max_batch
         self.cache_tokens = cache_tokens
         self.record_routes = record_routes and model.config.experts is not None
         self.cache = model.new_cache()
-        self.runner = DecodingRunner(model, self.cache, max_batch, self.record_routes, graphs, top_tokens)
+        self.speculate = usable_drafts(speculate, model)
+        """What it does of what was asked. `auto` means that it has a drafter."""
+        # The drafter is fitted later, which no tensor that was made in inference mode allows.
+        with torch.inference_mode(False):
+            self.runner = DecodingRunner(
+                model, self.cache, max_batch, self.record_routes, graphs, top_tokens, self.speculate
+            )
         self.preemptions = 0
         """How often the cache ran out since the sampler was last idle."""
         self._scheduler = Scheduler(max_batch)
@@ -60,6 +73,18 @@ class Sampler:
         self._affordable_pages = 0
         self._has_newcomers = False
         """Whether the cache may have to grow."""
+        self._counted_tokens = self._counted_passes = 0
+
+    @property
+    def tokens_per_pass(self) -> float:
+        """What a response has gained in a pass, on average since the sampler was last idle. 1 without drafts."""
+        return self._counted_tokens / self._counted_passes if self._counted_passes else 1.0
+
+    def save_drafter(self, folder: Path) -> None:
+        """Beside the model's files, where a later sampler of that model finds it. Nothing unless one was fitted."""
+        speculator = self.runner.speculator
+        if speculator is not None and speculator.drafter is not None and speculator.drafter.updates:
+            write_drafter(folder, speculator.drafter.state(), speculator.drafter.updates)
 
     @property
     def busy(self) -> bool:
@@ -93,7 +118,10 @@ class Sampler:
         self._has_newcomers = True
 
     def step(self) -> dict[int, Response]:
-        """Decode one more token of each running response, or on a GPU up to 16. Returns those that ended."""
+        """Decode for one pass, or on a GPU for up to 16. Returns the responses that ended.
+
+        A pass adds a token to each running response, and more where its drafts were right.
+        """
         if self._can_decode:
             self._decode()
         ended = self._ended
@@ -142,9 +170,12 @@ class Sampler:
     def _wake(self) -> None:
         self._scheduler = Scheduler(self.max_batch)
         self.preemptions = 0
+        self._counted_tokens = self._counted_passes = 0
         self._revisions = []
+        free = free_bytes(self.model.device)
+        if self.runner.speculator is not None:
+            self.runner.speculator.wake(may_fit=free >= 2 * _WORKING_BYTES)
         if self.cache_tokens is None:
-            free = free_bytes(self.model.device)
             self._affordable_pages = max(free - _WORKING_BYTES, free // 2) // self.cache.page_bytes
         else:
             self._affordable_pages = 1 + self.cache_tokens // PAGE_TOKENS
@@ -203,7 +234,7 @@ class Sampler:
         """One burst. Returns the tickets of the responses that it ended."""
         self._follow_weights()
         try:
-            decoded = self._run_burst()
+            passes, decoded = self._run_burst()
         except BaseException:
             # The cache may be half written or half moved. Another step() fills a new one from the tokens so far.
             self._scheduler.forget_cache()
@@ -211,34 +242,48 @@ class Sampler:
             self.cache.release()
             raise
         self.preemptions = self._scheduler.preemptions
-        ended = self._extend_sequences(decoded)
+        ended = self._extend_sequences(passes, decoded)
         self._end_turns(ended)
         return ended
 
-    def _run_burst(self) -> Decoded:
+    def _run_burst(self) -> tuple[int, Decoded]:
+        """Returns its number of passes too."""
         scheduler = self._scheduler
         if self._has_newcomers:
             self._grow_cache()
             self._has_newcomers = False
         admitted = [scheduler.sequences[ticket] for ticket in scheduler.admit()]
         prefill(self.model, self.cache, admitted, self.record_routes)
-        # Each step adds one token to each sequence, and none may pass its limit.
+        # Each pass adds a token to each sequence, and none may pass its limit.
         tokens_left = min(sequence.limit - sequence.generated for sequence in scheduler.running_sequences())
-        steps = min(self.runner.burst_steps, tokens_left)
-        running = scheduler.reserve(tokens=steps)
-        burst = Burst.of(running, scheduler.page_table, steps)
-        return self.runner.run(burst, [sequence.sampling for sequence in running])
+        passes = min(self.runner.burst_steps, tokens_left)
+        running = scheduler.reserve(tokens=passes)
+        if self.runner.speculator is None:
+            return passes, self.runner.run(Burst.of(running, scheduler.page_table, passes))
+        planner = self.runner.speculator.planner
+        size = planner.choose(running)
+        if size.has_drafts:
+            scheduler.reserve_if_free(tokens=passes * LONGEST_RUN)
+        decoded = self.runner.run(
+            Burst.of(running, scheduler.page_table, passes, size.has_drafts * size.rows)
+        )
+        planner.note_burst(size, passes, decoded)
+        return passes, decoded
 
-    def _extend_sequences(self, decoded: Decoded) -> list[int]:
+    def _extend_sequences(self, passes: int, decoded: Decoded) -> list[int]:
         """Returns the tickets of those whose turn has ended."""
         sequences = self._scheduler.sequences
-        outputs = decoded.extras | {"logprobs": decoded.logprobs}
         tokens = decoded.tokens.T.tolist()
+        serials = [[]] * len(tokens) if decoded.serials is None else decoded.serials.T.tolist()
+        counts = decoded.counts.tolist()
         ended = []
-        for column, ticket in enumerate(self._scheduler.running):
-            has_ended = sequences[ticket].extend(tokens[column], outputs, column)
-            if has_ended:
+        for column, (ticket, count) in enumerate(zip(self._scheduler.running, counts, strict=True)):
+            if sequences[ticket].extend(tokens[column][:count], serials[column], decoded.outputs, column):
                 ended.append(ticket)
+            else:
+                # One that ended went on decoding, and nobody knows in which pass it ended.
+                self._counted_tokens += count
+                self._counted_passes += passes
         return ended
 
     def _end_turns(self, tickets: Sequence[int]) -> None:

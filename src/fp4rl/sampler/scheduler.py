@@ -45,7 +45,7 @@ class Scheduler:
         """Those that the page table was last built for."""
 
     def add(self, ticket: int, request: Request, sampling: Sampling, pauses: bool = False) -> None:
-        prefix = self.prefixes.setdefault(request.prompt_ids, Prefix(request.prompt_ids[:-1]))
+        prefix = self.prefixes.setdefault(request.prompt_ids, Prefix(request.prompt_ids[:-1], salt=ticket))
         prefix.requests += 1
         self.sequences[ticket] = SequenceState(request, sampling, prefix, pauses)
         self.waiting.append(ticket)
@@ -125,6 +125,15 @@ class Scheduler:
             sequence.pages[sequence.held_pages] = self._free.pop()
             sequence.held_pages += 1
         return running
+
+    def reserve_if_free(self, tokens: int) -> None:
+        """Make room for up to `tokens` more in each running sequence, without preempting any."""
+        running = self.running_sequences()
+        # Half stay free, or the next burst would preempt a sequence for pages that others only might use.
+        share = len(self._free) // (2 * len(running))
+        for sequence in running:
+            wanted = sequence.prefix_pages + pages_for(min(sequence.generated + tokens, sequence.limit))
+            self._hold(sequence, min(wanted, sequence.held_pages + share))
 
     @property
     def page_table(self) -> NDArray[np.int32]:

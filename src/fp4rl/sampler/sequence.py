@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from fp4rl.sampler.settings import Request, Sampling
 
 SCRATCH_PAGE = 0
 """Takes the writes of rows that only pad a batch."""
+
+NO_ROW = -1
+"""The serial of a token that was not sampled."""
 
 Outputs = dict[str, NDArray[Any]]
 """What decoding gives for each token: `logprobs`, and any of a Response's routes, top_ids and top_logprobs."""
@@ -27,6 +30,8 @@ class Prefix:
     """A prompt without its last token. All sequences with that prompt share its pages."""
 
     tokens: tuple[int, ...]
+    salt: int
+    """Its own in the sampler's life, so that drafts are copied only within one group."""
     pages: list[int] = field(default_factory=list)
     readers: int = 0
     """The sequences that hold its pages."""
@@ -34,6 +39,18 @@ class Prefix:
     routes: NDArray[np.int16] | None = None
     requests: int = 0
     """Those that run, and those that wait."""
+    is_learned: bool = False
+    """Whether drafts can be copied from it yet."""
+
+
+class _Share(NamedTuple):
+    """A sequence's part of a burst."""
+
+    outputs: Outputs
+    """The whole batch's, [tokens, sequences, ...]."""
+    column: int
+    tokens: int
+    """How many it kept."""
 
 
 class SequenceState:
@@ -67,18 +84,33 @@ class SequenceState:
         self.inputs = [self.request.prompt_ids[-1]]
         """The prompt's last token, and then the response so far."""
         self.generated = 0
+        self.serials = [NO_ROW]
+        """With a speculator, the row that sampled each input."""
+        self.learned_tokens = 0
+        """How many of the generated tokens the speculator has seen."""
         self._start_turn()
+
+    @property
+    def room(self) -> int:
+        """How many more tokens its limit and its pages allow."""
+        return min(self.limit, (self.held_pages - self.prefix_pages) * PAGE_TOKENS) - self.generated
+
+    def last_tokens(self, count: int) -> list[int]:
+        """Of prompt and response together, after zeros if there are too few."""
+        tokens = self.inputs[-count:]
+        if missing := count - len(tokens):
+            earlier = self.prefix.tokens[-missing:]
+            return [0] * (missing - len(earlier)) + [*earlier, *tokens]
+        return tokens
 
     def _start_turn(self) -> None:
         self.finished = False
         self.turn_start = self.generated
         self.limit = self.generated + self.sampling.max_new_tokens
-        self._bursts: list[Outputs] = []
-        """The whole batch's outputs, [steps, sequences, ...], for each burst of this turn."""
-        self._columns: list[int] = []
-        """This sequence's place in each of them."""
+        self._bursts: list[_Share] = []
+        """Those of this turn."""
 
-    def extend(self, tokens: list[int], outputs: Outputs, column: int) -> bool:
+    def extend(self, tokens: list[int], serials: list[int], outputs: Outputs, column: int) -> bool:
         """Keeps a burst's tokens up to the first EOS or stop text, and says whether the turn has ended."""
         if not self._stop_ids.isdisjoint(tokens):
             first_stop = min(map(tokens.index, self._stop_ids.intersection(tokens)))
@@ -91,10 +123,10 @@ class SequenceState:
                 tokens = tokens[:count]
                 self.finished = True
         self.inputs += tokens
+        self.serials += serials[: len(tokens)]
         self.generated += len(tokens)
         # The column is cut out only at the end, because the GPU waits for the host between bursts.
-        self._bursts.append(outputs)
-        self._columns.append(column)
+        self._bursts.append(_Share(outputs, column, len(tokens)))
         return self.finished or self.generated == self.limit
 
     def insert(self, tokens: Sequence[int]) -> None:
@@ -104,6 +136,7 @@ class SequenceState:
             self._earlier_turns[name] = np.concatenate([values, zeros])
         self._insertions.append(slice(self.generated, self.generated + len(tokens)))
         self._unrouted = len(tokens)
+        self.serials += [NO_ROW] * len(tokens)
         self.inputs += tokens
         self.generated += len(tokens)
         self._start_turn()
@@ -118,18 +151,16 @@ class SequenceState:
             self._unrouted = 0
 
     def _burst_outputs(self, name: str, first_burst: int = 0) -> list[NDArray[Any]]:
-        """A row for each step. Only a turn's last burst can have steps whose tokens were not kept."""
-        bursts = zip(self._bursts[first_burst:], self._columns[first_burst:], strict=True)
-        return [outputs[name][:, column] for outputs, column in bursts]
+        return [outputs[name][:count, column] for outputs, column, count in self._bursts[first_burst:]]
 
     def _outputs(self) -> Outputs:
         """A row for each token of all turns."""
         joined = {}
-        for name in self._bursts[0]:
+        for name in self._bursts[0].outputs:
             parts = self._burst_outputs(name)
             if self._earlier_turns:
                 parts.insert(0, self._earlier_turns[name])
-            joined[name] = np.concatenate(parts)[: self.generated]
+            joined[name] = np.concatenate(parts)
         return joined
 
     def since(self, start: int) -> Response:
@@ -142,10 +173,10 @@ class SequenceState:
         covered = 0
         while covered < len(tokens):
             first_burst -= 1
-            covered += len(self._bursts[first_burst]["logprobs"])
+            covered += self._bursts[first_burst].tokens
         fields: dict[str, Any] = {
             name: np.concatenate(self._burst_outputs(name, first_burst))[-len(tokens) :]
-            for name in self._bursts[0]
+            for name in self._bursts[0].outputs
             if name != "routes"
         }
         logprobs = fields.pop("logprobs")

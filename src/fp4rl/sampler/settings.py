@@ -4,15 +4,28 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fp4rl.errors import require_at_least, require_setting
+from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.sampler.stops import StopTexts
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+
+
+Speculate = Literal["auto", "copy", "off"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculationSettings:
+    speculate: Speculate = "auto"
+    """Guess tokens ahead, which is faster and changes none. `copy` takes guesses from the prompt and its responses,
+    and `auto` also fits a small drafter on a GPU."""
+
+    def __post_init__(self) -> None:
+        require_choice("speculate", self.speculate, get_args(Speculate))
 
 
 @dataclass(frozen=True)

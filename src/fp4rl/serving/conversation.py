@@ -39,7 +39,7 @@ class Conversation:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer)
         self._settings = settings
-        self._sampler = Sampler(model, max_batch=1)
+        self._sampler = Sampler(model, max_batch=1, speculate=settings.speculate)
         self.finish_reason: FinishReason | None = None
         """The last reply's, unless it was left unfinished."""
         self.clear()
@@ -62,7 +62,7 @@ class Conversation:
         length = min(settings.max_new_tokens, positions - len(prompt))
         if self._sampler.busy:
             # Ctrl-C may have cut its bookkeeping anywhere.
-            self._sampler = Sampler(model, max_batch=1)
+            self._sampler = Sampler(model, max_batch=1, speculate=settings.speculate)
         seed = secrets.randbits(64) if settings.seed is None else settings.seed
         sampling = replace(settings.sampling(), max_new_tokens=length, stop_ids=stop_ids)
         ticket = self._sampler.add(group_requests([prompt], 1, seed, 0)[0], sampling)

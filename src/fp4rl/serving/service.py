@@ -31,7 +31,13 @@ class Service:
         _require_room_for_cache(model, settings)
         self.settings = settings
         self._builder = RequestBuilder(model.config, tokenizer, settings)
-        sampler = Sampler(model, settings.max_batch, settings.cache_tokens, top_tokens=settings.top_logprobs)
+        sampler = Sampler(
+            model,
+            settings.max_batch,
+            settings.cache_tokens,
+            top_tokens=settings.top_logprobs,
+            speculate=settings.speculate,
+        )
         self.worker = Worker(sampler)
         self.worker.probe()
         self.responses = 0

@@ -11,6 +11,7 @@ from fp4rl.chat.messages import Message
 from fp4rl.errors import UsageError, require_at_least, require_setting, required
 from fp4rl.models import Decoder
 from fp4rl.models.settings import TrainedModelSettings
+from fp4rl.sampler.settings import SpeculationSettings
 from fp4rl.serving.fields import ApiError
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.settings import RewardSettings
@@ -27,7 +28,7 @@ def require_unicode(field: str, text: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSettings(TrainedModelSettings):
+class ChatSettings(SpeculationSettings, TrainedModelSettings):
     system_prompt: str | None = None
     """The first turn of each chat that has no system turn of its own."""
     chat_template: bool = True
@@ -40,7 +41,8 @@ class ChatSettings(TrainedModelSettings):
     """The limit of a chat's reply, within the model's positions. A request to a server may state its own."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        for part in (TrainedModelSettings, SpeculationSettings):
+            part.__post_init__(self)
         require_at_least(self, 1, "max_new_tokens")
         require_unicode("system_prompt", self.system_prompt or "")
         self.stop_texts()

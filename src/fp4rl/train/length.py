@@ -42,19 +42,27 @@ def longest_allowed(config: TrainConfig, inputs: Inputs, ranks: int, card_gib: f
     return length
 
 
-def _first_lengths(sampler: Sampler, requests: Sequence[Request], sampling: Sampling) -> list[int]:
-    """Of the responses that end first, in order. One that is cut off has the limit."""
+def _shortest_lengths(sampler: Sampler, requests: Sequence[Request], sampling: Sampling) -> list[int]:
+    """In order. One that is cut off has the limit."""
     wanted = math.ceil(_SHARE_TO_END * len(requests))
-    tickets = []
+    unfinished = set()
     lengths: list[int] = []
+
+    def could_be_among_them(ticket: int) -> bool:
+        # With drafts, a longer response may end before a shorter one.
+        return len(lengths) < wanted or sampler.so_far(ticket, lengths[wanted - 1] - 1) is None
+
     try:
-        tickets += [sampler.add(request, sampling) for request in requests]
-        while len(lengths) < wanted:
-            lengths += map(len, sampler.step().values())
+        for request in requests:
+            unfinished.add(sampler.add(request, sampling))
+        while any(map(could_be_among_them, unfinished)):
+            ended = sampler.step()
+            unfinished -= ended.keys()
+            lengths = sorted([*lengths, *map(len, ended.values())])
     finally:
-        for ticket in tickets:
+        for ticket in unfinished:
             sampler.abort(ticket)
-    return sorted(lengths)[:wanted]
+    return lengths[:wanted]
 
 
 def choose_length(policy: Policy, config: TrainConfig, inputs: Inputs) -> tuple[int, str]:
@@ -70,7 +78,7 @@ def choose_length(policy: Policy, config: TrainConfig, inputs: Inputs) -> tuple[
     requests = policy.requests([inputs.prompts[index].ids or (0,) for index in drawn], 1, seed=0)
     with seeded(config.seed, "length"):
         sampling = policy.sampling(longest, config.temperature, config.stop_texts())
-        needed = _first_lengths(policy.sampler, requests, sampling)[-1]
+        needed = _shortest_lengths(policy.sampler, requests, sampling)[-1]
     if needed == longest:
         return longest, (
             f"Length limit: {longest:,} tokens, the most that is chosen here. Over a tenth of {count} first samples "

@@ -54,6 +54,7 @@ def _unsized(config: TrainConfig, source: Source) -> PrepareConfig:
         out=str(RunFolder(config.out or "").prepared),
         recipe=recipe.name,
         exact=config.exact,
+        speculate=config.speculate,
         max_new_tokens=min(
             config.max_new_tokens or PrepareConfig.max_new_tokens, PrepareConfig.max_new_tokens
         ),

@@ -72,6 +72,7 @@ class Collector:
             "truncated_share": mean_of_known([not sample.response.finished for sample in everything]),
             "groups_sampled": len(groups),
             "groups_with_signal": len(informative),
+            "tokens_per_pass": self.policy.sampler.tokens_per_pass,
         }
         for name in itertools.chain(*logged):
             metrics[name] = mean_of_known([row.get(name, math.nan) for row in logged])

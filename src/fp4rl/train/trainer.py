@@ -158,7 +158,7 @@ class Trainer:
         )
         if self.config.teacher:
             lines.append(banner.describe_teacher(self.policy.settings))
-        return lines + self.inputs.describe()
+        return [*lines, banner.describe_drafts(self.policy.sampler), *self.inputs.describe()]
 
     def _claim_folder(self) -> None:
         if not self.world.is_writer:

@@ -95,7 +95,7 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, Trainable
                 raise UsageError(f"{field} shapes a fresh model, but model is set too. Remove one of them.")
 
     def policy_settings(self) -> PolicySettings:
-        return settings_from(self, max_batch=_CHECKED_SAMPLES)
+        return settings_from(self, max_batch=_CHECKED_SAMPLES, speculate="off")
 
     def schedule(self, has_adapters: bool) -> Schedule:
         if has_adapters:

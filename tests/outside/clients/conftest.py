@@ -62,7 +62,7 @@ def served(tmp_path_factory):
 @pytest.fixture
 def dictate(served, monkeypatch):
     """Takes the text of each reply in turn, and returns a list that fills with the prompts."""
-    from fp4rl.sampler.decoding import Decoded
+    from fp4rl.sampler.burst import Decoded
 
     def dictate(*replies):
         prompts = []
@@ -72,10 +72,12 @@ def dictate(served, monkeypatch):
             prompts.append(served.tokenizer.decode([job.requests[0].prompt_ids], True)[0])
             submit(job)
 
-        def run(burst, _):
+        def run(burst):
             (ids,) = served.tokenizer.encode([replies[len(prompts) - 1] + "<|im_end|>"])
             tokens = np.array(ids)[burst.positions - burst.prefix_lengths]
-            return Decoded(tokens, np.zeros(tokens.shape, np.float32), {})
+            return Decoded(
+                burst.room.clip(max=1), tokens, {"logprobs": np.zeros(tokens.shape, np.float32)}, tokens * 0
+            )
 
         monkeypatch.setattr(served.worker, "submit", noted)
         monkeypatch.setattr(served.worker.sampler.runner, "run", run)

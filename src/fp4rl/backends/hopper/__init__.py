@@ -33,6 +33,8 @@ class HopperBackend(KernelBackend):
         return products.matmul(x, weight, dtype, bias, dispatch, self.exact)
 
     def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
-        if plan := cached_attention.choose_plan(len(rotated), cache.heads, cache.format, rotated.device):
+        if plan := cached_attention.choose_plan(
+            len(batch.page_table), batch.longest_run, cache.heads, cache.format, rotated.device
+        ):
             return cached_attention.attend_cached(rotated, cache, batch, plan)
         return super().attend_cached(rotated, cache, batch)

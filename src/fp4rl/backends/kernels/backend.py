@@ -11,6 +11,7 @@ from fp4rl.backends.cache import DecodeBatch, KVCache
 from fp4rl.backends.kernels import (
     attention,
     attention_backward,
+    copying,
     decoding,
     experts,
     library_attention,
@@ -67,6 +68,7 @@ class KernelBackend:
     attend_backward = _ForTarget(attention_backward.attend_backward)
     score = staticmethod(logprobs.score)
     sample = staticmethod(logprobs.sample)
+    copy_drafts = staticmethod(copying.copy_drafts)
     logits_gradient = staticmethod(logprobs.logits_gradient)
     route = _ForTarget(experts.route)
     dispatch = _ForTarget(experts.dispatch)

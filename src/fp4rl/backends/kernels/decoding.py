@@ -1,7 +1,8 @@
-"""Attention of one new token over the paged cache, bit-equal to the full pass in attention.py.
+"""Attention of new tokens over the paged cache, bit-equal to the full pass in attention.py.
 
-Tiles are transposed, [keys, query heads], so that no warp repeats another's work. A state is a list: the greatest
-score, the weights' total, and the parts of the output.
+Tiles are transposed, [keys, columns], so that no warp repeats another's work. A column is one query head of one new
+token, so a sequence's tokens share each read of the cache. A state is a list: the greatest score, the weights'
+total, and the parts of the output.
 
 When few sequences are left, several programs share one. Each writes its spans' states as records, and the last to
 finish merges them in order.
@@ -15,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.cache import DecodeBatch, KVCache
+from fp4rl.backends.cache import MOST_SHARED_TASKS, DecodeBatch, KVCache
 from fp4rl.backends.kernels.attention import KEY_SPAN, KEY_TILE, NO_SCORE, merging_factors
 from fp4rl.backends.kernels.cache_reading import load_part, locate
 from fp4rl.backends.kernels.launcher import Launcher
@@ -23,10 +24,9 @@ from fp4rl.backends.kernels.nvfp4_cache import PAGE_TOKENS, WIDE_POSITIONS
 from fp4rl.backends.kernels.primitives import LOG2_E, STABLE, cache_pointer, cdiv, zeros
 from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.kernels.tiling import multiprocessors
+from fp4rl.backends.records import Heads
 from fp4rl.recipes import CacheFormat
 
-HEADS_PER_PROGRAM = 8
-_MOST_RECORDS = 8192
 _RECORD_EXTRA = tl.constexpr(4)
 """Rows after a record's output: the greatest score, the total, and padding to a cache line."""
 
@@ -48,6 +48,7 @@ class _Problem(NamedTuple):
     width: int
     """Of a part."""
     block: int
+    """Columns in a program."""
     total_rows: int
     """Each warp takes the weights' total for itself."""
     records: int
@@ -65,7 +66,7 @@ def _absorb(
     target: tl.constexpr,
 ) -> list[tl.tensor]:
     form: tl.constexpr = problem.form
-    entries, all_scales, pages, kv_head, prefix_length, last = stored
+    entries, all_scales, pages, kv_head, prefix_length, last, own_last = stored
     keys, channels = first + tl.arange(0, KEY_TILE), tl.arange(0, problem.width)
     # Past the end the last token repeats: unwritten memory may hold NaN, and zero times NaN is NaN.
     position = tl.minimum(keys, last)
@@ -79,7 +80,7 @@ def _absorb(
         scores = tl.dot(tile, queries[part], scores)
     if form != "bf16":
         scores *= tl.load(scales).to(tl.float32, bitcast=True)[:, None]
-    scores = tl.where((keys <= last)[:, None], scores * (heads.softmax_scale * LOG2_E), float("-inf"))
+    scores = tl.where(keys[:, None] <= own_last, scores * (heads.softmax_scale * LOG2_E), float("-inf"))
     top = tl.maximum(state[0], tl.max(scores, 0))
     decay, weights = tl.exp2(state[0] - top)[None, :], tl.exp2(scores - top[None, :])
     ones = tl.full([tl.constexpr(problem.total_rows), KEY_TILE], 1.0, tl.bfloat16)
@@ -171,7 +172,7 @@ def _store_result(state: list[tl.tensor], at: tl.tensor, present: tl.tensor, pro
 @Launcher
 @triton.jit(
     do_not_specialize=["layer", "table_stride"],
-    do_not_specialize_on_alignment=["prefix_lengths", "positions"],
+    do_not_specialize_on_alignment=["prefix_lengths", "positions", "starts"],
 )
 def _decoding_kernel(
     rotated: tl.tensor,
@@ -184,19 +185,31 @@ def _decoding_kernel(
     page_table: tl.tensor,
     prefix_lengths: tl.tensor,
     positions: tl.tensor,
+    starts: tl.tensor,
     problem: tl.constexpr,
     heads: tl.constexpr,
     target: tl.constexpr,
 ) -> None:
     group: tl.constexpr = heads.query // heads.kv
     sequence, kv_head = tl.program_id(0) // heads.kv, tl.program_id(0) % heads.kv
-    member = tl.program_id(1) * problem.block + tl.arange(0, problem.block)[None, :]
+    column = tl.program_id(1) * problem.block + tl.arange(0, problem.block)[None, :]
+    if starts is None:
+        row, member, present = sequence, column, column < group
+        last = tl.load(positions + sequence).to(tl.int32)
+        own_last = last
+    else:
+        start, end = tl.load(starts + sequence).to(tl.int32), tl.load(starts + sequence + 1).to(tl.int32)
+        if tl.program_id(1) * problem.block >= (end - start) * group:
+            return
+        row, member = start + column // group, column % group
+        present = row < end
+        last = tl.load(positions + end - 1).to(tl.int32)
+        own_last = tl.load(positions + tl.minimum(row, end - 1)).to(tl.int32)
     channels = (kv_head * group + member) * heads.dim + tl.arange(0, problem.width)[:, None]
-    own = rotated + sequence * ((heads.query + 2 * heads.kv) * heads.dim) + channels
+    own = rotated + row * ((heads.query + 2 * heads.kv) * heads.dim) + channels
     queries = []
     for part in tl.static_range(tl.constexpr(problem.parts)):
-        queries += [tl.load(own + part * problem.width, member < group, 0.0)]
-    last = tl.load(positions + sequence).to(tl.int32)
+        queries += [tl.load(own + part * problem.width, present, 0.0)]
     stored = [
         cache_pointer(addresses + 2 * layer, tl.bfloat16 if problem.form == "bf16" else tl.uint16),
         cache_pointer(addresses + 2 * layer + 1, tl.int32),
@@ -204,14 +217,15 @@ def _decoding_kernel(
         kv_head,
         tl.load(prefix_lengths + sequence).to(tl.int32),
         last,
+        own_last,
     ]
-    results = out + sequence * (heads.query * heads.dim) + channels
+    results = out + row * (heads.query * heads.dim) + channels
     spans = last // KEY_SPAN + 1
     if records is None:
         state = _empty(problem.total_rows, problem)
         for span in range(spans):
             state = _merged(state, _span_state(span, queries, stored, problem, heads, target), problem)
-        _store_result(state, results, member < group, problem)
+        _store_result(state, results, present, problem)
     else:
         task = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         records += task * (problem.records * (heads.dim + _RECORD_EXTRA) * problem.block)
@@ -222,19 +236,26 @@ def _decoding_kernel(
             for span in range(tl.where(index == 0, 0, final), final + 1):
                 state = _merged(state, _span_state(span, queries, stored, problem, heads, target), problem)
             if count == 1:
-                _store_result(state, results, member < group, problem)
+                _store_result(state, results, present, problem)
             else:
                 _store_record(state, records, index, problem)
         if count > 1 and tl.program_id(2) < count:
             tl.debug_barrier()
             if tl.atomic_add(arrivals + task, 1) == tl.minimum(count, tl.num_programs(2)) - 1:
                 tl.store(arrivals + task, 0)
-                _store_result(_merged_records(records, count, problem), results, member < group, problem)
+                _store_result(_merged_records(records, count, problem), results, present, problem)
 
 
 def most_records(tasks: int) -> int:
     """For each task, so that all records together stay within a few dozen megabytes."""
-    return min(_MOST_RECORDS // tasks, 32)
+    return min(max(2 * MOST_SHARED_TASKS // tasks, 1), 32)
+
+
+def column_blocks(heads: Heads, longest_run: int) -> tuple[int, int]:
+    """How many columns a program takes, and how many such blocks a sequence's KV head can need."""
+    group = heads.query // heads.kv
+    size = 8 if longest_run == 1 else 16
+    return size, cdiv(longest_run * group, size)
 
 
 @functools.lru_cache(1024)
@@ -260,9 +281,14 @@ def attend_cached(
     plan: TritonDecodingPlan | None = None,
 ) -> Tensor:
     heads = cache.heads
-    block = HEADS_PER_PROGRAM
-    grid = (len(rotated) * heads.kv, cdiv(heads.query // heads.kv, block))
-    plan = plan or choose_plan(grid[0] * grid[1], cache.format, heads.dim, multiprocessors(rotated.device))
+    block, blocks = column_blocks(heads, batch.longest_run)
+    grid = (len(batch.page_table) * heads.kv, blocks)
+    if plan is None:
+        # Most runs are short, and the programs for their further blocks end at once.
+        tasks = grid[0] * blocks if batch.runs is None else grid[0]
+        plan = choose_plan(tasks, cache.format, heads.dim, multiprocessors(rotated.device))
+        if batch.runs is not None:
+            plan = plan._replace(records=most_records(grid[0] * blocks), registers=None)
     parts = 4 if cache.is_nvfp4 else 2
     is_shared = plan.sharers > 1
     records_per_task = plan.records if is_shared else 0
@@ -270,10 +296,11 @@ def attend_cached(
     out = rotated.new_empty(len(rotated), heads.query, heads.dim, dtype=torch.bfloat16)
     record_shape = (*grid, plan.records, heads.dim + _RECORD_EXTRA.value, block)
     records = rotated.new_empty(record_shape, dtype=torch.float32) if is_shared else None
-    pages = (cache.table.addresses, cache.layer, batch.page_table.stride(0), *batch)
+    pages = (cache.table.addresses, cache.layer, batch.page_table.stride(0), batch.page_table)
+    places = (batch.prefix_lengths, batch.positions, None if batch.runs is None else batch.runs.starts)
     launch = STABLE | target.options() | {"num_warps": plan.warps, "num_stages": plan.stages}
     launch["maxnreg"] = plan.registers
     _decoding_kernel[(*grid, plan.sharers)](
-        rotated, out, records, cache.table.arrivals, *pages, problem, heads, target, **launch
+        rotated, out, records, cache.table.arrivals, *pages, *places, problem, heads, target, **launch
     )
     return out

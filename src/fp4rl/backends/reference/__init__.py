@@ -7,6 +7,7 @@ but that almost never survives the rounding.
 import torch
 from torch import Tensor
 
+from fp4rl.backends import ngrams
 from fp4rl.backends.cache import DecodeBatch, KVCache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.records import Dispatch, Heads, Quantized
@@ -38,6 +39,7 @@ class ReferenceBackend:
     attend_backward = staticmethod(attention.attend_backward)
     score = staticmethod(logprobs.score)
     sample = staticmethod(logprobs.sample)
+    copy_drafts = staticmethod(ngrams.copy_drafts)
     logits_gradient = staticmethod(logprobs.logits_gradient)
     route = staticmethod(experts.route)
     dispatch = staticmethod(experts.dispatch)

@@ -79,6 +79,7 @@ def _read(cache: KVCache, index: Tensor, positions: Tensor) -> Tensor:
 
 def attend_cached(rotated: Tensor, cache: KVCache, batch: DecodeBatch, dtype: torch.dtype) -> Tensor:
     heads = cache.heads
+    batch = batch.row_by_row()
     last = batch.positions[:, None]
     prefix = batch.prefix_lengths[:, None]
     positions = torch.arange(int(last.max()) + 1, device=last.device)

@@ -53,7 +53,7 @@ def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Respo
     prompts = load_prompts(data, tokenizer, config, prompt_room(source.base, config.length_limit), _quiet)
     drawn = DataOrder(len(prompts), seed).take(min(len(prompts), COMPENSATION_PROBLEMS))
     requests = group_requests([prompts[index].ids for index in drawn], 1, seed, 0)
-    sampler = Sampler(model, min(config.max_batch, len(requests)))
+    sampler = Sampler(model, min(config.max_batch, len(requests)), speculate=config.speculate)
     return sampler.generate(requests, Sampling(config.length_limit, tokenizer.stop_ids))
 
 
@@ -101,7 +101,10 @@ def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_afte
     if is_own_task:
         shared += [field.name for field in dataclasses.fields(RewardSettings)]
     base = EvalConfig(
-        **{name: getattr(config, name) for name in (*shared, "model", "max_new_tokens", "max_batch", "stop")},
+        **{
+            name: getattr(config, name)
+            for name in (*shared, "model", "max_new_tokens", "max_batch", "speculate", "stop")
+        },
         data=config.eval_data or (required("data", config.data),),
         max_problems=None if config.eval_data else _MOST_RECALLED_PROBLEMS,
         samples=config.eval_samples,

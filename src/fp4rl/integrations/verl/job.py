@@ -23,7 +23,7 @@ ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "mode
 
 _ENGINE_KEYS = (
     *("recipe", "kv_cache", "exact", "weights", "backend", "lora_experts"),
-    *("micro_batch_tokens", "recompute", "cache_tokens"),
+    *("micro_batch_tokens", "recompute", "cache_tokens", "speculate"),
 )
 _REDUCTIONS: dict[str, Reduction] = {"token-mean": "token", "seq-mean-token-mean": "response"}
 _ADVANTAGES_BY_TOKEN = ("gae", "reinforce_plus_plus", "optimal_token_baseline", "tir_optimal_token_baseline")

@@ -16,6 +16,7 @@ from fp4rl.models.adapters.files import read_adapter, write_adapter
 from fp4rl.models.adapters.lora import LoRA
 from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.files.calibration import CALIBRATION_FILE, read_calibration, write_calibration
+from fp4rl.models.files.drafter import find_drafter
 from fp4rl.models.files.hub import ADAPTER_FILE, has_weights, read_config, warn_of_bound
 from fp4rl.models.files.identity import ORIGINAL_KEY
 from fp4rl.models.files.kept_bases import kept
@@ -77,11 +78,8 @@ def write_recipe(folder: Path, recipe: Recipe) -> None:
 def read_weights(
     folder: Path, model: Decoder, trainable: bool, storage: WeightStorage, static_scales: bool = False
 ) -> None:
-    """Fills an empty decoder, a tensor at a time. The weights under adapters are frozen, and packed by default."""
-    if model.lora is not None:
-        trainable = False
-        if storage == "auto":
-            storage = "packed"
+    """Fills an empty decoder, a tensor at a time. The weights under adapters are frozen."""
+    trainable = trainable and model.lora is None
     model.choose_storage(storage, trainable)
     reader = open_weights(folder)
     refuse_unused_tensors(reader, model)
@@ -130,6 +128,7 @@ def load_model(
         decoder.base = kept(source.identified()) if trainable else source.identified()
         decoder.requires_grad_(trainable)
     read_calibration(source.files if (source.files / CALIBRATION_FILE).exists() else source.base, decoder)
+    decoder.drafter_file = find_drafter(source.files)
     read_weights(source.base, decoder, trainable, storage, static_scales)
     if trained_scales and not trainable:
         read_static_scales(source.files, decoder)

@@ -11,6 +11,7 @@ from pathlib import Path
 from fp4rl.errors import UsageError
 from fp4rl.json_files import read_json
 from fp4rl.models.files.calibration import CALIBRATION_FILE
+from fp4rl.models.files.drafter import DRAFTER_FILE
 
 _TOKENIZER_FILES = [
     "*token*.json",
@@ -21,7 +22,7 @@ _TOKENIZER_FILES = [
     "*.jinja",
 ]
 _SMALL_FILES = ["*config.json", "*.index.json", "fp4rl_*.json", *_TOKENIZER_FILES]
-_ALL_FILES = [*_SMALL_FILES, "model*.safetensors", CALIBRATION_FILE]
+_ALL_FILES = [*_SMALL_FILES, "model*.safetensors", CALIBRATION_FILE, DRAFTER_FILE]
 # How long the hub has to answer when the cache could stand in for it.
 _PATIENCE_SECONDS = 10
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fp4rl.json_files import read_json
+from fp4rl.models.files.drafter import DRAFTER_FILE
 from fp4rl.publishing import is_model_file
 
 ORIGINAL_KEY = "fp4rl_original"
 """In the config of a base that a preparation stored in NVFP4: the name of the model that it was made from."""
-TRAINING_STATE = ("adam_", "gate.", "progress.")
+TRAINING_STATE = ("adam_", "gate.", "progress.", DRAFTER_FILE)
 """How the files begin that a checkpoint has beside its model's."""
 _DECIDING_FILES = ("model*.safetensors", "config.json", "hf_quant_config.json", "fp4rl_calibration.tensors")
 

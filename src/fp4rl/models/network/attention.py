@@ -59,7 +59,7 @@ class Attention(torch.nn.Module):
 
     def forward(self, x: Activation, step: Pass) -> Tensor:
         qkv = self.spacing.spread(self.qkv_proj(x.handle, quantized=x.quantized))
-        rotation = self._rotary_inputs(step.batch.positions)
+        rotation = self._rotary_inputs(step)
         cache = self._own_cache(step)
         write = None if cache is None or step.slots is None else CacheWrite(cache, step.slots)
         if isinstance(step.batch, PackedLayout):
@@ -79,12 +79,13 @@ class Attention(torch.nn.Module):
         assert isinstance(cache, KVCache)
         return cache
 
-    def _rotary_inputs(self, positions: Tensor) -> RotaryInputs:
+    def _rotary_inputs(self, step: Pass) -> RotaryInputs:
+        positions = step.batch.positions
         exact = self.backend.exact
         nvfp4 = NVFP4Caching(positions, self.key_means, exact) if self.cache_format == "nvfp4" else None
         if self.spec.rotary is None:
             # Every token reads the only row of such a layer's tables.
-            positions = torch.full_like(positions, 0)
+            positions = step.zero_positions
         return RotaryInputs(
             positions=positions,
             cos=self.tables.cos,

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Literal, Self, cast
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fp4rl.backends import AddressTable, Backend, PackedLayout, PagedCache, get_backend
+from fp4rl.backends import AddressTable, Backend, DecodeBatch, PackedLayout, PagedCache, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError
 from fp4rl.formats.nvfp4 import checked_moments
@@ -57,6 +58,8 @@ class Decoder(torch.nn.Module):
         self.lora: LoRA | None = None
         self.base: Base | None = None
         """Where the frozen weights under the adapters were read from."""
+        self.drafter_file: Path | None = None
+        """A drafter that was saved with the model, for its samplers to start from."""
         self.lost_fp8_cores = 0
         """How many projections hold a checkpoint's codes whose scales keep them off the recipe's FP8 cores."""
         self.key_means: Tensor | None = None
@@ -183,6 +186,8 @@ class Decoder(torch.nn.Module):
         layers = [layer for _, layer in self.quantized_layers() if layer.recipe.weight.format == "nvfp4"]
         if storage == "auto" and self.device.type == "cuda":
             storage = self._affordable_storage(layers, trainable, ranks)
+        elif storage == "auto" and self.lora:
+            storage = "packed"
         for index, layer in enumerate(layers):
             is_sampled = storage == "expanded" and index % _SAMPLED_ONE_IN == 0
             layer.store.forms = "both" if storage == "auto" or is_sampled else storage
@@ -194,6 +199,9 @@ class Decoder(torch.nn.Module):
             expanded += layer.weight.numel() * (1 if in_e4m3 else 2)
         packed = sum(layer.weight.numel() for layer in layers) * PACKED_BYTES
         spare = free_bytes(self.device)
+        if self.lora:
+            # Adapters are chosen to save memory. But a pass of many rows would expand packed weights every time.
+            return "auto" if expanded <= spare / 8 else "packed"
         if trainable:
             parameters = sum(parameter.numel() for parameter in self.parameters())
             spare -= (MASTER_BYTES + GRADIENT_BYTES + ADAM_BYTES) * parameters // ranks
@@ -259,6 +267,7 @@ class Decoder(torch.nn.Module):
         for (_, ours), (_, theirs) in zip(self.quantized_layers(), twin.quantized_layers(), strict=True):
             theirs.store.replacements = ours.store.replacements
         twin.calibrate_like(self)
+        twin.drafter_file = self.drafter_file
         if sync:
             sync_weights(twin)
         return twin
@@ -342,11 +351,13 @@ class Decoder(torch.nn.Module):
         """BF16 hidden states [tokens, width], ready for the head."""
         update = self.enter(tokens, step)
         stream = None
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             if step.recompute == "layers":
                 update, stream = checkpoint(layer, update, stream, step, use_reentrant=False)
             else:
                 update, stream = layer(update, stream, step)
+            if index == len(self.layers) // 2 and isinstance(step.batch, DecodeBatch):
+                step.middle_stream = stream
         return self.leave(update, stream)
 
     def effective_temperature(self, temperature: float) -> float:

@@ -1,5 +1,6 @@
 """What a forward pass hands to every layer."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -26,7 +27,7 @@ class Routes:
 
 @dataclass
 class Pass:
-    """One forward pass: over packed sequences, or one decoding step."""
+    """One forward pass: over packed sequences, or one of decoding."""
 
     batch: PackedLayout | DecodeBatch
     cache: PagedCache | None = None
@@ -34,3 +35,10 @@ class Pass:
     """Where in the cache each token's keys and values go."""
     routes: Routes = field(default_factory=Routes)
     recompute: Recompute = "none"
+    middle_stream: Tensor | None = None
+    """A decoding pass leaves the residual stream of the middle layer here, for the drafter."""
+
+    @functools.cached_property
+    def zero_positions(self) -> Tensor:
+        """For the layers that do not rotate."""
+        return torch.zeros_like(self.batch.positions)

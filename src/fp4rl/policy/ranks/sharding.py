@@ -17,6 +17,7 @@ from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder
 from fp4rl.models.files.calibration import read_calibration
+from fp4rl.models.files.drafter import find_drafter
 from fp4rl.models.files.nvfp4 import open_weights
 from fp4rl.models.files.parameters import config_of_weights, read_parameters, refuse_unused_tensors
 from fp4rl.models.network.decoder import WeightStorage
@@ -251,4 +252,5 @@ def load_sharded(
     refuse_unused_tensors(reader, models[0])
     for model in models:
         read_calibration(folder, model)
+        model.drafter_file = find_drafter(folder)
     return ShardedWeights(models, read_parameters(reader, models[0]), world, storage)

@@ -13,6 +13,7 @@ fp4rl:
   micro_batch_tokens: null
   recompute: auto
   cache_tokens: null
+  speculate: auto
 
 actor_rollout_ref:
   model:
