@@ -147,10 +147,9 @@ def test_sharing_a_sequence_among_programs_changes_no_bit(kernels, device, cache
         RowRuns(torch.tensor([0, 2, 2, 4], device=device), 8),
     )
     assert_same(attend_cached(rotated[positions], cache, in_runs, kernels.target), whole)
-    if kernels.name == "hopper" and cached_attention.choose_plan(4, 1, heads, cache_format, device):
-        for (height, records), rows in itertools.product([(4, 1), (2, 4), (9, 2)], [batch, in_runs]):
-            plan = cached_attention.CudaDecodingPlan(height, records, slots=3)
-            assert_same(cached_attention.attend_cached(rotated[positions], cache, rows, plan), whole)
+    if kernels.name == "hopper" and cached_attention.is_faster(batch, cache, device):
+        for records, rows in itertools.product([1, 2, 4], [batch, in_runs]):
+            assert_same(cached_attention.attend_cached(rotated[positions], cache, rows, records), whole)
     assert not cache.table.arrivals.any()
 
 
@@ -158,11 +157,11 @@ def test_sharing_a_sequence_among_programs_changes_no_bit(kernels, device, cache
 def test_the_cuda_kernel_compiles_with_the_shared_memory_that_it_is_given(cache_format, dim):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
-    from fp4rl.backends.hopper.cached_attention import kernel_source, shared_bytes
+    from fp4rl.backends.hopper.cached_attention import kernel_source, stage_bytes
     from fp4rl.backends.hopper.nvrtc import compile_for_hopper
 
-    has_size = f"static_assert(sizeof(Shared) == {shared_bytes(dim, cache_format, 3, 16)});"
-    source = kernel_source(Heads(32, 8, dim, 0.088), cache_format, slots=3, columns=16)
+    has_size = f"static_assert(sizeof(Stage) == {stage_bytes(dim, cache_format, 2)});"
+    source = kernel_source(Heads(32, 8, dim, 0.088), cache_format, blocks=2)
     assert compile_for_hopper(source + has_size)[0].startswith(b"\x7fELF")
 
 

@@ -116,6 +116,9 @@ def launch_attention_kernels(backend, cache_format, heads=QWEN3_HEADS, head_norm
 
 
 def launch_adapter_kernels(backend):
+    for rows in (16, 1024):
+        backend.shrink(bf16(rows, 2560), bf16(48, 2560))
+        backend.add_adapter(bf16(rows, 512), bf16(rows, 2560), bf16(48, 2560), bf16(512, 48), Quantized(bf16(512, 2560)))
     by_expert = Dispatch(torch.zeros(2).int())
     for rows, weight, dispatch in (
         (16, bf16(512, 48), None),

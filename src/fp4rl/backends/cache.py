@@ -14,7 +14,7 @@ from fp4rl.recipes import CacheFormat
 
 PAGE_TOKENS = 16
 MOST_SHARED_TASKS = 4096
-"""How many of attention's tasks can each be shared among several programs."""
+"""How many of attention's tasks can each be shared among several of Triton's programs."""
 NVFP4_ROWS = PAGE_TOKENS + WIDE_POSITIONS
 NVFP4_SHIFT = 8
 """Four-bit entries are read 2^8 too small, and their outer scales are stored as much too large."""

@@ -110,6 +110,12 @@ class Backend(Protocol):
     def side_product(self, x: Tensor, weight: Tensor, dispatch: Dispatch | None, beside: Tensor) -> Tensor:
         """matmul() of BF16 operands. It may run alongside the last call, a product of the same x that made `beside`."""
 
+    def shrink(self, x: Tensor, lora_a: Tensor) -> Tensor:
+        """A dense adapter's BF16 x·lora_aᵀ. It may sum in another order than matmul()."""
+
+    def add_adapter(self, out: Tensor, x: Tensor, lora_a: Tensor, lora_b: Tensor, base: Quantized) -> None:
+        """shrink(), and then add_product() with `lora_b`. The last call was matmul() of x with `base`, and made `out`."""
+
     def input_gradient(
         self, gradient: Quantized, weight: Quantized, dtype: torch.dtype, counts: Tensor | None
     ) -> Tensor:

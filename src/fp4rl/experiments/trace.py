@@ -14,7 +14,7 @@ from fp4rl.models import Decoder
 KINDS = ("quantization", "gemm", "attention", "other")
 _OPERATIONS = {
     "quantization": ("quantize", "quantize_columns", "transpose", "dequantize", "expand"),
-    "gemm": ("matmul", "side_product", "add_product", "input_gradient", "weight_gradient"),
+    "gemm": ("matmul", "side_product", "add_product", "shrink", "add_adapter", "input_gradient", "weight_gradient"),
     "attention": ("attend", "attend_backward", "attend_cached"),
 }
 _KERNELS = {

@@ -65,6 +65,11 @@ class Adapter(torch.nn.Module):
         self.register_buffer("lora_a", lora_a, persistent=False)
         self.register_buffer("lora_b", lora_b, persistent=False)
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its layer has no experts."""
+        return self.a.dim() == self.b.dim() == 2
+
     def factors(self) -> list[tuple[Tensor, Tensor]]:
         """Views of each span's a [..., rank, inputs] and b [..., len(span), rank]."""
         a_parts = self.a.detach().split(self.rank, dim=-2)
@@ -96,11 +101,11 @@ class Adapter(torch.nn.Module):
         """The frozen layer's project(x), and the `narrow` x·lora_aᵀ that expand() takes."""
         if self.shared == "a":
             dispatch = None
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() or self.is_dense):
             output = project(x)
             return output, backend.side_product(x, self.lora_a, dispatch, output)
         # The frozen product reads x through the same node, so that both of its gradients meet in one pass.
-        same_x, narrow = _Shrink.apply(x, self.a, self.lora_a, backend, dispatch)
+        same_x, narrow = _Shrink.apply(x, self.a, self, backend, dispatch)
         output = project(same_x if x.requires_grad else x)
         return output, narrow
 
@@ -133,14 +138,16 @@ class _Shrink(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, a: Tensor, lora_a: Tensor, backend: Backend, dispatch: Dispatch | None
+        ctx: Any, x: Tensor, a: Tensor, adapter: Adapter, backend: Backend, dispatch: Dispatch | None
     ) -> tuple[Tensor, Tensor]:
-        ctx.lora_a = lora_a
+        ctx.lora_a = lora_a = adapter.lora_a
         ctx.total_rank = a.shape[-2]
         ctx.backend = backend
         ctx.dispatch = dispatch
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x)
+        if adapter.is_dense:
+            return x, backend.shrink(x, lora_a)
         return x, backend.matmul(Quantized(x), Quantized(lora_a), torch.bfloat16, None, dispatch)
 
     @staticmethod

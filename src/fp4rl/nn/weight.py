@@ -153,6 +153,11 @@ class QuantizedLayer(torch.nn.Module):
             return self.project(Activation(x, quantized), dtype, dispatch)
 
         backend = self.backend_on(input.device)
+        if adapter.is_dense and not torch.is_grad_enabled():
+            base = self.quantized_weight()
+            output = project(input)
+            backend.add_adapter(output, input, adapter.lora_a, adapter.lora_b, base)
+            return output
         output, narrow = adapter.shrink(input, project, backend, dispatch)
         return adapter.expand(output, narrow, backend, dispatch)
 

@@ -33,8 +33,6 @@ class HopperBackend(KernelBackend):
         return products.matmul(x, weight, dtype, bias, dispatch, self.exact)
 
     def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
-        if plan := cached_attention.choose_plan(
-            len(batch.page_table), batch.longest_run, cache.heads, cache.format, rotated.device
-        ):
-            return cached_attention.attend_cached(rotated, cache, batch, plan)
+        if cached_attention.is_faster(batch, cache, rotated.device):
+            return cached_attention.attend_cached(rotated, cache, batch)
         return super().attend_cached(rotated, cache, batch)

@@ -1,52 +1,56 @@
-// Attention of new tokens over the paged cache. It repeats kernels/decoding.py operation for operation, but takes
-// less time for a tile, which is what few sequences wait for.
+// Attention of new tokens over the paged cache. It repeats kernels/decoding.py operation for operation, but keeps
+// every multiprocessor reading the cache however few sequences there are.
 //
-// A column is one query head of one new token, and a program takes BLOCKS blocks of eight. In each round, every warp
-// scores and weighs 16 keys, and then sums 16 of the values' channels over all of the round's keys.
+// Each multiprocessor has one program, which takes an equal share of all spans. Keys go through it in rounds, and
+// three teams of four warps work on different rounds at once:
+//   fetchers copy a round's keys and values into a stage of shared memory,
+//   scorers turn the keys into softmax weights, 32 keys a warp,
+//   summers add up the weighted values, a quarter of the channels a warp.
+// A column is one query head of one new token, and a block is eight of them.
 // A row of the cache is 16-bit words, and word c holds the channels c, c + WORDS, ... of PARTS parts.
 //
-// The host defines DIM, QUERY_HEADS, KV_HEADS, PARTS, PAGE_ROWS, WIDE, SPAN, SLOTS, BLOCKS and SCORE_FACTOR.
+// The host defines DIM, QUERY_HEADS, KV_HEADS, PARTS, PAGE_ROWS, WIDE, SPAN, SLOTS, MOST_BLOCKS and SCORE_FACTOR.
 
 typedef unsigned int u32;
+typedef unsigned long long u64;
 
-constexpr int TILE = 64, PAGE = 16, GROUP = QUERY_HEADS / KV_HEADS, COLUMNS = 8 * BLOCKS;
-constexpr int WARPS = DIM / 16, THREADS = 32 * WARPS, ROUND = 16 * WARPS, TILES = ROUND / TILE;
+constexpr int TILE = 64, ROUND = 2 * TILE, PAGE = 16, GROUP = QUERY_HEADS / KV_HEADS, MOST_COLUMNS = 8 * MOST_BLOCKS;
 constexpr int WORDS = DIM / PARTS, CHUNKS = WORDS / 8;  // of 16 bytes
 constexpr int PLANES = PARTS == 4 ? 1 + DIM / 64 : PARTS - 1;  // of scales: the outer one, then the blocks'
+constexpr int OCTETS = DIM / 32;  // runs of eight channels that a warp sums
+constexpr int RECORD = DIM + 4;  // floats: the sums, the greatest score, the total, and the number of records
 constexpr float NO_SCORE = -0x1p126f;
 
-// Keys, then values.
-struct Stage {
+// Aligned, so that the swizzle of its rows holds.
+struct __align__(128) Stage {
+    // Keys, then values.
     uint4 rows[2][ROUND * CHUNKS];
     u32 scales[2][PLANES ? PLANES : 1][ROUND];
+    uint4 wide_rows[2][4][4];  // a wide token's last two quarters
+    // A block's BF16 weights for each key: as they are, and then times the value's outer scale.
+    uint4 weights[PLANES ? 2 : 1][MOST_BLOCKS][ROUND];
+    float warp_tops[MOST_COLUMNS][4], decays[2][MOST_COLUMNS], tops[MOST_COLUMNS], totals[MOST_COLUMNS];
+    u64 fetched, scored, summed;  // barriers
 };
 
-struct Shared {
-    Stage stages[SLOTS];
-    // Eight BF16 columns for each key: as they are, and then times the value's outer scale.
-    uint4 weights[2][BLOCKS][ROUND];
-    float tops[TILES][COLUMNS][4];  // of each warp's keys
-    float totals[COLUMNS];
-    unsigned short wide[2][4][DIM];
-    int arrived;
+struct Arguments {
+    const unsigned short* rotated;
+    unsigned short* out;
+    float* records;
+    const long long* addresses;
+    const int* page_table;
+    const long long *prefix_lengths, *positions, *starts;
+    int sequences, table_stride, most_records;
 };
 
-// One block in mma's layout: a thread has two columns, and one channel of each of its warp's two octets.
-struct State {
-    float top[2], total[2], sums[2][2];
-};
+// Keys from `begin` to `end`, for some of the columns of one sequence and KV head. It makes one record.
+struct Item {
+    int sequence, first_row, last, kv_head, first_column, columns, record, records, begin, end;
 
-// A state in global memory. Tops and totals are the same in all threads that have the same columns.
-struct Record {
-    float4 sums[THREADS], tops_and_totals[4];
-};
-
-// What a program attends with, and over.
-struct Task {
-    const unsigned short* queries;  // the run's first row, at the KV head's first query head
-    const long long* positions;  // from that row on
-    const int* pages;
-    int kv_head, first_column, columns, prefix_length, last;
+    // Past the run's end its last column repeats.
+    __device__ int column(int offset) const { return min(first_column + offset, columns - 1); }
+    __device__ long long row(int offset) const { return first_row + column(offset) / GROUP; }
+    __device__ int head(int offset) const { return kv_head * GROUP + column(offset) % GROUP; }
 };
 
 __device__ __forceinline__ u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
@@ -107,383 +111,450 @@ __device__ __forceinline__ void load_transposed(u32 (&words)[4], const uint4* ro
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address(row)) : "memory");
 }
 
-// A thread gets [block][key, of two that lie eight apart][column]. Keys count from the round's first, at `first`.
-template <bool HAS_WIDE>
-__device__ __forceinline__ void score(float (&scores)[BLOCKS][2][2], Shared& shared, const Stage& stage,
-                                      const u32 (&queries)[BLOCKS][DIM / 16][2], const int (&lasts)[BLOCKS][2], int first) {
-    const int lane = threadIdx.x & 31, warp = threadIdx.x / 32, key = 16 * warp + lane / 4;
-    u32 words[CHUNKS / 2][4];
-#pragma unroll
-    for (int pair = 0; pair < CHUNKS / 2; ++pair)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(words[pair][0]), "=r"(words[pair][1]), "=r"(words[pair][2]), "=r"(words[pair][3])
-                     : "r"(address(stage.rows[0] + chunk_index(16 * warp + lane % 16, 2 * pair + lane / 16))));
-#pragma unroll
-    for (int step = 0; step < DIM / 16; ++step) {
-        const int part = step / (CHUNKS / 2), pair = step % (CHUNKS / 2);
-        u32 keys[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const u32 bytes = PARTS == 4 ? stage.scales[0][(1 + pair) * (PARTS == 4)][key + i % 2 * 8] : 0;
-            keys[i] = decoded(words[pair][i], part, doubled_half(block_factors(bytes, part), part / 2));
-            if (HAS_WIDE && i % 2 == 0 && key < WIDE) keys[i] = *(const u32*)&shared.wide[0][key][16 * step + 4 * i + lane % 4 * 2];
-        }
-#pragma unroll
-        for (int block = 0; block < BLOCKS; ++block)
-            multiply_add(scores[block][0], scores[block][1], keys, queries[block][step][0], queries[block][step][1]);
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i) {
-        const int block = i / 2, column = i % 2;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int own = key + 8 * half;
-            float& value = scores[block][half][column];
-            if (PLANES) value = __fmul_rn(value, __uint_as_float(stage.scales[0][0][own]));
-            value = first + own <= lasts[block][column] ? __fmul_rn(value, SCORE_FACTOR) : __int_as_float(0xff800000);
-        }
-        float top = fmaxf(scores[block][0][column], scores[block][1][column]);
-#pragma unroll
-        for (int distance = 4; distance < 32; distance *= 2) top = fmaxf(top, __shfl_xor_sync(0xffffffff, top, distance));
-        if (lane < 4) shared.tops[warp / 4][8 * block + 2 * lane + column][warp % 4] = top;
-    }
-}
-
-// Takes the running maximum through the round's tiles, and weighs this warp's keys by the one after their tile.
-__device__ __forceinline__ void weigh(State (&states)[BLOCKS], float (&decays)[TILES][BLOCKS][2], Shared& shared,
-                                      const Stage& stage, const float (&scores)[BLOCKS][2][2]) {
-    const int lane = threadIdx.x & 31, warp = threadIdx.x / 32;
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) {
-        float own_top[2];
-#pragma unroll
-        for (int i = 0; i < 2 * TILES; ++i) {
-            const int tile = i / 2, column = i % 2;
-            const float4 four = *(const float4*)shared.tops[tile][8 * block + lane % 4 * 2 + column];
-            const float earlier = states[block].top[column];
-            const float top = fmaxf(earlier, fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)));
-            decays[tile][block][column] = power_of_two(earlier - top);
-            states[block].top[column] = top;
-            if (tile == 0 || tile == warp / 4) own_top[column] = top;
-        }
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int key = 16 * warp + 8 * half + lane / 4;
-            const float left = power_of_two(scores[block][half][0] - own_top[0]), right = power_of_two(scores[block][half][1] - own_top[1]);
-            ((u32*)&shared.weights[0][block][key])[lane % 4] = to_bf16(left, right);
-            if (PLANES) {
-                const float outer = __uint_as_float(stage.scales[1][0][key]);
-                ((u32*)&shared.weights[1][block][key])[lane % 4] = to_bf16(__fmul_rn(left, outer), __fmul_rn(right, outer));
-            }
-        }
-    }
-}
-
-__device__ __forceinline__ int first_channel(int octet) {
-    const int number = threadIdx.x / 32 * 2 + octet;
-    return number % PARTS * WORDS + number / PARTS * 8;
-}
-
-// mma's first operand for the 16 keys from `first` on, which are the `step`th half of those in `words`.
-template <bool HAS_WIDE, int LOADS>
-__device__ __forceinline__ void decode_values(u32 (&values)[4], const u32 (&words)[LOADS][4], const Shared& shared,
-                                              const Stage& stage, int first, int step) {
-    const int lane = threadIdx.x & 31, warp = threadIdx.x / 32, pair = lane % 4 * 2;
-    const int first_part = PARTS == 4 ? warp % 2 * 2 : 0;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int key = first + 8 * half + pair;
-        const uint2 bytes = PARTS == 4 ? *(const uint2*)&stage.scales[1][(1 + warp / 4) * (PARTS == 4)][key] : uint2{};
-#pragma unroll
-        for (int octet = 0; octet < 2; ++octet) {
-            const u32 factors = block_factors(__byte_perm(bytes.x, bytes.y, first_part ? 0x7632 : 0x5410), octet);
-            u32& value = values[2 * half + octet];
-            value = decoded(words[octet / PARTS][2 * step + half] >> 4 * first_part, octet % PARTS, factors);
-            if (HAS_WIDE && key < WIDE) {
-                const int channel = first_channel(octet) + lane / 4;
-                value = shared.wide[1][pair % 4][channel] | u32(shared.wide[1][pair % 4 + 1][channel]) << 16;
-            }
-        }
-    }
-}
-
-template <bool HAS_WIDE>
-__device__ __forceinline__ void add_values(State (&states)[BLOCKS], const float (&decays)[TILES][BLOCKS][2], const Shared& shared, const Stage& stage) {
-    const int lane = threadIdx.x & 31, first_chunk = threadIdx.x / 32 * 2 / PARTS;
-    constexpr int LOADS = PARTS == 1 ? 2 : 1;
-#pragma unroll
-    for (int first = 0; first < ROUND; first += 32) {
-        u32 words[LOADS][4], weights[BLOCKS][4];
-#pragma unroll
-        for (int load = 0; load < LOADS; ++load) load_transposed(words[load], stage.rows[1] + chunk_index(first + lane, first_chunk + load));
-#pragma unroll
-        for (int block = 0; block < BLOCKS; ++block) {
-            load_transposed(weights[block], &shared.weights[PLANES > 0][block][first + lane]);
-#pragma unroll
-            for (int i = 0; i < 4 * (first % TILE == 0); ++i)
-                states[block].sums[i / 2][i % 2] = __fmul_rn(states[block].sums[i / 2][i % 2], decays[first / TILE][block][i % 2]);
-        }
-#pragma unroll
-        for (int step = 0; step < 2; ++step) {
-            u32 values[4];
-            decode_values<HAS_WIDE>(values, words, shared, stage, first + 16 * step, step);
-#pragma unroll
-            for (int block = 0; block < BLOCKS; ++block)
-                multiply_add(states[block].sums[0], states[block].sums[1], values, weights[block][2 * step], weights[block][2 * step + 1]);
-        }
-    }
-}
-
-// Only the warp with the block's number keeps its total, until the span ends.
-__device__ __forceinline__ void add_totals(State (&states)[BLOCKS], const float (&decays)[TILES][BLOCKS][2], const Shared& shared) {
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) {
-        if (threadIdx.x / 32 != block) continue;
-        float (&total)[2] = states[block].total, same_total[2] = {};
-#pragma unroll
-        for (int first = 0; first < ROUND; first += 32) {
-            u32 weights[4];
-            load_transposed(weights, &shared.weights[0][block][first + threadIdx.x % 32]);
-#pragma unroll
-            for (int i = 0; i < 2 * (first % TILE == 0); ++i) total[i] = __fmul_rn(total[i], decays[first / TILE][block][i]);
-#pragma unroll
-            for (int step = 0; step < 2; ++step)
-                multiply_add(total, same_total, {0x3f803f80, 0x3f803f80, 0x3f803f80, 0x3f803f80}, weights[2 * step], weights[2 * step + 1]);
-        }
-    }
-}
-
-__device__ __forceinline__ void clear(State (&states)[BLOCKS]) {
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) states[block] = State{{NO_SCORE, NO_SCORE}};
-}
-
-__device__ __forceinline__ void merge(State& earlier, const State& later) {
-#pragma unroll
-    for (int column = 0; column < 2; ++column) {
-        const float top = fmaxf(earlier.top[column], later.top[column]);
-        const float kept = power_of_two(earlier.top[column] - top), added = power_of_two(later.top[column] - top);
-        const auto sum = [&](float a, float b) { return __fadd_rn(__fmul_rn(a, kept), __fmul_rn(b, added)); };
-        earlier.top[column] = top, earlier.total[column] = sum(earlier.total[column], later.total[column]);
-#pragma unroll
-        for (int octet = 0; octet < 2; ++octet) earlier.sums[octet][column] = sum(earlier.sums[octet][column], later.sums[octet][column]);
-    }
-}
-
-__device__ __forceinline__ void end_span(State (&done)[BLOCKS], State (&states)[BLOCKS], Shared& shared) {
-    const int pair = threadIdx.x % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i)
-        if (threadIdx.x / 4 == i / 2 * 8) shared.totals[i / 2 * 8 + pair + i % 2] = states[i / 2].total[i % 2];
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i) states[i / 2].total[i % 2] = shared.totals[i / 2 * 8 + pair + i % 2];
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) merge(done[block], states[block]);
-    clear(states);
-}
-
 // The kernel before writes the queries and the new keys and values, and may still be running until this.
 __device__ __forceinline__ void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// Merges the spans of keys from `begin` to `end` into `done`.
-__device__ __forceinline__ void attend(State (&done)[BLOCKS], Shared& shared, const Task& task, const uint4* entries, const u32* scales,
-                                       int begin, int end) {
-    const int lane = threadIdx.x & 31;
-    // Past the end the last token repeats: unwritten memory may hold NaN, and zero times NaN is NaN.
-    const auto place_of = [&](int key) -> u32 {
-        return min(key, task.last) + (min(key, task.last) < task.prefix_length ? 0 : -task.prefix_length & (PAGE - 1));
-    };
-    // Each warp fetches the keys that it scores. Neighbouring lanes take neighbouring chunks, which reads whole lines.
-    constexpr int SHARERS = CHUNKS < 8 ? CHUNKS : 8, TURNS = SHARERS / 2;
-    const int first_row = threadIdx.x / 32 * 16, own_row = first_row + lane % 16;
-    const auto fetch = [&](int first, int page, Stage& stage) {
-        if (first < end) {
-            const int page_head = page * 2 * KV_HEADS + task.kv_head, offset = place_of(first + own_row) % PAGE;
-#pragma unroll
-            for (int turn = 0; turn < TURNS; ++turn) {
-                const int row = turn * (32 / SHARERS) + lane / SHARERS;
-                const uint4* source = entries + (long long)__shfl_sync(0xffffffff, page_head * PAGE_ROWS + offset, row) * CHUNKS + lane % SHARERS;
-#pragma unroll
-                for (int i = 0; i < 2 * CHUNKS / SHARERS; ++i)
-                    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                                 ::"r"(address(stage.rows[i % 2] + chunk_index(first_row + row, i / 2 * SHARERS + lane % SHARERS))),
-                                 "l"(source + i % 2 * KV_HEADS * PAGE_ROWS * CHUNKS + i / 2 * SHARERS) : "memory");
-            }
-            const u32* source = scales + (page_head + lane / 16 * KV_HEADS) * PLANES * PAGE + offset;
-#pragma unroll
-            for (int plane = 0; plane < PLANES; ++plane)
-                asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
-                             ::"r"(address(&stage.scales[lane / 16][plane][own_row])), "l"(source + plane * PAGE) : "memory");
-        }
-        asm volatile("cp.async.commit_group;");
-    };
+// Where a team is among the stages. Each barrier completes once for every turn around them.
+struct Ring {
+    Stage* stages;
+    int slot = 0, parity = 0;
 
-    int ahead[SLOTS], lasts[BLOCKS][2];
-#pragma unroll
-    for (int slot = 0; slot < SLOTS; ++slot) ahead[slot] = task.pages[place_of(begin + slot * ROUND + own_row) / PAGE];
-    // Past the run's end its last column repeats.
-    const auto column_at = [&](int offset) { return min(task.first_column + offset, task.columns - 1); };
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i) lasts[i / 2][i % 2] = task.positions[column_at(i / 2 * 8 + lane % 4 * 2 + i % 2) / GROUP];
-    // L2 stays true to what the kernel before is still writing.
-#pragma unroll
-    for (int slot = 0; slot < SLOTS - 1; ++slot) {
-        const long long page_head = (ahead[slot] * 2 + lane / 16) * KV_HEADS + task.kv_head;
-        const long long row = page_head * PAGE_ROWS + place_of(begin + slot * ROUND + own_row) % PAGE;
-        if (begin + slot * ROUND < end) asm volatile("prefetch.global.L2 [%0];" ::"l"(entries + row * CHUNKS));
+    __device__ Stage& stage() const { return stages[slot]; }
+    __device__ void advance() {
+        if (++slot == SLOTS) slot = 0, parity ^= 1;
     }
-    await_inputs();
+};
+
+__device__ __forceinline__ void wait(const u64& barrier, int parity) {
+    u32 is_done;
+    do {
+        asm volatile("{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
+                     : "=r"(is_done) : "r"(address(&barrier)), "r"(parity) : "memory");
+    } while (!is_done);
+}
+
+__device__ __forceinline__ void arrive_as_warp(u64& barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(&barrier)) : "memory");
+}
+
+template <int TEAM>
+__device__ __forceinline__ void sync_team() { asm volatile("bar.sync %0, 128;" ::"n"(TEAM) : "memory"); }
+
+// ---- Sharing the work
+
+// A sequence's rows. A task is one KV head with up to MOST_COLUMNS columns.
+struct Run {
+    int first_row, columns, last, tasks, rounds;
+};
+
+__device__ __forceinline__ Run run_of(const Arguments& given, int sequence) {
+    if (sequence >= given.sequences) return {};
+    const int first_row = given.starts ? given.starts[sequence] : sequence;
+    const int rows = given.starts ? given.starts[sequence + 1] - first_row : 1;
+    const int last = rows ? given.positions[first_row + rows - 1] : 0;
+    return {first_row, rows * GROUP, last, (rows * GROUP + MOST_COLUMNS - 1) / MOST_COLUMNS * KV_HEADS, last / ROUND + 1};
+}
+
+// All tasks' rounds are counted in one line, and a program takes the items that begin in its part of that.
+template <class Function>
+__device__ __forceinline__ void for_each_item(const Arguments& given, Function function) {
+    const int lane = threadIdx.x % 32;
+    int total = 0;
+#pragma unroll 4
+    for (int sequence = lane; sequence < given.sequences; sequence += 32) {
+        const Run run = run_of(given, sequence);
+        total += run.tasks * run.rounds;
+    }
+    const long long all = __reduce_add_sync(0xffffffff, total);
+    const int low = all * blockIdx.x / gridDim.x, high = all * (blockIdx.x + 1) / gridDim.x;
+    int sequence = 0, offset = 0;
+    for (int earlier = 32; earlier == 32 && sequence < given.sequences; sequence += earlier) {
+        const Run run = run_of(given, sequence + lane);
+        int end = run.tasks * run.rounds;
 #pragma unroll
-    for (int slot = 0; slot < SLOTS - 1; ++slot) fetch(begin + slot * ROUND, ahead[slot], shared.stages[slot]);
+        for (int distance = 1; distance < 32; distance *= 2) end += __shfl_up_sync(0xffffffff, end, distance) * (lane >= distance);
+        earlier = __popc(__ballot_sync(0xffffffff, offset + end <= low));
+        offset += __reduce_add_sync(0xffffffff, lane < earlier ? run.tasks * run.rounds : 0);
+    }
+    for (; offset < high; ++sequence) {
+        const Run run = run_of(given, sequence);
+        const int spans = run.last / SPAN + 1, records = min(spans, given.most_records);
+        for (int task = max(low - offset, 0) / run.rounds; task < run.tasks && offset + task * run.rounds < high; ++task) {
+#pragma unroll 1
+            for (int record = 0; record < records; ++record) {
+                // The first record takes the spans for which there is no room.
+                const int final_span = record + spans - records, begin = record ? final_span * SPAN : 0;
+                const int place = offset + task * run.rounds + begin / ROUND;
+                if (place < low || place >= high) continue;
+                Item item = {sequence, run.first_row, run.last, task % KV_HEADS, task / KV_HEADS * MOST_COLUMNS, run.columns,
+                             record, records, begin, min((final_span + 1) * SPAN, run.last + 1)};
+                // Left alone, the compiler works out every column's addresses outside this loop, and spills them.
+                asm volatile("" : "+r"(item.first_column));
+                function(item);
+            }
+        }
+        offset += run.tasks * run.rounds;
+    }
+}
+
+template <int NUMBER>
+struct Constant {
+    static constexpr int value = NUMBER;
+};
+
+// Calls function(Constant<blocks>), with few enough variants for a quick compilation.
+template <class Function>
+__device__ __forceinline__ void with_blocks(const Item& item, Function function) {
+    const int columns = item.columns - item.first_column;
+    if (MOST_BLOCKS > 2 && columns > 16) function(Constant<MOST_BLOCKS>{});
+    else if (MOST_BLOCKS > 1 && columns > 8) function(Constant<(MOST_BLOCKS > 1 ? 2 : 1)>{});
+    else function(Constant<1>{});
+}
+
+// ---- Fetchers
+
+__device__ __forceinline__ void copy_chunk(uint4* target, const uint4* source) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(target)), "l"(source) : "memory");
+}
+
+__device__ __forceinline__ void fetch_item(const Arguments& given, const Item& item, Ring& ring, bool is_first) {
+    const int key = threadIdx.x % ROUND, lane = key % 32, prefix_length = given.prefix_lengths[item.sequence];
+    const uint4* entries = (const uint4*)given.addresses[0];
+    const u32* scales = (const u32*)given.addresses[1];
+    const int* pages = given.page_table + (long long)item.sequence * given.table_stride;
+    constexpr int TO_VALUES = KV_HEADS * PAGE_ROWS * CHUNKS;
+    // A key's page and head, and its offset there.
+    const auto locate = [&](int first) {
+        // Past the end the last token repeats: unwritten memory may hold NaN, and zero times NaN is NaN.
+        const int position = min(first + key, item.last);
+        const u32 place = position + (position < prefix_length ? 0 : -prefix_length & (PAGE - 1));
+        return make_int2(pages[place / PAGE] * 2 * KV_HEADS + item.kv_head, place % PAGE);
+    };
+    if (is_first) {
+        // L2 stays true to what the kernel before is still writing.
+#pragma unroll
+        for (int round = 0; round < 3; ++round) {
+            const int2 at = locate(min(item.begin + round * ROUND, item.end));
+            const uint4* row = entries + (long long)(at.x * PAGE_ROWS + at.y) * CHUNKS;
+            asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(row), "l"(row + TO_VALUES));
+        }
+        await_inputs();
+    }
+    int2 next = locate(item.begin);
+    for (int first = item.begin; first < item.end; first += ROUND, ring.advance()) {
+        Stage& stage = ring.stage();
+        const int2 at = next;
+        const int own_row = at.x * PAGE_ROWS + at.y;
+        next = locate(first + ROUND);
+        wait(stage.summed, ring.parity ^ 1);
+        // Neighbouring lanes take neighbouring chunks, which reads whole lines.
+        constexpr int SHARERS = CHUNKS < 8 ? CHUNKS : 8;
+#pragma unroll
+        for (int turn = 0; turn < SHARERS; ++turn) {
+            const int row = turn * (32 / SHARERS) + lane / SHARERS;
+            const uint4* source = entries + (long long)__shfl_sync(0xffffffff, own_row, row) * CHUNKS + lane % SHARERS;
+#pragma unroll
+            for (int i = 0; i < 2 * CHUNKS / SHARERS; ++i)
+                copy_chunk(stage.rows[i % 2] + chunk_index(key - lane + row, i / 2 * SHARERS + lane % SHARERS),
+                           source + i % 2 * TO_VALUES + i / 2 * SHARERS);
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * PLANES; ++i)
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address(&stage.scales[i % 2][i / 2][key])),
+                         "l"(scales + (at.x * PLANES * PAGE + at.y) + (i % 2 * KV_HEADS * PLANES + i / 2) * PAGE) : "memory");
+        if (WIDE && first + key < WIDE) {
+#pragma unroll
+            for (int i = 0; i < 2 * CHUNKS * (WIDE > 0); ++i)
+                copy_chunk(&stage.wide_rows[i % 2][key % 4][i / 2], entries + (long long)(own_row + PAGE) * CHUNKS + i % 2 * TO_VALUES + i / 2);
+        }
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address(&stage.fetched)) : "memory");
+    }
+}
+
+// ---- Scorers. In mma's layout a thread has two columns of each block, and four keys that lie eight apart.
+
+template <bool HAS_WIDE, int BLOCKS>
+__device__ __forceinline__ void score(float (&scores)[BLOCKS][4][2], const Stage& stage, const u32 (&queries)[BLOCKS][DIM / 16][2]) {
+    const int lane = threadIdx.x % 32, first_key = threadIdx.x % ROUND - lane, key = first_key + lane / 4;
+    u32 words[2][CHUNKS / 2][4];
+#pragma unroll
+    for (int step = 0; step < DIM / 16; ++step) {
+        const int part = step / (CHUNKS / 2), pair = step % (CHUNKS / 2);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            u32 (&own)[4] = words[half][pair], keys[4];
+            if (part == 0)
+                asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                             : "=r"(own[0]), "=r"(own[1]), "=r"(own[2]), "=r"(own[3])
+                             : "r"(address(stage.rows[0] + chunk_index(first_key + 16 * half + lane % 16, 2 * pair + lane / 16))));
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const u32 bytes = PARTS == 4 ? stage.scales[0][(1 + pair) * (PARTS == 4)][key + 16 * half + i % 2 * 8] : 0;
+                keys[i] = decoded(own[i], part, doubled_half(block_factors(bytes, part), part / 2));
+                if (HAS_WIDE && half == 0 && i % 2 == 0 && key < WIDE)
+                    keys[i] = widened(part < 2 ? own[i] : ((const u32*)stage.wide_rows[0][key % 4])[8 * pair + 2 * i + lane % 4], part % 2);
+            }
+#pragma unroll
+            for (int block = 0; block < BLOCKS; ++block)
+                multiply_add(scores[block][2 * half], scores[block][2 * half + 1], keys, queries[block][step][0], queries[block][step][1]);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * BLOCKS; ++i) {
+        float& value = scores[i / 8][i / 2 % 4][i % 2];
+        if (PLANES) value = __fmul_rn(value, __uint_as_float(stage.scales[0][0][key + i / 2 % 4 * 8]));
+        value = __fmul_rn(value, SCORE_FACTOR);
+    }
+}
+
+template <int BLOCKS>
+__device__ __forceinline__ void share_warp_tops(Stage& stage, const float (&scores)[BLOCKS][4][2]) {
+    float tops[2 * BLOCKS];
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) {
+        const float (&own)[4][2] = scores[i / 2];
+        tops[i] = fmaxf(fmaxf(own[0][i % 2], own[1][i % 2]), fmaxf(own[2][i % 2], own[3][i % 2]));
+    }
+#pragma unroll
+    for (int i = 0; i < 3 * 2 * BLOCKS; ++i) {
+        float& top = tops[i % (2 * BLOCKS)];
+        top = fmaxf(top, __shfl_xor_sync(0xffffffff, top, 4 << i / (2 * BLOCKS)));
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i)
+        if (threadIdx.x % 32 < 4) stage.warp_tops[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2][threadIdx.x / 32 % 4] = tops[i];
+    sync_team<1>();
+}
+
+__device__ __forceinline__ void store_block(uint4* row, const u32 (&pairs)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
+// Takes the running maxima through the round's two tiles, and weighs each key by those after its own tile.
+template <int BLOCKS>
+__device__ __forceinline__ void weigh(float (&tops)[BLOCKS][2], Stage& stage, const float (&scores)[BLOCKS][4][2]) {
+    const int thread = threadIdx.x % ROUND, lane = thread % 32;
+    float outer[4], own_tops[BLOCKS][2], decays[BLOCKS][2];
+#pragma unroll
+    for (int i = 0; i < 4 * (PLANES > 0); ++i) outer[i] = __uint_as_float(stage.scales[1][0][thread - lane + 8 * i + lane / 4]);
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) {
+        const float4 four = *(const float4*)stage.warp_tops[i / 2 * 8 + lane % 4 * 2 + i % 2];
+        float& top = tops[i / 2][i % 2];
+        const float between = fmaxf(top, fmaxf(four.x, four.y)), after = fmaxf(between, fmaxf(four.z, four.w));
+        own_tops[i / 2][i % 2] = thread < TILE ? between : after;
+        decays[i / 2][i % 2] = power_of_two(thread < TILE ? top - between : between - after);
+        top = after;
+    }
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) {
+        u32 plain[4], scaled[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const float left = power_of_two(scores[block][i][0] - own_tops[block][0]), right = power_of_two(scores[block][i][1] - own_tops[block][1]);
+            plain[i] = to_bf16(left, right);
+            if (PLANES) scaled[i] = to_bf16(__fmul_rn(left, outer[i]), __fmul_rn(right, outer[i]));
+        }
+        store_block(&stage.weights[0][block][thread], plain);
+        if (PLANES) store_block(&stage.weights[PLANES > 0][block][thread], scaled);
+        if (thread % TILE < 4) *(float2*)&stage.decays[thread / TILE][8 * block + 2 * lane] = make_float2(decays[block][0], decays[block][1]);
+        if (thread < 4) *(float2*)&stage.tops[8 * block + 2 * lane] = make_float2(tops[block][0], tops[block][1]);
+    }
+}
+
+template <int BLOCKS>
+__device__ __forceinline__ void score_item(const Arguments& given, const Item& item, Ring& ring) {
+    const int lane = threadIdx.x % 32, key = threadIdx.x % ROUND - lane + lane / 4;
+    const int least_last = given.positions[item.first_row];
+    int lasts[BLOCKS][2];
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) lasts[i / 2][i % 2] = given.positions[item.row(i / 2 * 8 + lane % 4 * 2 + i % 2)];
+    await_inputs();
     u32 queries[BLOCKS][DIM / 16][2];
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
-        const int column = column_at(8 * block + lane / 4);
-        const u32* query = (const u32*)(task.queries + (column / GROUP * (QUERY_HEADS + 2 * KV_HEADS) + column % GROUP) * DIM);
+        const int offset = 8 * block + lane / 4;
+        const u32* query = (const u32*)(given.rotated + (item.row(offset) * (QUERY_HEADS + 2 * KV_HEADS) + item.head(offset)) * DIM);
 #pragma unroll
         for (int i = 0; i < DIM / 8; ++i) queries[block][i / 2][i % 2] = query[4 * i + lane % 4];
     }
-    if (WIDE && begin == 0) {
-        // A wide token's last two quarters lie PAGE rows below its first two.
-        for (int i = threadIdx.x; i < 16 * WORDS / 2; i += THREADS) {
-            const int word = i % (WORDS / 2), lower = i / (WORDS / 2) % 2, token = i / WORDS % 4, kind = i / (4 * WORDS);
-            const u32 place = place_of(token);
-            const long long row = (task.pages[place / PAGE] * 2 * KV_HEADS + kind * KV_HEADS + task.kv_head) * PAGE_ROWS + lower * PAGE + place % PAGE;
-            const u32 words = ((const u32*)(entries + row * CHUNKS))[word];
+    float tops[BLOCKS][2];
+    for (int first = item.begin; first < item.end; first += ROUND, ring.advance()) {
+        Stage& stage = ring.stage();
+        float scores[BLOCKS][4][2] = {};
 #pragma unroll
-            for (int part = 0; part < 2; ++part) ((u32*)shared.wide[kind][token])[(2 * lower + part) * WORDS / 2 + word] = widened(words, part);
+        for (int i = 0; i < 2 * BLOCKS; ++i)
+            if (first % SPAN == 0) tops[i / 2][i % 2] = NO_SCORE;
+        wait(stage.fetched, ring.parity);
+        if (WIDE && first == 0) score<(WIDE > 0)>(scores, stage, queries);
+        else score<false>(scores, stage, queries);
+        if (first + ROUND > least_last) {
+#pragma unroll
+            for (int i = 0; i < 8 * BLOCKS; ++i)
+                if (first + key + i / 2 % 4 * 8 > lasts[i / 8][i % 2]) scores[i / 8][i / 2 % 4][i % 2] = __int_as_float(0xff800000);
         }
-        __syncthreads();
-    }
-    State states[BLOCKS];
-    clear(states);
-    int page = ahead[SLOTS - 1];
-    for (int first = begin, slot = 0; first < end; first += ROUND, slot = slot + 1 == SLOTS ? 0 : slot + 1) {
-        const Stage& stage = shared.stages[slot];
-        float scores[BLOCKS][2][2] = {}, decays[TILES][BLOCKS][2];
-        asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 2) : "memory");
-        __syncwarp();
-        if (WIDE && first == 0) score<true>(scores, shared, stage, queries, lasts, first);
-        else score<false>(scores, shared, stage, queries, lasts, first);
-        __syncthreads();
-        fetch(first + (SLOTS - 1) * ROUND, page, shared.stages[slot ? slot - 1 : SLOTS - 1]);
-        page = task.pages[place_of(first + SLOTS * ROUND + own_row) / PAGE];
-        weigh(states, decays, shared, stage, scores);
-        __syncthreads();
-        if (WIDE && first == 0) add_values<true>(states, decays, shared, stage);
-        else add_values<false>(states, decays, shared, stage);
-        add_totals(states, decays, shared);
-        if ((first + ROUND) % SPAN == 0 || first + ROUND >= end) end_span(done, states, shared);
+        share_warp_tops(stage, scores);
+        weigh(tops, stage, scores);
+        arrive_as_warp(stage.scored);
     }
 }
 
-// `out` is laid out as Task::queries is, but without key and value heads.
-__device__ __forceinline__ void store_result(const State (&states)[BLOCKS], const Task& task, unsigned short* out) {
-    const int lane = threadIdx.x & 31;
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i) {
-        const State& state = states[i / 2];
-        const int column = task.first_column + i / 2 * 8 + lane % 4 * 2 + i % 2;
-        unsigned short* head = out + (column / GROUP * QUERY_HEADS + column % GROUP) * DIM;
-        float inverse;
-        asm("div.full.f32 %0, 0f3F800000, %1;" : "=f"(inverse) : "f"(state.total[i % 2]));
-#pragma unroll
-        for (int octet = 0; octet < 2; ++octet)
-            if (column < task.columns) head[first_channel(octet) + lane / 4] = to_bf16(__fmul_rn(state.sums[octet][i % 2], inverse), 0);
-    }
-}
+// ---- Summers. In mma's layout a thread has two columns of each block, and one channel of each octet.
 
-// Writes `states` as one of a task's `count` records. The program that writes the last of them merges all in order,
-// and only for that one is the result true.
-__device__ __forceinline__ bool exchange(State (&states)[BLOCKS], Shared& shared, Record* records, int record, int count, int* arrivals) {
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) {
-        const State& state = states[block];
-        Record& own = records[record * BLOCKS + block];
-        own.sums[threadIdx.x] = make_float4(state.sums[0][0], state.sums[0][1], state.sums[1][0], state.sums[1][1]);
-        if (threadIdx.x < 4) own.tops_and_totals[threadIdx.x] = make_float4(state.top[0], state.top[1], state.total[0], state.total[1]);
-    }
-    __syncthreads();
-    if (threadIdx.x == 0) asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(shared.arrived) : "l"(arrivals) : "memory");
-    __syncthreads();
-    if (shared.arrived + 1 < count) return false;
-    *arrivals = 0;
-    clear(states);
-    // Several records are read before the first is needed, since each read waits for L2.
-    constexpr int AHEAD = 8 / BLOCKS;
-    for (int first = 0; first < count; first += AHEAD) {
-        State read[AHEAD * BLOCKS];
-#pragma unroll
-        for (int i = 0; i < AHEAD * BLOCKS; ++i) {
-            const Record& other = records[min(first + i / BLOCKS, count - 1) * BLOCKS + i % BLOCKS];
-            const float4 sums = other.sums[threadIdx.x], rest = other.tops_and_totals[threadIdx.x % 4];
-            read[i] = State{{rest.x, rest.y}, {rest.z, rest.w}, {{sums.x, sums.y}, {sums.z, sums.w}}};
-        }
-#pragma unroll
-        for (int i = 0; i < AHEAD * BLOCKS; ++i)
-            if (first + i / BLOCKS < count) merge(states[i % BLOCKS], read[i]);
-    }
-    return true;
-}
-
-// A sequence's rows, and how they and its keys are divided.
-struct Run {
-    int start, rows, last, tasks, records;
+struct State {
+    float top[2], total[2], sums[OCTETS][2];
 };
 
-__device__ __forceinline__ Run run_of(int sequence, const long long* starts, const long long* positions, int most_records) {
-    const int start = starts ? starts[sequence] : sequence, rows = starts ? starts[sequence + 1] - start : 1;
-    const int last = rows ? positions[start + rows - 1] : 0;
-    return {start, rows, last, (rows * GROUP + COLUMNS - 1) / COLUMNS, min(last / SPAN + 1, most_records)};
+__device__ __forceinline__ int first_channel(int octet) {
+    const int number = threadIdx.x / 32 % 4 * OCTETS + octet;
+    return number % PARTS * WORDS + number / PARTS * 8;
 }
 
-// Records are numbered through all sequences, so that those with work come first and spread evenly over the card.
-// Returns the sequence that has this one, or a number past the last, and makes `number` count within it.
-__device__ __forceinline__ int find_sequence(int& number, const long long* starts, const long long* positions, int sequences, int most_records) {
-    const int lane = threadIdx.x & 31;
-    for (int first = 0; first < sequences; first += 32) {
-        const Run run = run_of(min(first + lane, sequences - 1), starts, positions, most_records);
-        const int own = first + lane < sequences ? run.tasks * run.records : 0;
-        int end = own;
+// Each warp also adds up the weights of one block, in `total`.
+template <bool HAS_WIDE, int BLOCKS>
+__device__ __forceinline__ void add_values(float (&sums)[BLOCKS][OCTETS][2], float (&total)[2], const Stage& stage) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, pair = lane % 4 * 2, own_block = warp % BLOCKS;
+    const int first_chunk = warp * OCTETS / PARTS, first_part = OCTETS < PARTS ? warp % 2 * 2 : 0;
+    constexpr int LOADS = (OCTETS + PARTS - 1) / PARTS;
+    float same_total[2] = {};
 #pragma unroll
-        for (int distance = 1; distance < 32; distance *= 2) end += __shfl_up_sync(0xffffffff, end, distance) * (lane >= distance);
-        const int earlier = __popc(__ballot_sync(0xffffffff, end <= number));
-        number -= __reduce_add_sync(0xffffffff, lane < earlier ? own : 0);
-        if (earlier < 32) return first + earlier;
+    for (int first = 0; first < ROUND; first += 32) {
+        u32 words[LOADS][4], scaled[BLOCKS][4], plain[4];
+#pragma unroll
+        for (int load = 0; load < LOADS; ++load) load_transposed(words[load], stage.rows[1] + chunk_index(first + lane, first_chunk + load));
+#pragma unroll
+        for (int block = 0; block < BLOCKS; ++block) load_transposed(scaled[block], &stage.weights[PLANES > 0][block][first + lane]);
+        load_transposed(plain, &stage.weights[0][own_block][first + lane]);
+#pragma unroll
+        for (int column = 0; column < 2 * (first % TILE == 0); ++column) {
+            const float* decays = stage.decays[first / TILE] + pair + column;
+            total[column] = __fmul_rn(total[column], decays[8 * own_block]);
+#pragma unroll
+            for (int i = 0; i < BLOCKS * OCTETS; ++i) sums[i / OCTETS][i % OCTETS][column] = __fmul_rn(sums[i / OCTETS][i % OCTETS][column], decays[i / OCTETS * 8]);
+        }
+#pragma unroll
+        for (int step = 0; step < 2; ++step) {
+            u32 values[OCTETS / 2][4];
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                const int key = first + 16 * step + 8 * half + pair;
+                const uint2 bytes = PARTS == 4 ? *(const uint2*)&stage.scales[1][(1 + first_chunk / 2) * (PARTS == 4)][key] : uint2{};
+#pragma unroll
+                for (int octet = 0; octet < OCTETS; ++octet) {
+                    const int part = first_part + octet % PARTS;
+                    const u32 word = words[octet / PARTS][2 * step + half];
+                    const u32 factors = block_factors(__byte_perm(bytes.x, bytes.y, part / 2 ? 0x7632 : 0x5410), octet);
+                    u32& value = values[octet / 2][2 * half + octet % 2];
+                    value = decoded(word >> 4 * first_part, octet % PARTS, factors);
+                    if (HAS_WIDE && first + step + half == 0 && pair < WIDE) {
+                        const auto rest = [&](int token) -> u32 { return ((const unsigned short*)stage.wide_rows[1][token])[8 * first_chunk + lane / 4]; };
+                        value = widened(part < 2 ? word : rest(pair % 4) | rest(pair % 4 + 1) << 16, octet % 2);
+                    }
+                }
+            }
+            multiply_add(total, same_total, {0x3f803f80, 0x3f803f80, 0x3f803f80, 0x3f803f80}, plain[2 * step], plain[2 * step + 1]);
+#pragma unroll
+            for (int i = 0; i < BLOCKS * OCTETS / 2; ++i) {
+                const int block = i % BLOCKS, octet = i / BLOCKS * 2;
+                multiply_add(sums[block][octet], sums[block][octet + 1], values[octet / 2], scaled[block][2 * step], scaled[block][2 * step + 1]);
+            }
+        }
     }
-    return sequences;
 }
 
-// A task is a sequence, a KV head and up to COLUMNS of its columns. Its spans make up to `most_records` records.
-// Without `starts`, each sequence has one row.
-extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) cached_attention(
-    const unsigned short* rotated, unsigned short* out, Record* records, int* arrivals, const long long* addresses,
-    const int* page_table, const long long* prefix_lengths, const long long* positions, const long long* starts,
-    int sequences, int layer, int table_stride, int most_tasks, int most_records) {
-    extern __shared__ __align__(128) char memory[];
-    Shared& shared = *(Shared*)memory;
-    const int kv_head = blockIdx.x;
-    const uint4* entries = (const uint4*)addresses[2 * layer];
-    const u32* scales = (const u32*)addresses[2 * layer + 1];
-    const bool is_regular = most_records == 1 && !starts;
-    for (int next = blockIdx.y;; next += gridDim.y) {
-        int number = is_regular ? next % most_tasks : next;
-        const int sequence = is_regular ? next / most_tasks : find_sequence(number, starts, positions, sequences, most_records);
-        if (sequence >= sequences) return await_inputs();
-        const Run run = run_of(sequence, starts, positions, most_records);
-        const int record = number / run.tasks, own_task = number % run.tasks;
-        // The first record takes the spans for which there is no room.
-        const int final_span = record + run.last / SPAN + 1 - run.records;
-        const int begin = record ? final_span * SPAN : 0, end = min((final_span + 1) * SPAN, run.last + 1);
-        const Task task = {rotated + ((long long)run.start * (QUERY_HEADS + 2 * KV_HEADS) + kv_head * GROUP) * DIM, positions + run.start,
-                           page_table + (long long)sequence * table_stride, kv_head, own_task * COLUMNS, run.rows * GROUP,
-                           int(prefix_lengths[sequence]), run.last};
-        State states[BLOCKS];
-        clear(states);
-        attend(states, shared, task, entries, scales, begin, end);
-        const long long index = (sequence * KV_HEADS + kv_head) * most_tasks + own_task;
-        if (run.records == 1 || exchange(states, shared, records + index * most_records * BLOCKS, record, run.records, arrivals + index))
-            store_result(states, task, out + ((long long)run.start * QUERY_HEADS + kv_head * GROUP) * DIM);
+// Merges a span's sums into `done`, and clears them.
+template <int BLOCKS>
+__device__ __forceinline__ void end_span(State (&done)[BLOCKS], float (&sums)[BLOCKS][OCTETS][2], float (&total)[2], Stage& stage) {
+    const int warp = threadIdx.x / 32 % 4, pair = threadIdx.x % 4 * 2;
+    if (warp < BLOCKS && threadIdx.x % 32 < 4) *(float2*)&stage.totals[8 * warp + pair] = make_float2(total[0], total[1]);
+    total[0] = total[1] = 0;
+    sync_team<2>();
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) {
+        State& state = done[i / 2];
+        const int column = i % 2, offset = i / 2 * 8 + pair + column;
+        const float top = fmaxf(state.top[column], stage.tops[offset]);
+        const float kept = power_of_two(state.top[column] - top), added = power_of_two(stage.tops[offset] - top);
+        const auto sum = [&](float a, float b) { return __fadd_rn(__fmul_rn(a, kept), __fmul_rn(b, added)); };
+        state.top[column] = top, state.total[column] = sum(state.total[column], stage.totals[offset]);
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; ++octet) {
+            state.sums[octet][column] = sum(state.sums[octet][column], sums[i / 2][octet][column]);
+            sums[i / 2][octet][column] = 0;
+        }
     }
+}
+
+// One of a thread's two columns: as a record for the merging kernel, or else as the result.
+__device__ __forceinline__ void store(const Arguments& given, const Item& item, const State& state, int column, long long head) {
+    const int channel = threadIdx.x % 32 / 4;
+    if (given.records) {
+        float* record = given.records + (head * given.most_records + item.record) * RECORD;
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; ++octet) record[first_channel(octet) + channel] = state.sums[octet][column];
+        if (threadIdx.x % ROUND < 4) *(float4*)(record + DIM) = make_float4(state.top[column], state.total[column], item.records, 0);
+        return;
+    }
+    float inverse;
+    asm("div.full.f32 %0, 0f3F800000, %1;" : "=f"(inverse) : "f"(state.total[column]));
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; ++octet)
+        given.out[head * DIM + first_channel(octet) + channel] = to_bf16(__fmul_rn(state.sums[octet][column], inverse), 0);
+}
+
+template <int BLOCKS>
+__device__ __forceinline__ void sum_item(const Arguments& given, const Item& item, Ring& ring) {
+    State done[BLOCKS];
+    float sums[BLOCKS][OCTETS][2] = {}, total[2] = {};
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) done[block] = State{{NO_SCORE, NO_SCORE}};
+    await_inputs();
+    for (int first = item.begin; first < item.end; first += ROUND, ring.advance()) {
+        Stage& stage = ring.stage();
+        wait(stage.fetched, ring.parity);
+        wait(stage.scored, ring.parity);
+        if (WIDE && first == 0) add_values<(WIDE > 0)>(sums, total, stage);
+        else add_values<false>(sums, total, stage);
+        if ((first + ROUND) % SPAN == 0 || first + ROUND >= item.end) end_span(done, sums, total, stage);
+        arrive_as_warp(stage.summed);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) {
+        const int offset = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        if (item.first_column + offset < item.columns) store(given, item, done[i / 2], i % 2, item.row(offset) * QUERY_HEADS + item.head(offset));
+    }
+}
+
+// Without `starts`, each sequence has one row. Without `records`, no task is shared and `out` is written.
+extern "C" __global__ void __launch_bounds__(3 * ROUND, 1) cached_attention(
+    const unsigned short* rotated, unsigned short* out, float* records, const long long* addresses, const int* page_table,
+    const long long* prefix_lengths, const long long* positions, const long long* starts,
+    int sequences, int layer, int table_stride, int most_records) {
+    extern __shared__ __align__(128) char memory[];
+    const Arguments given = {rotated, out, records, addresses + 2 * layer, page_table, prefix_lengths, positions, starts,
+                             sequences, table_stride, most_records};
+    Ring ring = {(Stage*)memory};
+    if (threadIdx.x < SLOTS) {
+        const Stage& stage = ring.stages[threadIdx.x];
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 128; mbarrier.init.shared::cta.b64 [%1], 4; mbarrier.init.shared::cta.b64 [%2], 4;"
+                     ::"r"(address(&stage.fetched)), "r"(address(&stage.scored)), "r"(address(&stage.summed)) : "memory");
+    }
+    __syncthreads();
+    const int team = __shfl_sync(0xffffffff, threadIdx.x / ROUND, 0);
+    if (team == 0) {
+        bool is_first = true;
+        for_each_item(given, [&](const Item& item) { fetch_item(given, item, ring, is_first), is_first = false; });
+    } else if (team == 1) {
+        for_each_item(given, [&](const Item& item) {
+            with_blocks(item, [&](auto blocks) { score_item<decltype(blocks)::value>(given, item, ring); });
+        });
+    } else {
+        for_each_item(given, [&](const Item& item) {
+            with_blocks(item, [&](auto blocks) { sum_item<decltype(blocks)::value>(given, item, ring); });
+        });
+    }
+    await_inputs();
+    asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp4rl.backends.cache import DecodeBatch, KVCache
 from fp4rl.backends.kernels import (
+    adapters,
     attention,
     attention_backward,
     copying,
@@ -60,6 +61,7 @@ class KernelBackend:
     norm_backward = staticmethod(producers.norm_backward)
     swiglu = _ForTarget(producers.swiglu)
     swiglu_backward = staticmethod(producers.swiglu_backward)
+    shrink = _ForTarget(adapters.shrink)
     add_product = _ForTarget(products.add_product)
     input_gradient = _ForTarget(products.input_gradient)
     weight_gradient = _ForTarget(products.weight_gradient)
@@ -131,6 +133,9 @@ class KernelBackend:
 
     def side_product(self, x: Tensor, weight: Tensor, dispatch: Dispatch | None, beside: Tensor) -> Tensor:
         return products.side_product(x, weight, dispatch, beside, self.exact, self.target)
+
+    def add_adapter(self, out: Tensor, x: Tensor, lora_a: Tensor, lora_b: Tensor, base: Quantized) -> None:
+        adapters.add_adapter(out, x, lora_a, lora_b, products.is_always_ours(len(x), base), self.target)
 
     def attend(
         self, rotated: Tensor, heads: Heads, layout: PackedLayout

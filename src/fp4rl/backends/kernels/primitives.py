@@ -31,6 +31,14 @@ def await_inputs(target: tl.constexpr) -> None:
 
 
 @triton.jit
+def release_next(target: tl.constexpr) -> None:
+    """Lets the next kernel start up before this one has waited for its own inputs."""
+    if target.is_hopper:
+        assembly: tl.constexpr = "griddepcontrol.launch_dependents; // $0"
+        tl.inline_asm_elementwise(assembly, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def zeros(rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
     """An FP32 accumulator. tl.zeros refuses sizes that were read from a record's fields."""
     return tl.zeros([rows, columns], tl.float32)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fp4rl.backends.kernels.expert_gradients import expert_gradients
 from fp4rl.backends.kernels.gemm import gemm
 from fp4rl.backends.kernels.target import HOPPER, Target
-from fp4rl.backends.kernels.tiling import SHORT_ROWS, choose_tiling, shallow_tiling
+from fp4rl.backends.kernels.tiling import DECODING_ROWS, SHORT_ROWS, choose_tiling, shallow_tiling
 from fp4rl.backends.records import Dispatch, Quantized
 from fp4rl.formats.elements import E4M3
 
@@ -29,7 +29,7 @@ def _is_plain_bf16(left: Quantized, right: Quantized) -> bool:
 def _suits_fp8_library(left: Quantized, right: Quantized) -> bool:
     a, b = left.expanded, right.expanded
     one_weight_scale = right.scale is None or len(right.scale) == 1
-    return a.dtype == b.dtype == E4M3 and one_weight_scale and len(b) % 16 == 0 and len(a) > SHORT_ROWS
+    return a.dtype == b.dtype == E4M3 and one_weight_scale and len(b) % 16 == 0 and len(a) > DECODING_ROWS
 
 
 @functools.cache
@@ -107,6 +107,12 @@ def expanded_matmul(
         if not exact or _library_agrees(x, weight, target):
             return _library_product(x, weight)
     return gemm(x, weight, dtype, bias, dispatch, target=target)
+
+
+def is_always_ours(rows: int, weight: Quantized) -> bool:
+    """Whether expanded_matmul() never leaves this dense product to the library."""
+    is_quantized = weight.scale is not None
+    return not _library_is_faster(rows, len(weight.expanded)) or (is_quantized and rows <= DECODING_ROWS)
 
 
 def side_product(

@@ -10,6 +10,9 @@ from fp4rl.backends.kernels.primitives import cdiv, power_of_two
 SHORT_ROWS = 256
 """Up to here a product is bound by reading its weights."""
 
+DECODING_ROWS = 512
+"""Up to here FP8 products still gain from short tiles, and from starting early. Passes with drafts get so large."""
+
 PREFETCHED_BYTES = 6 << 20
 """About what can be read of a weight while the small kernel before its product runs."""
 
@@ -49,9 +52,15 @@ def _short_tiling(rows: int, columns: int, itemsize: int, processors: int) -> Ti
     tallest = max(power_of_two(rows), 16)
     fitting = [size for size in _ALONE if size <= tallest and column_tiles * cdiv(rows, size) <= processors]
     size = fitting[0] if fitting else min(tallest, 128)
-    depth_bytes, stages = (_ALONE if fitting else _SHARING)[size]
+    # TMA is slow to fill a tile beyond the last row.
+    while rows % size and rows % 32 == 0:
+        size //= 2
+    depth_bytes, stages = (_ALONE if size in fitting else _SHARING)[size]
     prefetched = PREFETCHED_BYTES // columns // 256 * 256
     tiling = Tiling(size, 64, depth_bytes // itemsize, 4, stages, swapped=True)
+    if rows > SHORT_ROWS and not fitting:
+        is_alone = cdiv(rows, 128) * cdiv(columns, 128) <= processors
+        tiling = Tiling(128, 128, 128 // itemsize, 8, 6 if is_alone else 3)
     return tiling._replace(left_by_tma=True, right_by_tma=True, overlapped=True, prefetched=prefetched)
 
 
@@ -68,7 +77,7 @@ def choose_tiling(
     if experts and rows <= 32 * experts:
         size = 16 if rows <= 8 * experts else 32
         return Tiling(size, 64, 2 * depth, 4, 3, swapped=True, right_by_tma=True, overlapped=True)
-    if not experts and rows <= SHORT_ROWS:
+    if not experts and rows <= (DECODING_ROWS if itemsize == 1 else SHORT_ROWS):
         return _short_tiling(rows, columns, itemsize, processors)
     large = functools.partial(Tiling, persistent=True, left_by_tma=True, right_by_tma=True, out_by_tma=True)
     narrow, wide = (_busy_share(cdiv(rows, 128) * cdiv(columns, size), processors) for size in (128, 256))

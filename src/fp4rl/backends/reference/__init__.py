@@ -79,6 +79,12 @@ class ReferenceBackend:
     def side_product(self, x: Tensor, weight: Tensor, dispatch: Dispatch | None, beside: Tensor) -> Tensor:
         return self.matmul(Quantized(x), Quantized(weight), torch.bfloat16, None, dispatch)
 
+    def shrink(self, x: Tensor, lora_a: Tensor) -> Tensor:
+        return self.matmul(Quantized(x), Quantized(lora_a), torch.bfloat16, None, None)
+
+    def add_adapter(self, out: Tensor, x: Tensor, lora_a: Tensor, lora_b: Tensor, base: Quantized) -> None:
+        self.add_product(out, Quantized(self.shrink(x, lora_a)), Quantized(lora_b), None)
+
     def attend(
         self, rotated: Tensor, heads: Heads, layout: PackedLayout
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
