@@ -62,7 +62,7 @@ class MasterFiles:
 
     def write(self, name: str, master: Tensor) -> None:
         self.folder.mkdir(exist_ok=True)
-        write_tensors(self.folder, [(name, master)], stem=name)
+        write_tensors(self.folder, [(name, master)], stem=name, durable=False)
         self._names.add(name)
 
     def clear(self) -> None:

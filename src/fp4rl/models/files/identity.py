@@ -74,6 +74,6 @@ def _checksum(path: Path) -> str:
 def checksums(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
     """By each file's path within `folder`. One that has not changed is read once in a process."""
     files = [path for path in paths if path.is_file()]
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(16) as pool:
         digests = list(pool.map(_checksum, files))
     return {str(path.relative_to(folder)): digest for path, digest in zip(files, digests, strict=True)}

@@ -1,16 +1,21 @@
 """Sharded safetensors, read and written a tensor at a time."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from fp4rl.errors import UsageError
 from fp4rl.json_files import read_json, write_json
+from fp4rl.publishing import flush
+
+_SHARDS_HELD = 3
 
 
 def _is_file_name(name: object) -> bool:
@@ -66,34 +71,61 @@ class TensorReader:
         return tensor
 
 
-def write_tensors(
-    folder: Path, tensors: Iterable[tuple[str, Tensor]], stem: str = "model", shard_bytes: int = 2 << 30
-) -> None:
-    """Holds one shard in memory at a time."""
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = flushed = 0
-
-    def flush() -> None:
-        # safetensors ignores the umask, so an empty file shows which mode it would give.
-        path = folder / f"{stem}-{len(shards)}.partial"
-        path.touch()
-        mode = path.stat().st_mode
-        try:
-            save_file(pending, path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write to {folder}: {error}") from error
-        path.chmod(mode)
-        shards.append(list(pending))
-        pending.clear()
-
+def _shards_on_host(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
     for name, tensor in tensors:
-        if pending and total - flushed + tensor.nbytes > shard_bytes:
-            flush()
-            flushed = total
-        pending[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        total += tensor.nbytes
-    flush()
+        if shard and size + tensor.nbytes > shard_bytes:
+            yield shard
+            shard = {}
+            size = 0
+        # Zeroing maps the new pages on all cores. A copy from a GPU would map them on one.
+        shard[name] = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        size += tensor.nbytes
+    yield shard
+
+
+def _write_shard(path: Path, shard: dict[str, Tensor]) -> Path:
+    # safetensors ignores the umask, so an empty file shows which mode it would give.
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(shard, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write to {path.parent}: {error}") from error
+    path.chmod(mode)
+    return path
+
+
+def _flush_once_written(write: Future[Path]) -> None:
+    flush(write.result())
+
+
+def write_tensors(
+    folder: Path,
+    tensors: Iterable[tuple[str, Tensor]],
+    stem: str = "model",
+    shard_bytes: int = 2 << 30,
+    *,
+    durable: bool = True,
+) -> None:
+    """Shards are written, and if `durable` flushed to disk, while later ones are copied. Up to three are in memory."""
+    shards: list[list[str]] = []
+    writes: list[Future[Path]] = []
+    flushes: list[Future[None]] = []
+    total = 0
+    with ThreadPoolExecutor(_SHARDS_HELD) as writers, ThreadPoolExecutor(_SHARDS_HELD) as flushers:
+        for shard in _shards_on_host(tensors, shard_bytes):
+            writes.append(writers.submit(_write_shard, folder / f"{stem}-{len(shards)}.partial", shard))
+            if durable:
+                flushes.append(flushers.submit(_flush_once_written, writes[-1]))
+            shards.append(list(shard))
+            total += sum(tensor.nbytes for tensor in shard.values())
+            if len(writes) >= _SHARDS_HELD:
+                writes[-_SHARDS_HELD].result()
+    # The system may report a failed write to the first flush alone, so no error can be left for a later one.
+    for job in (*writes, *flushes):
+        job.result()
     weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
         numbering = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
