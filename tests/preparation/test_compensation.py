@@ -7,6 +7,7 @@ from fp4rl.backends import get_backend
 from fp4rl.diagnostics.kl import mean_kl
 from fp4rl.formats import quantize_nvfp4
 from fp4rl.models import load_model
+from fp4rl.preparation import rounding
 from fp4rl.preparation.compensation import compensate, compensated
 from fp4rl.preparation.moments import measure_moments
 from fp4rl.preparation.smoothing import smooth
@@ -37,6 +38,22 @@ def test_each_block_is_the_least_squares_answer_to_the_rounding_before_it(device
         assert (x @ error.T.float()).square().mean() < 0.6 * (
             x @ (weight - plain.dequantize()).T
         ).square().mean()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 32, 16), (3, 256, 512)], ids=str)
+@pytest.mark.parametrize(
+    "operand",
+    [Operand("nvfp4", scales="fp8_exact"), Operand("nvfp4", "row"), Operand("nvfp4", block="16x16")],
+    ids=Operand.describe,
+)
+def test_rounding_as_a_cuda_graph_changes_no_bit(operand, shape, monkeypatch):
+    weights = torch.randn(shape, device="cuda")
+    x = torch.randn(shape[0], 2000, shape[2], device="cuda")
+    factors = torch.stack([rounding.inverse_factor(rows.T @ rows, len(rows)) for rows in x])
+    replayed = compensated(weights, factors, operand)
+    monkeypatch.setattr(rounding, "_as_graph", lambda function, *_: function)
+    assert all(map(torch.equal, replayed, compensated(weights, factors, operand)))
 
 
 def test_smoothing_keeps_what_the_masters_compute_and_compensation_lowers_the_kl(tiny_moe, device):

@@ -5,6 +5,9 @@ columns can make up for most of a block's error. What is stored is each block ju
 ordinary quantizer then arrives at the same codes, and training can go on from them.
 """
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -39,6 +42,24 @@ def _rounded(blocks: Tensor, amax: Tensor, moments: Tensor, operand: Operand) ->
     return (round_e2m1(divided) * scales * (outer / operand.peak)).view_as(blocks)
 
 
+def _as_graph(function: Callable[..., Tensor], *examples: Tensor) -> Callable[..., Tensor]:
+    """The same kernels in one launch, for arguments shaped like `examples`. Each call overwrites the last result."""
+    inputs = [example.new_zeros(example.shape) for example in examples]
+    # A first call outside the graph uploads the tables of scales.
+    function(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = function(*inputs)
+
+    def replay(*arguments: Tensor) -> Tensor:
+        for buffer, argument in zip(inputs, arguments, strict=True):
+            buffer.copy_(argument)
+        graph.replay()
+        return output
+
+    return replay
+
+
 def compensated(weights: Tensor, factors: Tensor, operand: Operand) -> tuple[Tensor, Tensor]:
     """New weights [matrices, N, K], and the moments [matrices, K] that they must be quantized with.
 
@@ -52,13 +73,17 @@ def compensated(weights: Tensor, factors: Tensor, operand: Operand) -> tuple[Ten
     moved = weights.clone()
     moments = weights.new_empty(len(weights), weights.shape[2])
     identity = torch.eye(BLOCK, device=weights.device)
+    round_block: Callable[..., Tensor] = functools.partial(_rounded, operand=operand)
+    if weights.is_cuda:
+        # Rounding a block is over a hundred small kernels, which take longer to launch than to run.
+        round_block = _as_graph(round_block, weights[..., :BLOCK], amax, moments[:, None, :BLOCK])
     for start in range(0, weights.shape[2], BLOCK):
         here = slice(start, start + BLOCK)
         later = slice(start + BLOCK, None)
         whitening = torch.linalg.solve_triangular(factors[:, here, here], identity, upper=True)
         moments[:, here] = whitening.square().sum(-1)
         kept = torch.where(is_peak[..., here], weights[..., here], moved[..., here].clamp(-amax, amax))
-        rounded = _rounded(kept, amax, moments[:, None, here], operand)
+        rounded = round_block(kept, amax, moments[:, None, here])
         moved[..., later].baddbmm_(
             (moved[..., here] - rounded) @ whitening, factors[:, here, later], alpha=-1
         )
