@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from fp4rl.cli.prepare import _show
 from fp4rl.errors import UsageError
-from fp4rl.models import load_model
+from fp4rl.models import load_model, locate
 from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.preparation import Preparation, PrepareConfig, compensation, read_report
 from fp4rl.recipes import get_recipe
@@ -57,6 +57,8 @@ def test_calibration_alone_needs_no_labels_and_keeps_the_masters(tiny_model, tmp
     first = results(tmp_path, "prepare", *flags(model=tiny_model, out=tmp_path / "once", **common))
     before, after = (load_file(folder / "model.safetensors") for folder in (tiny_model, tmp_path / "once"))
     assert first["kl_distilled"] is None and all(torch.equal(before[name], after[name]) for name in before)
+    assert all(first["seconds"][stage] > 0 for stage in ("load", "sample", "calibrate", "save", "checksum"))
+    assert first["model_fingerprint"] == locate(tiny_model).fingerprint()
     again = results(tmp_path, "prepare", *flags(model=tmp_path / "once", out=tmp_path / "twice", **common))
     assert (again["kl_rounded"], again["kl_calibrated"]) == (first["kl_rounded"], first["kl_calibrated"])
     assert "prepared for nvfp4-hopper-fast" in make(model=str(tmp_path / "once"), recipe="nvfp4").messages[0]

@@ -1,17 +1,26 @@
 """Everything that a preparation reads before its weights, checked."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError, required
-from fp4rl.models import prompt_room
+from fp4rl.models import Source, prompt_room
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.samples import plan_requests
 from fp4rl.preparation.work import WorkFolder, with_stored_precision
 from fp4rl.publishing import require_unused
 from fp4rl.tasks import Prompt, load_prompts
 from fp4rl.tasks.data.fingerprints import data_fingerprint
+
+
+def _start_fingerprint(model: Source) -> Future[str]:
+    """Reading the files takes seconds, during which the model can load and sample."""
+    pool = ThreadPoolExecutor(1)
+    fingerprint = pool.submit(model.fingerprint)
+    pool.shutdown(wait=False)
+    return fingerprint
 
 
 class Inputs:
@@ -46,7 +55,7 @@ class Inputs:
                 f"{self.start.adapter} is an adapter, but prepare starts from a whole model. Merge it first, with "
                 "`fp4rl export --merge`."
             )
-        self.model_fingerprint = self.start.fingerprint() if weights else None
+        self.model_fingerprint = _start_fingerprint(self.start) if weights else None
         self.work = WorkFolder(self.out, config, self.data_fingerprint, self.model_fingerprint)
         self.checkpoint = self.work.checkpoint_to_resume(notify)
         self.tokenizer = Tokenizer.load(self.start.base)

@@ -91,6 +91,7 @@ class Preparation:
         self._stands_alone = prompts is None
         if self._stands_alone and is_launched_by_torchrun():
             raise UsageError("prepare runs in one process. Start it without torchrun.")
+        clock = Clock(torch.device("cpu"))
         self.notify = notify
         self._saves = saves
         self.inputs = inputs = Inputs(config, notify, prompts)
@@ -115,6 +116,7 @@ class Preparation:
                 self.models = StreamedTeacher(
                     self.config, inputs.start, self.checkpoint, self.work.path, saves
                 )
+        self._add_seconds("load", clock)
         self.stop_signal: int | None = None
 
     @property
@@ -138,7 +140,8 @@ class Preparation:
                 yield from self._calibrate()
                 if self.config.compensates and self.student.has_nvfp4_weights:
                     yield from self._compensate()
-                self.work.store_report(self.report)
+                with self._clocked("checksum"):
+                    self.work.store_report(self.report)
             if self.config.static_scales:
                 self._start_static_scales()
             if self.config.distill_steps:
@@ -166,21 +169,35 @@ class Preparation:
             pass
         return self.report
 
+    def _add_seconds(self, stage: str, clock: Clock) -> None:
+        self.report["seconds"][stage] = self.report["seconds"].get(stage, 0) + clock.elapsed()
+
+    @contextlib.contextmanager
+    def _clocked(self, stage: str) -> Iterator[None]:
+        clock = Clock(self.models.bf16.device)
+        yield
+        self._add_seconds(stage, clock)
+
     @contextlib.contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
-        clock = Clock(self.models.bf16.device)
-        with seeded(self.config.seed, stage):
+        """For a stage that has random numbers of its own."""
+        with self._clocked(stage), seeded(self.config.seed, stage):
             yield
-        self.report["seconds"][stage] = self.report["seconds"].get(stage, 0) + clock.elapsed()
+
+    def _load_student(self) -> Decoder:
+        """A frozen student is loaded at its first use, and again over a new base."""
+        with self._clocked("load"):
+            return self.student
 
     def _sample(self) -> Iterator[Tick]:
         config = self.config
         ended: dict[int, Response] = {}
-        model = self.models.sampling_model()
+        with self._clocked("load"):
+            model = self.models.sampling_model()
+            sampler = Sampler(model, min(config.max_batch, len(self.inputs.requests)), config.cache_tokens)
         if (recipe := model.recipe.name) != "bf16":
             self.notify(f"The BF16 model does not fit here, so its responses are sampled in {recipe}.")
         self.report["sampled_in"] = recipe
-        sampler = Sampler(model, min(config.max_batch, len(self.inputs.requests)), config.cache_tokens)
         sampling = Sampling(config.max_new_tokens, self.inputs.tokenizer.stop_ids)
         with self._timed("sample"):
             tickets = [sampler.add(request, sampling) for request in self.inputs.requests]
@@ -200,7 +217,7 @@ class Preparation:
         self.notify(f"KL from BF16 on held-out prompts, {name}: {kl:.4g}")
 
     def _calibrate(self) -> Iterator[Tick]:
-        student = self.student
+        student = self._load_student()
         split = self.split
         yield Tick("Calibrating", 0, 3)
         if student.input_moments():
@@ -235,8 +252,11 @@ class Preparation:
         self.report["is_compensated"] = self.report["kl_compensated"] < self.report["kl_calibrated"]
         if not self.report["is_compensated"]:
             self.notify("Compensation did not lower the KL, so it is undone. It needs hundreds of responses.")
-            self.models.undo_compensation(calibrated)
-        self.models.end_compensation(self.inputs.tokenizer)
+            with self._clocked("compensate"):
+                self.models.undo_compensation(calibrated)
+        with self._clocked("save"):
+            self.models.end_compensation(self.inputs.tokenizer)
+        self._load_student()
 
     def _student_policy(self) -> Policy:
         teacher = self.models.teacher(self._taught())
@@ -312,9 +332,12 @@ class Preparation:
             "hardware": hardware_name(self.student.device),
             "versions": versions(),
         }
-        self.models.save(folder, self.inputs.out, self.inputs.tokenizer)
-        if self.student.lora is None:
-            write_lineage(folder, self.inputs.start.base)
-        self.report["model_fingerprint"] = self.inputs.model_fingerprint
-        self.report["fingerprint"] = _fingerprint(folder)
+        with self._clocked("save"):
+            self.models.save(folder, self.inputs.out, self.inputs.tokenizer)
+        with self._clocked("checksum"):
+            if self.student.lora is None:
+                write_lineage(folder, self.inputs.start.base)
+            assert self.inputs.model_fingerprint is not None
+            self.report["model_fingerprint"] = self.inputs.model_fingerprint.result()
+            self.report["fingerprint"] = _fingerprint(folder)
         write_json(folder / REPORT_FILE, self.report)

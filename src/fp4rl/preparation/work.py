@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,7 @@ def _deciding_settings(config: PrepareConfig, data_fingerprint: str) -> dict[str
 
 class WorkFolder(RunFolder):
     def __init__(
-        self, out: Path, config: PrepareConfig, data_fingerprint: str, model_fingerprint: str | None
+        self, out: Path, config: PrepareConfig, data_fingerprint: str, model_fingerprint: Future[str] | None
     ) -> None:
         """A dry run has no fingerprint of the model."""
         super().__init__(work_path(out))
@@ -104,7 +105,7 @@ class WorkFolder(RunFolder):
         now = self._deciding
         if self._model_fingerprint and (model := self.read_config().get("model_fingerprint")):
             before = before | {"model": model}
-            now = now | {"model": self._model_fingerprint}
+            now = now | {"model": self._model_fingerprint.result()}
         elif holds_adapter(self.checkpoints()[-1]) and not (self.path / BASE).exists():
             # An older record has only the model's place, but an adapter checks its base when it is loaded.
             now = now | {"model": before.get("model")}
@@ -123,8 +124,9 @@ class WorkFolder(RunFolder):
         return self._stored("report")
 
     def store_report(self, report: dict[str, Any]) -> None:
-        record = {"preparation": self._deciding, "model_fingerprint": self._model_fingerprint}
-        self.write_config(record | {"report": report})
+        """Call it before the first checkpoint, which resumes only with the model that this records."""
+        model = self._model_fingerprint.result() if self._model_fingerprint else None
+        self.write_config({"preparation": self._deciding, "model_fingerprint": model, "report": report})
 
     @contextlib.contextmanager
     def claimed(self, progress: Progress) -> Iterator[None]:
@@ -134,7 +136,7 @@ class WorkFolder(RunFolder):
             if self.latest_checkpoint() != expected:
                 raise UsageError(f"another process has advanced {self.path} meanwhile. Start this one again.")
             if not progress.step:
-                self.store_report({})
+                self.write_config({"preparation": self._deciding, "report": {}})
             self.rewind_logs(progress.log_bytes)
             yield
         finally:
