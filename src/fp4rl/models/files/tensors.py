@@ -124,7 +124,7 @@ def write_tensors(
             if len(writes) >= _SHARDS_HELD:
                 writes[-_SHARDS_HELD].result()
     # The system may report a failed write to the first flush alone, so no error can be left for a later one.
-    for job in (*writes, *flushes):
+    for job in writes + flushes:
         job.result()
     weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
