@@ -63,7 +63,9 @@ def kernel_source(heads: Heads, form: CacheFormat, blocks: int) -> str:
 @functools.cache
 def _kernel(heads: Heads, form: CacheFormat, blocks: int, device: torch.device) -> nvrtc.Kernel:
     shared = _slots(heads.dim, form, blocks) * stage_bytes(heads.dim, form, blocks)
-    return nvrtc.Kernel(kernel_source(heads, form, blocks), "cached_attention", _THREADS, shared, overlapped=True)
+    return nvrtc.Kernel(
+        kernel_source(heads, form, blocks), "cached_attention", _THREADS, shared, overlapped=True
+    )
 
 
 @Launcher
@@ -102,7 +104,9 @@ def is_faster(batch: DecodeBatch, cache: KVCache, device: torch.device) -> bool:
     return batch.runs is not None or cache.is_nvfp4 or not fills_the_card
 
 
-def attend_cached(rotated: Tensor, cache: KVCache, batch: DecodeBatch, most_records: int | None = None) -> Tensor:
+def attend_cached(
+    rotated: Tensor, cache: KVCache, batch: DecodeBatch, most_records: int | None = None
+) -> Tensor:
     """`most_records` changes speed, never a result. With 1, no task is shared among programs."""
     heads = cache.heads
     all_heads = len(rotated) * heads.query
@@ -116,7 +120,9 @@ def attend_cached(rotated: Tensor, cache: KVCache, batch: DecodeBatch, most_reco
     tensors = (rotated.contiguous(), out, records, cache.table.addresses, page_table, *lengths, starts)
     sizes = (len(page_table), cache.layer, page_table.stride(0), most_records)
     blocks = min(power_of_two(cdiv(batch.longest_run * heads.query // heads.kv, 8)), 4)
-    _kernel(heads, cache.format, blocks, rotated.device).launch((multiprocessors(rotated.device), 1), tensors, sizes)
+    _kernel(heads, cache.format, blocks, rotated.device).launch(
+        (multiprocessors(rotated.device), 1), tensors, sizes
+    )
     if records is not None:
         launch = STABLE | HOPPER.options(overlapped=True)
         _merge_attention_kernel[(cdiv(all_heads, _MERGED_HEADS),)](

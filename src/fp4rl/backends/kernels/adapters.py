@@ -103,7 +103,9 @@ def _widen_gemm_kernel(
     for first in tl.static_range(0, rank, tile[2]):
         if first > 0:
             right = tl.load(factors + first, first + ranks[:, None] < rank, 0.0)
-        sums = tl.dot(_narrow(parts, tl.minimum(tokens, rows - 1), first + ranks[None, :], rank, count), right, sums)
+        sums = tl.dot(
+            _narrow(parts, tl.minimum(tokens, rows - 1), first + ranks[None, :], rank, count), right, sums
+        )
     tl.store(at, sums.to(base.dtype).to(tl.float32) + base.to(tl.float32), present)
 
 
@@ -117,7 +119,9 @@ def _parts(x: Tensor, lora_a: Tensor, waits_late: bool, target: Target) -> Tenso
     grid = (cdiv(rows, tile[0]), cdiv(rank, tile[1]), parts.shape[1])
     # With two warps every tile is a chain of mma.sync steps.
     launch = STABLE | target.options(overlapped=True) | {"num_warps": 2, "num_stages": 3}
-    _shrink_gemm_kernel[grid](x, lora_a, parts, rows, rank, depth, part_depth, tile, waits_late, target, **launch)
+    _shrink_gemm_kernel[grid](
+        x, lora_a, parts, rows, rank, depth, part_depth, tile, waits_late, target, **launch
+    )
     return parts
 
 
