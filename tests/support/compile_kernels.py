@@ -3,8 +3,10 @@
 python -m tests.support.compile_kernels BACKEND CAPABILITY[,CAPABILITY...] [quick | start-check | MODEL]
 """
 
+import itertools
 import json
 import re
+import struct
 import subprocess
 import sys
 import tempfile
@@ -36,6 +38,8 @@ from tests.support.published import PUBLISHED
 
 CPU = torch.device("cpu")
 QWEN3_HEADS = Heads(32, 8, 128, 0.088)
+EXECUTABLE = 4
+INSTRUCTION_BYTES = 16
 
 
 def compile_only(capability, run=triton.JITFunction.run):
@@ -204,18 +208,32 @@ def launch(backend, scope):
     return launch_other_kernels(backend)
 
 
-def machine_code(cubin):
-    tools = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(cubin)
-        return subprocess.run(
-            [tools / "nvdisasm", "-c", "--no-dataflow", file.name], capture_output=True, text=True, check=True
-        ).stdout
+def executable_sections(cubin):
+    """A cubin is a 64-bit ELF file."""
+    table, entry_size, count = struct.unpack_from("<40xQ10xHH", cubin)
+    sections = (struct.unpack_from("<8xQ8xQQ", cubin, table + entry_size * i) for i in range(count))
+    return b"".join(cubin[start : start + size] for flags, start, size in sections if flags & EXECUTABLE)
 
 
-def reads_a_lost_value(cubin):
+def machine_code(kernels):
+    """Each kernel's instructions as text. nvdisasm is slow to start, so it reads them all at once."""
+    (target,) = {re.search(r"\.target sm_(\w+)", kernel.asm["ptx"])[1] for kernel in kernels}
+    codes = [executable_sections(kernel.asm["cubin"]) for kernel in kernels]
+    nvdisasm = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "nvdisasm"
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(b"".join(codes))
+        command = [nvdisasm, "--binary", f"SM{target}", "--no-dataflow", file.name]
+        listing = subprocess.check_output(command, text=True)
+    instructions = re.findall(r"/\*[0-9a-f]+\*/ +(.*;)", listing)
+    counts = [len(code) // INSTRUCTION_BYTES for code in codes]
+    assert all(counts) and sum(counts) == len(instructions)
+    remaining = iter(instructions)
+    return ["\n".join(itertools.islice(remaining, count)) for count in counts]
+
+
+def reads_a_lost_value(instructions):
     """When ptxas drops a value that is still needed, it reads R1, the stack pointer, in its place."""
-    return bool(re.search(r"(UNPACK_B|LOP3|SHF|FMUL|HADD2|SEL)\S* [^;]*, R1\b", machine_code(cubin)))
+    return bool(re.search(r"(UNPACK_B|LOP3|SHF|FMUL|HADD2|SEL)\S* [^;]*, R1\b", instructions))
 
 
 def regroups_terms(ttgir):
@@ -224,7 +242,7 @@ def regroups_terms(ttgir):
     return not set(operands) <= {("bf16", "2"), ("f8E4M3FN", "4")}
 
 
-def described(kernel):
+def described(kernel, instructions):
     ptx = kernel.asm["ptx"]
     cores = {"fp4": "mxf4nvf4", "tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma.sync": "mma.sync"}
     return {
@@ -237,7 +255,7 @@ def described(kernel):
         ),
         "shared": kernel.metadata.shared,
         "regroups": regroups_terms(kernel.asm["ttgir"]),
-        "miscompiled": reads_a_lost_value(kernel.asm["cubin"]),
+        "miscompiled": reads_a_lost_value(instructions),
     }
 
 
@@ -246,8 +264,9 @@ def main(name, capabilities, scope=None):
         compiled = compile_only(capability)
         others = {"hopper": HopperBackend, "blackwell": BlackwellBackend}
         launch(PortableBackend(divmod(capability, 10)) if name == "portable" else others[name](), scope)
-        for kernel in compiled.values():
-            print(json.dumps(described(kernel)))
+        kernels = list(compiled.values())
+        for kernel, instructions in zip(kernels, machine_code(kernels), strict=True):
+            print(json.dumps(described(kernel, instructions)))
 
 
 if __name__ == "__main__":
