@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -17,12 +19,9 @@ PAIRS = {
 FP8_ACCUMULATION = 2e-3
 
 
-def operands(backend, device, pair, x_shape, weight_shape):
-    shapes = (x_shape, weight_shape)
-    return [
-        backend.quantize(torch.randn(shape).to(device), op)
-        for shape, op in zip(shapes, PAIRS[pair], strict=True)
-    ]
+def quantized(backend, device, operand, *shape):
+    """In the interpreter this takes far longer than a product, so a test uses each result for several cases."""
+    return backend.quantize(torch.randn(shape).to(device), operand)
 
 
 def first_rows(x, count):
@@ -30,19 +29,24 @@ def first_rows(x, count):
 
 
 @pytest.mark.parametrize("pair", PAIRS)
-@pytest.mark.parametrize("rows", [0, 3, 300])
-def test_matmul(kernels, device, pair, rows):
-    x, weight = operands(kernels, device, pair, (rows, 176), (152, 176))
-    arguments = (x, weight, torch.float32, torch.randn(152).to(device), None)
+def test_matmul(kernels, device, pair):
+    x_operand, weight_operand = PAIRS[pair]
+    weight = quantized(kernels, device, weight_operand, 152, 176)
     tolerance = FP8_ACCUMULATION if pair == "fp8 cores" else 1e-6
-    assert relative_error(kernels.matmul(*arguments), REFERENCE.matmul(*on_cpu(arguments))) < tolerance
+    for rows in (0, 3, 300):
+        x = quantized(kernels, device, x_operand, rows, 176)
+        arguments = (x, weight, torch.float32, torch.randn(152).to(device), None)
+        error = relative_error(kernels.matmul(*arguments), REFERENCE.matmul(*on_cpu(arguments)))
+        assert error < tolerance, rows
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("pair", ["bf16", "bf16 cores", "fp8 cores"])
 @pytest.mark.parametrize("device", [torch.device("cuda", 0)])
 def test_a_rows_bits_do_not_depend_on_the_batch(kernels, device, pair):
-    x, weight = operands(kernels, device, pair, (2048, 9728), (2560, 9728))
+    x_operand, weight_operand = PAIRS[pair]
+    x = quantized(kernels, device, x_operand, 2048, 9728)
+    weight = quantized(kernels, device, weight_operand, 2560, 9728)
     whole = kernels.matmul(x, weight, torch.bfloat16, None, None)
     for rows in (1, 24, 128, 256, 300, 384):
         assert_same(kernels.matmul(first_rows(x, rows), weight, torch.bfloat16, None, None), whole[:rows])
@@ -50,14 +54,16 @@ def test_a_rows_bits_do_not_depend_on_the_batch(kernels, device, pair):
 
 @pytest.mark.parametrize("pair", ["bf16", "fp8 cores"])
 @pytest.mark.parametrize("counts", [[0, 1, 17, 0, 2], [130, 0, 77]])
-@pytest.mark.parametrize("gathered", [False, True])
-def test_grouped_matmul(kernels, device, pair, counts, gathered):
-    x, weight = operands(
-        kernels, device, pair, (9 if gathered else sum(counts), 176), (len(counts), 152, 176)
-    )
-    sources = torch.randint(9, (sum(counts),)).int().to(device) if gathered else None
-    arguments = (x, weight, torch.bfloat16, None, Dispatch(torch.tensor(counts).int().to(device), sources))
-    assert relative_error(kernels.matmul(*arguments), REFERENCE.matmul(*on_cpu(arguments))) < BF16_ROUNDING
+def test_grouped_matmul(kernels, device, pair, counts):
+    x_operand, weight_operand = PAIRS[pair]
+    weight = quantized(kernels, device, weight_operand, len(counts), 152, 176)
+    for gathered in (False, True):
+        x = quantized(kernels, device, x_operand, 9 if gathered else sum(counts), 176)
+        sources = torch.randint(9, (sum(counts),)).int().to(device) if gathered else None
+        dispatch = Dispatch(torch.tensor(counts).int().to(device), sources)
+        arguments = (x, weight, torch.bfloat16, None, dispatch)
+        error = relative_error(kernels.matmul(*arguments), REFERENCE.matmul(*on_cpu(arguments)))
+        assert error < BF16_ROUNDING, gathered
 
 
 @pytest.mark.parametrize("counts", [None, [130, 0, 170], [1, 0, 5]])
@@ -72,15 +78,15 @@ def test_input_gradient_reads_a_transposed_view(kernels, device, counts):
 
 
 @pytest.mark.parametrize("operand", [BF16, Operand("fp8"), Operand("nvfp4", "row")], ids=Operand.describe)
-@pytest.mark.parametrize("counts", [None, [32, 0, 160]])
-@pytest.mark.parametrize("accumulate", [False, True])
-def test_weight_gradient(kernels, device, operand, counts, accumulate):
+def test_weight_gradient(kernels, device, operand):
     gradient, x = (kernels.quantize(torch.randn(192, n).bfloat16().to(device).T, operand) for n in (272, 144))
-    start = torch.randn(*([3] if counts else []), 272, 144) if accumulate else None
-    arguments = (gradient, x, counts and torch.tensor(counts).int().to(device))
-    ours = kernels.weight_gradient(*arguments, start.clone().to(device) if accumulate else None)
     tolerance = FP8_ACCUMULATION if operand.format == "fp8" else 1e-5
-    assert relative_error(ours, REFERENCE.weight_gradient(*on_cpu(arguments), start)) < tolerance
+    for counts, accumulate in itertools.product([None, [32, 0, 160]], [False, True]):
+        start = torch.randn(*([3] if counts else []), 272, 144) if accumulate else None
+        arguments = (gradient, x, counts and torch.tensor(counts).int().to(device))
+        ours = kernels.weight_gradient(*arguments, start.clone().to(device) if accumulate else None)
+        error = relative_error(ours, REFERENCE.weight_gradient(*on_cpu(arguments), start))
+        assert error < tolerance, (counts, accumulate)
 
 
 @pytest.mark.parametrize("renormalize", [True, False])
