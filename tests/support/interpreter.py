@@ -91,6 +91,25 @@ def _untyped_tuple(self, values, type=None, make=tl.tuple.__init__):
         make(self, values, type)
 
 
+_BLOCK_FIELDS, _TENSOR_FIELDS = {}, {}
+
+
+def _block_type(self, element, shape, make=tl.block_type.__init__):
+    key = (element.name, *map(int, shape))
+    if key not in _BLOCK_FIELDS:
+        make(self, element, shape)
+        _BLOCK_FIELDS[key] = vars(self)
+    self.__dict__ = _BLOCK_FIELDS[key]
+
+
+def _tensor(self, handle, type, make=tl.tensor.__init__):
+    if type.name not in _TENSOR_FIELDS:
+        make(self, None, type)
+        _TENSOR_FIELDS[type.name] = vars(self)
+    self.__dict__ = _TENSOR_FIELDS[type.name].copy()
+    self.handle = handle
+
+
 def _skip_wasted_work():
     """Bookkeeping that changes no result, and takes most of the interpreter's time."""
     # The language would be patched again at every call of a device function.
@@ -106,6 +125,9 @@ def _skip_wasted_work():
     tl.tuple.__init__ = _untyped_tuple
     tl.tuple.type = functools.cached_property(lambda self: tl.core._type_for_tuple_values(self.values))
     tl.tuple.type.__set_name__(tl.tuple, "type")
+    # Every operation would check its result's shape and work out its fields again.
+    tl.block_type.__init__ = _block_type
+    tl.tensor.__init__ = _tensor
 
 
 @functools.cache
