@@ -8,6 +8,8 @@ ENVS ?= .venvs
 BIN := $(VENV)/bin
 # Most installed modules are never imported, so each is compiled on first use, and kept.
 INSTALL := $(BIN)/pip install --quiet --no-compile
+# uv installs the hundred packages of the tests several times faster than pip.
+INSTALL_DEV := $(BIN)/uv pip install --quiet --python $(BIN)/python
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cpu lint test-gpu test-slow test-integrations
@@ -19,9 +21,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(MAKE) --no-print-directory -j 2 lint test-cpu
 
-# Tests are handed out one by one, so that neither worker ends alone with the long ones.
+# A file stays with one worker, so that its fixtures and imports are paid for once. tests/conftest.py sets the order.
 test-cpu: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "not gpu and not slow"
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not gpu and not slow"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -44,13 +46,18 @@ test-integrations: $(addprefix test-with-,$(notdir $(patsubst %/run,%,$(wildcard
 test-with-%:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" sh tests/outside/$*/run "$(abspath $(ENVS))/$*"
 
-$(VENV)/.installed: pyproject.toml
+# pip installs torch, so that its configuration chooses the build.
+$(VENV)/.installed-torch:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -c "import torch" 2>/dev/null || $(INSTALL) "$(TORCH)"
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.installed-torch pyproject.toml
 	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) "$(TRITON)"
-	$(INSTALL) -e ".[dev]"
+$(VENV)/.installed-dev: $(VENV)/.installed-torch pyproject.toml
+	$(INSTALL) uv
+	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL_DEV) "$(TRITON)"
+	$(INSTALL_DEV) -e ".[dev]"
 	touch $@

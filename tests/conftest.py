@@ -15,9 +15,16 @@ if not torch.cuda.is_available():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+# At Python's default, collections take a seventh of the time of large imports.
+gc.set_threshold(20_000)
+
+# Each holds one long test. They start first, so that no worker ends alone with one.
+LONG_FILES = ("test_install.py", "test_ranks.py", "test_durability.py")
 
 
 def pytest_collection_modifyitems(items):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: item.path.name not in LONG_FILES)
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
