@@ -18,7 +18,7 @@ from fp4rl.sampler import Sampler, Sampling, group_requests
 # FP8 tensor cores keep about 14 bits of a running sum; everything else is far closer.
 _PRODUCT_TOLERANCE = 2e-3
 _EXTRAS = {
-    "trl": "the TRL trainer, and bench step-trl",
+    "trl": "the TRL trainer",
     "datasets": "reading data from the hub",
     "tensorboard": "the TensorBoard sink",
     "wandb": "the W&B sink",
