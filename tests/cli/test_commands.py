@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import re
-import statistics
 import subprocess
 import sys
 
@@ -201,13 +200,13 @@ def test_every_benchmark_runs_at_tiny_shapes(tmp_path, monkeypatch):
     for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    names = [name for name in ROWS if name not in ("step-trl", "memory-growth", "memory-estimate")]
+    names = [name for name in ROWS if name not in ("memory-estimate",)]
     rows = results(tmp_path, "bench", *names, "--shapes", "tiny", "--device", "cpu", "--repeats", 1)
     assert list(rows) == names and not torch.distributed.is_initialized()
     sharded = rows["sharding-cost"]
     assert sharded["ours"]["gap_max_abs"] == 0 and "bytes_sync" not in sharded["baseline"]
     assert 0 < sharded["ours"]["bytes_sync"] < sharded["bf16_broadcast_bytes"]
-    assert 0 < rows["statistics"]["ours"]["seconds"] < rows["step"]["phases"]["ours"]["update"]
+    assert 0 < rows["step"]["phases"]["ours"]["statistics"] < rows["step"]["phases"]["ours"]["update"]
     served = rows["serve"]
     rates = [served[arm]["tokens_per_second"] for arm in ("ours", "baseline")]
     assert served["value"] == pytest.approx(rates[0] / rates[1])
@@ -215,15 +214,6 @@ def test_every_benchmark_runs_at_tiny_shapes(tmp_path, monkeypatch):
     assert step["value"] == step["baseline"]["seconds"] / step["ours"]["seconds"]
     assert step["ours"]["gap_max_abs"] == 0 and len(step["controls"]) == 3 and "CPU" in step["hardware"]
     assert status("bench", "step", "--device", "cpu") == status("bench", "stpe", "--shapes", "tiny") == 2
-
-
-def test_the_ragged_rollouts_lengths_have_their_stated_median_and_cut():
-    from fp4rl.experiments.bench.rollouts import ragged_lengths
-    from fp4rl.experiments.bench.session import SIZES
-
-    lengths = ragged_lengths(SIZES["qwen3"].rollout_ragged)
-    assert (len(lengths), statistics.median(lengths), max(lengths)) == (128, 1000, 8192)
-    assert lengths != sorted(lengths)
 
 
 def test_running_out_of_gpu_memory_says_what_to_change(monkeypatch, capsys):

@@ -44,10 +44,6 @@ def _lines(name: str, result: dict[str, Any]) -> list[list[str]]:
     return [
         _line(name, _shown(name, result["value"]), result.get("ours"), _duration(result.get("baseline"))),
         *(_line("  control", _shown(name, c["value"]), c) for c in result.get("controls", ())),
-        *(
-            _line("  variant", _shown(name, r["against_loop"]), r, "the loop")
-            for r in result.get("ladder", ())
-        ),
         *(_line("  larger", _shown(name, step["value"]), step) for step in result.get("larger", ())),
     ]
 

@@ -8,11 +8,10 @@ from fp4rl.experiments.bench import (
     adapters,
     layers,
     memory,
-    moe,
     rollouts,
     serving,
     steps,
-    transformers_baselines,
+    transformers_baseline,
 )
 from fp4rl.experiments.bench.session import BenchConfig, Session
 from fp4rl.experiments.bench.timing import release_memory
@@ -27,24 +26,17 @@ class Row(NamedTuple):
 
 ROWS = {
     "baseline": Row(
-        transformers_baselines.baseline, "our BF16 forward and backward against compiled transformers"
+        transformers_baseline.baseline, "our BF16 forward and backward against compiled transformers"
     ),
     "linear": Row(layers.linear, "a layer's projections, quantization included, against cuBLAS BF16"),
     "decode-linear": Row(layers.decode_linear, "a layer's GEMMs at 16 tokens against cuBLAS BF16"),
-    "decode-linear-128": Row(layers.decode_linear_128, "a layer's GEMMs at 128 tokens against cuBLAS BF16"),
     "decode-packed": Row(layers.decode_packed, "the same at 16 tokens, with only packed weights"),
-    "moe": Row(moe.moe_block, "an expert block's forward pass against PyTorch's BF16 grouped GEMM"),
-    "update-bf16-backward": Row(
-        steps.update_bf16_backward, "an update with a BF16 backward pass against BF16"
-    ),
     "update": Row(steps.update, "an update against BF16"),
     "rollout": Row(steps.rollout, "a rollout against BF16"),
-    "rollout-ragged": Row(rollouts.rollout_ragged, "a rollout with a long tail of lengths against BF16"),
     "rollout-small": Row(rollouts.rollout_small, "a small model's rollout against BF16"),
     "rollout-moe": Row(steps.rollout_moe, "a mixture-of-experts rollout against BF16"),
     "update-moe": Row(steps.update_moe, "a mixture-of-experts update against BF16"),
     "step": Row(steps.step, "a whole RL step against BF16"),
-    "step-trl": Row(transformers_baselines.step_trl, "a whole RL step against TRL's, without vLLM"),
     "serve": Row(serving.serve, "the server's tokens a second over Sampler.generate's", False),
     "step-lora-moe": Row(
         adapters.step_lora_moe, "a mixture-of-experts step with adapters against a BF16 base"
@@ -56,14 +48,9 @@ ROWS = {
     "lora-memory": Row(
         adapters.lora_memory, "peak GiB of a mixture-of-experts step with adapters, capped", False
     ),
-    "sync": Row(steps.sync, "sync's share of a step; lower is better", False),
-    "sync-calibrated": Row(steps.sync_calibrated, "the same for a calibrated model; lower is better", False),
-    "statistics": Row(steps.statistics, "the gap statistics' share of a step; lower is better", False),
     "exact-cost": Row(
         steps.exact_cost, "a step's time over its time without exact mode; lower is better", False
     ),
-    "long-responses": Row(memory.long_responses, "peak GiB of one step with very long responses", False),
-    "memory-growth": Row(memory.memory_growth, "growth of a step's memory with ten times the tokens", False),
     "memory-estimate": Row(memory.memory_estimate, "--dry-run's expected peak over the measured one", False),
     "sharding-cost": Row(
         steps.sharding_cost, "a sharded step's time on one rank over the plain step's; lower is better", False
@@ -76,8 +63,6 @@ def run_rows(names: Sequence[str], config: BenchConfig) -> Iterator[tuple[str, d
     for name in names:
         require_choice("a benchmark's name", name, ROWS)
     session = Session(config)
-    if "step-trl" in names:
-        transformers_baselines.require_trl()
     about = {"shapes": config.shapes, "hardware": hardware_name(session.device), "versions": versions()}
     about |= {"backend": session.backend.name}
     with session.cleanup:

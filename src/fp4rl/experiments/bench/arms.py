@@ -37,7 +37,6 @@ class Arm(NamedTuple):
     exact: bool = True
     kv_cache: CacheFormat | None = None
     sharded: bool = False
-    calibrated: bool = False
     lora_rank: int = 0
 
     def __str__(self) -> str:
@@ -46,8 +45,6 @@ class Arm(NamedTuple):
             parts.append("not exact")
         if self.sharded:
             parts.append("sharded")
-        if self.calibrated:
-            parts.append("calibrated")
         if self.lora_rank:
             parts.append(f"adapters of rank {self.lora_rank}")
         return ", ".join(parts)
@@ -150,10 +147,6 @@ def new_policy(session: Session, shape: ModelConfig, arm: Arm, work: Workload) -
     config = train_config(arm, work)
     if not arm.sharded:
         model = random_model(session, shape, config, trainable=True)
-        if arm.calibrated:
-            inputs = {name: layer.weight.select(-2, 0) for name, layer in model.projections().items()}
-            model.set_input_moments({name: torch.rand_like(row) for name, row in inputs.items()})
-            model.sync()
         return Policy(Models(MasterWeights(model)), config.policy_settings())
     model = _empty_model(session, shape, config)
     world = World(session.device, config.rank_timeout)

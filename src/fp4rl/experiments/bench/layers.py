@@ -84,9 +84,5 @@ def decode_linear(session: Session) -> dict[str, Any]:
     return _decode(session, 16)
 
 
-def decode_linear_128(session: Session) -> dict[str, Any]:
-    return _decode(session, 128)
-
-
 def decode_packed(session: Session) -> dict[str, Any]:
     return _decode(session, 16, packed_only=True)

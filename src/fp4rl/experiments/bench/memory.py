@@ -1,53 +1,29 @@
-"""Rows about memory: a step's peak, how it grows with the tokens, and how well it is estimated."""
+"""Rows about memory: a step's peak, and how well it is estimated."""
 
 from typing import Any
 
 from fp4rl.backends.memory import total_bytes
 from fp4rl.experiments.bench.arms import LORA_RANK, Arm, checked_step, new_policy, time_steps, train_config
 from fp4rl.experiments.bench.session import Session, Workload
-from fp4rl.experiments.bench.timing import Timing, check, release_memory
+from fp4rl.experiments.bench.timing import Timing, release_memory
 from fp4rl.models import Decoder, ModelConfig
 from fp4rl.models.adapters.lora import empty_adapters
 from fp4rl.policy.estimate import GIB, MemoryEstimate, StepSize, estimate_memory
 from fp4rl.runs.clock import peak_memory_gib
 
-_GROWTH = 10
-_LAYERS = 4
 # Too few tokens to fill the card, so that the estimate is more than the card's size.
 _SMALL_STEP = Workload(prompts=1, group_size=8, prompt_tokens=128, new_tokens=64)
 NEEDS_A_GPU = {"value": None, "note": "it needs a GPU, whose allocator gives freed memory back"}
 
 
-def one_step(session: Session, shape: ModelConfig, work: Workload, arm: Arm | None = None) -> Timing:
-    arm = arm or Arm(session.recipe())
+def one_step(session: Session, shape: ModelConfig, work: Workload, arm: Arm) -> Timing:
     policy = new_policy(session, shape, arm, work)
     release_memory()
-    at_rest = peak_memory_gib(session.device)
     times, metrics = checked_step(policy, arm, work, step=1)
     peak = peak_memory_gib(session.device)
-    details = times | metrics | {"above_rest_gib": peak - at_rest, "preemptions": policy.sampler.preemptions}
+    details = times | metrics | {"preemptions": policy.sampler.preemptions}
     name = f"{arm}, {work.prompts * work.group_size} × {work.new_tokens} tokens"
     return Timing(name, [times["time_step"]], peak, details)
-
-
-def long_responses(session: Session) -> dict[str, Any]:
-    """The value is the peak in GiB."""
-    timing = one_step(session, session.dense, session.workload(session.sizes.long_responses))
-    return {"value": timing.peak_memory_gib, "ours": timing.report()}
-
-
-def memory_growth(session: Session) -> dict[str, Any]:
-    """The value is the larger growth, with ten times the tokens, of what a step needs beyond weights and Adam."""
-    if session.device.type != "cuda":
-        return NEEDS_A_GPU
-    shape = ModelConfig.from_dict(session.sizes.dense | {"num_hidden_layers": _LAYERS})
-    usual = session.workload(session.sizes.step)._replace(prompts=1)
-    works = (usual, usual._replace(new_tokens=_GROWTH * usual.new_tokens), usual._replace(prompts=_GROWTH))
-    base, *larger = (one_step(session, shape, work) for work in works)
-    growths = [timing.details["above_rest_gib"] / base.details["above_rest_gib"] for timing in larger]
-    check(max(growths) <= _GROWTH, f"memory grew {max(growths):.1f} times with {_GROWTH} times the tokens")
-    listed = [timing.report() | {"value": growth} for timing, growth in zip(larger, growths, strict=True)]
-    return {"value": max(growths), "ours": base.report(), "larger": listed}
 
 
 def estimate(session: Session, shape: ModelConfig, work: Workload, arm: Arm) -> MemoryEstimate:

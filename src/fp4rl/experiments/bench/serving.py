@@ -13,7 +13,6 @@ from fp4rl.chat import Tokenizer
 from fp4rl.experiments.bench.arms import random_model, random_prompts
 from fp4rl.experiments.bench.session import Session
 from fp4rl.experiments.bench.timing import Timing, check, speedup
-from fp4rl.experiments.bench.transformers_baselines import numbered_tokenizer
 from fp4rl.response import Response
 from fp4rl.runs.clock import peak_memory_gib
 from fp4rl.sampler import Sampler, Sampling, group_requests
@@ -28,10 +27,17 @@ _WARM_UP_TOKENS = 17
 
 
 def _tokenizer(size: int) -> Tokenizer:
-    from tokenizers import decoders
+    """Each token's text is its number."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
 
-    inner = numbered_tokenizer(size)
-    inner.backend_tokenizer.decoder = decoders.ByteLevel()
+    vocabulary = {str(token): token for token in range(size)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="2"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    words.decoder = tokenizers.decoders.ByteLevel()
+    inner = PreTrainedTokenizerFast(tokenizer_object=words)
+    inner.pad_token = "0"
+    inner.eos_token = "1"
     return Tokenizer(inner, {})
 
 

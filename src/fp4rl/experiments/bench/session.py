@@ -30,10 +30,8 @@ class Sizes(NamedTuple):
     dense: dict[str, Any]
     moe: dict[str, Any]
     step: Workload
-    step_trl: Workload
     update: Workload
     rollout_moe: Workload
-    long_responses: Workload
     layer_tokens: int
     sequence_tokens: int
     large_dense: dict[str, Any]
@@ -41,8 +39,6 @@ class Sizes(NamedTuple):
     step_lora_moe: Workload
     lora_memory: Workload
     serve: Workload
-    rollout_ragged: Workload
-    """Its length is the longest that a response may have."""
     small: dict[str, Any]
     rollout_small: Workload
 
@@ -67,10 +63,8 @@ SIZES = {
         QWEN3_4B,
         QWEN3_30B_A3B,
         step=Workload(8, 16, 128, 1024),
-        step_trl=Workload(8, 16, 128, 256),
         update=Workload(4, 16, 128, 1024),
         rollout_moe=Workload(2, 16, 128, 512),
-        long_responses=Workload(2, 16, 128, 8192),
         layer_tokens=16384,
         sequence_tokens=4096,
         large_dense=QWEN3_32B,
@@ -78,7 +72,6 @@ SIZES = {
         step_lora_moe=Workload(4, 16, 128, 1024),
         lora_memory=Workload(1, 8, 128, 1024),
         serve=Workload(64, 1, 128, 1024),
-        rollout_ragged=Workload(8, 16, 128, 8192),
         small=SMOLLM2_360M,
         rollout_small=Workload(16, 16, 128, 256),
     ),

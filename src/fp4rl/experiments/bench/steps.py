@@ -61,24 +61,6 @@ def rollout(session: Session) -> dict[str, Any]:
     return row | {"baseline_bandwidth_share": floor / row["baseline"]["seconds"]}
 
 
-def _share_of_a_step(session: Session, phase: str, calibrated: bool = False) -> dict[str, Any]:
-    phases = _step_phases(session, Arm(session.recipe(), calibrated=calibrated))
-    share = phases[phase].seconds / phases["step"].seconds
-    return {"value": share, "ours": phases[phase].report(), "baseline": phases["step"].report()}
-
-
-def sync(session: Session) -> dict[str, Any]:
-    return _share_of_a_step(session, "sync")
-
-
-def sync_calibrated(session: Session) -> dict[str, Any]:
-    return _share_of_a_step(session, "sync", calibrated=True)
-
-
-def statistics(session: Session) -> dict[str, Any]:
-    return _share_of_a_step(session, "statistics")
-
-
 def _cost(session: Session, arm: Arm, without: Arm) -> dict[str, Any]:
     # The baseline goes first, because NCCL keeps the memory that it takes.
     baseline = _step_phases(session, without)
@@ -98,26 +80,19 @@ def sharding_cost(session: Session) -> dict[str, Any]:
     return row | {"bf16_broadcast_bytes": _bf16_weight_bytes(session)}
 
 
-def _update(session: Session, recipe: str, shape: ModelConfig) -> dict[str, Any]:
+def _update(session: Session, shape: ModelConfig) -> dict[str, Any]:
     work = session.workload(session.sizes.update)
-    return speedup(
-        time_updates(session, Arm(recipe), shape, work), time_updates(session, BF16_ARM, shape, work)
-    )
+    ours, baseline = (time_updates(session, arm, shape, work) for arm in (Arm(session.recipe()), BF16_ARM))
+    return speedup(ours, baseline)
 
 
 def update(session: Session) -> dict[str, Any]:
-    return _update(session, session.recipe(), session.dense)
-
-
-def update_bf16_backward(session: Session) -> dict[str, Any]:
-    return _update(session, session.recipe("nvfp4-hopper"), session.dense)
+    return _update(session, session.dense)
 
 
 def update_moe(session: Session) -> dict[str, Any]:
     layers = min(_MOE_UPDATE_LAYERS, len(session.moe.layers))
-    return _update(
-        session, session.recipe(), ModelConfig.from_dict(session.sizes.moe | {"num_hidden_layers": layers})
-    )
+    return _update(session, ModelConfig.from_dict(session.sizes.moe | {"num_hidden_layers": layers}))
 
 
 def rollout_moe(session: Session) -> dict[str, Any]:
