@@ -62,6 +62,7 @@ TINY_SHAPE = {
 
 SMOLLM2_135M = {
     "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
     "vocab_size": 49152,
     "hidden_size": 576,
     "intermediate_size": 1536,
@@ -78,4 +79,18 @@ SMOLLM2_360M = SMOLLM2_135M | {
     "num_hidden_layers": 32,
     "num_attention_heads": 15,
     "num_key_value_heads": 5,
+}
+
+SMOLLM3_3B = {
+    "model_type": "smollm3",
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "no_rope_layer_interval": 4,
+    "rope_theta": 5e6,
+    "max_position_embeddings": 65536,
+    "tie_word_embeddings": True,
 }
