@@ -158,9 +158,9 @@ def test_the_benchmark_times_it_against_the_cards_own_bf16(make_kernels, device,
             )
     make_sampler = arms.Sampler
 
-    def sampler(model, *options):
+    def sampler(model, *arguments, **options):
         used[model.recipe.name] = model.backend.name
-        return make_sampler(model, *options)
+        return make_sampler(model, *arguments, **options)
 
     monkeypatch.setattr(arms, "Sampler", sampler)
     sizes = {"shapes": "tiny", "max_new_tokens": 2, "repeats": 1, "controls": False}

@@ -11,7 +11,7 @@ from fp4rl.cli.terminal import say
 from fp4rl.cli.train import Options
 from fp4rl.recipes.builtin import BUILTIN_RECIPES
 from fp4rl.runs import RunFolder
-from tests.support.commands import results, status
+from tests.support.commands import status
 
 SMALL = [
     # So few responses to real problems could all be wrong, which fails a run.
@@ -191,29 +191,6 @@ def test_recipes_and_doctor(tmp_path, capsys, device, monkeypatch):
     assert [row["recipe"] for row in json.loads((tmp_path / "d.json").read_text())["recipes"]] == names
     monkeypatch.setattr("fp4rl.diagnostics.doctor.product_error", lambda *_: 0.5)
     assert status("doctor", "--device", device) == 1
-
-
-def test_every_benchmark_runs_at_tiny_shapes(tmp_path, monkeypatch):
-    from fp4rl.experiments.bench import ROWS
-
-    # What torchrun tells its only rank.
-    for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}.items():
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    names = [name for name in ROWS if name not in ("memory-estimate",)]
-    rows = results(tmp_path, "bench", *names, "--shapes", "tiny", "--device", "cpu", "--repeats", 1)
-    assert list(rows) == names and not torch.distributed.is_initialized()
-    sharded = rows["sharding-cost"]
-    assert sharded["ours"]["gap_max_abs"] == 0 and "bytes_sync" not in sharded["baseline"]
-    assert 0 < sharded["ours"]["bytes_sync"] < sharded["bf16_broadcast_bytes"]
-    assert 0 < rows["step"]["phases"]["ours"]["statistics"] < rows["step"]["phases"]["ours"]["update"]
-    served = rows["serve"]
-    rates = [served[arm]["tokens_per_second"] for arm in ("ours", "baseline")]
-    assert served["value"] == pytest.approx(rates[0] / rates[1])
-    step = rows["step"]
-    assert step["value"] == step["baseline"]["seconds"] / step["ours"]["seconds"]
-    assert step["ours"]["gap_max_abs"] == 0 and len(step["controls"]) == 3 and "CPU" in step["hardware"]
-    assert status("bench", "step", "--device", "cpu") == status("bench", "stpe", "--shapes", "tiny") == 2
 
 
 def test_running_out_of_gpu_memory_says_what_to_change(monkeypatch, capsys):

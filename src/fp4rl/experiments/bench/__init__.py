@@ -1,13 +1,14 @@
-"""Benchmarks. Each row times us beside its baseline in one run, on random weights at real shapes."""
+"""Benchmarks. Each row times us beside its baseline in one run. All but `reasoning` use random weights."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from fp4rl.errors import require_choice
+from fp4rl.errors import require_choice, require_setting, required
 from fp4rl.experiments.bench import (
     adapters,
     layers,
     memory,
+    reasoning,
     rollouts,
     serving,
     steps,
@@ -15,6 +16,7 @@ from fp4rl.experiments.bench import (
 )
 from fp4rl.experiments.bench.session import BenchConfig, Session
 from fp4rl.experiments.bench.timing import release_memory
+from fp4rl.experiments.bench.vllm_variants import VARIANTS
 from fp4rl.runs.reproducibility import hardware_name, versions
 
 
@@ -25,12 +27,16 @@ class Row(NamedTuple):
 
 
 ROWS = {
+    "reasoning": Row(
+        reasoning.reasoning, "a real model's rollout in training, against the same without drafts"
+    ),
     "baseline": Row(
         transformers_baseline.baseline, "our BF16 forward and backward against compiled transformers"
     ),
     "linear": Row(layers.linear, "a layer's projections, quantization included, against cuBLAS BF16"),
     "decode-linear": Row(layers.decode_linear, "a layer's GEMMs at 16 tokens against cuBLAS BF16"),
     "decode-packed": Row(layers.decode_packed, "the same at 16 tokens, with only packed weights"),
+    "decode-tail": Row(rollouts.decode_tail, "a token of a few long sequences, without drafts, against BF16"),
     "update": Row(steps.update, "an update against BF16"),
     "rollout": Row(steps.rollout, "a rollout against BF16"),
     "rollout-small": Row(rollouts.rollout_small, "a small model's rollout against BF16"),
@@ -48,6 +54,9 @@ ROWS = {
     "lora-memory": Row(
         adapters.lora_memory, "peak GiB of a mixture-of-experts step with adapters, capped", False
     ),
+    "speculation-cost": Row(
+        rollouts.speculation_cost, "a rollout's time over its time without drafts; lower is better", False
+    ),
     "exact-cost": Row(
         steps.exact_cost, "a step's time over its time without exact mode; lower is better", False
     ),
@@ -58,11 +67,37 @@ ROWS = {
 }
 
 
-def run_rows(names: Sequence[str], config: BenchConfig) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row's `value`, with the timings behind it. Rows that time the same work share one measurement."""
+_ROWS_WITH_A_PEER = ("reasoning", "rollout", "rollout-moe")
+
+
+def _check(names: Sequence[str], config: BenchConfig) -> None:
     for name in names:
         require_choice("a benchmark's name", name, ROWS)
-    session = Session(config)
+    for field in ("model", "data"):
+        value = getattr(config, field)
+        if "reasoning" in names:
+            required(field, value)
+        require_setting(config, field, "reasoning" in names or not value, "come with the row reasoning")
+    compared = set(names).intersection(_ROWS_WITH_A_PEER)
+    rule = f"come with one of the rows {', '.join(_ROWS_WITH_A_PEER)}"
+    require_setting(config, "peer", compared or not config.peer, rule)
+    if config.peer_variants and compared - {"reasoning"}:
+        has_plain = any(not VARIANTS[name].speculation for name in config.peer_variants)
+        require_setting(config, "peer_variants", has_plain, "include one without drafts, for random weights")
+
+
+def run_rows(
+    names: Sequence[str], config: BenchConfig, notify: Callable[[str], None] = print
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's `value`, with the timings behind it. Rows that time the same work share one measurement.
+
+    Without `names`, all rows run, and `reasoning` among them if there is a model for it.
+    """
+    names = names or [name for name in ROWS if name != "reasoning" or config.model]
+    _check(names, config)
+    # It goes first, so that a fault in its model or data shows before any work.
+    names = sorted(names, key=lambda name: name != "reasoning")
+    session = Session(config, notify)
     about = {"shapes": config.shapes, "hardware": hardware_name(session.device), "versions": versions()}
     about |= {"backend": session.backend.name}
     with session.cleanup:

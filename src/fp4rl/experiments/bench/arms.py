@@ -1,9 +1,9 @@
 """Timing rollouts, updates and whole steps of one arm of a comparison."""
 
-import dataclasses
+import hashlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from fp4rl.policy.ranks.world import World
 from fp4rl.recipes import CacheFormat
 from fp4rl.response import Response
 from fp4rl.runs.clock import Clock, peak_memory_gib
-from fp4rl.sampler import Request, Sampler, Sampling, group_requests
+from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.train import TrainConfig
 from fp4rl.train.step import Sample, run_step
 
@@ -38,6 +38,7 @@ class Arm(NamedTuple):
     kv_cache: CacheFormat | None = None
     sharded: bool = False
     lora_rank: int = 0
+    speculate: Literal["auto", "off"] = "auto"
 
     def __str__(self) -> str:
         parts = [f"{self.recipe} with an FP8 cache" if self.kv_cache else self.recipe]
@@ -47,6 +48,8 @@ class Arm(NamedTuple):
             parts.append("sharded")
         if self.lora_rank:
             parts.append(f"adapters of rank {self.lora_rank}")
+        if self.speculate == "off":
+            parts.append("no drafts")
         return ", ".join(parts)
 
 
@@ -61,8 +64,22 @@ def train_config(arm: Arm, work: Workload) -> TrainConfig:
         "max_new_tokens": work.new_tokens,
     }
     return TrainConfig(
-        recipe=arm.recipe, exact=arm.exact, kv_cache=arm.kv_cache, lora_rank=arm.lora_rank, **sizes
+        recipe=arm.recipe,
+        exact=arm.exact,
+        kv_cache=arm.kv_cache,
+        lora_rank=arm.lora_rank,
+        speculate=arm.speculate,
+        **sizes,
     )
+
+
+def weight_count(shape: ModelConfig) -> int:
+    """An empty decoder holds no memory."""
+    return sum(weight.numel() for weight in Decoder(shape, "bf16", torch.device("cpu")).parameters())
+
+
+def cached_values_per_token(shape: ModelConfig) -> int:
+    return sum(2 * layer.mixer.heads.kv * layer.mixer.heads.dim for layer in shape.layers)
 
 
 def routing_table(shape: ModelConfig) -> Tensor:
@@ -167,7 +184,10 @@ def checked_step(
     reported = ("gap_mean_abs", "gap_max_abs", "micro_batches", "codes_changed_share", "bytes_")
     times = {name: value for name, value in metrics.items() if name.startswith("time_")}
     details = {name: value for name, value in metrics.items() if name.startswith(reported)}
-    return times, details | {"recompute": policy.learner.recompute}
+    return times, details | {
+        "recompute": policy.learner.recompute,
+        "tokens_per_pass": policy.sampler.tokens_per_pass,
+    }
 
 
 def _warm_up(session: Session, policy: Policy, arm: Arm, work: Workload) -> None:
@@ -209,8 +229,9 @@ def time_steps(
         runs = []
         _short_rollout(policy, work)
         _warm_up(session, policy, arm, work)
-        for step in range(2, session.config.repeats + 2):
+        for step in session.seeds:
             times, details = checked_step(policy, arm, work, step)
+            session.notify(f"{arm}: rollout {times['time_rollout']:.4g} s, step {times['time_step']:.4g} s")
             check(not policy.sampler.preemptions, f"the sampler ran out of cache under {arm}")
             runs.append(times)
         session.measured[key] = _timings(arm, runs, session, details)
@@ -224,7 +245,7 @@ def _random_responses(shape: ModelConfig, work: Workload) -> list[Response]:
     return [Response(p, generator.integers(shape.vocabulary, size=work.new_tokens), uniform) for p in prompts]
 
 
-def _check_agreement(model: Decoder, responses: Sequence[Response], arm: Arm) -> None:
+def check_agreement(model: Decoder, responses: Sequence[Response], arm: Arm) -> None:
     scored = Learner(model).run(responses).logprobs.cpu()
     pairs = zip(scored, responses, strict=True)
     gap = torch.cat([row[: len(r)] - torch.from_numpy(r.sampler_logprobs) for row, r in pairs]).abs()
@@ -243,10 +264,11 @@ def time_updates(session: Session, arm: Arm, shape: ModelConfig, work: Workload)
             metrics = _step(policy, arm, work, step + 1, lambda: responses)
             runs.append({"time_step": metrics["time_step"]})
             _check_update(metrics, arm, check_gap=False)
-        _check_agreement(policy.model, _short_rollout(policy, work._replace(prompts=1)), arm)
+        check_agreement(policy.model, _short_rollout(policy, work._replace(prompts=1)), arm)
         details = {"micro_batches": metrics["micro_batches"], "recompute": policy.learner.recompute}
         details |= _experts_touched(shape, responses, whole=True)
         session.measured[key] = _timings(arm, runs[1:], session, details)["step"]
+        session.notify(f"{arm}: update {session.measured[key].seconds:.4g} s")
     return session.measured[key]
 
 
@@ -261,33 +283,46 @@ def _experts_touched(shape: ModelConfig, responses: Sequence[Response], whole: b
     return {"experts_touched": sum(len(batch.unique()) for batch in batches) / len(batches)}
 
 
-def _generate(sampler: Sampler, requests: Sequence[Request], lengths: Sequence[int]) -> list[Response]:
-    tickets = [sampler.add(request, Sampling(n)) for request, n in zip(requests, lengths, strict=True)]
+def drain(sampler: Sampler, tickets: Sequence[int]) -> list[Response]:
+    """Runs the sampler until it is idle."""
     ended: dict[int, Response] = {}
     while sampler.busy:
         ended |= sampler.step()
     return [ended[ticket] for ticket in tickets]
 
 
-def time_rollouts(
-    session: Session, arm: Arm, shape: ModelConfig, work: Workload, lengths: Sequence[int] = ()
-) -> Timing:
-    """With the sampler loaded alone, without master weights. `lengths` replace the workload's one."""
+def digest(responses: Sequence[Response]) -> str:
+    """Of every byte of their tokens and log-probs."""
+    hashed = hashlib.sha256(np.array(list(map(len, responses))).tobytes())
+    for response in responses:
+        hashed.update(response.token_ids.tobytes())
+        hashed.update(response.sampler_logprobs.tobytes())
+    return hashed.hexdigest()
+
+
+def time_rollouts(session: Session, arm: Arm, shape: ModelConfig, work: Workload) -> Timing:
+    """With the sampler loaded alone, without master weights."""
     model = random_model(session, shape, train_config(arm, work), trainable=False)
-    count = work.prompts * work.group_size
+    sampler = Sampler(model, work.prompts * work.group_size, speculate=arm.speculate)
+
+    def rollout(seed: int, length: int) -> list[Response]:
+        requests = group_requests(random_prompts(shape, work, seed), work.group_size, 0, seed)
+        return sampler.generate(requests, Sampling(length))
+
+    rollout(0, min(_WARM_UP_TOKENS, work.new_tokens))
     runs = []
-    sampler = Sampler(model, count)
-    lengths = lengths or [work.new_tokens] * count
-    # The warm-up passes through each batch size of the real run, so that no graph is captured in timed work.
-    places = {length: place for place, length in enumerate(sorted(set(lengths)), 1)}
-    short = [min(length, places[length] * _WARM_UP_TOKENS) for length in lengths]
-    for step in range(session.config.repeats + 1):
-        requests = group_requests(random_prompts(shape, work, step), work.group_size, 0, step)
+    for seed in session.seeds:
         clock = Clock(session.device)
-        responses = _generate(sampler, requests, lengths if step else short)
-        runs.append(clock.times())
+        responses = rollout(seed, work.new_tokens)
+        runs.append(clock.elapsed())
+        session.notify(f"{arm}: rollout {runs[-1]:.4g} s")
         check(not sampler.preemptions, f"the sampler ran out of cache under {arm}")
-    check(list(map(len, responses)) == list(lengths), f"a response has the wrong length under {arm}")
-    _check_agreement(model, [*responses[:2], max(reversed(responses), key=len)], arm)
-    details = {"weights_gb": model.weight_bytes() / 1e9} | _experts_touched(shape, responses, whole=False)
-    return dataclasses.replace(_timings(arm, runs[1:], session, {})["step"], details=details)
+    check(set(map(len, responses)) == {work.new_tokens}, f"a response has the wrong length under {arm}")
+    check_agreement(model, [*responses[:2], responses[-1]], arm)
+    details = {
+        "weights_gb": model.weight_bytes() / 1e9,
+        "tokens_per_pass": sampler.tokens_per_pass,
+        "digest": digest(responses),
+    }
+    details |= _experts_touched(shape, responses, whole=False)
+    return Timing(str(arm), runs, peak_memory_gib(session.device), details)

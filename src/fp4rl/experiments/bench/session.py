@@ -1,12 +1,14 @@
 """What a benchmark run is asked to measure, and at which sizes."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from fp4rl.backends import BackendName, default_device, get_backend
 from fp4rl.backends.memory import free_bytes
-from fp4rl.errors import UsageError, require_at_least
+from fp4rl.errors import UsageError, require_at_least, require_setting
+from fp4rl.experiments.bench.vllm_variants import VariantName, chosen_variants
 from fp4rl.models import ModelConfig
 from fp4rl.models.architecture.presets import (
     QWEN3_4B,
@@ -14,6 +16,7 @@ from fp4rl.models.architecture.presets import (
     QWEN3_32B,
     SMOLLM2_135M,
     SMOLLM2_360M,
+    SMOLLM3_3B,
     TINY_SHAPE,
 )
 from fp4rl.recipes import get_recipe
@@ -41,6 +44,10 @@ class Sizes(NamedTuple):
     serve: Workload
     small: dict[str, Any]
     rollout_small: Workload
+    tail: dict[str, Any]
+    decode_tail: Workload
+    reasoning: Workload
+    """Its prompts have the data's lengths, and its responses may end early."""
 
 
 _TINY_MOE = (
@@ -52,7 +59,7 @@ def _small_sizes(dense: dict[str, Any], work: Workload) -> Sizes:
     tokens = work.prompts * work.group_size * work.new_tokens
     serve = work._replace(prompts=work.prompts * work.group_size, group_size=1)
     sizes: dict[str, Any] = dict.fromkeys(Sizes._fields, work) | dict.fromkeys(
-        ("dense", "large_dense", "small"), dense
+        ("dense", "large_dense", "small", "tail"), dense
     )
     sizes |= {"moe": _TINY_MOE, "layer_tokens": tokens, "sequence_tokens": tokens // 4, "serve": serve}
     return Sizes(**sizes)
@@ -74,6 +81,10 @@ SIZES = {
         serve=Workload(64, 1, 128, 1024),
         small=SMOLLM2_360M,
         rollout_small=Workload(16, 16, 128, 256),
+        tail=SMOLLM3_3B,
+        # The context is 8,192 tokens halfway through the timed ones.
+        decode_tail=Workload(4, 1, 8048, 256),
+        reasoning=Workload(16, 8, 0, 16384),
     ),
     "smollm2-135m": _small_sizes(SMOLLM2_135M, Workload(4, 8, 64, 32)),
     "tiny": _small_sizes(QWEN3_4B | TINY_SHAPE, Workload(2, 4, 8, 8)),
@@ -84,6 +95,14 @@ SIZES = {
 class BenchConfig:
     shapes: Literal["qwen3", "smollm2-135m", "tiny"] = "qwen3"
     """`qwen3` is each row's real model, and needs an 80 GB card. `tiny` only shows that a row runs."""
+    model: str | None = None
+    """For the row `reasoning`: a Hugging Face folder or hub id."""
+    data: str | None = None
+    """For the row `reasoning`: a file of problems."""
+    peer: Literal["vllm"] | None = None
+    """Also time this engine's rollouts, in the rows `reasoning`, `rollout` and `rollout-moe`."""
+    peer_variants: tuple[VariantName, ...] = ()
+    """The peer's set-ups to time. By default all that are installed. Those with drafts run on real weights only."""
     recipe: str | None = None
     """Our recipe, if not each row's own."""
     max_new_tokens: int | None = None
@@ -99,11 +118,17 @@ class BenchConfig:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_new_tokens", "repeats")
         get_recipe(self.recipe or "bf16")
+        require_setting(self, "peer_variants", self.peer or not self.peer_variants, "come with --peer vllm")
 
 
 class Session:
-    def __init__(self, config: BenchConfig) -> None:
+    def __init__(self, config: BenchConfig, notify: Callable[[str], None]) -> None:
         self.config = config
+        self.notify = notify
+        """Gets each figure as soon as it is measured."""
+        self.peer_variants = chosen_variants(config.peer_variants) if config.peer else []
+        self.seeds = range(2, config.repeats + 2)
+        """Of the timed rollouts' random prompts."""
         self.sizes = SIZES[config.shapes]
         self.device = default_device(config.device)
         if config.shapes == "qwen3" and (self.device.type != "cuda" or free_bytes(self.device) < 72 << 30):

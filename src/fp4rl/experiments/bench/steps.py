@@ -6,10 +6,20 @@ from typing import Any
 
 import torch
 
-from fp4rl.experiments.bench.arms import BF16_ARM, CONTROLS, Arm, time_rollouts, time_steps, time_updates
+from fp4rl.experiments.bench.arms import (
+    BF16_ARM,
+    CONTROLS,
+    Arm,
+    cached_values_per_token,
+    time_rollouts,
+    time_steps,
+    time_updates,
+    weight_count,
+)
+from fp4rl.experiments.bench.peer import beside_peer_on_random_weights
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, speedup, time_alternately
-from fp4rl.models import Decoder, ModelConfig
+from fp4rl.models import ModelConfig
 from fp4rl.policy.ranks.world import is_launched_by_torchrun
 
 _MOE_UPDATE_LAYERS = 4
@@ -43,22 +53,18 @@ def _copy_bandwidth(device: torch.device) -> float:
     return 2 * source.nbytes / time_alternately({"copy": lambda: target.copy_(source)}, device)[0].seconds
 
 
-def _bf16_weight_bytes(session: Session) -> int:
-    return 2 * sum(weight.numel() for weight in Decoder(session.dense, "bf16", session.device).parameters())
-
-
-def _least_bf16_bytes(session: Session, work: Workload) -> int:
+def _least_bf16_bytes(shape: ModelConfig, work: Workload) -> int:
     """Every decoding step must read all weights, each response's own keys, and each prompt's once."""
-    heads = [layer.mixer.heads for layer in session.dense.layers]
     tokens = work.prompts * (work.prompt_tokens + work.group_size * work.new_tokens // 2)
-    cache = 2 * tokens * sum(2 * own.kv * own.dim for own in heads)
-    return work.new_tokens * (_bf16_weight_bytes(session) + cache)
+    return 2 * work.new_tokens * (weight_count(shape) + tokens * cached_values_per_token(shape))
 
 
 def rollout(session: Session) -> dict[str, Any]:
     row = with_controls(session, lambda arm: _step_phases(session, arm)["rollout"])
-    floor = _least_bf16_bytes(session, session.workload(session.sizes.step)) / _copy_bandwidth(session.device)
-    return row | {"baseline_bandwidth_share": floor / row["baseline"]["seconds"]}
+    work = session.workload(session.sizes.step)
+    floor = _least_bf16_bytes(session.dense, work) / _copy_bandwidth(session.device)
+    row["baseline_bandwidth_share"] = floor / row["baseline"]["seconds"]
+    return row | beside_peer_on_random_weights(session, row["ours"]["seconds"], session.dense, work)
 
 
 def _cost(session: Session, arm: Arm, without: Arm) -> dict[str, Any]:
@@ -77,7 +83,7 @@ def sharding_cost(session: Session) -> dict[str, Any]:
     if not is_launched_by_torchrun() or os.environ["WORLD_SIZE"] != "1":
         return {"value": None, "note": "run it as `torchrun --nproc-per-node 1 -m fp4rl bench sharding-cost`"}
     row = _cost(session, Arm(session.recipe(), sharded=True), Arm(session.recipe()))
-    return row | {"bf16_broadcast_bytes": _bf16_weight_bytes(session)}
+    return row | {"bf16_broadcast_bytes": 2 * weight_count(session.dense)}
 
 
 def _update(session: Session, shape: ModelConfig) -> dict[str, Any]:
@@ -97,4 +103,5 @@ def update_moe(session: Session) -> dict[str, Any]:
 
 def rollout_moe(session: Session) -> dict[str, Any]:
     work = session.workload(session.sizes.rollout_moe)
-    return with_controls(session, lambda arm: time_rollouts(session, arm, session.moe, work))
+    row = with_controls(session, lambda arm: time_rollouts(session, arm, session.moe, work))
+    return row | beside_peer_on_random_weights(session, row["ours"]["seconds"], session.moe, work)
