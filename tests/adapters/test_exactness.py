@@ -83,13 +83,31 @@ def test_an_added_rows_bits_do_not_depend_on_the_batch(hopper, device):
         assert_same(out, results[0][: len(out)])
 
 
+@pytest.mark.parametrize(("rank", "depth"), [(16, 96), (48, 1120), (80, 704)])
+def test_a_dense_adapter_adds_the_same_bits_in_one_call_or_two_and_in_any_batch(kernels, device, rank, depth):
+    rows, columns = (3, 72) if device.type == "cpu" else (1100, 3000)
+    shapes = ((rows, columns), (rows, depth), (rank, depth), (columns, rank))
+    start, x, lora_a, lora_b = (torch.randn(shape).to(device, torch.bfloat16) for shape in shapes)
+    base = Quantized(torch.empty(columns, depth, device="meta"))
+    expected, whole = start.to("cpu", copy=True), start.clone()
+    ReferenceBackend().add_adapter(expected, *on_cpu((x, lora_a, lora_b)), base)
+    kernels.add_product(whole, Quantized(kernels.shrink(x, lora_a)), Quantized(lora_b), None)
+    assert relative_error(whole, expected) < BF16_ROUNDING
+    for count in (2,) if device.type == "cpu" else (1, 24, 384, rows):
+        out = start[:count].clone()
+        kernels.add_adapter(out, x[:count], lora_a, lora_b, base)
+        assert_same(out, whole[:count])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda", 0)])
-def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, device):
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, device, is_dense):
     from tests.support.late_copy import late_copy
 
     inputs = torch.randn(8, 16, 1024).to(device, torch.bfloat16)
     weight, lora_a = (torch.randn(rows, 1024).to(device, torch.bfloat16) for rows in (256, 16))
+    lora_b = torch.randn(256, 16).to(device, torch.bfloat16)
     x, graph = torch.zeros_like(inputs[0]), torch.cuda.CUDAGraph()
 
     def product(left, right):
@@ -97,14 +115,23 @@ def test_a_side_product_reads_its_input_only_once_that_is_complete(hopper, devic
 
     def layer(source):
         late_copy(source, x)
-        return hopper.side_product(x, lora_a, None, product(x, weight))
+        out = product(x, weight)
+        if not is_dense:
+            return hopper.side_product(x, lora_a, None, out)
+        hopper.add_adapter(out, x, lora_a, lora_b, Quantized(weight))
+        return out
+
+    def expected(source):
+        if not is_dense:
+            return product(source, lora_a)
+        return product(source, weight) + product(hopper.shrink(source, lora_a), lora_b)
 
     layer(inputs[-1])
     # Only in a graph do the kernels follow closely.
     with torch.cuda.graph(graph):
         found = [layer(source) for source in inputs]
     graph.replay()
-    assert_same(torch.stack(found), torch.stack([product(source, lora_a) for source in inputs]))
+    assert_same(torch.stack(found), torch.stack([expected(source) for source in inputs]))
 
 
 def test_the_kernels_agree_with_each_other_and_with_the_reference(hopper, device):

@@ -114,7 +114,7 @@ class Backend(Protocol):
         """A dense adapter's BF16 x·lora_aᵀ. It may sum in another order than matmul()."""
 
     def add_adapter(self, out: Tensor, x: Tensor, lora_a: Tensor, lora_b: Tensor, base: Quantized) -> None:
-        """shrink(), and then add_product() with `lora_b`. The last call was matmul() of x with `base`, and made `out`."""
+        """shrink(), then add_product() with `lora_b`. The last call made `out`, as matmul() of x and `base`."""
 
     def input_gradient(
         self, gradient: Quantized, weight: Quantized, dtype: torch.dtype, counts: Tensor | None

@@ -71,5 +71,18 @@ class Decoded(NamedTuple):
     outputs: Outputs
     serials: Indices | None = None
     """Of the rows that sampled the tokens, if there is a speculator."""
+    chances: NDArray[np.float32] | None = None
+    """A forecast of drafts, if one was made."""
     seconds: float | None = None
     """For all passes, if they were replayed on a GPU."""
+
+    @classmethod
+    def of(cls, arrays: Outputs, seconds: float | None) -> "Decoded":
+        """Copies what it keeps. Without `counts` among the `arrays`, every sequence has all of their tokens."""
+        most, sequences = arrays["tokens"].shape
+        counts = arrays.pop("counts", np.full(sequences, most)).copy()
+        chances = arrays.pop("chances").copy() if "chances" in arrays else None
+        outputs = {name: array[: counts.max()].copy() for name, array in arrays.items()}
+        tokens = outputs.pop("tokens")
+        serials = outputs.pop("serials", None)
+        return cls(counts, tokens, outputs, serials, chances, seconds)

@@ -111,40 +111,39 @@ class DecodingRunner:
         # Before the burst is loaded, because a capture overwrites the inputs.
         replay = self._graph((batch, burst.drafted_rows), step).replay if self.uses_graphs else step
         self._load_burst(burst, batch)
-        if self.speculator is None:
-            for _ in range(burst.passes):
-                replay()
-            return self._download(burst)
-        self.speculator.load(burst.sequences, burst.passes, burst.drafted_rows or batch)
-        start = self._timestamp()
+        speculator = self.speculator
+        if speculator is not None:
+            speculator.load(burst.sequences, burst.passes, burst.drafted_rows or batch)
+        start = self._event()
         for _ in range(burst.passes):
             replay()
-        end = self._timestamp()
-        self.speculator.learn(burst.sequences)
-        decoded = self._download(burst)
-        self.speculator.read_forecast()
-        return decoded._replace(seconds=start.elapsed_time(end) / 1000) if start and end else decoded
+        end = self._event()
+        results = {name: output[: len(burst.positions), :sequences] for name, output in self._outputs.items()}
+        if burst.drafted_rows:
+            results["counts"] = self._sequence_inputs[3, :sequences]
+        if (
+            speculator is not None
+            and (chances := speculator.forecast(sequences, burst.drafted_rows > 0)) is not None
+        ):
+            results["chances"] = chances
+        arriving = {name: result.to("cpu", non_blocking=True) for name, result in results.items()}
+        arrived = self._event()
+        # After the copies, so that the GPU learns while the host prepares the next burst.
+        if speculator is not None:
+            speculator.learn(burst.sequences)
+        seconds = None
+        if start and end and arrived:
+            arrived.synchronize()
+            # Without graphs, the host's delays would be timed.
+            seconds = start.elapsed_time(end) / 1000 if self.uses_graphs else None
+        return Decoded.of({name: result.numpy() for name, result in arriving.items()}, seconds)
 
-    def _timestamp(self) -> torch.cuda.Event | None:
-        """None without graphs, where the host's delays would be timed."""
-        if not self.uses_graphs:
+    def _event(self) -> torch.cuda.Event | None:
+        if self.model.device.type != "cuda":
             return None
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(self.model.device))
         return event
-
-    def _download(self, burst: Burst) -> Decoded:
-        sequences = len(burst.sequences)
-        counts = np.full(sequences, burst.passes)
-        if burst.drafted_rows:
-            counts = self._sequence_inputs[3, :sequences].to("cpu", copy=True).numpy()
-        arrays = {
-            name: output[: counts.max(), :sequences].to("cpu", copy=True).numpy()
-            for name, output in self._outputs.items()
-        }
-        tokens = arrays.pop("tokens")
-        serials = arrays.pop("serials", None)
-        return Decoded(counts, tokens, arrays, serials)
 
     def _load_settings(self, samplings: list[Sampling]) -> None:
         if samplings != self._samplings:

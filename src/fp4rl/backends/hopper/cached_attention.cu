@@ -464,6 +464,20 @@ __device__ __forceinline__ void add_values(float (&sums)[BLOCKS][OCTETS][2], flo
     }
 }
 
+// Joins the sums of two runs of keys, given their greatest scores.
+struct Merger {
+    float top, kept, added;
+
+    __device__ Merger(float earlier_top, float later_top)
+        : top(fmaxf(earlier_top, later_top)), kept(power_of_two(earlier_top - top)), added(power_of_two(later_top - top)) {}
+    __device__ float operator()(float earlier, float later) const { return __fadd_rn(__fmul_rn(earlier, kept), __fmul_rn(later, added)); }
+};
+
+__device__ __forceinline__ float inverse(float x) {
+    asm("div.full.f32 %0, 0f3F800000, %0;" : "+f"(x));
+    return x;
+}
+
 // Merges a span's sums into `done`, and clears them.
 template <int BLOCKS>
 __device__ __forceinline__ void end_span(State (&done)[BLOCKS], float (&sums)[BLOCKS][OCTETS][2], float (&total)[2], Stage& stage) {
@@ -475,13 +489,11 @@ __device__ __forceinline__ void end_span(State (&done)[BLOCKS], float (&sums)[BL
     for (int i = 0; i < 2 * BLOCKS; ++i) {
         State& state = done[i / 2];
         const int column = i % 2, offset = i / 2 * 8 + pair + column;
-        const float top = fmaxf(state.top[column], stage.tops[offset]);
-        const float kept = power_of_two(state.top[column] - top), added = power_of_two(stage.tops[offset] - top);
-        const auto sum = [&](float a, float b) { return __fadd_rn(__fmul_rn(a, kept), __fmul_rn(b, added)); };
-        state.top[column] = top, state.total[column] = sum(state.total[column], stage.totals[offset]);
+        const Merger merged(state.top[column], stage.tops[offset]);
+        state.top[column] = merged.top, state.total[column] = merged(state.total[column], stage.totals[offset]);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
-            state.sums[octet][column] = sum(state.sums[octet][column], sums[i / 2][octet][column]);
+            state.sums[octet][column] = merged(state.sums[octet][column], sums[i / 2][octet][column]);
             sums[i / 2][octet][column] = 0;
         }
     }
@@ -497,11 +509,10 @@ __device__ __forceinline__ void store(const Arguments& given, const Item& item, 
         if (threadIdx.x % ROUND < 4) *(float4*)(record + DIM) = make_float4(state.top[column], state.total[column], item.records, 0);
         return;
     }
-    float inverse;
-    asm("div.full.f32 %0, 0f3F800000, %1;" : "=f"(inverse) : "f"(state.total[column]));
+    const float factor = inverse(state.total[column]);
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet)
-        given.out[head * DIM + first_channel(octet) + channel] = to_bf16(__fmul_rn(state.sums[octet][column], inverse), 0);
+        given.out[head * DIM + first_channel(octet) + channel] = to_bf16(__fmul_rn(state.sums[octet][column], factor), 0);
 }
 
 template <int BLOCKS>
@@ -557,4 +568,42 @@ extern "C" __global__ void __launch_bounds__(3 * ROUND, 1) cached_attention(
     }
     await_inputs();
     asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// A warp merges the records of one row's query head, in order.
+extern "C" __global__ void __launch_bounds__(128) merge_attention(const float* records, unsigned short* out, int all_heads, int most_records) {
+    struct __align__(4 * OCTETS) Channels {
+        float sums[OCTETS];
+    };
+    await_inputs();
+    const long long head = min(blockIdx.x * 4 + threadIdx.x / 32, all_heads - 1);
+    const int lane = threadIdx.x % 32;
+    const float* own = records + head * most_records * RECORD;
+    const int count = own[DIM + 2];
+    float top = NO_SCORE, total = 0, sums[OCTETS] = {};
+    // Several records are read before the first is needed, since each read waits for L2.
+    constexpr int AHEAD = 10;
+    for (int first = 0; first < count; first += AHEAD) {
+        Channels later[AHEAD];
+        float2 tops_and_totals[AHEAD];
+#pragma unroll
+        for (int i = 0; i < AHEAD; ++i) {
+            const float* record = own + min(first + i, count - 1) * RECORD;
+            later[i] = ((const Channels*)record)[lane], tops_and_totals[i] = *(const float2*)(record + DIM);
+        }
+        // Or the compiler would move each read down to its use.
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < AHEAD; ++i) {
+            if (first + i >= count) break;
+            const Merger merged(top, tops_and_totals[i].x);
+            top = merged.top, total = merged(total, tops_and_totals[i].y);
+#pragma unroll
+            for (int channel = 0; channel < OCTETS; ++channel) sums[channel] = merged(sums[channel], later[i].sums[channel]);
+        }
+    }
+    const float factor = inverse(total);
+#pragma unroll
+    for (int pair = 0; pair < OCTETS / 2; ++pair)
+        ((u32*)(out + head * DIM))[lane * OCTETS / 2 + pair] = to_bf16(__fmul_rn(sums[2 * pair], factor), __fmul_rn(sums[2 * pair + 1], factor));
 }

@@ -1,19 +1,15 @@
-"""Launches cached_attention.cu, which gives the bits of kernels/decoding.py, and merges its records."""
+"""Launches cached_attention.cu, which gives the bits of kernels/decoding.py."""
 
 import functools
 from importlib import resources
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.cache import NVFP4_ROWS, PAGE_TOKENS, DecodeBatch, KVCache, scale_words
 from fp4rl.backends.hopper import nvrtc
-from fp4rl.backends.kernels.attention import KEY_SPAN, KEY_TILE, NO_SCORE, merging_factors
-from fp4rl.backends.kernels.launcher import Launcher
-from fp4rl.backends.kernels.primitives import LOG2_E, STABLE, await_inputs, cdiv, power_of_two, zeros
-from fp4rl.backends.kernels.target import HOPPER
+from fp4rl.backends.kernels.attention import KEY_SPAN, KEY_TILE
+from fp4rl.backends.kernels.primitives import LOG2_E, cdiv, power_of_two
 from fp4rl.backends.kernels.tiling import multiprocessors
 from fp4rl.backends.records import Heads
 from fp4rl.formats.nvfp4_heads import WIDE_POSITIONS
@@ -24,10 +20,10 @@ _THREADS = 384
 _ROUND = 2 * KEY_TILE.value
 _PARTS = {"bf16": 1, "fp8": 2, "nvfp4": 4}
 _SHARED_BYTES, _MOST_SLOTS = 227 << 10, 6
-_RECORD_EXTRA = tl.constexpr(4)
+_RECORD_EXTRA = 4
 _MOST_RECORDS, _ALL_RECORDS = 64, 1 << 17
 """For one head of one row, and for all of them, which then take a few dozen megabytes."""
-_MERGED_HEADS, _RECORDS_AT_ONCE = 4, tl.constexpr(8)
+_MERGED_HEADS = 4
 
 
 def stage_bytes(dim: int, form: CacheFormat, blocks: int) -> int:
@@ -61,39 +57,14 @@ def kernel_source(heads: Heads, form: CacheFormat, blocks: int) -> str:
 
 
 @functools.cache
-def _kernel(heads: Heads, form: CacheFormat, blocks: int, device: torch.device) -> nvrtc.Kernel:
+def _kernels(
+    heads: Heads, form: CacheFormat, blocks: int, device: torch.device
+) -> tuple[nvrtc.Kernel, nvrtc.Kernel]:
+    """The one that attends, and the one that merges."""
+    source = kernel_source(heads, form, blocks)
     shared = _slots(heads.dim, form, blocks) * stage_bytes(heads.dim, form, blocks)
-    return nvrtc.Kernel(
-        kernel_source(heads, form, blocks), "cached_attention", _THREADS, shared, overlapped=True
-    )
-
-
-@Launcher
-@triton.jit(do_not_specialize=["all_heads", "most_records"])
-def _merge_attention_kernel(
-    records: tl.tensor,
-    out: tl.tensor,
-    all_heads: tl.tensor,
-    most_records: tl.tensor,
-    dim: tl.constexpr,
-    block: tl.constexpr,
-    target: tl.constexpr,
-) -> None:
-    await_inputs(target)
-    size: tl.constexpr = dim + _RECORD_EXTRA
-    head = tl.minimum(tl.program_id(0) * block + tl.arange(0, block), all_heads - 1)[:, None]
-    channels = tl.arange(0, dim)[None, :]
-    own = records + head * most_records * size
-    count = tl.load(own + dim + 2).to(tl.int32)
-    top, total, sums = zeros(block, 1) + NO_SCORE, zeros(block, 1), zeros(block, dim)
-    for first in range(0, tl.max(count), _RECORDS_AT_ONCE):
-        # Unrolled, so that the reads wait for L2 together.
-        for offset in tl.static_range(_RECORDS_AT_ONCE):
-            record, exists = own + (first + offset) * size, first + offset < count
-            top, earlier_factor, later_factor = merging_factors(top, tl.load(record + dim, exists, NO_SCORE))
-            total = total * earlier_factor + tl.load(record + dim + 1, exists, 0.0) * later_factor
-            sums = sums * earlier_factor + tl.load(record + channels, exists, 0.0) * later_factor
-    tl.store(out + head * dim + channels, sums * (1.0 / total))
+    attend = nvrtc.Kernel(source, "cached_attention", _THREADS, shared, overlapped=True)
+    return attend, nvrtc.Kernel(source, "merge_attention", 32 * _MERGED_HEADS, 0, overlapped=True)
 
 
 def is_faster(batch: DecodeBatch, cache: KVCache, device: torch.device) -> bool:
@@ -112,7 +83,7 @@ def attend_cached(
     all_heads = len(rotated) * heads.query
     most_records = most_records or min(max(_ALL_RECORDS // all_heads, 1), _MOST_RECORDS)
     out = rotated.new_empty(len(rotated), heads.query, heads.dim)
-    shape = (all_heads, most_records, heads.dim + _RECORD_EXTRA.value)
+    shape = (all_heads, most_records, heads.dim + _RECORD_EXTRA)
     records = rotated.new_empty(shape, dtype=torch.float32) if most_records > 1 else None
     page_table = batch.page_table.int()
     lengths = (batch.prefix_lengths.long().contiguous(), batch.positions.long().contiguous())
@@ -120,12 +91,8 @@ def attend_cached(
     tensors = (rotated.contiguous(), out, records, cache.table.addresses, page_table, *lengths, starts)
     sizes = (len(page_table), cache.layer, page_table.stride(0), most_records)
     blocks = min(power_of_two(cdiv(batch.longest_run * heads.query // heads.kv, 8)), 4)
-    _kernel(heads, cache.format, blocks, rotated.device).launch(
-        (multiprocessors(rotated.device), 1), tensors, sizes
-    )
+    attend, merge = _kernels(heads, cache.format, blocks, rotated.device)
+    attend.launch((multiprocessors(rotated.device), 1), tensors, sizes)
     if records is not None:
-        launch = STABLE | HOPPER.options(overlapped=True)
-        _merge_attention_kernel[(cdiv(all_heads, _MERGED_HEADS),)](
-            records, out, all_heads, most_records, heads.dim, _MERGED_HEADS, HOPPER, **launch
-        )
+        merge.launch((cdiv(all_heads, _MERGED_HEADS), 1), (records, out), (all_heads, most_records))
     return out

@@ -29,8 +29,9 @@ def _checked(returned: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+@functools.lru_cache(1)
 def compile_for_hopper(source: str) -> tuple[bytes, str]:
-    """The cubin and the compiler's log."""
+    """The cubin and the compiler's log. The last is kept, for a source with several functions."""
     from cuda.bindings import nvrtc
 
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))

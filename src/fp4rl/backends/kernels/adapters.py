@@ -10,7 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.kernels.launcher import Launcher
-from fp4rl.backends.kernels.primitives import STABLE, await_inputs, cdiv, power_of_two, release_next, zeros
+from fp4rl.backends.kernels.primitives import (
+    STABLE,
+    await_inputs,
+    cdiv,
+    pair_sum,
+    power_of_two,
+    release_next,
+    zeros,
+)
 from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.kernels.tiling import DECODING_ROWS, multiprocessors
 
@@ -60,11 +68,12 @@ def _shrink_gemm_kernel(
 def _narrow(
     parts: tl.tensor, tokens: tl.tensor, ranks: tl.tensor, rank: tl.constexpr, count: tl.constexpr
 ) -> tl.tensor:
-    at = parts + tokens * (count * rank) + ranks
-    total = tl.load(at, ranks < rank, 0.0)
-    for part in tl.static_range(1, count):
-        total += tl.load(at + part * rank, ranks < rank, 0.0)
-    return total.to(tl.bfloat16)
+    """BF16 [tokens, ranks]. One load for all parts, or Triton would send each through shared memory."""
+    numbers = tl.arange(0, triton.next_power_of_2(count))[None, None, :]
+    at = parts + (tokens * (count * rank) + ranks)[:, :, None] + numbers * rank
+    each = tl.load(at, (ranks < rank)[:, :, None] & (numbers < count), 0.0)
+    total = pair_sum(tl.reshape(each, [tokens.numel * ranks.numel, numbers.numel]))
+    return tl.reshape(total, [tokens.numel, ranks.numel]).to(tl.bfloat16)
 
 
 @Launcher
@@ -100,7 +109,7 @@ def _widen_gemm_kernel(
     at, present = out + tokens * columns + outputs, (tokens < rows) & (outputs < columns)
     base = tl.load(at, present)
     sums = zeros(tile[0], tile[1])
-    for first in tl.static_range(0, rank, tile[2]):
+    for first in tl.static_range(0, rank, tl.constexpr(tile[2])):
         if first > 0:
             right = tl.load(factors + first, first + ranks[:, None] < rank, 0.0)
         sums = tl.dot(

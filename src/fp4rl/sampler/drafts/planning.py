@@ -30,9 +30,6 @@ class Planner:
         self._credit = 0.0
         """Seconds."""
 
-    def note_forecasts(self, chances: NDArray[np.float32]) -> None:
-        self._forecasts = np.concatenate([chances, self._forecasts])[: max(len(chances), _LEAST_FORECASTS)]
-
     def _plain(self, sequences: int, cached_tokens: int) -> PassSize:
         return PassSize(sequences, cached_tokens, self._padded(sequences), has_drafts=False)
 
@@ -55,6 +52,9 @@ class Planner:
         return best
 
     def note_burst(self, size: PassSize, passes: int, decoded: Decoded) -> None:
+        if decoded.chances is not None:
+            kept = max(len(decoded.chances), _LEAST_FORECASTS)
+            self._forecasts = np.concatenate([decoded.chances, self._forecasts])[:kept]
         if decoded.seconds is not None:
             self.costs.note_timing(size, decoded.seconds / passes)
         spent = passes * self.costs.seconds(size)

@@ -24,6 +24,8 @@ from fp4rl.sampler.verifying import LONGEST_RUN
 
 _LEARNING_PASSES = 8
 """Learning after so many passes gives drafts as good as after each."""
+_LEARNINGS_PER_FORECAST = 4
+"""Without drafts, so that the drafter's forecasts take little time."""
 _TOKENS_AT_ONCE = 1 << 14
 _DRAFTER_NEEDS_BYTES = 8 << 30
 
@@ -73,7 +75,9 @@ class Speculator:
         self._unlearned: dict[SequenceState, None] = {}
         """The sequences that may have new tokens, in order."""
         self._passes_since_learning = _LEARNING_PASSES
-        self._forecast: Tensor | None = None
+        self._chances = torch.zeros(width, LONGEST_RUN - 1, device=model.device)
+        """Of the latest drafts."""
+        self._learnings = 0
 
     # Within a pass
 
@@ -96,7 +100,8 @@ class Speculator:
         copied, kinds = self.copies.drafts(contexts, LONGEST_RUN - 1 - len(tokens))
         each = torch.cat([*chances, self.copies.hit_rates[kinds]], 1).nan_to_num(0).clamp(0, 1)
         # A GPU's products may round upward along a row, and verifying a token needs all before it.
-        return Drafts(torch.cat([*tokens, copied], 1), each.cumprod(1).cummin(1).values)
+        self._chances[:batch] = each.cumprod(1).cummin(1).values
+        return Drafts(torch.cat([*tokens, copied], 1), self._chances[:batch])
 
     def note_rows(self, hidden: Tensor, middle: Tensor) -> Tensor:
         """Returns the rows' serials."""
@@ -119,6 +124,7 @@ class Speculator:
         """When an idle sampler gets work. `may_fit` says whether there is memory for the drafter's updates."""
         self._may_fit = may_fit
         self._unlearned = {}
+        self._learnings = 0
         self._passes_since_learning = _LEARNING_PASSES
 
     def load(self, running: Sequence[SequenceState], passes: int, rows: int) -> None:
@@ -134,24 +140,31 @@ class Speculator:
         self._decoded_rows += passes * rows
         self._passes_since_learning += passes
 
+    @property
+    def _is_time_to_learn(self) -> bool:
+        return self._passes_since_learning >= _LEARNING_PASSES
+
+    def forecast(self, sequences: int, has_drafted: bool) -> Tensor | None:
+        """After a burst's passes: the chances of drafts, for the planner. Passes without any get some now and then."""
+        if not has_drafted:
+            is_affordable = self.drafter is None or self._learnings % _LEARNINGS_PER_FORECAST == 1
+            if not (self._is_time_to_learn and is_affordable):
+                return None
+            self.drafts(sequences)
+        return self._chances[:sequences]
+
     def learn(self, running: Sequence[SequenceState]) -> None:
         """From earlier bursts' tokens. A GPU is busy with this one's meanwhile, which hides the host's part."""
         self._unlearned |= dict.fromkeys(running)
-        if self._passes_since_learning < _LEARNING_PASSES:
+        if not self._is_time_to_learn:
             return
         self._passes_since_learning = 0
+        self._learnings += 1
         self._learn_new_tokens()
         self._unlearned = dict.fromkeys(running)
         fitter = self._fitter
         while fitter is not None and self._may_fit and fitter.is_due and self.planner.pay_for_update():
             fitter.update(self._decoded_rows, self.copies.hit_rates)
-        self._forecast = self.drafts(len(running)).chances
-
-    def read_forecast(self) -> None:
-        """After the burst, since it waits for the device."""
-        if self._forecast is not None:
-            self.planner.note_forecasts(self._forecast.cpu().numpy())
-            self._forecast = None
 
     def _learn_new_tokens(self) -> None:
         new = take_new_tokens(self._unlearned)
