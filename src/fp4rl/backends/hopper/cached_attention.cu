@@ -47,6 +47,8 @@ struct Arguments {
 struct Item {
     int sequence, first_row, last, kv_head, first_column, columns, record, records, begin, end;
 
+    // Items take 1, 2 or 4 blocks, and no other number, for a quick compilation.
+    __device__ bool needs_blocks(int blocks) const { return blocks <= MOST_BLOCKS && columns - first_column > 4 * blocks; }
     // Past the run's end its last column repeats.
     __device__ int column(int offset) const { return min(first_column + offset, columns - 1); }
     __device__ long long row(int offset) const { return first_row + column(offset) / GROUP; }
@@ -145,7 +147,11 @@ __device__ __forceinline__ void sync_team() { asm volatile("bar.sync %0, 128;" :
 
 // A sequence's rows. A task is one KV head with up to MOST_COLUMNS columns.
 struct Run {
-    int first_row, columns, last, tasks, rounds;
+    int first_row, columns, last, tasks;
+
+    // From timings on an H200.
+    __device__ int round_cost() const { return min(columns, MOST_COLUMNS) > 16 ? 7 : min(columns, MOST_COLUMNS) > 8 ? 5 : 4; }
+    __device__ int task_cost() const { return (last / ROUND + 1) * round_cost(); }
 };
 
 __device__ __forceinline__ Run run_of(const Arguments& given, int sequence) {
@@ -153,10 +159,10 @@ __device__ __forceinline__ Run run_of(const Arguments& given, int sequence) {
     const int first_row = given.starts ? given.starts[sequence] : sequence;
     const int rows = given.starts ? given.starts[sequence + 1] - first_row : 1;
     const int last = rows ? given.positions[first_row + rows - 1] : 0;
-    return {first_row, rows * GROUP, last, (rows * GROUP + MOST_COLUMNS - 1) / MOST_COLUMNS * KV_HEADS, last / ROUND + 1};
+    return {first_row, rows * GROUP, last, (rows * GROUP + MOST_COLUMNS - 1) / MOST_COLUMNS * KV_HEADS};
 }
 
-// All tasks' rounds are counted in one line, and a program takes the items that begin in its part of that.
+// All tasks' costs are laid end to end, and a program takes the items that begin in its part of that.
 template <class Function>
 __device__ __forceinline__ void for_each_item(const Arguments& given, Function function) {
     const int lane = threadIdx.x % 32;
@@ -164,28 +170,28 @@ __device__ __forceinline__ void for_each_item(const Arguments& given, Function f
 #pragma unroll 4
     for (int sequence = lane; sequence < given.sequences; sequence += 32) {
         const Run run = run_of(given, sequence);
-        total += run.tasks * run.rounds;
+        total += run.tasks * run.task_cost();
     }
     const long long all = __reduce_add_sync(0xffffffff, total);
     const int low = all * blockIdx.x / gridDim.x, high = all * (blockIdx.x + 1) / gridDim.x;
     int sequence = 0, offset = 0;
     for (int earlier = 32; earlier == 32 && sequence < given.sequences; sequence += earlier) {
         const Run run = run_of(given, sequence + lane);
-        int end = run.tasks * run.rounds;
+        int end = run.tasks * run.task_cost();
 #pragma unroll
         for (int distance = 1; distance < 32; distance *= 2) end += __shfl_up_sync(0xffffffff, end, distance) * (lane >= distance);
         earlier = __popc(__ballot_sync(0xffffffff, offset + end <= low));
-        offset += __reduce_add_sync(0xffffffff, lane < earlier ? run.tasks * run.rounds : 0);
+        offset += __reduce_add_sync(0xffffffff, lane < earlier ? run.tasks * run.task_cost() : 0);
     }
     for (; offset < high; ++sequence) {
         const Run run = run_of(given, sequence);
         const int spans = run.last / SPAN + 1, records = min(spans, given.most_records);
-        for (int task = max(low - offset, 0) / run.rounds; task < run.tasks && offset + task * run.rounds < high; ++task) {
+        for (int task = max(low - offset, 0) / run.task_cost(); task < run.tasks && offset + task * run.task_cost() < high; ++task) {
 #pragma unroll 1
             for (int record = 0; record < records; ++record) {
                 // The first record takes the spans for which there is no room.
                 const int final_span = record + spans - records, begin = record ? final_span * SPAN : 0;
-                const int place = offset + task * run.rounds + begin / ROUND;
+                const int place = offset + task * run.task_cost() + begin / ROUND * run.round_cost();
                 if (place < low || place >= high) continue;
                 Item item = {sequence, run.first_row, run.last, task % KV_HEADS, task / KV_HEADS * MOST_COLUMNS, run.columns,
                              record, records, begin, min((final_span + 1) * SPAN, run.last + 1)};
@@ -194,22 +200,8 @@ __device__ __forceinline__ void for_each_item(const Arguments& given, Function f
                 function(item);
             }
         }
-        offset += run.tasks * run.rounds;
+        offset += run.tasks * run.task_cost();
     }
-}
-
-template <int NUMBER>
-struct Constant {
-    static constexpr int value = NUMBER;
-};
-
-// Calls function(Constant<blocks>), with few enough variants for a quick compilation.
-template <class Function>
-__device__ __forceinline__ void with_blocks(const Item& item, Function function) {
-    const int columns = item.columns - item.first_column;
-    if (MOST_BLOCKS > 2 && columns > 16) function(Constant<MOST_BLOCKS>{});
-    else if (MOST_BLOCKS > 1 && columns > 8) function(Constant<(MOST_BLOCKS > 1 ? 2 : 1)>{});
-    else function(Constant<1>{});
 }
 
 // ---- Fetchers
@@ -559,11 +551,15 @@ extern "C" __global__ void __launch_bounds__(3 * ROUND, 1) cached_attention(
         for_each_item(given, [&](const Item& item) { fetch_item(given, item, ring, is_first), is_first = false; });
     } else if (team == 1) {
         for_each_item(given, [&](const Item& item) {
-            with_blocks(item, [&](auto blocks) { score_item<decltype(blocks)::value>(given, item, ring); });
+            if (item.needs_blocks(4)) score_item<MOST_BLOCKS>(given, item, ring);
+            else if (item.needs_blocks(2)) score_item<2>(given, item, ring);
+            else score_item<1>(given, item, ring);
         });
     } else {
         for_each_item(given, [&](const Item& item) {
-            with_blocks(item, [&](auto blocks) { sum_item<decltype(blocks)::value>(given, item, ring); });
+            if (item.needs_blocks(4)) sum_item<MOST_BLOCKS>(given, item, ring);
+            else if (item.needs_blocks(2)) sum_item<2>(given, item, ring);
+            else sum_item<1>(given, item, ring);
         });
     }
     await_inputs();

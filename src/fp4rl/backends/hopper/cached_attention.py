@@ -67,12 +67,19 @@ def _kernels(
     return attend, nvrtc.Kernel(source, "merge_attention", 32 * _MERGED_HEADS, 0, overlapped=True)
 
 
+def _fills_the_card(batch: DecodeBatch, heads: Heads, device: torch.device) -> bool:
+    """Even if no sequence is shared among programs."""
+    return len(batch.page_table) * heads.kv > 2 * multiprocessors(device)
+
+
 def is_faster(batch: DecodeBatch, cache: KVCache, device: torch.device) -> bool:
     """Than Triton's kernel, and whether it can run at all. From timings on an H200."""
-    if cache.heads.dim not in HEAD_SIZES or not nvrtc.can_run(device):
+    heads = cache.heads
+    if heads.dim not in HEAD_SIZES or not nvrtc.can_run(device):
         return False
-    fills_the_card = len(batch.page_table) * cache.heads.kv > 2 * multiprocessors(device)
-    return batch.runs is not None or cache.is_nvfp4 or not fills_the_card
+    if not _fills_the_card(batch, heads, device):
+        return True
+    return batch.runs is None and (cache.is_nvfp4 or (cache.format, heads.dim) == ("bf16", 64))
 
 
 def attend_cached(
@@ -81,7 +88,9 @@ def attend_cached(
     """`most_records` changes speed, never a result. With 1, no task is shared among programs."""
     heads = cache.heads
     all_heads = len(rotated) * heads.query
-    most_records = most_records or min(max(_ALL_RECORDS // all_heads, 1), _MOST_RECORDS)
+    if most_records is None:
+        affordable = min(max(_ALL_RECORDS // all_heads, 1), _MOST_RECORDS)
+        most_records = 1 if _fills_the_card(batch, heads, rotated.device) else affordable
     out = rotated.new_empty(len(rotated), heads.query, heads.dim)
     shape = (all_heads, most_records, heads.dim + _RECORD_EXTRA)
     records = rotated.new_empty(shape, dtype=torch.float32) if most_records > 1 else None

@@ -24,6 +24,7 @@ from fp4rl.backends.kernels.tiling import DECODING_ROWS, multiprocessors
 
 _LEAST_PART, _MOST_PARTS = 512, 16
 _MOST_RANK_BLOCK = 64
+_UNCROWDED_ROWS = 32
 
 
 def _part_depth(rank: int, depth: int) -> int:
@@ -44,12 +45,13 @@ def _shrink_gemm_kernel(
     part_depth: tl.constexpr,
     tile: tl.constexpr,
     waits_late: tl.constexpr,
+    releases_early: tl.constexpr,
     target: tl.constexpr,
 ) -> None:
-    if waits_late:
-        release_next(target)
-    else:
+    if not waits_late:
         await_inputs(target)
+    elif releases_early:
+        release_next(target)
     tokens = tl.program_id(0).to(tl.int64) * tile[0] + tl.arange(0, tile[0])[:, None]
     ranks = tl.program_id(1) * tile[1] + tl.arange(0, tile[1])[None, :]
     sums = zeros(tile[0], tile[1])
@@ -126,10 +128,12 @@ def _parts(x: Tensor, lora_a: Tensor, waits_late: bool, target: Target) -> Tenso
     # A few rows' tiles are small, to fit on a multiprocessor beside the layer's own product.
     tile = (16, 16, 256) if rows <= DECODING_ROWS else (64, min(power_of_two(rank), _MOST_RANK_BLOCK), 64)
     grid = (cdiv(rows, tile[0]), cdiv(rank, tile[1]), parts.shape[1])
+    # Many programs that start early crowd onto the multiprocessors that the layer's product leaves free.
+    waiting = (waits_late, rows <= _UNCROWDED_ROWS)
     # With two warps every tile is a chain of mma.sync steps.
     launch = STABLE | target.options(overlapped=True) | {"num_warps": 2, "num_stages": 3}
     _shrink_gemm_kernel[grid](
-        x, lora_a, parts, rows, rank, depth, part_depth, tile, waits_late, target, **launch
+        x, lora_a, parts, rows, rank, depth, part_depth, tile, *waiting, target, **launch
     )
     return parts
 
@@ -156,5 +160,6 @@ def add_adapter(
     is_large = rows * columns >= 32 * 256 * multiprocessors(x.device)
     tile = (*((32, 256) if is_large else (16, 64)), min(power_of_two(rank), _MOST_RANK_BLOCK))
     grid = (cdiv(rows, tile[0]), cdiv(columns, tile[1]))
-    launch = STABLE | target.options(overlapped=True)
+    # More warps than a part of the narrow tile can occupy would share its sum, through shared memory.
+    launch = STABLE | target.options(overlapped=True) | {"num_warps": min(tile[0] * tile[2] // 128, 4)}
     _widen_gemm_kernel[grid](parts, lora_b, out, rows, columns, rank, count, tile, target, **launch)

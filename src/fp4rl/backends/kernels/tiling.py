@@ -53,9 +53,9 @@ def _short_tiling(rows: int, columns: int, itemsize: int, processors: int) -> Ti
     fitting = [size for size in _ALONE if size <= tallest and column_tiles * cdiv(rows, size) <= processors]
     size = fitting[0] if fitting else min(tallest, 128)
     # TMA is slow to fill a tile beyond the last row.
-    while rows % size and rows % 32 == 0:
+    while not fitting and rows % size and rows % 32 == 0:
         size //= 2
-    depth_bytes, stages = (_ALONE if size in fitting else _SHARING)[size]
+    depth_bytes, stages = (_ALONE if fitting else _SHARING)[size]
     prefetched = PREFETCHED_BYTES // columns // 256 * 256
     tiling = Tiling(size, 64, depth_bytes // itemsize, 4, stages, swapped=True)
     if rows > SHORT_ROWS and not fitting:

@@ -19,10 +19,10 @@ class _Speeds(NamedTuple):
     drafting_seconds: float
 
 
-# Fitted to an H100, and to two cores in exact mode. Only their proportions matter.
-_SPEEDS = {"cuda": _Speeds(28e-6, 2.5e12, 4e14, 0.1, 1.2e-4), "cpu": _Speeds(2e-3, 6e8, 3e10, 1.0, 2e-3)}
-_DRAFTER_STEP_SECONDS = 1e-4
-_UPDATE_SECONDS = 2e-3
+# Fitted to an H200, and to two cores in exact mode. Only their proportions matter.
+_SPEEDS = {"cuda": _Speeds(32e-6, 3.4e12, 5e14, 0.13, 1.6e-4), "cpu": _Speeds(2e-3, 1.5e9, 2.5e10, 1.0, 2e-3)}
+_DRAFTER_STEP_SECONDS = 1.2e-4
+_UPDATE_SECONDS = 3e-3
 _FORGOTTEN_AFTER = 256
 """Bursts, so that one unlucky timing does not rule a size out for good."""
 
