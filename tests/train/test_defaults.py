@@ -14,13 +14,17 @@ from fp4rl.errors import Fp4rlError, UsageError
 from fp4rl.models import automatic
 from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.runs import RunFolder
+from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.serving.settings import ChatSettings
 from fp4rl.train import TrainConfig, Trainer, length
 from fp4rl.train.config import FIRST_DEFAULTS
 from fp4rl.train.inputs import Inputs
+from fp4rl.train.length import _shortest_lengths
 from fp4rl.train.resolving import resolved
 from tests.support.commands import results, status
-from tests.support.models import save_with_tokenizer, transformers_model
+from tests.support.drafts import script_drafts
+from tests.support.models import random_decoder, save_with_tokenizer, transformers_model
+from tests.support.responses import STOP_IDS
 from tests.support.runs import REWARDS
 
 W4A8 = "nvfp4-hopper-w4a8"
@@ -97,7 +101,9 @@ def test_a_run_resumes_with_what_it_stored_and_a_default_decay_follows_its_end(m
 
 def scripted_lengths(monkeypatch, lengths):
     monkeypatch.setattr(
-        length, "_first_lengths", lambda _, __, sampling: [min(n, sampling.max_new_tokens) for n in lengths]
+        length,
+        "_shortest_lengths",
+        lambda _, __, sampling: [min(n, sampling.max_new_tokens) for n in lengths],
     )
 
 
@@ -204,3 +210,14 @@ def test_eval_and_generate_do_not_cut_off_a_run_that_needed_more_tokens(make, tr
     model = ["--model", str(trainer.folder.path)]
     assert eval_options([*model, "--data", "arithmetic", "--reward", "math"]).max_new_tokens == used
     assert parse_as_in_run(ChatSettings, "generate", model).max_new_tokens == used
+
+
+def test_drafts_do_not_change_the_lengths_that_choose_the_limit():
+    model, requests = random_decoder("bf16"), group_requests([(3, 4)], 20, 0, 0)
+    sampling = Sampling(40, STOP_IDS)
+    responses = Sampler(model, speculate="off").generate(requests, sampling)
+    for seed in range(3):
+        sampler = Sampler(model)
+        script_drafts(sampler, responses, 0.9, seed)
+        assert _shortest_lengths(sampler, requests, sampling) == sorted(map(len, responses))[:18]
+        assert not sampler.busy
