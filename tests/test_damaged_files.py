@@ -101,11 +101,7 @@ def test_configs(tmp_path, data):
     (tmp_path / "a.yaml").write_bytes(damaged(data, CONFIG))
     with contextlib.suppress(UsageError):
         config = TrainConfig(**file_settings(TrainConfig, ["--config", str(tmp_path / "a.yaml")]))
-        assert (
-            type(config.schedule(has_adapters=False).peak) is float
-            and type(config.steps) is int
-            and config.steps >= 1
-        )
+        assert type(config.lr) in (float, type(None)) and type(config.steps) is int and config.steps >= 1
 
 
 @pytest.mark.parametrize(

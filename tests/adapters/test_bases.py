@@ -36,7 +36,9 @@ def test_a_published_checkpoints_codes_are_used_as_they_are(tiny_moe, tmp_path, 
     model = with_random_b(load_model(tmp_path / "fp4", "nvfp4-hopper-w4a8", device, lora=LoRA(4)))
     for name, layer in model.projections().items():
         ours, theirs = layer.quantized_weight(), original.get_submodule(name).quantized_weight()
-        assert not ours.is_expanded and layer.recipe.weight.fits_e4m3 != is_slower
+        # A GPU has room to hold so small a base in both forms.
+        assert ours.is_expanded == (device.type == "cuda")
+        assert layer.recipe.weight.fits_e4m3 != is_slower
         assert_same(ours.codes, theirs.codes)
         assert_same(ours.block_scales, theirs.block_scales)
         # The file holds the reciprocal.

@@ -16,6 +16,7 @@ from fp4rl.models import load_model
 from fp4rl.models.architecture.presets import QWEN3_30B_A3B
 from fp4rl.preparation import PrepareConfig
 from fp4rl.train import TrainConfig
+from fp4rl.train.resolving import resolved
 from tests.support.commands import results, status
 from tests.support.compare import assert_same
 from tests.support.models import CPU
@@ -34,6 +35,7 @@ def outcome(trainer):
 
 def test_a_run_holds_its_base_once_and_resumes_bit_for_bit(make, tiny_moe, device):
     settings = {"model": str(tiny_moe), "device": str(device), "lora_rank": 4, "kl_weight": 0.1, "steps": 3}
+    settings["weights"] = "auto" if device.type == "cpu" else "packed"
     whole = make("whole", **settings, layer_stats_every=3)
     rows, policy = whole.train(), whole.policy
     assert {row["gap_max_abs"] for row in rows} == {0} and rows[0]["kl_to_start"] == 0 < rows[-1][
@@ -187,17 +189,14 @@ def test_a_model_that_is_too_large_gets_the_lora_command_that_fits(tiny_model, t
     )
 
 
-def test_the_default_rate_does_not_depend_on_how_the_settings_were_copied():
+def test_the_default_rate_does_not_depend_on_how_the_settings_were_copied(tiny_model):
     for kind, full in ((TrainConfig, 1e-5), (PrepareConfig, 1e-5)):
 
         def rate(config):
-            return (
-                config.schedule(has_adapters=True).peak
-                if type(config) is TrainConfig
-                else config.schedule().peak
-            )
+            return resolved(config).lr if type(config) is TrainConfig else config.schedule().peak
 
-        for config, wanted in ((kind(lora_rank=8), 10 * full), (kind(lora_rank=8, lr=full), full)):
+        given = {"model": str(tiny_model), "lora_rank": 8, "device": "cpu"}
+        for config, wanted in ((kind(**given), 10 * full), (kind(**given, lr=full), full)):
             copies = [
                 config,
                 pickle.loads(pickle.dumps(config)),

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from fp4rl.experiments.bench import ROWS, peer, vllm_variants
-from fp4rl.experiments.bench.arms import weight_count
 from fp4rl.experiments.bench.session import SIZES
 from fp4rl.models import ModelConfig
 from fp4rl.sampler import Sampler
@@ -64,7 +63,8 @@ def test_every_row_on_random_weights_runs_at_tiny_shapes(tmp_path, monkeypatch):
 
 
 def test_the_tails_shape_has_the_published_models_size():
-    assert weight_count(ModelConfig.from_dict(SIZES["qwen3"].tail)) == 3_075_098_624
+    # The published count, less the 73 norms.
+    assert ModelConfig.from_dict(SIZES["qwen3"].tail).matrix_weights == 3_075_098_624 - 73 * 2048
 
 
 def test_real_steps_are_timed_beside_the_peer(real, fake_peer, tmp_path, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from fp4rl import Policy
 from fp4rl.cli.eval import _options as eval_options
 from fp4rl.cli.replying import parse_as_in_run
 from fp4rl.errors import Fp4rlError, UsageError
-from fp4rl.models import automatic
+from fp4rl.models import ModelConfig, automatic
 from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.runs import RunFolder
 from fp4rl.sampler import Sampler, Sampling, group_requests
@@ -24,6 +24,7 @@ from fp4rl.train.resolving import resolved
 from tests.support.commands import results, status
 from tests.support.drafts import script_drafts
 from tests.support.models import random_decoder, save_with_tokenizer, transformers_model
+from tests.support.published import PUBLISHED
 from tests.support.responses import STOP_IDS
 from tests.support.runs import REWARDS
 
@@ -221,3 +222,15 @@ def test_drafts_do_not_change_the_lengths_that_choose_the_limit():
         script_drafts(sampler, responses, 0.9, seed)
         assert _shortest_lengths(sampler, requests, sampling) == sorted(map(len, responses))[:18]
         assert not sampler.busy
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "rate"),
+    [("granite-3.3-2b", 2.53, 3e-6), ("Phi-4-mini", 3.84, 3e-6), ("Mistral-7B-v0.3", 7.25, 1e-6)],
+)
+def test_a_larger_model_gets_a_lower_rate(tmp_path, name, billions, rate):
+    assert round(ModelConfig.from_dict(PUBLISHED[name]).matrix_weights / 1e9, 2) == billions
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    config = TrainConfig(model=str(tmp_path), recipe="bf16", device="cpu")
+    assert resolved(config, weights=False).lr == rate
+    assert resolved(dataclasses.replace(config, lora_rank=8), weights=False).lr == pytest.approx(10 * rate)

@@ -1,10 +1,12 @@
 """The settings of a training run."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from fp4rl.arguments import TextOrObject, TextsOrObjects, named_rows, named_sets
 from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
+from fp4rl.models import ModelConfig
 from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import Schedule, adapter_rate
 from fp4rl.policy.ranks.world import RANK_TIMEOUT
@@ -15,7 +17,9 @@ from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.rewards.settings import RewardSettings
 
-DEFAULT_LR = 1e-5
+# By the most weights that a model may have. A 1.7B learned at the first, which harmed a 3B. That learned at the
+# second, and the last is the TRIAGE paper's, for 4B to 30B.
+_DEFAULT_RATES = {2e9: 1e-5, 4e9: 3e-6, math.inf: 1e-6}
 SHORTEST_CHOSEN_LENGTH = 512
 AUTOMATIC = {
     "recipe": "auto",
@@ -47,6 +51,11 @@ _MOST_DECAY_STEPS = 20
 _LEAST_EVALUATION_BATCH = 256
 
 
+def default_rate(model: ModelConfig, has_adapters: bool) -> float:
+    rate = next(rate for most, rate in _DEFAULT_RATES.items() if model.matrix_weights <= most)
+    return adapter_rate(rate) if has_adapters else rate
+
+
 def default_warmup_steps(steps: int) -> int:
     return min(steps // _FEWEST_SCHEDULED_STEPS, _MOST_WARMUP_STEPS)
 
@@ -67,7 +76,8 @@ class _RunSettings:
     """Win back what rounding to four bits loses, before the first step. `quick` calibrates and compensates, and
     `full` also distils. `auto` prepares a model that is not used to four bits, and distils for W4A4."""
     lr: float | None = None
-    """The learning rate. By default 1e-5, or 1e-4 with adapters."""
+    """The learning rate. By default 1e-5 up to 2B weights, 3e-6 up to 4B and 1e-6 above, or ten times that with
+    adapters."""
     warmup_steps: int | None = None
     """Steps over which the learning rate rises linearly. By default 5, or fewer in a short run."""
     decay_steps: int | None = None
@@ -174,12 +184,11 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
         turns = self.max_turns if self.has_dialogues else 1
         return self.length_limit * turns
 
-    def schedule(self, has_adapters: bool) -> Schedule:
-        default = adapter_rate(DEFAULT_LR) if has_adapters else DEFAULT_LR
-        peak = default if self.lr is None else self.lr
+    def schedule(self) -> Schedule:
+        assert self.lr is not None, "the default rate follows the model, so resolved() chooses it"
         warmup = default_warmup_steps(self.steps) if self.warmup_steps is None else self.warmup_steps
         decay = default_decay_steps(self.steps) if self.decay_steps is None else self.decay_steps
-        return Schedule(peak, self.steps, warmup, decay)
+        return Schedule(self.lr, self.steps, warmup, decay)
 
     def policy_settings(self) -> PolicySettings:
         """The policy's part alone. Its sampler gets no more rows than the run can fill."""

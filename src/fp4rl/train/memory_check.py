@@ -16,7 +16,7 @@ from fp4rl.models.automatic import W4A8
 from fp4rl.policy.estimate import GIB, MemoryEstimate, StepSize, estimate_memory
 from fp4rl.policy.optimizer import adapter_rate
 from fp4rl.policy.ranks.world import World
-from fp4rl.train.config import DEFAULT_LR, TrainConfig
+from fp4rl.train.config import TrainConfig, default_rate
 from fp4rl.train.inputs import Inputs
 
 _LORA_RANKS_TO_TRY = (16, 4, 1)
@@ -57,9 +57,10 @@ def changes_that_fit(
             if recipe != config.recipe:
                 changes["recipe"] = recipe
             if estimate(dataclasses.replace(config, **changes), inputs, ranks, card_gib).fits:
-                rate = config.schedule(has_adapters=False).peak
+                rate = config.schedule().peak
                 # The default rate follows the adapters by itself.
-                return changes if rate == DEFAULT_LR else changes | {"lr": adapter_rate(rate)}
+                is_default = rate == default_rate(read_config(inputs.origin.base), has_adapters=False)
+                return changes if is_default else changes | {"lr": adapter_rate(rate)}
     return None
 
 

@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any, TypeVar
 
 from fp4rl.errors import required
-from fp4rl.models.files.source import names_adapter
+from fp4rl.models.files.hub import read_config
 from fp4rl.models.settings import absolute
 from fp4rl.policy.ranks.world import rank_device
 from fp4rl.runs import RunFolder
-from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS, TrainConfig, default_decay_steps
+from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS, TrainConfig, default_decay_steps, default_rate
 from fp4rl.train.preparing import chosen_level
 from fp4rl.train.record import has_default_decay, stored_settings
 
@@ -69,10 +69,13 @@ def resolved(config: Config, weights: bool = True) -> Config:
     if is_resumed:
         config = with_stored_choices(config, run)
     config = config.chosen(weights)
-    schedule = config.schedule(bool(config.lora_rank or config.adapter or names_adapter(config.model)))
+    if config.lr is None:
+        source = config.origin(weights=False)
+        rate = default_rate(read_config(source.base), has_adapters=bool(config.lora_rank or source.adapter))
+        config = dataclasses.replace(config, lr=rate)
+    schedule = config.schedule()
     return dataclasses.replace(
         config,
-        lr=schedule.peak,
         warmup_steps=schedule.warmup_steps,
         decay_steps=schedule.decay_steps,
         prepare=config.prepare if is_resumed and run.checkpoints() else chosen_level(config),

@@ -79,7 +79,7 @@ def _update(policy: Policy, config: TrainConfig, step: int, samples: Sequence[Sa
     advantages = torch.tensor([sample.advantage for sample in samples])
     counted = [response.finished or not config.mask_truncated for response in responses]
     batch = Batch(responses, advantages, policy.model.device, counted)
-    lr = config.schedule(has_adapters=policy.model.lora is not None).rate(step)
+    lr = config.schedule().rate(step)
     updates_before = policy.optimizer.updates
     passes: list[dict[str, Any]] = []
     norms = []

@@ -69,13 +69,9 @@ def train_config(arm: Arm, work: Workload) -> TrainConfig:
         kv_cache=arm.kv_cache,
         lora_rank=arm.lora_rank,
         speculate=arm.speculate,
+        lr=1e-5,
         **sizes,
     )
-
-
-def weight_count(shape: ModelConfig) -> int:
-    """An empty decoder holds no memory."""
-    return sum(weight.numel() for weight in Decoder(shape, "bf16", torch.device("cpu")).parameters())
 
 
 def cached_values_per_token(shape: ModelConfig) -> int:

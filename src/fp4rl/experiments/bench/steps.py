@@ -14,7 +14,6 @@ from fp4rl.experiments.bench.arms import (
     time_rollouts,
     time_steps,
     time_updates,
-    weight_count,
 )
 from fp4rl.experiments.bench.peer import beside_peer_on_random_weights
 from fp4rl.experiments.bench.session import Session, Workload
@@ -56,7 +55,7 @@ def _copy_bandwidth(device: torch.device) -> float:
 def _least_bf16_bytes(shape: ModelConfig, work: Workload) -> int:
     """Every decoding step must read all weights, each response's own keys, and each prompt's once."""
     tokens = work.prompts * (work.prompt_tokens + work.group_size * work.new_tokens // 2)
-    return 2 * work.new_tokens * (weight_count(shape) + tokens * cached_values_per_token(shape))
+    return 2 * work.new_tokens * (shape.matrix_weights + tokens * cached_values_per_token(shape))
 
 
 def rollout(session: Session) -> dict[str, Any]:
@@ -83,7 +82,7 @@ def sharding_cost(session: Session) -> dict[str, Any]:
     if not is_launched_by_torchrun() or os.environ["WORLD_SIZE"] != "1":
         return {"value": None, "note": "run it as `torchrun --nproc-per-node 1 -m fp4rl bench sharding-cost`"}
     row = _cost(session, Arm(session.recipe(), sharded=True), Arm(session.recipe()))
-    return row | {"bf16_broadcast_bytes": 2 * weight_count(session.dense)}
+    return row | {"bf16_broadcast_bytes": 2 * session.dense.matrix_weights}
 
 
 def _update(session: Session, shape: ModelConfig) -> dict[str, Any]:

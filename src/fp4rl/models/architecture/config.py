@@ -54,6 +54,14 @@ class ModelConfig:
         """The linears that a recipe can quantize and an adapter can update."""
         return {name: linear for name, linear in self.linears.items() if not linear.is_router}
 
+    @property
+    def matrix_weights(self) -> int:
+        """All of its weights but the norms' and biases."""
+        in_layers = sum(
+            linear.inputs * linear.outputs * (linear.experts or 1) for linear in self.linears.values()
+        )
+        return in_layers + self.vocabulary * self.width * (1 if self.tied else 2)
+
     @functools.cached_property
     def experts(self) -> Experts | None:
         mlps = {i: layer.mlp for i, layer in enumerate(self.layers) if isinstance(layer.mlp, ExpertMLPSpec)}

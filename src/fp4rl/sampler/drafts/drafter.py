@@ -14,8 +14,8 @@ from torch import Tensor
 from fp4rl.backends import ngrams
 from fp4rl.models import Decoder
 
-DEPTH = 3
-"""How many tokens in a row it learns to guess."""
+DEPTH = 2
+"""How many tokens in a row it guesses. Further on, copying was as good on real rollouts, and costs less."""
 COLUMNS = 8192
 """It tells the commonest tokens apart. Column 0 stands for all others, which it can only copy."""
 _MOST_WIDTH = 1024

@@ -13,7 +13,7 @@ from fp4rl.sampler.scheduler import Indices
 EXAMPLES = 2048
 """In an update."""
 _KEPT_ROWS = 32768
-_RATE = 1e-3
+_RATE = 3e-4
 _WARMUP_UPDATES = 20
 _COLUMN_UPDATES = 16
 """How often the drafter's columns are chosen anew."""
