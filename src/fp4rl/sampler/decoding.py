@@ -118,15 +118,9 @@ class DecodingRunner:
         for _ in range(burst.passes):
             replay()
         end = self._event()
-        results = {name: output[: len(burst.positions), :sequences] for name, output in self._outputs.items()}
-        if burst.drafted_rows:
-            results["counts"] = self._sequence_inputs[3, :sequences]
-        if (
-            speculator is not None
-            and (chances := speculator.forecast(sequences, burst.drafted_rows > 0)) is not None
-        ):
-            results["chances"] = chances
-        arriving = {name: result.to("cpu", non_blocking=True) for name, result in results.items()}
+        arriving = {
+            name: result.to("cpu", non_blocking=True) for name, result in self._results(burst).items()
+        }
         arrived = self._event()
         # After the copies, so that the GPU learns while the host prepares the next burst.
         if speculator is not None:
@@ -137,6 +131,17 @@ class DecodingRunner:
             # Without graphs, the host's delays would be timed.
             seconds = start.elapsed_time(end) / 1000 if self.uses_graphs else None
         return Decoded.of({name: result.numpy() for name, result in arriving.items()}, seconds)
+
+    def _results(self, burst: Burst) -> dict[str, Tensor]:
+        sequences = len(burst.sequences)
+        results = {name: output[: len(burst.positions), :sequences] for name, output in self._outputs.items()}
+        if burst.drafted_rows:
+            results["counts"] = self._sequence_inputs[3, :sequences]
+        if self.speculator is not None:
+            chances = self.speculator.forecast(sequences, has_drafted=burst.drafted_rows > 0)
+            if chances is not None:
+                results["chances"] = chances
+        return results
 
     def _event(self) -> torch.cuda.Event | None:
         if self.model.device.type != "cuda":

@@ -12,6 +12,8 @@ from fp4rl.sampler.sequence import SequenceState
 from fp4rl.sampler.verifying import LONGEST_RUN
 
 _ROWS_PER_SEQUENCE = (1.25, 1.5, 2, 3, 4, 6, LONGEST_RUN)
+_MOST_ROWS, _MOST_SORTED_ROWS = 768, 256
+"""So that their logits fit beside the cache. Top-p without top-k sorts them, in fifteen times the memory."""
 _LEAST_GAIN = 1.05
 """Estimates are rough, so a smaller one is not worth a try."""
 _LEAST_FORECASTS = 64
@@ -43,7 +45,10 @@ class Planner:
         best_rate = _LEAST_GAIN * sequences / self.costs.seconds(best)
         gains = np.cumsum(-np.sort(-self._forecasts.ravel()))
         scale = len(self._forecasts) / sequences
+        sorts = any(each.sampling.top_p < 1 and not each.sampling.top_k for each in running)
         for rows in sorted({self._padded(math.ceil(sequences * each)) for each in _ROWS_PER_SEQUENCE}):
+            if rows > (_MOST_SORTED_ROWS if sorts else _MOST_ROWS):
+                break
             size = PassSize(sequences, cached_tokens, rows, has_drafts=True)
             spare = min(math.ceil((rows - sequences) * scale), len(gains))
             rate = (sequences + gains[spare - 1] / scale) / self.costs.seconds(size)
