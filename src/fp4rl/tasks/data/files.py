@@ -23,7 +23,7 @@ MOST_JSON_BYTES = 1 << 30
 MOST_NESTING = 32
 TABLE_SUFFIXES = (".csv", ".tsv")
 
-_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_STRING = re.compile(r'"[^"\\]*+(?>(?:\\.[^"\\]*+)*)"?', re.DOTALL)
 _BRACKET = re.compile(r"[\[\]{}]")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50

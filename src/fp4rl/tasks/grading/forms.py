@@ -12,7 +12,7 @@ from fp4rl.tasks.grading.words import ARITHMETIC, DENIAL, NUMBER_WORDS, SCALE_WO
 
 _LETTER_LABEL = re.compile(r"\( ?([A-Ja-j]) ?\)|([A-Ja-d])\)?")
 _CHOICE_OPENING = re.compile(
-    r"(?i)(?:(?:the )?(?:correct |right |final )?(?:answer|option|choice)(?: is)?:? )*+"
+    r"(?i)(?>(?:(?:the )?(?:correct |right |final )?(?:answer|option|choice)(?: is)?:? )*)"
 )
 _CHOSEN = re.compile(
     r"[(\[] ?([A-Za-z]) ?[)\]]|([A-Za-z])(?: ?[).:]|$|(?= ?[,;&]| (?:and|or)\b))"
@@ -22,11 +22,12 @@ _SECOND_CHOICE = re.compile(
     r"(?:^ ?(?:[,;&/] ?(?:and )?|and |(?=.$))|\b(?:or|maybe|perhaps) (?:\w+ )?)"
     r"\(?([A-J]|(?<=\()[a-j]|[b-j])\b|(?<!\S)\(?([A-J])\)"
 )
-_WORDS = re.compile(r"[^\W\d_]++(?:(?:[ '’]|, ?|(?<=\w\w)-(?=\w\w))[^\W\d_]++)*+")
+# Before Python 3.11.5, (...)*+ keeps what a failed turn has matched. (?>(...)*) means the same, and works.
+_WORDS = re.compile(r"[^\W\d_]++(?>(?:(?:[ '’]|, ?|(?<=\w\w)-(?=\w\w))[^\W\d_]++)*)")
 _DASHED = re.compile(r"\d++(?:-\d++){2,}|[A-Z](?:-[A-Z]){2,}")
 _CLOCK = re.compile(r"(?i)([01]?\d|2[0-4])(?:: ?([0-5]\d)(?::([0-5]\d))?)? ?(?:([ap])\.? ?m\.?)?")
 _VALUE = re.compile(
-    r"[-−+]?(?:\\?[$€£])?(?:\d++(?:,\d{3}|\.\d++| \d{3}(?!\d)| ?/ ?\d++| \d++/\d++|:\d\d)*+|\.\d++)(?:\\?%|°)?"
+    r"[-−+]?(?:\\?[$€£])?(?:\d++(?>(?:,\d{3}|\.\d++| \d{3}(?!\d)| ?/ ?\d++| \d++/\d++|:\d\d)*)|\.\d++)(?:\\?%|°)?"
 )
 _MATH = re.compile(r"(?<!\\)\$([^$]++)\$|\\\((.+?)\\\)")
 _COMPARING = re.compile(r"(?i)\b(?:than|over|under|above|below|times|square of|cube of) $|[-−–×÷·] $")

@@ -54,7 +54,7 @@ _PLAIN_NUMBER = re.compile(
 )
 
 _DECIMAL = r"[+-]?(?:\d++(?:\.\d*+)?|\.\d++)"
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:[,'’]\d{3})++(?:\.\d*+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?>(?:[,'’]\d{3})+)(?:\.\d*+)?")
 _EXPONENT = r"[+-]?\d{1,4}"
 _SCIENTIFIC = re.compile(
     rf"({_DECIMAL})(?:[eE]({_EXPONENT})|(?:\\times|\\cdot|×|\*|x)10\^(?:\{{({_EXPONENT})\}}|({_EXPONENT})))?"
@@ -63,7 +63,7 @@ _FRACTION = re.compile(rf"([+-]?)(\d*+)\\[dt]?frac(?:\{{({_DECIMAL})\}}|(\d))(?:
 _SLASHED = re.compile(rf"({_DECIMAL})/({_DECIMAL})")
 # A number that is no exponent, index or argument.
 _FREE = r"(?<![\w.^_])(?<!frac )(?<!sqrt )"
-_SPACED_THOUSANDS = re.compile(rf"{_FREE}(?<!\d )[1-9]\d{{0,2}}(?: \d{{3}})++(?![\d/]| \d)")
+_SPACED_THOUSANDS = re.compile(rf"{_FREE}(?<!\d )[1-9]\d{{0,2}}(?>(?: \d{{3}})+)(?![\d/]| \d)")
 _MIXED = re.compile(rf"{_FREE}(\d++) (\d++) ?/ ?(\d++)(?!\.\d)")
 _FRACTION_SIGN = re.compile(f"[{FRACTION_SIGNS}]")
 _SIDE_BY_SIDE = re.compile(rf"{_FREE}(\d[\d.]*+) (?=\d)")
