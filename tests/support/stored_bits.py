@@ -65,7 +65,9 @@ def digest(path):
     if path.suffix != ".jsonl":
         return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
     rows = [json.loads(line) for line in path.read_text().splitlines()]
-    timeless = [{key: row[key] for key in row if not key.startswith(("time_", "peak_"))} for row in rows]
+    # These describe how the work was done, and not its result.
+    left_out = ("time_", "peak_", "tokens_per_pass")
+    timeless = [{key: row[key] for key in row if not key.startswith(left_out)} for row in rows]
     return hashlib.sha256(json.dumps(timeless, sort_keys=True).encode()).hexdigest()[:16]
 
 
