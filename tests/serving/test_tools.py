@@ -32,7 +32,7 @@ def dictate(served, monkeypatch):
         script = np.array([*served.tokenizer.encode([text])[0], served.tokenizer.stop_ids[0]])
 
         def run(burst):
-            tokens = script[burst.positions - burst.prefix_lengths]
+            tokens = script[burst.positions[:1] - burst.prefix_lengths]
             return Decoded(
                 burst.room.clip(max=1), tokens, {"logprobs": np.zeros(tokens.shape, np.float32)}, tokens * 0
             )

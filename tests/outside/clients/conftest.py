@@ -74,7 +74,7 @@ def dictate(served, monkeypatch):
 
         def run(burst):
             (ids,) = served.tokenizer.encode([replies[len(prompts) - 1] + "<|im_end|>"])
-            tokens = np.array(ids)[burst.positions - burst.prefix_lengths]
+            tokens = np.array(ids)[burst.positions[:1] - burst.prefix_lengths]
             return Decoded(
                 burst.room.clip(max=1), tokens, {"logprobs": np.zeros(tokens.shape, np.float32)}, tokens * 0
             )
