@@ -126,6 +126,7 @@ def reasoning(session: Session) -> dict[str, Any]:
         model=options.model,
         data=options.data,
         steps=_UNTIMED_STEPS + options.repeats,
+        lr=None,
         prepare="none",
         backend=options.backend,
         device=str(session.device),
