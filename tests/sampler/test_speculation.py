@@ -9,28 +9,18 @@ import torch
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
-from fp4rl.models.adapters.lora import LoRA
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.sampler.decoding import BURST_PASSES
 from fp4rl.sampler.stops import StopTexts
 from fp4rl.sampler.verifying import LONGEST_RUN, accept, share_rows
 from tests.sampler.test_turns import contents, play
+from tests.support.adapters import adapted_decoder
 from tests.support.compare import assert_same
 from tests.support.drafts import script_drafts
 from tests.support.models import random_decoder
 from tests.support.responses import PROMPTS, STOP_IDS, sampler_logprobs
 
 REQUESTS = group_requests(PROMPTS, 2, 0, 0)
-
-
-def with_adapters(model):
-    for _, layer in model.quantized_layers():
-        layer.drop_master()
-    model.add_adapters(LoRA(4))
-    for adapter in model.adapters().values():
-        adapter.b.detach().normal_(std=0.02)
-        adapter.sync()
-    return model
 
 
 CASES = {
@@ -45,9 +35,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_drafts_that_are_right_wrong_or_partly_right_change_no_bit(device, case, monkeypatch):
     recipe, architecture, settings = CASES[case]
-    model = random_decoder(recipe, architecture, device)
-    if case == "adapters":
-        with_adapters(model)
+    build = adapted_decoder if case == "adapters" else random_decoder
+    model = build(recipe, architecture, device)
     # Over two pages and a tile of keys, with stop tokens anywhere in a run.
     sampling, options = Sampling(45, STOP_IDS[:2], **settings), {"record_routes": True, "top_tokens": 2}
     plain = Sampler(model, speculate="off", **options)

@@ -101,7 +101,7 @@ class Adapter(torch.nn.Module):
         """The frozen layer's project(x), and the `narrow` x·lora_aᵀ that expand() takes."""
         if self.shared == "a":
             dispatch = None
-        if not (torch.is_grad_enabled() or self.is_dense):
+        if not torch.is_grad_enabled():
             output = project(x)
             return output, backend.side_product(x, self.lora_a, dispatch, output)
         # The frozen product reads x through the same node, so that both of its gradients meet in one pass.

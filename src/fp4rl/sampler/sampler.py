@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, get_args
 
 import torch
 
 from fp4rl.backends import PAGE_TOKENS
 from fp4rl.backends.memory import free_bytes
-from fp4rl.errors import UsageError, require
+from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.models import Decoder
 from fp4rl.models.files.drafter import write_drafter
 from fp4rl.nn.weight import Revision
@@ -20,7 +20,7 @@ from fp4rl.sampler.drafts.speculator import usable_drafts
 from fp4rl.sampler.prefill import prefill
 from fp4rl.sampler.scheduler import Scheduler
 from fp4rl.sampler.sequence import pages_for
-from fp4rl.sampler.settings import Request, Sampling, Speculate, SpeculationSettings
+from fp4rl.sampler.settings import Request, Sampling, Speculate
 from fp4rl.sampler.verifying import LONGEST_RUN
 
 # Left free beside the cache, for a prefill's activations and the graphs.
@@ -48,14 +48,14 @@ class Sampler:
     ) -> None:
         """`cache_tokens` defaults to what the requests can use, within the memory that is free."""
         require(max_batch >= 1, "max_batch", max_batch, "be at least 1")
-        SpeculationSettings(speculate=speculate)
+        require_choice("speculate", speculate, get_args(Speculate))
         self.model = model
         self.max_batch = max_batch
         self.cache_tokens = cache_tokens
         self.record_routes = record_routes and model.config.experts is not None
         self.cache = model.new_cache()
         self.speculate = usable_drafts(speculate, model)
-        """What it does of what was asked. `auto` means that it has a drafter."""
+        """The drafts in use, which may be fewer than were asked for. `auto` means that it has a drafter."""
         # The drafter is fitted later, which no tensor that was made in inference mode allows.
         with torch.inference_mode(False):
             self.runner = DecodingRunner(

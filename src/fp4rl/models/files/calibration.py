@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors.torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fp4rl.errors import UsageError, require
+from fp4rl.errors import UsageError
+from fp4rl.models.files.tensors import read_versioned
 from fp4rl.models.network.decoder import Decoder
 
 # It is a safetensors file. Under that suffix, serving engines would take it for weights.
@@ -38,15 +38,7 @@ def read_calibration(folder: Path, model: Decoder) -> None:
     # A link whose target is gone must not pass for a model without calibration.
     if not (path.exists() or path.is_symlink()):
         return
-    try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata() or {}
-            names = file.keys()
-            moments = {name: file.get_tensor(name) for name in names}
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"the calibration in {path} is damaged ({error}). {_FIX}") from None
-    version = metadata.get("format_version")
-    require(version == _VERSION, f"the format_version of {path}", version, f"be {_VERSION}. Upgrade fp4rl")
+    moments, metadata = read_versioned(path, "calibration", _VERSION, _FIX)
     if not moments or metadata.get("sha256") != _checksum(moments):
         raise UsageError(f"the calibration in {path} is damaged: it does not match its checksum. {_FIX}")
     try:

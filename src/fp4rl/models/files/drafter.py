@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors.torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fp4rl.errors import UsageError, require
+from fp4rl.errors import UsageError
+from fp4rl.models.files.tensors import read_versioned
 
 # It is a safetensors file. Under that suffix, serving engines would take it for weights.
 DRAFTER_FILE = "fp4rl_drafter.tensors"
@@ -28,16 +28,11 @@ def write_drafter(folder: Path, state: Mapping[str, Tensor], updates: int) -> No
 
 def read_drafter(path: Path, state: Mapping[str, Tensor]) -> int:
     """Writes into `state`, and returns how many updates it has had."""
+    stored, metadata = read_versioned(path, "drafter", _VERSION, _FIX)
     try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata() or {}
-            names = file.keys()
-            stored = {name: file.get_tensor(name) for name in names}
         updates = int(metadata.get("updates", 0))
-    except (OSError, SafetensorError, ValueError) as error:
+    except ValueError as error:
         raise UsageError(f"the drafter in {path} is damaged ({error}). {_FIX}") from None
-    version = metadata.get("format_version")
-    require(version == _VERSION, f"the format_version of {path}", version, f"be {_VERSION}. Upgrade fp4rl")
     if any(name not in stored or stored[name].shape != tensor.shape for name, tensor in state.items()):
         raise UsageError(f"the drafter in {path} belongs to another model. {_FIX}")
     for name, tensor in state.items():

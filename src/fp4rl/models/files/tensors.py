@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fp4rl.errors import UsageError
+from fp4rl.errors import UsageError, require
 from fp4rl.json_files import read_json, write_json
 from fp4rl.publishing import flush
 
@@ -69,6 +69,20 @@ class TensorReader:
                 f"{name} in {self.folder} has shape {tuple(tensor.shape)}, but config.json calls for {tuple(shape)}."
             )
         return tensor
+
+
+def read_versioned(path: Path, what: str, version: str, fix: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """All tensors and the metadata of a small file of ours, such as a calibration."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"the {what} in {path} is damaged ({error}). {fix}") from None
+    found = metadata.get("format_version")
+    require(found == version, f"the format_version of {path}", found, f"be {version}. Upgrade fp4rl")
+    return tensors, metadata
 
 
 def _shards_on_host(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:

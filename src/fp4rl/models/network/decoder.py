@@ -181,6 +181,11 @@ class Decoder(torch.nn.Module):
         """What the quantized buffers hold, the BF16 embedding and head included."""
         return sum(layer.quantized_weight().stored_bytes for _, layer in self.quantized_layers())
 
+    def expanded_bytes(self, layer: QuantizedLayer) -> int:
+        """What a layer's weight takes in the form that this backend multiplies."""
+        in_e4m3 = self.backend.expands_to_e4m3 and layer.recipe.weight.fits_e4m3
+        return layer.weight.numel() * (1 if in_e4m3 else 2)
+
     def choose_storage(self, storage: WeightStorage, trainable: bool, ranks: int = 1) -> None:
         """Call before the weights are installed. `auto` keeps both forms while memory is plentiful."""
         layers = [layer for _, layer in self.quantized_layers() if layer.recipe.weight.format == "nvfp4"]
@@ -193,10 +198,7 @@ class Decoder(torch.nn.Module):
             layer.store.forms = "both" if storage == "auto" or is_sampled else storage
 
     def _affordable_storage(self, layers: list[QuantizedLayer], trainable: bool, ranks: int) -> WeightStorage:
-        expanded = 0
-        for layer in layers:
-            in_e4m3 = self.backend.expands_to_e4m3 and layer.recipe.weight.fits_e4m3
-            expanded += layer.weight.numel() * (1 if in_e4m3 else 2)
+        expanded = sum(map(self.expanded_bytes, layers))
         packed = sum(layer.weight.numel() for layer in layers) * PACKED_BYTES
         spare = free_bytes(self.device)
         if self.lora:

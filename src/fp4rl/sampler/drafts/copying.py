@@ -35,9 +35,14 @@ class CopyTable:
         """Tokens and their kinds of match, [contexts, depth] each."""
         return self._model.backend.copy_drafts(self._table, contexts, depth)
 
+    def guess(self, contexts: Tensor) -> tuple[Tensor, Tensor]:
+        """Only the next token of each context, and its kind of match."""
+        tokens, kinds = self.drafts(contexts, 1)
+        return tokens[:, 0], kinds[:, 0]
+
     def learn(self, contexts: Tensor, following: Tensor, is_sampled: Tensor) -> tuple[Tensor, Tensor]:
         """Returns what it would have guessed before, and the kinds. Only sampled tokens count as trials."""
-        guesses, kinds = (column[:, 0] for column in self.drafts(contexts, 1))
+        guesses, kinds = self.guess(contexts)
         ngrams.insert(self._table, contexts, following)
         hits = (self.hit_rates * self._trials).index_add_(
             0, kinds, (is_sampled & (guesses == following)).float()

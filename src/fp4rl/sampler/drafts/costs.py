@@ -1,6 +1,5 @@
 """What a decoding pass costs with more rows, so that drafts are verified only where they pay."""
 
-import math
 from typing import NamedTuple
 
 from fp4rl.backends import PAGE_TOKENS, PagedCache
@@ -43,21 +42,17 @@ class PassCosts:
         self._speeds = speeds = _SPEEDS[model.device.type]
         config = model.config
         self._routed_share = config.experts.top_k / config.experts.count if config.experts else 1.0
-        # All count two bytes for a BF16 weight, and one for any narrower.
-        self._dense_bytes = 2 * config.vocabulary * config.width
+        self._dense_bytes = model.expanded_bytes(model.head)
         self._expert_bytes = 0
         for layer in model.projections().values():
-            size = layer.weight.numel() * (
-                1 if model.backend.expands_to_e4m3 and layer.recipe.weight.fits_e4m3 else 2
-            )
             if layer.weight.dim() == 3:
-                self._expert_bytes += size
+                self._expert_bytes += model.expanded_bytes(layer)
             else:
-                self._dense_bytes += size
+                self._dense_bytes += model.expanded_bytes(layer)
         self._token_bytes = cache.page_bytes / PAGE_TOKENS
         self._fixed_seconds = len(config.layers) * speeds.layer_seconds
         self._drafting_seconds = speeds.drafting_seconds + has_drafter * drafter.DEPTH * _DRAFTER_STEP_SECONDS
-        weights = sum(map(math.prod, drafter.weight_shapes(config.width).values()))
+        weights = drafter.weight_count(config.width)
         weights += min(drafter.COLUMNS, config.vocabulary) * config.width
         self._update_seconds = _UPDATE_SECONDS + 6 * weights * drafter.DEPTH * fitting.EXAMPLES / speeds.flops
         self._corrections: dict[tuple[int, bool], tuple[float, int]] = {}

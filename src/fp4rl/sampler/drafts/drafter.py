@@ -41,6 +41,10 @@ def weight_shapes(model_width: int) -> dict[str, tuple[int, int]]:
     return shapes
 
 
+def weight_count(model_width: int) -> int:
+    return sum(map(math.prod, weight_shapes(model_width).values()))
+
+
 def _normalized(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=1e-6)
 
@@ -63,9 +67,7 @@ class Drafter:
         self._model = model
         config, device = model.config, model.device
         self._shapes = weight_shapes(config.width)
-        self.flat = torch.zeros(
-            sum(map(math.prod, self._shapes.values())), dtype=torch.bfloat16, device=device
-        )
+        self.flat = torch.zeros(weight_count(config.width), dtype=torch.bfloat16, device=device)
         self.weights = self.unflattened(self.flat)
         generator = torch.Generator(device).manual_seed(0)
         for name, weight in self.weights.items():

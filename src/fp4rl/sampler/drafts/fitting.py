@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends.layout import to_device
-from fp4rl.sampler.drafts.drafter import DEPTH, Drafter, weight_shapes
+from fp4rl.sampler.drafts.drafter import DEPTH, Drafter, weight_count
 from fp4rl.sampler.scheduler import Indices
 
 EXAMPLES = 2048
@@ -25,8 +25,7 @@ _WEIGHT_BYTES = 2 + 4 + 8
 
 def held_bytes(model_width: int) -> int:
     """What a drafter and its fitting keep between rollouts."""
-    weights = sum(map(math.prod, weight_shapes(model_width).values()))
-    return weights * _WEIGHT_BYTES + _KEPT_ROWS * 2 * model_width * 2
+    return weight_count(model_width) * _WEIGHT_BYTES + _KEPT_ROWS * 2 * model_width * 2
 
 
 class Fitter:

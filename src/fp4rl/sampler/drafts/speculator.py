@@ -36,7 +36,7 @@ def has_room_for_drafter(device: torch.device) -> bool:
 
 
 def usable_drafts(asked: Speculate, model: Decoder) -> Speculate:
-    """None where a row's result follows the other rows of its pass, since drafts would then change tokens."""
+    """It is `off` where a row's result follows the other rows of its pass, since drafts would then change tokens."""
     keeps_rows_apart = model.backend.exact or model.backend.name != "reference"
     if not keeps_rows_apart or model.recipe.obstacle_to_exactness:
         return "off"
@@ -88,7 +88,7 @@ class Speculator:
             drafter = self.drafter
             state = drafter.start(drafter.weights, self._fitter.features(self._last_serials[:batch]))
             for _ in range(DEPTH):
-                guesses, kinds = (column[:, 0] for column in self.copies.drafts(contexts, 1))
+                guesses, kinds = self.copies.guess(contexts)
                 prediction = drafter.predict(
                     drafter.weights, state, contexts[:, -1], guesses, kinds, self.copies.hit_rates
                 )
