@@ -49,6 +49,8 @@ class Response:
     """The tokens as text, without a closing EOS. Policy.sample() fills it in."""
     temperature: float = 1.0
     """The one that a Policy scores it at."""
+    cutoffs: NDArray[np.float32] | None = None
+    """With top-p or top-k, the least logit that the sampler kept at each token. The learner keeps the same."""
 
     def __post_init__(self) -> None:
         # The sampler's own prompts are tuples, which a group shares.
@@ -61,6 +63,11 @@ class Response:
         object.__setattr__(self, "sampler_logprobs", logprobs)
         if len(logprobs):
             self._require_one_for_each_token("sampler_logprobs", logprobs)
+        if self.cutoffs is not None:
+            cutoffs = _as_vector("cutoffs", self.cutoffs, np.float32, "iuf", "numbers")
+            self._require_one_for_each_token("cutoffs", cutoffs)
+            self._require_one_for_each_token("sampler_logprobs", logprobs)
+            object.__setattr__(self, "cutoffs", cutoffs)
         if self.loss_mask is not None:
             mask = _as_vector("loss_mask", self.loss_mask, np.float64, "biuf", "zeros and ones")
             if ((mask != 0) & (mask != 1)).any():

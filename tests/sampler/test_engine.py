@@ -63,7 +63,7 @@ def test_requests_that_join_and_leave_at_any_time_get_the_same_bits_as_alone(
     assert ended.keys() == work.keys() and sampler.cache.held_bytes == 0 and sampler.step() == {}
     for ticket, (request, sampling) in work.items():
         assert everything(ended[ticket]) == everything(*alone.generate([request], sampling))
-        if sampling.top_p == 1 and not sampling.top_k and "top_tokens" not in options:
+        if "top_tokens" not in options:
             scored = Learner(model, sampling.temperature or 1.0).run([ended[ticket]]).logprobs
             assert_same(scored, sampler_logprobs([ended[ticket]]))
 

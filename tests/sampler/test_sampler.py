@@ -4,8 +4,9 @@ import torch
 
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
+from fp4rl.nn.vocabulary import cut_logits
 from fp4rl.sampler import Request, Sampler, Sampling, group_requests
-from fp4rl.sampler.choosing import keep_likeliest
+from fp4rl.sampler.choosing import least_kept
 from fp4rl.sampler.scheduler import Scheduler
 from fp4rl.sampler.settings import stream_uniforms
 from tests.support.compare import assert_same
@@ -76,7 +77,7 @@ def test_every_eos_id_ends_a_response_even_in_the_last_place(device):
 def test_top_p_and_top_k_normalize_over_the_kept_set(device):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
     for top_k, top_p in ((0, 0.75), (2, 1.0)):
-        kept = keep_likeliest(logits, torch.ones(1), top_k, torch.tensor([top_p]))
+        kept = cut_logits(logits, least_kept(logits, torch.ones(1), top_k, torch.tensor([top_p])))
         assert kept.log_softmax(-1)[0, 0] == pytest.approx(-0.4700, abs=1e-4)
     sampler, requests = Sampler(random_decoder(device=device)), group_requests(PROMPTS, 2, 0, 0)
     greedy, narrow = (

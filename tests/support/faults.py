@@ -5,6 +5,7 @@ Making them takes minutes on a CPU, so a recording is kept. To renew it: python 
 
 import json
 import lzma
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +82,7 @@ def planted_files(recipe, seed=FRESH_SEED, name=MODEL, responses=16, tokens=40):
         "shifted: early": _edited(healthy, lambda values: [*values[1:], 0.0]),
         "temperature: sampler": _rows(sampled(temperature=0.7), learner),
         "temperature: learner": _rows(plain, Learner(model, temperature=0.7)),
-        "top_p": _rows(sampled(top_p=0.9), learner),
+        "top_p": _rows([replace(r, cutoffs=None) for r in sampled(top_p=0.9)], learner),
         "first_token": [
             row | {"learner_logprobs": first["learner_logprobs"] + row["learner_logprobs"][1:]}
             for row, first in zip(healthy, cut, strict=True)

@@ -37,7 +37,7 @@ BASE = {
 JOBS = {
     "dense": {"eval_data": ["arithmetic:0-9:test"], "layer_stats_every": 2},
     "moe": {"recipe": "nvfp4-hopper-fast", "weights": "packed"},
-    "empty-share": {"prompts_per_step": 1, "recipe": "nvfp4-w4a8"},
+    "empty-share": {"prompts_per_step": 1, "recipe": "nvfp4-w4a8", "top_k": 8, "kl_weight": 0.1},
     "uneven": {"reward": f"{REWARDS}:only_for_small_sums", "micro_batch_tokens": 12, "recompute": "layers"},
     "moe-mixed": {
         "recipe": "bf16",
@@ -49,7 +49,7 @@ JOBS = {
     "prepared": {"prepare": "quick", "max_new_tokens": None},
     "no-signal": {"reward": f"{REWARDS}:constant"},
     "moe-lora": {"lora_rank": 2, "reward": f"{REWARDS}:only_for_small_sums", "kl_weight": 0.1},
-    "dialogues": {"environment": "tests.support.tools:Game", "reward": "auto", "max_turns": 2},
+    "dialogues": {"environment": "tests.support.tools:Game", "reward": "auto", "max_turns": 2, "top_p": 0.95},
     "moe-static": {"static_scales": True, "prompts_per_step": 2},
     "lora-static": {"static_scales": True, "prompts_per_step": 2, "lora_rank": 2},
     "tiles": {"recipe": "nvfp4-block", "exact": False},

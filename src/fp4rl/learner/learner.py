@@ -156,8 +156,9 @@ class Learner:
         planned = plan_micro_batches(responses, indices, budget)
         if self.micro_batch_tokens is None and budget < _STARVED_TOKENS and len(planned) > 1:
             warnings.warn(_STARVED, stacklevel=1)
+        is_cut = any(responses[index].cutoffs is not None for index in indices)
         for groups in planned:
-            chunk_tokens = self._chunk_tokens(has_teacher=teacher is not None)
+            chunk_tokens = self._chunk_tokens(copies_logits=is_cut or teacher is not None)
             batch = build_micro_batch(
                 responses, groups, model.backend.row_multiple, chunk_tokens, model.device
             )
@@ -177,11 +178,11 @@ class Learner:
             return least_recompute(batch.layout.rows - batch.layout.padding, fitting)
         return self.recompute
 
-    def _chunk_tokens(self, has_teacher: bool) -> int:
+    def _chunk_tokens(self, copies_logits: bool) -> int:
         alone = self.model.head.chunk_tokens()
-        if not has_teacher:
+        if not copies_logits:
             return alone
-        # The teacher's logits and two gradients share the room that one set of logits has.
+        # A teacher's logits and two gradients, or a cut copy and its mask, share the room that one set of logits has.
         return round_chunk_tokens(alone // 4)
 
     def _run_micro_batch(
@@ -229,13 +230,13 @@ class Learner:
         head = self.model.head
         temperature = self.model.effective_temperature(self.temperature)
         divergence = None
+        chunk_tokens = self._chunk_tokens(copies_logits=chunk.cutoffs is not None or teacher_rows is not None)
         if teacher_rows is None:
-            logprobs, entropy = head.logprobs(rows, chunk.targets, temperature)
+            logprobs, entropy = head.logprobs(rows, chunk.targets, temperature, chunk_tokens, chunk.cutoffs)
         else:
             theirs = teacher_rows._replace(hidden=teacher_rows.hidden.index_select(0, chunk.rows))
-            chunk_tokens = self._chunk_tokens(has_teacher=True)
             logprobs, entropy, divergence = head.logprobs_beside(
-                theirs, rows, chunk.targets, temperature, chunk_tokens
+                theirs, rows, chunk.targets, temperature, chunk_tokens, chunk.cutoffs
             )
         logprobs = chunk.by_response(logprobs)
         of_sampled = logprobs if logprobs.dim() == 2 else logprobs[..., 0]

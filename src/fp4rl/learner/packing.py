@@ -72,6 +72,8 @@ class Chunk(NamedTuple):
     places: Tensor
     """Where each row, padding aside, lies in the flattened [responses, longest] matrix."""
     longest: int
+    cutoffs: Tensor | None
+    """The sampler's for each row, or -inf where it cut nothing. None if it cut none of these responses."""
 
     def unpadded(self, values: Tensor) -> Tensor:
         """Of `values`, which have an entry for each of `rows`, those that stand for a token."""
@@ -117,6 +119,19 @@ def _routes(members: Sequence[Sequence[Response]], padding: int) -> Tensor | Non
     return torch.from_numpy(routes).transpose(0, 1).int().contiguous()
 
 
+def _cutoffs(members: Sequence[Response], padding: int, device: torch.device) -> Tensor | None:
+    if all(response.cutoffs is None for response in members):
+        return None
+    parts = []
+    for response in members:
+        if response.cutoffs is None:
+            parts.append(np.full(response.sampled_count, -np.inf, np.float32))
+        else:
+            parts.append(response.cutoffs[response.sampled])
+    cutoffs = np.pad(np.concatenate(parts), (0, padding), constant_values=-np.inf)
+    return to_device(torch.from_numpy(cutoffs), device)
+
+
 def _chunk(
     responses: Sequence[Response], placed: Sequence[_Placed], row_multiple: int, device: torch.device
 ) -> Chunk:
@@ -141,7 +156,8 @@ def _chunk(
         others = np.concatenate(top_ids)[is_sampled].astype(np.int64)
         others = np.pad(others, ((0, padding), (0, 0)))
         targets = torch.cat([targets[:, None], to_device(torch.from_numpy(others), device)], dim=1)
-    return Chunk(to_device(torch.tensor(indices), device), rows, targets, places[:tokens], longest)
+    cutoffs = _cutoffs(members, padding, device)
+    return Chunk(to_device(torch.tensor(indices), device), rows, targets, places[:tokens], longest, cutoffs)
 
 
 def _split_by_rows(placed: Iterable[_Placed], most_rows: int) -> Iterator[list[_Placed]]:

@@ -51,30 +51,46 @@ class Vocabulary(QuantizedLayer):
         return self(hidden, quantized=Quantized(hidden))
 
     def logprobs(
-        self, hidden: Tensor, tokens: Tensor, temperature: float, chunk_tokens: int | None = None
+        self,
+        hidden: Tensor,
+        tokens: Tensor,
+        temperature: float,
+        chunk_tokens: int | None = None,
+        cutoffs: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The tokens' log-probs, and without a gradient the entropies. Both passes work chunk by chunk.
 
-        `tokens` is [rows], or [rows, count] for several at each position, the sampled one first.
+        `tokens` is [rows], or [rows, count] for several at each position, the sampled one first. With `cutoffs`
+        [rows], each row's distribution is over the logits that reach its cut-off.
         """
         backend = self.backend_on(hidden.device)
         logits_are_shared = self.has_forward_hooks
 
         def score(span: slice, logits: Tensor) -> tuple[Tensor, ...]:
-            return _LogProbs.apply(logits, tokens[span], temperature, backend, logits_are_shared)
+            own_cutoffs = None if cutoffs is None else cutoffs[span]
+            return _LogProbs.apply(logits, tokens[span], own_cutoffs, temperature, backend, logits_are_shared)
 
         logprobs, entropy = self._by_chunks(hidden, chunk_tokens or self.chunk_tokens(), score)
         return logprobs, entropy
 
     def logprobs_beside(
-        self, teacher: TeacherRows, hidden: Tensor, tokens: Tensor, temperature: float, chunk_tokens: int
+        self,
+        teacher: TeacherRows,
+        hidden: Tensor,
+        tokens: Tensor,
+        temperature: float,
+        chunk_tokens: int,
+        cutoffs: Tensor | None = None,
     ) -> list[Tensor]:
-        """What logprobs() returns, and from the same logits each row's divergence from the teacher."""
+        """What logprobs() returns, and from the same logits each row's divergence from the teacher, uncut."""
         backend = self.backend_on(hidden.device)
         logits_are_shared = True
 
         def score(span: slice, logits: Tensor) -> tuple[Tensor, ...]:
-            logprobs, entropy = _LogProbs.apply(logits, tokens[span], temperature, backend, logits_are_shared)
+            own_cutoffs = None if cutoffs is None else cutoffs[span]
+            logprobs, entropy = _LogProbs.apply(
+                logits, tokens[span], own_cutoffs, temperature, backend, logits_are_shared
+            )
             theirs = teacher._replace(hidden=teacher.hidden[span])
             return logprobs, entropy, divergence(logits, temperature, theirs)
 
@@ -92,6 +108,11 @@ class Vocabulary(QuantizedLayer):
             is_last = span.stop >= len(hidden)
             parts.append(self.feed(functools.partial(score, span), x, recompute=not is_last))
         return [torch.cat(columns) for columns in zip(*parts, strict=True)]
+
+
+def cut_logits(logits: Tensor, cutoffs: Tensor) -> Tensor:
+    """A copy with -inf below each row's cut-off. Logits that tie with it stay."""
+    return logits.masked_fill(logits < cutoffs[:, None].to(logits.dtype), -torch.inf)
 
 
 def logprobs_at(logits: Tensor, ids: Tensor, log_normalizer: Tensor, temperature: Temperature) -> Tensor:
@@ -130,16 +151,23 @@ class _LogProbs(Function):
         ctx: Any,
         logits: Tensor,
         tokens: Tensor,
+        cutoffs: Tensor | None,
         temperature: float,
         backend: Backend,
         logits_are_shared: bool,
     ) -> tuple[Tensor, Tensor]:
         sampled = tokens if tokens.dim() == 1 else tokens[:, 0].contiguous()
-        logprobs, log_normalizer, entropy = backend.score(logits, sampled, temperature)
+        kept = logits
+        if cutoffs is not None:
+            # The sampled token stays even if these logits are not the sampler's, so its log-prob is finite.
+            cutoffs = torch.minimum(cutoffs, logits.gather(1, sampled[:, None])[:, 0])
+            kept = cut_logits(logits, cutoffs)
+        logprobs, log_normalizer, entropy = backend.score(kept, sampled, temperature)
         if tokens.dim() == 2:
-            others = logprobs_at(logits, tokens[:, 1:], log_normalizer, temperature)
+            others = logprobs_at(kept, tokens[:, 1:], log_normalizer, temperature)
             logprobs = torch.cat([logprobs[:, None], others], dim=1)
         ctx.tokens = tokens
+        ctx.cutoffs = cutoffs
         ctx.log_normalizer = log_normalizer
         ctx.temperature = temperature
         ctx.backend = backend
@@ -153,9 +181,11 @@ class _LogProbs(Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
         (logits,) = ctx.saved_tensors
-        if ctx.logits_are_shared:
+        if ctx.cutoffs is not None:
+            logits = cut_logits(logits, ctx.cutoffs)
+        elif ctx.logits_are_shared:
             # The gradient may take the logits' place.
             logits = logits.clone()
         differentiate = ctx.backend.logits_gradient if ctx.tokens.dim() == 1 else _gradient_for_several
         logits_gradient = differentiate(logits, ctx.tokens, ctx.log_normalizer, gradient, ctx.temperature)
-        return logits_gradient, None, None, None, None
+        return logits_gradient, None, None, None, None, None

@@ -137,6 +137,8 @@ class Policy:
         temperature: float = 1.0,
         seed: int | None = None,
         *,
+        top_p: float = 1.0,
+        top_k: int = 0,
         stop: str | Sequence[str] = (),
         chat_template: bool = True,
         template_options: Mapping[str, Any] | None = None,
@@ -146,19 +148,28 @@ class Policy:
         The same `seed` gives the same responses from the same weights. Without one, each call gives new ones.
         """
         encoded = encode_prompts(prompts, self.tokenizer, chat_template, template_options)
-        sampling = self.sampling(max_new_tokens, temperature, stop)
+        sampling = self.sampling(max_new_tokens, temperature, stop, top_p, top_k)
         requests = self.requests(encoded, n, seed)
         self._start_scales(encoded)
         return self.labelled(self.generate(requests, sampling, n), sampling)
 
-    def sampling(self, max_new_tokens: int, temperature: float, stop: str | Sequence[str] = ()) -> Sampling:
+    def sampling(
+        self,
+        max_new_tokens: int,
+        temperature: float,
+        stop: str | Sequence[str] = (),
+        top_p: float = 1.0,
+        top_k: int = 0,
+    ) -> Sampling:
+        require(type(top_k) is int, "top_k", top_k, "be a whole number")
+        require(isinstance(top_p, int | float | np.floating), "top_p", top_p, "be a number")
         require(type(max_new_tokens) is int, "max_new_tokens", max_new_tokens, "be a whole number")
         texts = [stop] if isinstance(stop, str) else stop
         require(
             all(isinstance(text, str) and text for text in texts), "stop", stop, "be texts that are not empty"
         )
         stops = stop_texts(texts, tokenizer_of(self)) if texts else None
-        return Sampling(max_new_tokens, self.stop_ids, temperature, stop_texts=stops)
+        return Sampling(max_new_tokens, self.stop_ids, temperature, top_p, top_k, stops)
 
     def requests(self, prompts: Sequence[tuple[int, ...]], n: int, seed: int | None = None) -> list[Request]:
         require(type(n) is int and n >= 1, "n", n, "be a whole number, at least 1")
@@ -199,6 +210,7 @@ class Policy:
     def score(self, responses: Iterable[Response]) -> list[NDArray[np.float32]]:
         """Each response's log-probs under the present weights, laid out like its `sampler_logprobs`."""
         responses = checked_responses(responses, self.model.config)
+        self._require_cuts_to_hold(responses)
         self._start_scales([response.prompt_ids for response in responses])
         results = [np.zeros(len(response), np.float32) for response in responses]
         for temperature in {response.temperature for response in responses}:
@@ -230,15 +242,14 @@ class Policy:
         everything = range(len(batch))
         objective = Objective(loss, self.settings, batch, everything if share is None else share)
         temperature = common_temperature(batch.responses)
+        self._require_cuts_to_hold(batch.responses, is_later_update=batch.old_logprobs is not None)
         self._start_scales([response.prompt_ids for response in batch.responses])
         if batch.old_logprobs is not None:
             scores = self._differentiate(objective, objective.share, temperature)
             return {"loss": self._on_all_ranks(scores.loss)}
 
         if self.reference is not None:
-            self.reference.temperature = temperature
-            own = [_without_top_tokens(batch.responses[row]) for row in batch.own(everything)]
-            batch.reference_logprobs = pooled_scores(self.reference.run(own), batch, self.world).logprobs
+            batch.reference_logprobs = self._reference_logprobs(self.reference, batch, temperature)
         if self.settings.calibrate_gate:
             batch.ramp = self.calibration.ramp(self.settings.calibrate_gate)
         scores = pooled_scores(self._differentiate(objective, everything, temperature), batch, self.world)
@@ -246,6 +257,37 @@ class Policy:
         if self.settings.calibrate_gate and batch.is_from_sampler.all():
             self.calibration = self.calibration.observed(batch.scored_tokens(), self.settings.calibrate_gate)
         return {"loss": self._on_all_ranks(scores.loss)} | first_pass_metrics(objective, scores)
+
+    def _require_cuts_to_hold(self, responses: Sequence[Response], is_later_update: bool = False) -> None:
+        """A cut-off is a logit, so it means the same tokens only to the model that sampled them."""
+        for index, response in enumerate(responses):
+            if response.cutoffs is None:
+                continue
+            if obstacle := self.settings.obstacle_to_cuts():
+                fault = f"the policy has {obstacle}"
+            elif is_later_update or response.weight_version != self.version:
+                fault = "the weights have changed since, so its cut does not hold"
+            else:
+                continue
+            raise UsageError(
+                f"response {index} was sampled with top_p or top_k, but {fault}. Sample without them, or give "
+                "Response(prompt_ids, token_ids), which is scored over the whole vocabulary."
+            )
+
+    def _reference_logprobs(self, reference: Learner, batch: Batch, temperature: float) -> Tensor:
+        own = batch.own(range(len(batch)))
+        uncut = [dataclasses.replace(_without_top_tokens(batch.responses[row]), cutoffs=None) for row in own]
+        reference.temperature = temperature
+        scores = reference.run(uncut)
+        cut = [place for place, row in enumerate(own) if batch.responses[row].cutoffs is not None]
+        if cut:
+            # The KL compares the two whole distributions, so the reference gains what the cut gave the learner.
+            self.learner.temperature = temperature
+            whole = self.learner.run([uncut[place] for place in cut]).logprobs
+            longest = whole.shape[1]
+            kept = batch.sampler_logprobs[[own[place] for place in cut], :longest]
+            scores.logprobs[cut, :longest] = scores.logprobs[cut, :longest] - whole + kept
+        return pooled_scores(scores, batch, self.world).logprobs
 
     def _new_batch(self, responses: Iterable[Response], advantages: Any, loss: str | TokenLoss) -> Batch:
         responses = checked_responses(responses, self.model.config)

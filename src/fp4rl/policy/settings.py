@@ -94,6 +94,19 @@ class PolicySettings(
         is_one_model = self._sampling_recipe() == self.recipe and not self.sampler_noise
         return is_one_model and super()._can_keep_static_scales()
 
+    def obstacle_to_cuts(self) -> str | None:
+        """The flag that keeps the learner from repeating the sampler's top-p or top-k, with the reason."""
+        other_logits = "where the learner's logits are not the sampler's, so the sampler's cut does not hold"
+        if not self.exact:
+            return f"--no-exact, {other_logits}"
+        if self._sampling_recipe() != self.recipe:
+            return f"--sampler-recipe, {other_logits}"
+        if self.sampler_noise:
+            return f"--sampler-noise, {other_logits}"
+        if self.correction == "score-centering":
+            return "--correction score-centering, which needs the log-probs of tokens that are cut"
+        return None
+
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The learner's and the sampler's. The cache is the sampler's, so both carry its format."""
         sampler = self.with_cache(self.sampler_recipe)

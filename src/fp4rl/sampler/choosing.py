@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fp4rl.backends import Backend
+from fp4rl.nn.vocabulary import cut_logits
 from fp4rl.sampler.settings import Sampling
 
 # A row's rule is one of these, or else its top-k, which is 0 if only top-p cuts.
@@ -16,8 +17,8 @@ _GREEDY = -2
 _UNCUT = -1
 
 
-def keep_likeliest(logits: Tensor, temperature: Tensor, top_k: int, top_p: Tensor) -> Tensor:
-    """Set the logits outside the kept set to -inf. Tokens that tie with the last kept one stay.
+def least_kept(logits: Tensor, temperature: Tensor, top_k: int, top_p: Tensor) -> Tensor:
+    """Each row's cut-off: the least logit of its kept set.
 
     `temperature` and `top_p` have an entry for each row.
     """
@@ -28,8 +29,7 @@ def keep_likeliest(logits: Tensor, temperature: Tensor, top_k: int, top_p: Tenso
     # In FP64, because a GPU's order of summation depends on the number of rows.
     mass_before = probabilities.cumsum(-1, dtype=torch.float64).float() - probabilities
     kept = (mass_before < top_p[:, None].float()).sum(-1, keepdim=True).clamp_(min=1)
-    least_kept = ranked.gather(1, kept - 1)
-    return logits.masked_fill(logits < least_kept, -torch.inf)
+    return ranked.gather(1, kept - 1)[:, 0].float()
 
 
 class RowSettings(NamedTuple):
@@ -51,14 +51,20 @@ class RowSettings(NamedTuple):
         return cls(np.stack([divisor, top_p, rule]), tuple(in_use))
 
 
-def _cut(logits: Tensor, temperature: Tensor, top_p: Tensor, rule: Tensor, rules: tuple[int, ...]) -> Tensor:
-    kept = logits
+def any_cuts(rules: tuple[int, ...]) -> bool:
+    return any(rule not in (_GREEDY, _UNCUT) for rule in rules)
+
+
+def _cutoffs(
+    logits: Tensor, temperature: Tensor, top_p: Tensor, rule: Tensor, rules: tuple[int, ...]
+) -> Tensor:
+    """-inf for the rows that are not cut."""
+    cutoffs = logits.new_full((len(logits),), -torch.inf, dtype=torch.float32)
     for top_k in rules:
-        if top_k in (_GREEDY, _UNCUT):
-            continue
-        cut = keep_likeliest(logits, temperature, top_k, top_p)
-        kept = cut if len(rules) == 1 else torch.where(rule[:, None] == top_k, cut, kept)
-    return kept
+        if top_k not in (_GREEDY, _UNCUT):
+            least = least_kept(logits, temperature, top_k, top_p)
+            cutoffs = least if len(rules) == 1 else torch.where(rule == top_k, least, cutoffs)
+    return cutoffs
 
 
 def _greedy(backend: Backend, logits: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,15 +80,19 @@ def choose_tokens(
     top_p: Tensor,
     rule: Tensor,
     rules: tuple[int, ...],
-) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probs. `temperature`, `top_p` and `rule` are RowSettings.values on the device."""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Tokens, their log-probs and, if any row is cut, the cut-offs.
+
+    `temperature`, `top_p` and `rule` are RowSettings.values on the device.
+    """
     if rules == (_GREEDY,):
-        return _greedy(backend, logits, temperature)
-    kept = _cut(logits, temperature, top_p, rule, rules)
+        return *_greedy(backend, logits, temperature), None
+    cutoffs = _cutoffs(logits, temperature, top_p, rule, rules) if any_cuts(rules) else None
+    kept = logits if cutoffs is None else cut_logits(logits, cutoffs)
     tokens, logprobs = backend.sample(kept, uniforms, temperature)
     if _GREEDY in rules:
         best_tokens, best_logprobs = _greedy(backend, logits, temperature)
         is_greedy = rule == _GREEDY
         tokens = torch.where(is_greedy, best_tokens, tokens)
         logprobs = torch.where(is_greedy, best_logprobs, logprobs)
-    return tokens, logprobs
+    return tokens, logprobs, cutoffs

@@ -13,7 +13,7 @@ from fp4rl.models import Decoder, Pass
 from fp4rl.models.files.static_scales import static_amax
 from fp4rl.nn.vocabulary import logprobs_at
 from fp4rl.sampler.burst import Burst, Decoded
-from fp4rl.sampler.choosing import RowSettings, choose_tokens
+from fp4rl.sampler.choosing import RowSettings, any_cuts, choose_tokens
 from fp4rl.sampler.drafts.speculator import Speculator
 from fp4rl.sampler.sequence import pages_for
 from fp4rl.sampler.settings import Sampling, Speculate
@@ -72,7 +72,11 @@ class DecodingRunner:
         """RowSettings.values."""
         self._page_table = zeros(width, pages_for(model.config.max_positions) + 2, dtype=torch.int32)
         output = functools.partial(zeros, most_tokens, width)
-        self._outputs = {"tokens": output(), "logprobs": output(dtype=torch.float32)}
+        self._outputs = {
+            "tokens": output(),
+            "logprobs": output(dtype=torch.float32),
+            "cutoffs": output(dtype=torch.float32),
+        }
         if self.speculator is not None:
             self._outputs["serials"] = output()
         if record_routes and (experts := model.config.experts):
@@ -135,6 +139,8 @@ class DecodingRunner:
     def _results(self, burst: Burst) -> dict[str, Tensor]:
         sequences = len(burst.sequences)
         results = {name: output[: len(burst.positions), :sequences] for name, output in self._outputs.items()}
+        if not any_cuts(self._rules):
+            del results["cutoffs"]
         if burst.drafted_rows:
             results["counts"] = self._sequence_inputs[3, :sequences]
         if self.speculator is not None:
@@ -213,8 +219,12 @@ class DecodingRunner:
         logits = self.model.head.logits(hidden)
         temperature, top_p, rule = settings
         uniforms = uniform_bits.view(torch.float64)
-        chosen, logprobs = choose_tokens(backend, logits, uniforms, temperature, top_p, rule, self._rules)
+        chosen, logprobs, cutoffs = choose_tokens(
+            backend, logits, uniforms, temperature, top_p, rule, self._rules
+        )
         results = {"tokens": chosen, "logprobs": logprobs}
+        if cutoffs is not None:
+            results["cutoffs"] = cutoffs
         if self.speculator is not None:
             assert step.middle_stream is not None
             results["serials"] = self.speculator.note_rows(hidden, step.middle_stream)

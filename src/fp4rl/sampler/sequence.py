@@ -18,7 +18,7 @@ NO_ROW = -1
 """The serial of a token that was not sampled."""
 
 Outputs = dict[str, NDArray[Any]]
-"""What decoding gives for each token: `logprobs`, and any of a Response's routes, top_ids and top_logprobs."""
+"""What decoding gives for each token: `logprobs`, and any of a Response's cutoffs, routes, top_ids and top_logprobs."""
 
 
 def pages_for(tokens: int) -> int:
@@ -153,10 +153,14 @@ class SequenceState:
     def _burst_outputs(self, name: str, first_burst: int = 0) -> list[NDArray[Any]]:
         return [outputs[name][:count, column] for outputs, column, count in self._bursts[first_burst:]]
 
+    def _output_names(self) -> list[str]:
+        """A burst has cut-offs for all of its sequences if any of them is cut."""
+        return [name for name in self._bursts[0].outputs if name != "cutoffs" or self.sampling.is_cut]
+
     def _outputs(self) -> Outputs:
         """A row for each token of all turns."""
         joined = {}
-        for name in self._bursts[0].outputs:
+        for name in self._output_names():
             parts = self._burst_outputs(name)
             if self._earlier_turns:
                 parts.insert(0, self._earlier_turns[name])
@@ -176,7 +180,7 @@ class SequenceState:
             covered += self._bursts[first_burst].tokens
         fields: dict[str, Any] = {
             name: np.concatenate(self._burst_outputs(name, first_burst))[-len(tokens) :]
-            for name in self._bursts[0].outputs
+            for name in self._output_names()
             if name != "routes"
         }
         logprobs = fields.pop("logprobs")

@@ -44,6 +44,10 @@ class Sampling:
         require_at_least(self, 0, "temperature", "top_k")
         require_setting(self, "top_p", 0 < self.top_p <= 1, "be above 0 and at most 1")
 
+    @property
+    def is_cut(self) -> bool:
+        return self.temperature > 0 and (self.top_p < 1 or self.top_k > 0)
+
 
 class Request(NamedTuple):
     prompt_ids: tuple[int, ...]

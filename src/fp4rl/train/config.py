@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from fp4rl.arguments import TextOrObject, TextsOrObjects, named_rows, named_sets
-from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting
+from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.models import ModelConfig
 from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import Schedule, adapter_rate
@@ -90,9 +90,9 @@ class _RunSettings:
     temperature: float = 1.0
     """Applies to sampler and learner alike."""
     top_p: float = 1.0
-    """Must be 1 in training."""
+    """Sample from the likeliest tokens that together have this probability. The learner makes the same cut."""
     top_k: int = 0
-    """Must be 0 in training."""
+    """Sample from this many likeliest tokens, before top_p. 0 keeps all."""
     scale_advantages: bool = True
     """Divide advantages by their group's standard deviation. Dr. GRPO does not."""
     resample_rounds: int = 0
@@ -160,12 +160,17 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
     def _check_sampling(self) -> None:
         rule = "be above 0: greedy responses are all the same and have no gradient"
         require_setting(self, "temperature", 0 < self.temperature < float("inf"), rule)
+        require_setting(self, "top_p", 0 < self.top_p <= 1, "be above 0 and at most 1")
+        rule = "be at least 2, or 0 to keep all tokens: a single token has no gradient"
+        require_setting(self, "top_k", self.top_k == 0 or self.top_k >= 2, rule)
+        obstacle = self.obstacle_to_cuts()
+        if self.updates_per_rollout > 1:
+            obstacle = (
+                "--updates-per-rollout above 1, where the weights change, so the sampler's cut does not hold"
+            )
         for field, neutral in (("top_p", 1), ("top_k", 0)):
-            if getattr(self, field) != neutral:
-                raise UsageError(
-                    f"{field} is {getattr(self, field)}, but training needs {neutral}: a cut distribution would look "
-                    f"like a gap. Remove --{field.replace('_', '-')}."
-                )
+            if obstacle:
+                require_setting(self, field, getattr(self, field) == neutral, f"be {neutral} with {obstacle}")
 
     def check_without_reward(self) -> None:
         rule = "come with --teacher and a --teacher-weight above 0, or there is nothing to learn from"

@@ -14,6 +14,7 @@ from fp4rl.tasks.data.order import DataOrder
 from fp4rl.train.config import SHORTEST_CHOSEN_LENGTH, TrainConfig
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.memory_check import estimate
+from fp4rl.train.rollouts import training_sampling
 
 _LONGEST_ON_A_GPU = 16384
 _LONGEST_ON_A_CPU = 4096
@@ -77,7 +78,7 @@ def choose_length(policy: Policy, config: TrainConfig, inputs: Inputs) -> tuple[
     # Steps count from 1, so these streams are no step's.
     requests = policy.requests([inputs.prompts[index].ids or (0,) for index in drawn], 1, seed=0)
     with seeded(config.seed, "length"):
-        sampling = policy.sampling(longest, config.temperature, config.stop_texts())
+        sampling = training_sampling(policy, config, longest)
         needed = _shortest_lengths(policy.sampler, requests, sampling)[-1]
     if needed == longest:
         return longest, (

@@ -33,6 +33,12 @@ def _has_signal(group: Sequence[Sample]) -> bool:
     return any(sample.advantage for sample in group)
 
 
+def training_sampling(policy: Policy, config: TrainConfig, max_new_tokens: int) -> Sampling:
+    return policy.sampling(
+        max_new_tokens, config.temperature, config.stop_texts(), config.top_p, config.top_k
+    )
+
+
 class Collector:
     def __init__(self, policy: Policy, config: TrainConfig, inputs: Inputs) -> None:
         self.policy = policy
@@ -86,18 +92,23 @@ class Collector:
         with clock.phase("rollout"), seeded(config.seed, step, "rollout"):
             if self.dialogues:
                 requests = self.policy.requests(ids, config.group_size)
-                return self._play(prompts, requests, self._sampling(config.temperature), step)
+                return self._play(
+                    prompts, requests, training_sampling(self.policy, config, config.length_limit), step
+                )
             responses = self.policy.sample(
-                ids, config.group_size, config.length_limit, config.temperature, stop=config.stop_texts()
+                ids,
+                config.group_size,
+                config.length_limit,
+                config.temperature,
+                top_p=config.top_p,
+                top_k=config.top_k,
+                stop=config.stop_texts(),
             )
         with clock.phase("reward"):
             attempts = attempts_of(prompts, responses, self.tokenizer)
         return [
             Episode(r, attempt, Counter(), len(r)) for r, attempt in zip(responses, attempts, strict=True)
         ]
-
-    def _sampling(self, temperature: float) -> Sampling:
-        return self.policy.sampling(self.config.length_limit, temperature, self.config.stop_texts())
 
     def _play(
         self, prompts: Sequence[Prompt], requests: Sequence[Request], sampling: Sampling, step: int
@@ -121,7 +132,7 @@ class Collector:
     def held_out_score(self, prompts: Sequence[Prompt], step: int, by_reward: bool) -> float:
         """The math grader's accuracy, or the mean reward."""
         config = self.config
-        sampling = self._sampling(config.eval_temperature)
+        sampling = self.policy.sampling(config.length_limit, config.eval_temperature, config.stop_texts())
         samples = config.eval_samples
         size = samples * max(config.prompts_per_step * config.group_size // samples, 1)
 

@@ -39,7 +39,7 @@ def generate_on_all_ranks(
     group_size: int,
     progress: Callable[[int], None] | None = None,
 ) -> list[Response]:
-    """Routes and top tokens stay on the rank that sampled them."""
+    """Routes, top tokens and cut-offs stay on the rank that sampled them."""
     share = world.share(len(requests), group_size)
     own = sampler.generate(requests[share.start : share.stop], sampling, progress)
     if not world.is_distributed:
