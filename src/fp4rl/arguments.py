@@ -92,13 +92,25 @@ def named_rows(field: str, rows: Any, name: str) -> str:
     return Given.of(ROWS + name, rows)
 
 
-def named_sets(field: str, sets: Any) -> tuple[str, ...]:
-    """One set of problems, a list of them, or a mapping from names to them."""
-    if isinstance(sets, Mapping):
-        return tuple(named_rows(field, rows, str(name)) for name, rows in sets.items())
+def _numbered_sets(field: str, sets: Any, name: str) -> tuple[str, ...]:
     is_several = isinstance(sets, tuple) and not _holds_rows(sets)
     listed = sets if is_several else [sets]
     names = []
     for number, rows in enumerate(listed, 1):
-        names.append(named_rows(field, rows, "eval" if number == 1 else f"eval_{number}"))
+        names.append(named_rows(field, rows, name if number == 1 else f"{name}_{number}"))
     return tuple(names)
+
+
+def named_sets(field: str, sets: Any) -> tuple[str, ...]:
+    """One set of problems, a list of them, or a mapping from names to them."""
+    if isinstance(sets, Mapping):
+        return tuple(named_rows(field, rows, str(name)) for name, rows in sets.items())
+    return _numbered_sets(field, sets, "eval")
+
+
+def named_data(data: Any) -> str | tuple[str, ...] | None:
+    """The sources to learn from. A sole one is text. A mapping is refused, since it may hold a test split."""
+    names = () if data is None else _numbered_sets("data", data, "train")
+    if len(names) > 1:
+        return names
+    return names[0] if names else None

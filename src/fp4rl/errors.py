@@ -3,6 +3,9 @@
 import difflib
 import platform
 from collections.abc import Iterable
+from typing import TypeVar
+
+Value = TypeVar("Value")
 
 
 class Fp4rlError(Exception):
@@ -55,7 +58,7 @@ def require_at_least(settings: object, minimum: float, *fields: str) -> None:
         require(value is None or minimum <= value < float("inf"), field, value, f"be at least {minimum}")
 
 
-def required(field: str, value: str | None) -> str:
+def required(field: str, value: Value | None) -> Value:
     if not value:
         raise UsageError(f"{field} is not set, but this command needs it. Add --{field.replace('_', '-')}.")
     return value

@@ -13,6 +13,7 @@ from fp4rl.errors import UsageError
 from fp4rl.tasks import DataSet, PromptSettings, load_data
 from fp4rl.tasks.data.columns import LabelError
 from fp4rl.tasks.data.overlap import find_overlap
+from fp4rl.tasks.data.sources import listed
 from fp4rl.tasks.prompts import USUAL_TURN_TOKENS, encoded_prompts, is_templated, templated_notice
 from fp4rl.tasks.rewards.built_in import GRADERS
 from fp4rl.tasks.rewards.weighted_sum import reward_names
@@ -24,7 +25,8 @@ _MOST_LISTED, _MOST_COUNTED_TOKENS = 20, 1 << 18
 class Options(JsonFlag, PromptSettings):
     """Count a file's problems, duplicates and conflicting labels, and show a prompt. Rows count from 1."""
 
-    file: tyro.conf.Positional[str | None] = None
+    files: tyro.conf.Positional[tuple[str, ...]] = ()
+    """Files, folders or quoted patterns of shards. Several are pooled, as in train."""
     against: tuple[str, ...] = ()
     """Evaluation sets to look for in the file."""
     model: str | None = None
@@ -33,22 +35,22 @@ class Options(JsonFlag, PromptSettings):
     """Read the file as train would with this reward. It is not run."""
 
 
-def _listed(headers: Sequence[str], rows: Sequence[Sequence[object]], title: str) -> None:
+def _show_first(headers: Sequence[str], rows: Sequence[Sequence[object]], title: str) -> None:
     if rows:
         more = f" (the first {_MOST_LISTED}; --json has all)" if len(rows) > _MOST_LISTED else ""
         show_table(headers, rows[:_MOST_LISTED], title + more)
 
 
-def _loaded(options: Options, file: str) -> DataSet:
+def _loaded(options: Options) -> DataSet:
     """As train would read it. Labels that train would refuse are still counted."""
     names = reward_names(options.reward)
     is_graded = any(name in GRADERS for name in names)
     has_own_reward = any(":" in name for name in names)
     try:
-        data = options.load(file, is_graded, lambda _: None, has_own_reward)
+        data = options.load(options.files, is_graded, lambda _: None, has_own_reward)
     except LabelError as error:
         say(f"The built-in graders would refuse this file: {error}")
-        data = options.load(file, False, lambda _: None, has_own_reward)
+        data = options.load(options.files, False, lambda _: None, has_own_reward)
     say(*data.notices)
     return data
 
@@ -84,10 +86,10 @@ def _as_seen(options: Options, data: DataSet) -> dict[str, Any]:
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "data", arguments)
-    if options.file is None:
+    if not options.files:
         raise UsageError("no file is named. Run `fp4rl data FILE`.")
     check_writable(options, "json")
-    data = _loaded(options, options.file)
+    data = _loaded(options)
     overlap = {name: find_overlap(data, load_data(name, needs_labels=False)) for name in options.against}
     seen = _as_seen(options, data)
     prompt = seen.pop("first_prompt")
@@ -99,13 +101,15 @@ def main(arguments: Sequence[str]) -> None:
         "without_label": data.skipped + sum(not problem.label for problem in data.problems),
     } | seen
     show_table(
-        ["", "Count"], [(name.replace("_", " "), f"{n:,}") for name, n in counts.items()], options.file
+        ["", "Count"],
+        [(name.replace("_", " "), f"{n:,}") for name, n in counts.items()],
+        listed(options.files),
     )
     conflicts = [(", ".join(map(str, rows.values())), " | ".join(rows)) for rows in data.conflicts]
-    _listed(["Rows", "Labels"], conflicts, "Prompts with conflicting labels. Each keeps its first")
+    _show_first(["Rows", "Labels"], conflicts, "Prompts with conflicting labels. Each keeps its first")
     for name, shared in overlap.items():
         say(f"{len(shared)} problems of {name} are also here. Rewordings are not found.")
-        _listed(["Row here", "Row there", "Same label"], shared, name)
+        _show_first(["Row here", "Row there", "Same label"], shared, name)
     say(f"The first prompt, with the label {data.problems[0].label!r}:", prompt)
     details = {name: [entry._asdict() for entry in shared] for name, shared in overlap.items()}
     write_json(

@@ -12,12 +12,14 @@ from fp4rl.json_files import read_json
 from fp4rl.publishing import is_model_file
 from fp4rl.runs.atomic import LOCK
 from fp4rl.runs.folder import LOGS, METRICS
+from fp4rl.tasks.data.sources import files_of
 
+_DATA_FIELDS = ("data", "eval_data", "files", "against")
 _SIGNS_OF_OUR_FOLDERS = (METRICS, "*.safetensors", "*.gguf", "fp4rl_*.json")
 
 
 def _named_paths(settings: Any, but: str | None = None) -> Iterator[Path]:
-    """Every setting's text as a path, with the file of a file.py:function."""
+    """Every setting's text as a path, with the file of a file.py:function and the shards of data."""
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         for text in value if isinstance(value, tuple) else [value]:
@@ -25,6 +27,8 @@ def _named_paths(settings: Any, but: str | None = None) -> Iterator[Path]:
                 for name in filter(None, (text, text.rpartition(":")[0])):
                     # Unlike Path's, these take any text.
                     yield Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111
+                if field.name in _DATA_FIELDS:
+                    yield from (path.resolve() for path in files_of(text))
 
 
 def _is_ours(folder: Path) -> bool:

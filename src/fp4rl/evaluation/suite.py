@@ -35,7 +35,8 @@ class EvalConfig(SpeculationSettings, RewardSettings, PromptSettings, TrainedMod
     """Measure accuracy on sets of problems."""
 
     data: TextsOrObjects = ()
-    """Files of problems, `arithmetic`, gym:NAME[@test], or hub:OWNER/NAME[:CONFIG][@SPLIT]."""
+    """Each is a set with a score of its own: a file, a folder or a quoted pattern of shards, `arithmetic`,
+    gym:NAME[@test], or hub:OWNER/NAME[:CONFIG][@SPLIT]."""
     samples: int = 1
     """Responses for each problem: the k of pass@k."""
     temperature: float = 0.7

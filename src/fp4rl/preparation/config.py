@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from fp4rl.arguments import TextOrObject, TextsOrObjects, named_data
 from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.learner import RecomputeChoice
 from fp4rl.models.settings import LoRASettings, TrainableModelSettings
@@ -22,8 +23,8 @@ _MOST_SAMPLES = 256
 class PrepareConfig(SpeculationSettings, PromptSettings, LoRASettings, TrainableModelSettings):
     """Turn a pretrained model into a good start for a 4-bit recipe."""
 
-    data: str | None = None
-    """Prompts like those of your task. They need no labels."""
+    data: TextOrObject | TextsOrObjects | None = None
+    """Prompts like those of your task, from one source or several. They need no labels."""
     out: str | None = None
     """The new model's folder."""
     problems: int = 4096
@@ -56,6 +57,7 @@ class PrepareConfig(SpeculationSettings, PromptSettings, LoRASettings, Trainable
     def __post_init__(self) -> None:
         for part in (TrainableModelSettings, LoRASettings, PromptSettings, SpeculationSettings):
             part.__post_init__(self)
+        object.__setattr__(self, "data", named_data(self.data))
         require_at_least(self, 1, "problems", "samples", "batch_size", "max_new_tokens", "max_batch")
         require_at_least(self, 0, "distill_steps", "lr", "save_every")
         rule = f"be at most {_MOST_SAMPLES}. For more responses, raise --problems"

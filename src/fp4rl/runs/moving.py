@@ -1,5 +1,6 @@
 """Finding a run's inputs again after they were moved together with it."""
 
+import glob
 import os
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,15 @@ _PATHS = ("data", "eval_data", "model", "adapter", "teacher")
 _CODE = ("reward", "tools", "environment")
 
 
+def _exists(place: Path) -> bool:
+    """Data may be a pattern."""
+    return place.exists() or any(glob.iglob(str(place), recursive=True))  # noqa: PTH207
+
+
 def _followed(place: Any, before: Path | None, now: Path, is_data: bool) -> Any:
     if isinstance(place, list):
         return [_followed(entry, before, now, is_data) for entry in place]
-    if not isinstance(place, str) or not Path(place).is_absolute() or Path(place).exists():
+    if not isinstance(place, str) or not Path(place).is_absolute() or _exists(Path(place)):
         return place
     candidates = [now / os.path.relpath(place, before)] if before else []
     # Older records do not say where the run lay. Data is compared by its contents, so a guess does no harm.
@@ -19,7 +25,7 @@ def _followed(place: Any, before: Path | None, now: Path, is_data: bool) -> Any:
     candidates += [
         folder.joinpath(*parts[at:]) for folder in (now, *now.parents[:2]) for at in range(len(parts))
     ]
-    return next((os.path.normpath(path) for path in candidates if path.exists()), place)
+    return next((os.path.normpath(path) for path in candidates if _exists(path)), place)
 
 
 def with_moved_paths(record: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from fp4rl.tasks.data.cells import with_user_text
 from fp4rl.tasks.data.columns import Columns
 from fp4rl.tasks.data.conversations import OPTIONS_COLUMN
 from fp4rl.tasks.data.loading import DataSet, load_data
+from fp4rl.tasks.data.sources import DataSources, listed
 from fp4rl.tasks.problem import Problem
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class PromptSettings:
 
     def load(
         self,
-        source: str,
+        source: DataSources,
         needs_labels: bool = True,
         notify: Callable[[str], None] = print,
         has_own_reward: bool = False,
@@ -88,12 +89,14 @@ class PromptSettings:
             notify(notice)
         if data.conflicts:
             notify(
-                f"{len(data.conflicts)} prompts in {source} come with different labels. Each keeps its first; "
+                f"{len(data.conflicts)} prompts in {listed(source)} come with different labels. Each keeps its first; "
                 "`fp4rl data` lists them."
             )
         count = sum(problem.messages[0]["role"] == "system" for problem in data.problems)
         if self.system_prompt and count:
-            notify(f"{count:,} prompts in {source} keep their own system turn in place of --system-prompt.")
+            notify(
+                f"{count:,} prompts in {listed(source)} keep their own system turn in place of --system-prompt."
+            )
         if self.last_number:
             return replace(data, problems=[replace(p, answer_is_last_number=True) for p in data.problems])
         return data

@@ -6,6 +6,7 @@ from typing import Any
 
 from fp4rl.errors import UsageError, require_setting, suggestion
 from fp4rl.tasks.data.loading import DataSet
+from fp4rl.tasks.data.sources import DataSources, listed
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.prompts import PromptSettings
 from fp4rl.tasks.rewards.built_in import NO_REWARD
@@ -66,7 +67,9 @@ class Task:
     def schemas(self) -> Sequence[dict[str, Any]]:
         return self.host.schemas if self.host else ()
 
-    def load(self, settings: PromptSettings, source: str | None, judge: RewardSum | None = None) -> DataSet:
+    def load(
+        self, settings: PromptSettings, source: DataSources | None, judge: RewardSum | None = None
+    ) -> DataSet:
         """Without a `source`, the environment's reset writes each whole prompt."""
         judge = judge or self.reward
         if source:
@@ -77,7 +80,8 @@ class Task:
             raise UsageError("data is not set, but this command needs it. Add --data.")
         if not self.settings.environment:
             return data
-        return replace(data, problems=[self._in_environment(problem, source) for problem in data.problems])
+        name = listed(source) if source else None
+        return replace(data, problems=[self._in_environment(problem, name) for problem in data.problems])
 
     def _in_environment(self, problem: Problem, source: str | None) -> Problem:
         """One of several environments offers its tools to its own problems alone."""

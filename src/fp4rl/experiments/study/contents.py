@@ -10,9 +10,10 @@ from fp4rl.errors import UsageError, require
 from fp4rl.experiments.study.plan import StudyPlan
 from fp4rl.experiments.study.scoring import fingerprint_of_sets
 from fp4rl.models import locate
-from fp4rl.models.files.identity import checksums
+from fp4rl.models.files.identity import checksums, digest_of
 from fp4rl.tasks.code_fingerprints import CODE_SETTINGS, code_fingerprints, named_code_in
 from fp4rl.tasks.data.fingerprints import column_fingerprints, data_fingerprint
+from fp4rl.tasks.data.sources import files_of, source_list
 from fp4rl.tasks.task import Task
 from fp4rl.train import TrainConfig
 
@@ -37,7 +38,7 @@ def _is_folder_with_model(name: str | None) -> bool:
 def _is_data_here(source: str, downloads: bool) -> bool:
     if source.startswith(("hub:", "gym:")):
         return downloads
-    return source.partition(":")[0] == "arithmetic" or Path(source).expanduser().exists()
+    return source.partition(":")[0] == "arithmetic" or bool(files_of(source))
 
 
 def _is_code_here(config: TrainConfig) -> bool:
@@ -59,7 +60,7 @@ def present_contents(config: TrainConfig, downloads: bool) -> dict[str, Any]:
             fingerprints[field] = locate(getattr(config, field)).fingerprint()
     if config.model and "model" in fingerprints:
         found["start_hash"] = weights_hash(config.model)
-    if has_code and config.data and _is_data_here(config.data, downloads):
+    if has_code and config.data and all(_is_data_here(name, downloads) for name in source_list(config.data)):
         # The rewards decide how the rows are read.
         with contextlib.closing(Task(config, lambda _: None)) as task:
             problems = task.load(config, config.data).problems
@@ -76,9 +77,10 @@ def earlier_data(plan: StudyPlan, arm: str) -> dict[str, str]:
     found = {}
     for name, config in stages.items():
         if config and config.data and config.data != plan.arms[arm].data:
-            path = Path(config.data).expanduser()
-            for checksum in checksums(path.parent, [path]).values():
-                found[name] = checksum[:16]
+            paths = [path for source in source_list(config.data) for path in files_of(source)]
+            sums = [checksum for path in paths for checksum in checksums(path.parent, [path]).values()]
+            if sums:
+                found[name] = sums[0][:16] if len(sums) == 1 else digest_of(sums)
     return found
 
 

@@ -22,6 +22,7 @@ Row = tuple[int, dict[str, Any]]
 MOST_JSON_BYTES = 1 << 30
 MOST_NESTING = 32
 TABLE_SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", *TABLE_SUFFIXES)
 
 _STRING = re.compile(r'"[^"\\]*+(?>(?:\\.[^"\\]*+)*)"?', re.DOTALL)
 _BRACKET = re.compile(r"[\[\]{}]")
@@ -45,10 +46,12 @@ def file_rows(path: Path, columns: Columns) -> Iterator[Row]:
         if not path.is_file():
             raise UsageError(
                 f"data is {str(path)!r}, but there is no such file. "
-                "Give a data file, 'arithmetic', gym:NAME or hub:OWNER/NAME."
+                "Give a data file, a folder of them, 'arithmetic', gym:NAME or hub:OWNER/NAME."
             )
-        if path.suffix.lower() not in readers:
-            raise UsageError(f"data is {str(path)!r}, but its name must end in one of: {', '.join(readers)}.")
+        if path.suffix.lower() not in SUFFIXES:
+            raise UsageError(
+                f"data is {str(path)!r}, but its name must end in one of: {', '.join(SUFFIXES)}."
+            )
         yield from readers[path.suffix.lower()](path)
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from fp4rl.tasks.data.class_labels import dataset_rows
 from fp4rl.tasks.data.columns import Columns, LabelError, ParsedRow
 from fp4rl.tasks.data.files import TABLE_SUFFIXES, Row, file_rows, hub_rows, is_hub_name
 from fp4rl.tasks.data.gym import gym_problems, is_gym
+from fp4rl.tasks.data.shards import RowNumber, SourceRow, is_sharded, shard_rows
+from fp4rl.tasks.data.sources import DataSources, files_of, require_distinct_sources
 from fp4rl.tasks.grading.grader import same_label
 from fp4rl.tasks.problem import Problem
 
@@ -43,13 +45,15 @@ class DataSet:
     problems: list[Problem]
     """One for each distinct prompt, with the first label it came with."""
     rows: int
-    first_rows: list[int] = field(default_factory=list)
+    first_rows: list[RowNumber] = field(default_factory=list)
     """The row, counted from 1, where each problem first comes."""
-    conflicts: list[dict[str, int]] = field(default_factory=list)
+    conflicts: list[dict[str, RowNumber]] = field(default_factory=list)
     """For each prompt that comes with different labels, each label's first row."""
     skipped: int = 0
     """Rows without a usable label."""
     notices: list[str] = field(default_factory=list)
+    source_sizes: tuple[int, ...] = ()
+    """If it has several sources, how many of the problems each gave, in turn."""
 
     @property
     def duplicates(self) -> int:
@@ -64,6 +68,7 @@ class _RowFilter:
         self.columns = columns
         self.is_graded = is_graded
         self.rows = 0
+        self._is_table = any(path.suffix.lower() in TABLE_SUFFIXES for path in files_of(source))
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, dict[str, Any]] = {}
         self._unseen: dict[tuple[str, ...], None] = {}
@@ -73,9 +78,9 @@ class _RowFilter:
     def skipped(self) -> int:
         return self._counts["blank"] + self._counts["placeholder"]
 
-    def skips_total(self, number: int, row: dict[str, Any]) -> bool:
+    def skips_total(self, number: RowNumber, row: dict[str, Any]) -> bool:
         """A table's row of totals has one word that says so, and no other letters."""
-        if Path(self.source).suffix.lower() not in TABLE_SUFFIXES:
+        if not self._is_table:
             return False
         texts = [cell for cell in map(str, row.values()) if any(map(str.isalpha, cell))]
         is_total = len(texts) == 1 and bool(_TOTAL.fullmatch(texts[0]))
@@ -83,7 +88,7 @@ class _RowFilter:
             self._count("total", number, "")
         return is_total
 
-    def keeps(self, number: int, row: dict[str, Any], parsed: ParsedRow) -> bool:
+    def keeps(self, number: RowNumber, row: dict[str, Any], parsed: ParsedRow) -> bool:
         self.rows += 1
         self._unseen[parsed.unseen] = None
         label = parsed.problem.label
@@ -103,7 +108,7 @@ class _RowFilter:
             self._count("bracketed", number, label)
         return True
 
-    def _count(self, kind: str, number: int, label: str) -> None:
+    def _count(self, kind: str, number: RowNumber, label: str) -> None:
         self._counts[kind] += 1
         self._firsts.setdefault(kind, {"row": number, "label": label})
 
@@ -137,23 +142,52 @@ def _given_rows(source: Given) -> Iterator[Row]:
         yield number, dict(row)
 
 
-def read_rows(source: str | Path, columns: Columns) -> Iterator[Row]:
+def read_rows(source: str | Path, columns: Columns) -> Iterator[SourceRow]:
     if isinstance(source, Given):
         yield from _given_rows(source)
         return
     require_present("data", str(source))
     if isinstance(source, str) and is_hub_name(source):
         yield from hub_rows(source)
+    elif is_sharded(str(source)):
+        yield from shard_rows(str(source), columns)
     else:
         yield from file_rows(Path(source).expanduser(), columns)
 
 
-def _distinct(source: str | Path, columns: Columns, needs_labels: bool, has_own_reward: bool) -> DataSet:
-    first: dict[object, tuple[int, Problem]] = {}
-    conflicts: dict[object, dict[str, int]] = {}
+class _FirstRows:
+    """Keeps the first row of each prompt, and notes the later ones that have another label."""
+
+    def __init__(self, compares_columns: bool) -> None:
+        self.compares_columns = compares_columns
+        self._first: dict[object, tuple[RowNumber, Problem]] = {}
+        self._conflicts: dict[object, dict[str, RowNumber]] = {}
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def add(self, number: RowNumber, problem: Problem) -> None:
+        rest = json.dumps(problem.columns, sort_keys=True, default=repr) if self.compares_columns else ""
+        key = (problem.key, rest)
+        first_row, kept = self._first.setdefault(key, (number, problem))
+        if not same_label(kept.label, problem.label):
+            rows_by_label = self._conflicts.setdefault(key, {kept.label: first_row})
+            rows_by_label.setdefault(problem.label, number)
+
+    def data_set(self, rows: int, skipped: int, notices: list[str]) -> DataSet:
+        return DataSet(
+            problems=[problem for _, problem in self._first.values()],
+            rows=rows,
+            first_rows=[number for number, _ in self._first.values()],
+            conflicts=list(self._conflicts.values()),
+            skipped=skipped,
+            notices=notices,
+        )
+
+
+def _distinct(source: str | Path, columns: Columns, needs_labels: bool, compares_columns: bool) -> DataSet:
+    first = _FirstRows(compares_columns)
     row_filter = _RowFilter(str(source), columns, needs_labels)
-    # Any column may set the task that a reward function judges.
-    compares_columns = has_own_reward and (columns.others or columns.has_environment)
     for number, row in read_rows(source, columns):
         if row_filter.skips_total(number, row):
             continue
@@ -161,40 +195,60 @@ def _distinct(source: str | Path, columns: Columns, needs_labels: bool, has_own_
             parsed = columns.read(row, needs_labels)
         except UsageError as error:
             raise type(error)(f"{source}, row {number}: {error}.") from None
-        if not row_filter.keeps(number, row, parsed):
-            continue
-        problem = parsed.problem
-        rest = json.dumps(problem.columns, sort_keys=True, default=repr) if compares_columns else ""
-        key = (problem.key, rest)
-        first_row, kept = first.setdefault(key, (number, problem))
-        if not same_label(kept.label, problem.label):
-            rows_by_label = conflicts.setdefault(key, {kept.label: first_row})
-            rows_by_label.setdefault(problem.label, number)
-    return DataSet(
-        problems=[problem for _, problem in first.values()],
-        rows=row_filter.rows,
-        first_rows=[number for number, _ in first.values()],
-        conflicts=list(conflicts.values()),
-        skipped=row_filter.skipped,
-        notices=row_filter.notices(),
+        if row_filter.keeps(number, row, parsed):
+            first.add(number, parsed.problem)
+    return first.data_set(row_filter.rows, row_filter.skipped, row_filter.notices())
+
+
+def _one_source(source: str | Path, columns: Columns, needs_labels: bool, compares_columns: bool) -> DataSet:
+    if isinstance(source, str) and (is_arithmetic(source) or is_gym(source)):
+        problems = gym_problems(source) if is_gym(source) else arithmetic_problems(source)
+        data = DataSet(problems, len(problems), list(range(1, len(problems) + 1)))
+    else:
+        data = _distinct(source, columns, needs_labels, compares_columns)
+    if not data.problems:
+        raise UsageError(f"data is {str(source)!r}, but it is empty. Give a file with at least one problem.")
+    return data
+
+
+def pooled(sets: Mapping[str, DataSet], compares_columns: bool = False) -> DataSet:
+    """Of several sources, by their names. A prompt that two of them have belongs to the first."""
+    first = _FirstRows(compares_columns)
+    sizes: list[int] = []
+    notices = []
+    conflicts: list[dict[str, RowNumber]] = []
+    for source, data in sets.items():
+        before = len(first)
+        for number, problem in zip(data.first_rows, data.problems, strict=True):
+            first.add(f"{number} in {source}", problem)
+        sizes.append(len(first) - before)
+        notices += data.notices
+        if repeated := len(data.problems) - sizes[-1]:
+            notices.append(f"{source}: Skipped {repeated:,} of its prompts, which came before.")
+        conflicts += [{label: f"{row} in {source}" for label, row in rows.items()} for rows in data.conflicts]
+    whole = first.data_set(
+        sum(data.rows for data in sets.values()), sum(data.skipped for data in sets.values()), notices
     )
+    return replace(whole, conflicts=conflicts + whole.conflicts, source_sizes=tuple(sizes))
 
 
 def load_data(
-    source: str | Path,
+    source: DataSources | Path,
     *,
     needs_labels: bool = True,
     columns: Columns | None = None,
     has_own_reward: bool = False,
 ) -> DataSet:
-    if isinstance(source, str) and (is_arithmetic(source) or is_gym(source)):
-        problems = gym_problems(source) if is_gym(source) else arithmetic_problems(source)
-        data = DataSet(problems, len(problems), list(range(1, len(problems) + 1)))
-    else:
-        data = _distinct(source, columns or Columns(), needs_labels, has_own_reward)
-    if not data.problems:
-        raise UsageError(f"data is {str(source)!r}, but it is empty. Give a file with at least one problem.")
-    return data
+    columns = columns or Columns()
+    # Any column may set the task that a reward function judges.
+    compares_columns = has_own_reward and (columns.others or columns.has_environment)
+    if not isinstance(source, str | Path) and len(source) == 1:
+        source = source[0]
+    if isinstance(source, str | Path):
+        return _one_source(source, columns, needs_labels, compares_columns)
+    require_distinct_sources(source)
+    sets = {name: _one_source(name, columns, needs_labels, compares_columns) for name in source}
+    return pooled(sets, compares_columns)
 
 
 def load_problems(

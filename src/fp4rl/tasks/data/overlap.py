@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from fp4rl.tasks.data.loading import DataSet
+from fp4rl.tasks.data.shards import RowNumber
 from fp4rl.tasks.grading.grader import same_label
 
 # A paragraph in this share of a set's prompts, and in this many, is its template and no part of a problem.
@@ -13,8 +14,8 @@ _TEMPLATE_COUNT = 3
 
 
 class Overlap(NamedTuple):
-    row: int
-    other_row: int
+    row: RowNumber
+    other_row: RowNumber
     same_label: bool
 
 
@@ -28,7 +29,7 @@ def _normalized_prompts(data: DataSet) -> list[str]:
 
 def find_overlap(data: DataSet, other: DataSet) -> list[Overlap]:
     """Equal prompts, comparing letters and digits alone. It misses rewordings, and ignores a changed sign."""
-    first: dict[str, tuple[int, str]] = {}
+    first: dict[str, tuple[RowNumber, str]] = {}
     for text, row, problem in zip(_normalized_prompts(data), data.first_rows, data.problems, strict=True):
         if text:
             first.setdefault(text, (row, problem.label))

@@ -9,6 +9,7 @@ from fp4rl.chat.formats import DROPS_REASONING, ChatFormat
 from fp4rl.chat.messages import Message, assistant_turn, paired
 from fp4rl.errors import UsageError
 from fp4rl.response import Response
+from fp4rl.tasks.data.shards import RowNumber
 from fp4rl.tasks.data.transcripts import Transcript
 from fp4rl.tasks.prompts import Prompt, PromptSettings, unread_options_notices
 
@@ -35,9 +36,9 @@ class TranscriptEncoder:
         self.positions = positions
         self.lengths = lengths
         self._chat = settings.chat_format(tokenizer)
-        self._skipped: dict[str, list[int]] = {}
+        self._skipped: dict[str, list[RowNumber]] = {}
         """The rows that were left out, by reason."""
-        self._incomplete: dict[str, list[int]] = {}
+        self._incomplete: dict[str, list[RowNumber]] = {}
         """The rows that are learned without some part, by that part."""
         self._later_roles: dict[str, ChatFormat] = {}
         """The roles of the turns between learned ones, each with the format of a conversation that has it."""

@@ -21,15 +21,15 @@ from fp4rl.tasks.data.columns import (
     with_other_columns,
 )
 from fp4rl.tasks.data.conversations import MARKS, holds_turns, read_conversation, row_options, row_tools
-from fp4rl.tasks.data.files import Row
 from fp4rl.tasks.data.gym import is_gym
 from fp4rl.tasks.data.loading import DataSet, read_rows
+from fp4rl.tasks.data.shards import RowNumber, SourceRow
 from fp4rl.tasks.problem import Problem
 from fp4rl.tasks.prompts import PromptSettings
 
 
 class Transcript(NamedTuple):
-    row: int
+    row: RowNumber
     messages: list[Message]
     learned: list[bool]
     """For each of the assistant's turns, whether it is more than context."""
@@ -150,7 +150,7 @@ class _Reader:
             prompt = self.settings.messages(Problem(prompt, ""), for_math=False)
         return [*prompt, *rest]
 
-    def transcript(self, number: int, row: dict[str, Any]) -> Transcript:
+    def transcript(self, number: RowNumber, row: dict[str, Any]) -> Transcript:
         marked = _marked_turns(row, self.columns)
         verdicts = [(message["role"], _is_learned(message)) for message in marked]
         learned = [is_learned for role, is_learned in verdicts if role == "assistant"]
@@ -171,7 +171,7 @@ def load_supervised(
     """Single exchanges with labels are problems, also if they are stored as conversations."""
     columns = Columns(settings.prompt_column, settings.label_column, settings.other_columns)
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[SourceRow]:
         return iter(()) if is_arithmetic(source) or is_gym(source) else read_rows(source, columns)
 
     if not any(_cells(row, columns) for _, row in itertools.islice(rows(), 1)):

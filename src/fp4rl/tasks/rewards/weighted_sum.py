@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from fp4rl.errors import UsageError, require, suggestion
 from fp4rl.tasks.data.loading import DataSet
+from fp4rl.tasks.data.sources import DataSources, listed
 from fp4rl.tasks.prompts import PromptSettings
 from fp4rl.tasks.rewards.attempts import Attempt, Reward, Rewards
 from fp4rl.tasks.rewards.built_in import BUILT_IN, GRADERS, NO_REWARD
@@ -112,12 +113,12 @@ class RewardSum:
             self._parts.append(functools.partial(_precomputed, len(reader_places)))
         self._has_environment = True
 
-    def load(self, settings: PromptSettings, source: str, notify: Callable[[str], None]) -> DataSet:
+    def load(self, settings: PromptSettings, source: DataSources, notify: Callable[[str], None]) -> DataSet:
         """Problems that these rewards can judge."""
         is_own = bool(self.functions) or self._has_environment
         data = settings.load(source, self.is_graded, notify, is_own, self._has_environment)
         if is_own:
-            self._require_columns(data, source)
+            self._require_columns(data, listed(source))
         return data
 
     def _require_columns(self, data: DataSet, source: str) -> None:
