@@ -168,8 +168,8 @@ def test_the_loss_is_the_mean_over_the_assistants_tokens(tmp_path):
         [replace(example, loss_mask=None) for example in start.examples]
     ).logprobs
     own = torch.cat([row[: len(e)][e.loss_mask] for row, e in zip(scores, start.examples, strict=True)])
-    assert next(start.run())["loss"] == pytest.approx(-float(own.mean()), rel=1e-6)
     assert "⟦Hello<|end|>⟧\\nBye\\n⟦Bye<|end|>⟧" in warm_start(tmp_path, ROWS[::-1]).describe()[-1]
+    assert next(start.run())["loss"] == pytest.approx(-float(own.mean()), rel=1e-6)
 
 
 def test_a_model_learns_to_say_every_turn(tmp_path):

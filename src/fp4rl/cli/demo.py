@@ -11,6 +11,7 @@ from fp4rl.cli.warmstart import run_warm_start
 from fp4rl.diagnostics.report import runs_page
 from fp4rl.experiments.demo import DemoConfig, reward_gain
 from fp4rl.publishing import require_unused
+from fp4rl.train import WarmStart
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -18,7 +19,8 @@ def main(arguments: Sequence[str]) -> int:
     require_unused(Path(demo.out).expanduser())
     warm_start = demo.warm_start()
     training = demo.training()
-    run_warm_start(warm_start)
+    if status := run_warm_start(WarmStart(warm_start, say)):
+        return status
     trainer, rows = run_training(training)
     if trainer.stop_signal is None:
         first, last = reward_gain(rows)

@@ -1,10 +1,11 @@
 """The settings that a command takes over from the run that made its model."""
 
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fp4rl.cli.options import peek, typed_names
 from fp4rl.errors import UsageError
 from fp4rl.runs import RunFolder
 from fp4rl.tasks.code_fingerprints import CODE_SETTINGS, named_code_in
@@ -22,9 +23,17 @@ def settings_of_run(model: str | None, names: Collection[str]) -> dict[str, Any]
     elif path.parent.name == "checkpoints":
         folders.append(path.parent.parent)
     for run in map(RunFolder, folders):
-        if run.has_steps():
+        if run.has_steps() and not run.holds_warm_start():
             return {name: value for name, value in stored_settings(run).items() if name in names}
     return {}
+
+
+def resumed_folder(arguments: Sequence[str], stated: Mapping[str, Any]) -> str | None:
+    """The --out of a command that is to resume. `stated` are the settings in its --config file."""
+    flags = typed_names(arguments)
+    if any(name in flags or stated.get(name) for name in ("resume", "resume_if_exists")):
+        return peek(arguments, "--out")[0] or stated.get("out")
+    return None
 
 
 def code_flags(settings: Mapping[str, Any]) -> str:

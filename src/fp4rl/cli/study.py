@@ -11,6 +11,7 @@ from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.prepare import run_preparation
 from fp4rl.cli.terminal import follow, say, show_table
 from fp4rl.cli.train import exit_status, step_line
+from fp4rl.cli.warmstart import run_warm_start
 from fp4rl.errors import UsageError, require_setting
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.study import Study, read_plan
@@ -96,8 +97,8 @@ def main(arguments: Sequence[str]) -> int:
     pending = study.pending(options.arms, options.seeds) if options.train else []
     say(f"{len(study.results)} runs are finished, and {len(pending)} will be made now.")
     if pending and (warm_start := study.warm_start()):
-        say(*warm_start.describe())
-        follow("Warm start", warm_start.run(), 0, warm_start.config.steps)
+        if status := run_warm_start(warm_start):
+            return status
         del warm_start
     for arm, seed in pending:
         release_memory()

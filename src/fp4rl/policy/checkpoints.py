@@ -16,8 +16,10 @@ from fp4rl.errors import UsageError, require_setting
 from fp4rl.models import save_model
 from fp4rl.models.adapters.files import read_like
 from fp4rl.models.files.checkpoint import stored_recipe
-from fp4rl.models.files.hub import holds_adapter
+from fp4rl.models.files.hub import ADAPTER_FILE, holds_adapter
+from fp4rl.models.files.kept_bases import is_kept_from
 from fp4rl.models.files.parameters import read_parameters, split_parameters
+from fp4rl.models.files.source import named_base, names_adapter
 from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.models.files.tensors import TensorReader, write_tensors
 from fp4rl.objectives.triage import GateCalibration
@@ -28,6 +30,7 @@ from fp4rl.publishing import publishing
 from fp4rl.recipes import Recipe
 from fp4rl.runs import RunFolder
 from fp4rl.runs.progress import PROGRESS_FILE, Progress, damaged_file, write_progress
+from fp4rl.runs.reproducibility import seeded
 from fp4rl.sampler import Sampler
 
 
@@ -100,6 +103,20 @@ def add_checkpoint(run: RunFolder, progress: Progress, policy: State, keep: int)
     write_checkpoint(run.checkpoint(progress.step), progress, policy, replace=True)
     if is_writer:
         run.prune_checkpoints(keep)
+
+
+def model_as_it_began(model: str | None, checkpoint: Path | None) -> str | None:
+    """The version that a checkpoint's adapters began on, if `model` is another run, which may have gone on since."""
+    if not model or names_adapter(model) or not checkpoint or not (checkpoint / ADAPTER_FILE).exists():
+        return model
+    base = Path(named_base(checkpoint))
+    return str(base) if base.is_dir() and is_kept_from(base, Path(model)) else model
+
+
+def resync(policy: State, seed: int, step: int) -> None:
+    """Loading has quantized the weights already, but not with the random numbers of this step's sync."""
+    with seeded(seed, step, "sync"):
+        policy.masters.sync()
 
 
 def conflicting_recipe(checkpoint: Path, ours: Recipe) -> Recipe | None:

@@ -130,11 +130,8 @@ class WorkFolder(RunFolder):
 
     @contextlib.contextmanager
     def claimed(self, progress: Progress) -> Iterator[None]:
-        self.lock()
         try:
-            expected = self.checkpoint(progress.step) if progress.step else None
-            if self.latest_checkpoint() != expected:
-                raise UsageError(f"another process has advanced {self.path} meanwhile. Start this one again.")
+            self.lock_at(self.checkpoint(progress.step) if progress.step else None)
             if not progress.step:
                 self.write_config({"preparation": self._deciding, "report": {}})
             self.rewind_logs(progress.log_bytes)

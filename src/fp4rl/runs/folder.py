@@ -6,14 +6,14 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fp4rl.errors import UsageError
-from fp4rl.publishing import discard, require_unused
+from fp4rl.publishing import SCRATCH, discard, require_unused
 from fp4rl.runs.atomic import LOCK, write_atomically
 
 FORMAT_VERSION = 1
@@ -21,6 +21,8 @@ METRICS = "metrics.jsonl"
 ROLLOUTS = "rollouts.jsonl"
 LAYERS = "layers.jsonl"
 SAMPLES = "samples.jsonl"
+WARM_START = "warmstart"
+"""The `command` in a warm start's config.json. An RL run's has none."""
 LOGS = (METRICS, ROLLOUTS, LAYERS, SAMPLES)
 # What a save that was killed leaves among the checkpoints. The second form is version 0.1's.
 _HALF_SAVED = re.compile(r"\.step-\d+\.fp4rl\.\w+|step-\d+(\.old)?\.partial")
@@ -72,6 +74,13 @@ class RunFolder:
         """Tells a run from a model's folder, which has a config.json too."""
         return self.exists() and (self.path / METRICS).exists()
 
+    def holds_warm_start(self) -> bool:
+        return self.exists() and self.read_config().get("command") == WARM_START
+
+    def is_unused(self) -> bool:
+        """But for what a start that died at once left behind."""
+        return all(path.name == LOCK or path.name.endswith(SCRATCH) for path in self.path.iterdir())
+
     def require_new(self) -> None:
         if self.exists():
             raise UsageError(
@@ -89,6 +98,20 @@ class RunFolder:
             raise UsageError(
                 f"another process is writing to {self.path}. Stop it, or choose another folder."
             ) from None
+
+    def lock_at(self, checkpoint: Path | None) -> None:
+        """For a writer that has loaded this checkpoint, or found none."""
+        self.lock()
+        if self.latest_checkpoint() != checkpoint:
+            raise UsageError(f"another process has advanced {self.path} meanwhile. Start this one again.")
+
+    def begin(
+        self, record: Mapping[str, Any], log_bytes: Mapping[str, int], notify: Callable[[str], None]
+    ) -> None:
+        """Stores the settings, and takes the logs back to where they were at the checkpoint."""
+        self.write_config(record)
+        for log in self.rewind_logs(log_bytes):
+            notify(f"{log} is shorter than when the checkpoint was saved. Its missing rows stay missing.")
 
     def unlock(self) -> None:
         if self._lock is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fp4rl.errors import UsageError
+from fp4rl.errors import UsageError, require
 from fp4rl.json_files import read_json, write_json
 from fp4rl.models.files.drafter import DRAFTER_FILE
 from fp4rl.models.files.identity import checksums
@@ -54,6 +54,14 @@ def read_progress(checkpoint: Path) -> Progress:
     if not isinstance(sizes, dict) or not all(map(_is_count, [*counts, *sizes.values()])):
         raise UsageError(f"{path} is damaged. Delete {checkpoint} to resume from the checkpoint before it.")
     return Progress(**{name: stored[name] for name in _FIELDS})
+
+
+def progress_towards(steps: int, checkpoint: Path | None) -> Progress:
+    """Of a run that is to end after `steps`."""
+    progress = read_progress(checkpoint) if checkpoint else Progress()
+    rule = f"be at least {progress.step}, the step of the run's last checkpoint"
+    require(steps >= progress.step, "steps", steps, rule)
+    return progress
 
 
 def _is_count(value: object) -> bool:

@@ -4,24 +4,23 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 from datetime import datetime
-from pathlib import Path
 
 from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError, require_setting, required
 from fp4rl.models import prompt_room, read_config
 from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.models.files.checkpoint import stored_recipe
-from fp4rl.models.files.hub import ADAPTER_FILE, holds_adapter
-from fp4rl.models.files.kept_bases import is_kept_from
-from fp4rl.models.files.source import named_base, names_adapter
+from fp4rl.models.files.hub import holds_adapter
+from fp4rl.models.files.source import names_adapter
 from fp4rl.models.files.static_scales import SCALES_FILE
 from fp4rl.policy import Policy
+from fp4rl.policy.checkpoints import model_as_it_began
 from fp4rl.policy.loading import checkpoint_source, find_teacher, load_models
 from fp4rl.policy.ranks.world import World
 from fp4rl.policy.static_scales import SCALING_PROMPTS
 from fp4rl.preparation import PrepareConfig
 from fp4rl.runs import RunFolder
-from fp4rl.runs.progress import Progress, last_checkpoint, read_progress
+from fp4rl.runs.progress import last_checkpoint, progress_towards
 from fp4rl.runs.sinks import require_installed
 from fp4rl.tasks import Prompt, RewardSum, load_prompts
 from fp4rl.tasks.data.fingerprints import set_names
@@ -58,9 +57,7 @@ class Inputs:
         self._settings = config
         self.is_prepared_here = config.prepare != "none"
         self.checkpoint = last_checkpoint(run) if run else None
-        self.progress = read_progress(self.checkpoint) if self.checkpoint else Progress()
-        rule = f"be at least {self.progress.step}, the step of the run's last checkpoint"
-        require_setting(config, "steps", config.steps >= self.progress.step, rule)
+        self.progress = progress_towards(config.steps, self.checkpoint)
 
         if self.checkpoint:
             self.origin = checkpoint_source(self._start(), self.checkpoint, weights)
@@ -109,21 +106,11 @@ class Inputs:
         """The settings whose model is the one that training starts from."""
         config = self._settings
         if not self.is_prepared_here:
-            return dataclasses.replace(config, model=self._kept_base() or config.model)
+            return dataclasses.replace(config, model=model_as_it_began(config.model, self.checkpoint))
         # A model that is itself an adapter lies over the prepared base, as one that --adapter names does.
         adapter = config.model if names_adapter(config.model) and not config.adapter else config.adapter
         prepared = RunFolder(required("out", config.out)).prepared.resolve()
         return dataclasses.replace(config, model=str(prepared), adapter=adapter)
-
-    def _kept_base(self) -> str | None:
-        """The version that the adapters began on, if the model is another run, which may have gone on since."""
-        model = self._settings.model
-        if not model or names_adapter(model):
-            return None
-        if not self.checkpoint or not (self.checkpoint / ADAPTER_FILE).exists():
-            return None
-        base = Path(named_base(self.checkpoint))
-        return str(base) if base.is_dir() and is_kept_from(base, Path(model)) else None
 
     def _start_fingerprint(self) -> dict[str, str]:
         """A KL penalty and the sampler's noise read the start again when the run resumes."""

@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from fp4rl.backends import default_device
 from fp4rl.errors import UsageError, require
 from fp4rl.models.files.hub import holds_adapter
+from fp4rl.models.settings import ModelSettings
 from fp4rl.policy.settings import HARDWARE_SETTINGS
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
 from fp4rl.runs import RunFolder
@@ -25,6 +25,7 @@ from fp4rl.train.settings_file import typed_settings
 
 _NOT_SETTINGS = {
     "format_version",
+    "command",
     "recipes",
     "data_fingerprint",
     "column_fingerprints",
@@ -34,25 +35,33 @@ _NOT_SETTINGS = {
     "started",
     "folder",
 }
-_PER_INVOCATION = {"resume", "resume_if_exists", "allow_changes"}
+PER_INVOCATION = {"resume", "resume_if_exists", "allow_changes"}
 # The data is compared by its contents, so the file may move.
 _OF_INPUTS = {"data", "other_columns", "reward_timeout", "tool_timeout", "reward_process", "allow_other_base"}
 _OF_OUTPUTS = {"out", "save_every", "keep_checkpoints", "save_rollouts", "layer_stats_every", "sinks"}
 _OF_HARDWARE = {"rank_timeout"} | HARDWARE_SETTINGS
 _OF_EVALUATION = {"eval_data", "eval_every", "eval_samples", "eval_temperature"}
-FREE_TO_CHANGE = {"steps"} | _PER_INVOCATION | _OF_INPUTS | _OF_OUTPUTS | _OF_HARDWARE | _OF_EVALUATION
+FREE_TO_CHANGE = {"steps"} | PER_INVOCATION | _OF_INPUTS | _OF_OUTPUTS | _OF_HARDWARE | _OF_EVALUATION
 
 
-def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, Any]:
+def base_record(config: ModelSettings, recipes: Iterable[str], folder: str | Path | None) -> dict[str, Any]:
+    """What runs and warm starts both store."""
     settings = {
-        name: value for name, value in dataclasses.asdict(config).items() if name not in _PER_INVOCATION
+        name: value for name, value in dataclasses.asdict(config).items() if name not in PER_INVOCATION
     }
-    has_own_reward = bool(config.environment) or any(":" in name for name in config.rewards)
-    names = filter(None, (config.recipe, config.sampler_recipe))
     return settings | {
         # Without the card's number, so that each rank of a resumed run takes its own.
         "device": "cuda" if config.device == "cuda:0" else config.device,
-        "recipes": {name: dataclasses.asdict(get_recipe(name)) for name in names},
+        "recipes": {name: dataclasses.asdict(get_recipe(name)) for name in recipes},
+        "folder": folder and str(Path(folder).expanduser().resolve()),
+        "versions": versions(),
+        "hardware": hardware_name(default_device(config.device)),
+    }
+
+
+def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, Any]:
+    has_own_reward = bool(config.environment) or any(":" in name for name in config.rewards)
+    return base_record(config, filter(None, (config.recipe, config.sampler_recipe)), config.out) | {
         "data_fingerprint": data_fingerprint(problems),
         # A user's reward may read any column. The graders read one more.
         "column_fingerprints": {
@@ -61,21 +70,25 @@ def run_record(config: TrainConfig, problems: Sequence[Problem]) -> dict[str, An
             if has_own_reward or name == UNMARKED_COLUMN
         },
         "fingerprints": code_fingerprints(config),
-        "folder": config.out and str(Path(config.out).expanduser().resolve()),
-        "versions": versions(),
-        "hardware": hardware_name(torch.device(config.device)),
     }
 
 
-def stored_settings(run: RunFolder) -> dict[str, Any]:
-    """A run's settings as arguments for TrainConfig. Its own recipes become known by their names."""
+def recorded_settings(run: RunFolder) -> dict[str, Any]:
+    """Unchecked. The run's own recipes become known by their names."""
     record = with_moved_paths(run.read_config(), run.path)
     recipes = record.get("recipes")
     require(isinstance(recipes, dict), f"recipes in {run.path / 'config.json'}", recipes, "be a mapping")
     for name, recipe in record["recipes"].items():
         if name not in recipe_names():
             register_recipe(recipe)
-    settings = {name: value for name, value in record.items() if name not in _NOT_SETTINGS}
+    return {name: value for name, value in record.items() if name not in _NOT_SETTINGS}
+
+
+def stored_settings(run: RunFolder) -> dict[str, Any]:
+    """A run's settings as arguments for TrainConfig."""
+    if run.holds_warm_start():
+        raise UsageError(f"{run.path} holds a warm start, and no RL run. Resume it with `fp4rl warmstart`.")
+    settings = recorded_settings(run)
     # Runs from before this setting read the prompt and the label alone.
     settings.setdefault("other_columns", False)
     settings = FIRST_DEFAULTS | {"kv_cache": None, "sampler_recipe": None} | settings
@@ -118,6 +131,22 @@ def _compare_contents(run: RunFolder, record: dict[str, Any]) -> tuple[set[str],
     return same, [phrases.get(name) or f"the code of {name} ({record[name]}) was edited" for name in changed]
 
 
+def changed_settings(before: ModelSettings, now: ModelSettings, left_out: Collection[str]) -> list[str]:
+    return [
+        f"{name} was {getattr(before, name)!r} and is now {value!r}"
+        for name, value in dataclasses.asdict(now).items()
+        if name not in left_out and value != getattr(before, name)
+    ]
+
+
+def changed_recipes(stored: Mapping[str, Any], record: Mapping[str, Any]) -> list[str]:
+    return [
+        f"recipe {name!r} is defined differently"
+        for name, recipe in stored.get("recipes", {}).items()
+        if name in record["recipes"] and get_recipe(recipe) != get_recipe(name)
+    ]
+
+
 def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]) -> None:
     before = TrainConfig(**stored_settings(run))
     stored = run.read_config()
@@ -139,11 +168,7 @@ def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]
         may_differ.add("max_new_tokens")
     same_contents, changes = _compare_contents(run, record)
     may_differ |= same_contents
-    changes += [
-        f"{name} was {getattr(before, name)!r} and is now {value!r}"
-        for name, value in dataclasses.asdict(config).items()
-        if name not in FREE_TO_CHANGE | may_differ and value != getattr(before, name)
-    ]
+    changes += changed_settings(before, config, FREE_TO_CHANGE | may_differ)
     if config.decay_steps and config.steps != before.steps and not decay_follows:
         changes.append(
             f"steps was {before.steps} and is now {config.steps}, which moves the learning rate's decay"
@@ -165,9 +190,7 @@ def require_same_run(run: RunFolder, config: TrainConfig, record: dict[str, Any]
             changes.append(
                 f"data ({config.data}) differs in the columns {', '.join(altered)}, which the reward gets"
             )
-    for name, recipe in stored.get("recipes", {}).items():
-        if name in record["recipes"] and get_recipe(recipe) != get_recipe(name):
-            changes.append(f"recipe {name!r} is defined differently")
+    changes += changed_recipes(stored, record)
     if changes and not config.allow_changes:
         raise would_alter(changes)
 

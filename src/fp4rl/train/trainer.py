@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from fp4rl.diagnostics.layer_statistics import layer_statistics
-from fp4rl.errors import Fp4rlError, UsageError, require_setting, required
+from fp4rl.errors import Fp4rlError, require_setting, required
 from fp4rl.models import locate
 from fp4rl.models.files.kept_bases import kept
 from fp4rl.objectives.drift import DriftWatch
 from fp4rl.policy import Policy, banner
-from fp4rl.policy.checkpoints import add_checkpoint, write_model
+from fp4rl.policy.checkpoints import add_checkpoint, resync, write_model
 from fp4rl.policy.ranks.world import World
 from fp4rl.preparation import PrepareConfig
 from fp4rl.preparation.automatic import describe_plan
@@ -125,9 +125,7 @@ class Trainer:
         config = self.config
         policy = self.inputs.load_policy(config, self.world)
         if self.inputs.checkpoint or any(recipe.is_stochastic for recipe in config.recipes()):
-            # Loading has quantized the weights already, but not with the random numbers of this step's sync.
-            with seeded(config.seed, self.progress.step, "sync"):
-                policy.masters.sync()
+            resync(policy, config.seed, self.progress.step)
         return policy
 
     def _choose_length(self) -> None:
@@ -164,24 +162,18 @@ class Trainer:
         if not self.world.is_writer:
             return
         if not self._holds_folder:
-            self.folder.lock()
-            if not self.config.resume:
+            if self.config.resume:
+                self.folder.lock_at(self.inputs.checkpoint)
+            else:
+                self.folder.lock()
                 self.folder.require_new()
-            elif self.folder.latest_checkpoint() != self.inputs.checkpoint:
-                raise UsageError(
-                    f"another process has advanced {self.folder.path} meanwhile. Start this one again."
-                )
             self._holds_folder = True
         is_older = self.folder.exists() and "fingerprints" not in self.folder.read_config()
         if is_older and (self.folder.model / "config.json").exists():
             # Version 0.1 kept no base for adapters, so there may be some that need this one.
             place = kept(locate(self.folder.model).identified()).folder
             self.notify(f"The model so far is kept in {place}. Delete that if no adapter was trained on it.")
-        self.folder.write_config(self.inputs.record)
-        for log in self.folder.rewind_logs(self.progress.log_bytes):
-            self.notify(
-                f"{log} is shorter than when the checkpoint was saved. Its missing rows stay missing."
-            )
+        self.folder.begin(self.inputs.record, self.progress.log_bytes, self.notify)
         if self.inputs.checkpoint and self.progress.step < self.config.steps:
             # It is about to be outdated, and the last checkpoint holds the same weights.
             discard(self.result)

@@ -10,8 +10,9 @@ import numpy as np
 
 from fp4rl.diagnostics.report.charts import Rows, colour, known_values
 from fp4rl.errors import UsageError
+from fp4rl.models.files.kept_bases import WARM_START_RUN
 from fp4rl.runs import RunFolder
-from fp4rl.runs.folder import METRICS
+from fp4rl.runs.folder import METRICS, WARM_START
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class LoggedRun:
     colour: str
     config: dict[str, Any]
     rows: Rows
+
+    @property
+    def is_warm_start(self) -> bool:
+        return self.config.get("command") == WARM_START
 
     @property
     def has_gap(self) -> bool:
@@ -35,15 +40,24 @@ class LoggedRun:
         """Rows of `step` and `score` under each set's title. Step 0 is the model before training."""
         found: dict[str, Rows] = {}
         for name in dict.fromkeys([*self.names_after("start_accuracy/"), *self.names_after("accuracy/")]):
-            scores = []
-            for row in self.rows:
-                if f"start_accuracy/{name}" in row:
-                    scores.append({"step": row["step"] - 1, "score": row[f"start_accuracy/{name}"]})
-                if f"accuracy/{name}" in row:
-                    scores.append({"step": row["step"], "score": row[f"accuracy/{name}"]})
             is_reward = name in (*self.names_after("start_reward/"), *self.names_after("reward/"))
-            found[f"{'Mean reward' if is_reward else 'Accuracy'} on {name}"] = scores
+            found[f"{'Mean reward' if is_reward else 'Accuracy'} on {name}"] = self._scores(
+                f"accuracy/{name}"
+            )
+        for name in dict.fromkeys([*self.names_after("start_loss/"), *self.names_after("loss/")]):
+            found[f"Loss on {name}"] = self._scores(f"loss/{name}")
+        if scores := self._scores("accuracy"):
+            found["Accuracy on the training problems"] = scores
         return found
+
+    def _scores(self, metric: str) -> Rows:
+        scores = []
+        for row in self.rows:
+            if f"start_{metric}" in row:
+                scores.append({"step": row["step"] - 1, "score": row[f"start_{metric}"]})
+            if metric in row:
+                scores.append({"step": row["step"], "score": row[metric]})
+        return scores
 
 
 def mean(rows: Rows, name: str) -> float:
@@ -63,6 +77,8 @@ def read_runs(folders: Sequence[str | Path]) -> list[LoggedRun]:
     names = _short_names([source.path for source in sources])
     runs = []
     for index, (run, name) in enumerate(zip(sources, names, strict=True)):
+        if not run.has_steps() and RunFolder(run.path / WARM_START_RUN).holds_warm_start():
+            run = RunFolder(run.path / WARM_START_RUN)
         rows = list(run.rows(METRICS)) if run.path.is_dir() else []
         if not rows or any(type(row.get("step")) is not int for row in rows):
             raise UsageError(f"{run.path} holds no {METRICS} with a step in each row. Name a run's folder.")

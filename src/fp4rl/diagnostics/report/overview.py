@@ -98,6 +98,7 @@ def results_table(runs: Sequence[LoggedRun]) -> tuple[list[str], list[list[str]]
     columns = {
         "Run": [run.name for run in runs],
         "Reward": [_tenths(run, "reward") for run in runs],
+        "Training loss": [_tenths(run, "loss") if run.is_warm_start else "" for run in runs],
         **{
             title: [_change(list(known_values(own.get(title, []), "score"))) for own in scores]
             for titles in scores
@@ -131,11 +132,12 @@ def warnings(run: LoggedRun) -> Iterator[str]:
 
 def gap_sentences(runs: Sequence[LoggedRun]) -> Iterator[str]:
     """A step whose log-probs were not finite has no gap, which is not a gap of 0."""
+    sampling = [run for run in runs if not run.is_warm_start]
     unknown = {run.name: len(run.rows) - len(known_values(run.rows, "gap_max_abs")) for run in runs}
-    if exact := [run.name for run in runs if not run.has_gap and not unknown[run.name]]:
+    if exact := [run.name for run in sampling if not run.has_gap and not unknown[run.name]]:
         where = "" if len(exact) == len(runs) else f" in {', '.join(exact)}"
         yield f"The gap is exactly 0 at every step{where}: learner and sampler agreed to the bit on every token."
-    for run in runs:
+    for run in sampling:
         if count := unknown[run.name]:
             rest = "" if run.has_gap or count == len(run.rows) else " In the others it is exactly 0."
             yield f"{run.name} has no finite gap in {count:,} of {len(run.rows):,} steps.{rest}"

@@ -63,7 +63,7 @@ def runs_page(folders: Sequence[str | Path]) -> str:
         notes=[*failures(runs), *(note for run in runs for note in warnings(run))],
         sentences=list(gap_sentences(runs)),
         sections=sections(runs),
-        samples=list(map(conversations, runs)),
+        samples=[conversations(run) for run in runs if not run.is_warm_start],
         worst=[_worst_of_run(run) for run in runs if run.has_gap],
     )
 

@@ -94,6 +94,7 @@ def _learning(runs: Sequence[LoggedRun]) -> Section:
     section = Section("Learning", runs)
     logs = [run.rows for run in runs]
     section.add({"Reward by step": "reward"})
+    section.add({"Training loss by step": "loss"}, [run.rows if run.is_warm_start else [] for run in runs])
     scores = [run.evaluations() for run in runs]
     for title in dict.fromkeys(title for own in scores for title in own):
         section.add({title: "score"}, [own.get(title, []) for own in scores], smooth=False)
@@ -118,7 +119,9 @@ def _section(
 
 def sections(runs: Sequence[LoggedRun]) -> dict[str, Section]:
     gap = _section("The gap", runs, _GAP, [run.rows if run.has_gap else [] for run in runs])
-    updates = _section("Responses and updates", runs, _UPDATES)
+    updates = _section(
+        "Updates" if all(r.is_warm_start for r in runs) else "Responses and updates", runs, _UPDATES
+    )
     if any(len(known_values(run.rows, f"time_{phase}")) for run in runs for phase in PHASES):
         times = [[mean(run.rows, f"time_{phase}") for phase in PHASES] for run in runs]
         updates.charts.append(bar_chart("Seconds a step, by phase", "", PHASES, times))

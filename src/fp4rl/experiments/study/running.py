@@ -196,7 +196,7 @@ class Study:
         return [run for run in dict.fromkeys(wanted) if run not in self.results]
 
     def warm_start(self) -> WarmStart | None:
-        """The warm start, if it has yet to be made."""
+        """The warm start, if it has yet to be made. One that was interrupted resumes."""
         config = self.plan.warm_start
         if config is None or (Path(required("out", config.out)) / "config.json").exists():
             return None
@@ -204,7 +204,7 @@ class Study:
             raise UsageError(
                 f"{config.out} is missing, but results rest on it. Copy it there, or add --model."
             )
-        return WarmStart(config, self.notify)
+        return WarmStart(dataclasses.replace(config, resume_if_exists=True), self.notify)
 
     def _prepared(self, arm: str) -> Path | None:
         """Arms with the same settings for `prepare` share one model."""

@@ -10,12 +10,16 @@ from fp4rl.models.files.identity import TRAINING_STATE, Base, digest_of
 from fp4rl.publishing import is_model_file, publishing
 
 BASES = "bases"
+WARM_START_RUN = "run"
+"""A warm start's model lies in OUT itself, and its run in this folder within."""
 
 
 def _run_of(folder: Path) -> Path | None:
-    """By the path alone, since the folder may be gone. verl's checkpoints lie in global_step_N."""
+    """A folder within a run may be gone, so its path decides. verl's checkpoints lie in global_step_N."""
     if folder.match("checkpoints/step-*") or folder.match("global_step_*/actor"):
         return folder.parents[1]
+    if (folder / WARM_START_RUN / "checkpoints").is_dir():
+        return folder / WARM_START_RUN
     return folder.parent if folder.name in ("model", "prepared") else None
 
 
@@ -46,9 +50,14 @@ def _link_files(folder: Path, place: Path) -> None:
 
 def kept(base: Base) -> Base:
     """The same base, in a place that its run leaves alone. One that is no part of a run stays where it is."""
+    return keep(base) if _is_replaced_by_its_run(base.folder.resolve()) else base
+
+
+def keep(base: Base) -> Base:
+    """As kept(), for one that is about to be replaced."""
     folder = base.folder.resolve()
     place = kept_place(folder, base.files)
-    if place is None or not _is_replaced_by_its_run(folder):
+    if place is None:
         return base
     try:
         if not place.exists():
