@@ -1,6 +1,7 @@
 """Writing and deleting output folders. Only files that we write are ever replaced or deleted."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import tempfile
@@ -14,6 +15,8 @@ from fp4rl.errors import UsageError
 
 SCRATCH = ".fp4rl.partial"
 _LOCK = ".fp4rl.lock"
+CARD = "README.md"
+_SEAL = "\n<!-- fp4rl card, version 1. Once edited, it is never replaced. "
 # Readers know a folder by these, so they are the last to appear and the first to go.
 _MARKS = (
     *("adapter_config.json", "fp4rl_adapter.json", "config.json"),
@@ -34,6 +37,25 @@ MODEL_FILES = (
 
 def is_model_file(name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in MODEL_FILES)
+
+
+def _sealed(text: str) -> str:
+    return f"{text}{_SEAL}{hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
+
+
+def write_own_card(folder: Path, text: str) -> None:
+    """Its last line has a checksum, which tells it from a card that a user wrote or edited."""
+    (folder / CARD).write_text(_sealed(text), encoding="utf-8")
+
+
+def own_card(folder: Path) -> str | None:
+    """The text of the folder's card, if it is as we wrote it."""
+    try:
+        stored = (folder / CARD).read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError):
+        return None
+    text = stored.rpartition(_SEAL)[0]
+    return text if _sealed(text) == stored else None
 
 
 def flush(path: Path) -> None:
@@ -79,6 +101,8 @@ def discard(folder: Path) -> None:
     for path in reversed(_marks_last(folder)):
         if is_model_file(path.name):
             path.unlink()
+    if own_card(folder):
+        (folder / CARD).unlink()
     with contextlib.suppress(OSError):
         folder.rmdir()
 
@@ -122,7 +146,7 @@ def _move_in(scratch: Path, folder: Path, replace: bool) -> None:
     for path in _marks_last(scratch):
         if path.is_dir() and (folder / path.name).is_dir():
             _move_in(path, folder / path.name, replace)
-        else:
+        elif path.name != CARD or not os.path.lexists(folder / CARD):
             path.replace(folder / path.name)
     flush(folder)
 

@@ -4,7 +4,7 @@ Every rank makes the same calls. The files hold whole tensors, so any number of 
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -65,11 +65,15 @@ def _send_to_writer(masters: MasterWeights, tensors: Iterable[tuple[str, Tensor]
         pass
 
 
-def write_model(place: Path, policy: State, replace: bool = False) -> None:
+def write_model(
+    place: Path, policy: State, replace: bool = False, add_files: Callable[[Path], None] = lambda _: None
+) -> None:
+    """The writer calls `add_files` with the folder, before that moves into place."""
     masters = policy.masters
     if masters.world.is_writer:
         with publishing(place, replace) as folder:
             write_model_files(folder, policy)
+            add_files(folder)
     else:
         _send_to_writer(masters, masters.parameters.items())
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from datetime import datetime
 
+from fp4rl.diagnostics.cards import Origin
 from fp4rl.dialogues.runner import Dialogues
 from fp4rl.errors import UsageError, require_setting, required
 from fp4rl.models import prompt_room, read_config
@@ -28,6 +29,7 @@ from fp4rl.tasks.data.order import DataOrder
 from fp4rl.tasks.prompts import describe_prompts
 from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.task import Task
+from fp4rl.train.cards import stored_origin
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.preparing import planned
 from fp4rl.train.record import require_same_run, run_record, start_time, stored_fingerprints, stored_settings
@@ -70,6 +72,8 @@ class Inputs:
         # A template may write the date into each prompt, and prompts seed the random streams.
         self.tokenizer.now = start_time(run) if run else datetime.now()
         self.record["started"] = self.tokenizer.now.isoformat()
+        self.card_origin = stored_origin(run, config) if run and self.checkpoint else Origin.of(self.origin)
+        self.record["origin"] = dataclasses.asdict(self.card_origin)
         self.has_adapters = bool(config.lora_rank or self.origin.adapter)
         if self.has_adapters:
             require_setting(config, "sampler_noise", not config.sampler_noise, "be 0 with adapters")

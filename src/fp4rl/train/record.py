@@ -30,6 +30,7 @@ _NOT_SETTINGS = {
     "data_fingerprint",
     "column_fingerprints",
     "fingerprints",
+    "origin",
     "versions",
     "hardware",
     "started",

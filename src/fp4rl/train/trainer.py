@@ -5,10 +5,12 @@ import dataclasses
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from fp4rl.diagnostics.cards import write_card
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, require_setting, required
 from fp4rl.models import locate
@@ -30,6 +32,7 @@ from fp4rl.runs.reproducibility import seeded
 from fp4rl.runs.sinks import open_sinks
 from fp4rl.tasks import RewardError
 from fp4rl.train.callbacks import CallbackLike, as_callbacks
+from fp4rl.train.cards import run_stage
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.kl import describe_kl, kl_from_bf16
@@ -209,12 +212,22 @@ class Trainer:
                 self.notify(f"Stopped and saved after step {self.progress.step}. Add --resume to continue.")
             elif save_result:
                 self._save()
-                write_model(self.result, self.policy, replace=True)
+                write_model(self.result, self.policy, replace=True, add_files=self._write_card)
             if self.stop_signal is None and (cause := self.no_signal_cause):
                 self.notify(f"No step had anything to learn from. {cause}")
             # The launcher stops every rank as soon as one fails, so none leaves before the files are whole.
             self.world.wait()
             self._call_back("on_end")
+
+    def _write_card(self, folder: Path) -> None:
+        inputs = self.inputs
+        rows = list(self.folder.rows(METRICS))
+        write_card(
+            folder,
+            run_stage(
+                self.config, inputs.card_origin, self.policy, inputs.reward.names, self.progress.step, rows
+            ),
+        )
 
     def stop(self) -> None:
         """Ends the run after the present step, with a checkpoint and its result, as if that were the last."""

@@ -25,7 +25,7 @@ _MAIN_SETTINGS = (
 _NOT_COMPARED = (
     *("recipe", "recipes", "sampler_recipe", "exact", "steps", "out", "folder", "started", "versions"),
     *("data_fingerprint", "column_fingerprints", "sinks", "save_every", "save_rollouts", "keep_checkpoints"),
-    *("eval_every", "layer_stats_every"),
+    *("eval_every", "layer_stats_every", "origin"),
 )
 _WARNINGS = {
     "tail": "the gap's lower tail has deepened",

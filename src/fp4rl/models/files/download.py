@@ -21,7 +21,7 @@ _TOKENIZER_FILES = [
     "*template.json",
     "*.jinja",
 ]
-_SMALL_FILES = ["*config.json", "*.index.json", "fp4rl_*.json", *_TOKENIZER_FILES]
+_SMALL_FILES = ["*config.json", "*.index.json", "fp4rl_*.json", "README.md", *_TOKENIZER_FILES]
 _ALL_FILES = [*_SMALL_FILES, "model*.safetensors", CALIBRATION_FILE, DRAFTER_FILE]
 # How long the hub has to answer when the cache could stand in for it.
 _PATIENCE_SECONDS = 10

@@ -280,6 +280,12 @@ def is_hub_name(source: str) -> bool:
     return bool(found and not re.search(r"\.[A-Za-z]+$", found[1]) and not Path(source).parent.exists())
 
 
+def hub_repository(source: str) -> str | None:
+    """OWNER/NAME, if the source is on the hub."""
+    found = _HUB_NAME.fullmatch(source)
+    return found[1] if found and is_hub_name(source) else None
+
+
 def hub_rows(source: str) -> Iterator[Row]:
     """Of a data set on the Hugging Face hub, named hub:OWNER/NAME[:CONFIG][@SPLIT]."""
     if not (found := _HUB_NAME.fullmatch(source)):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fp4rl.chat import Tokenizer
+from fp4rl.diagnostics.cards import Origin, Stage, write_card
 from fp4rl.errors import Fp4rlError, UsageError, required
 from fp4rl.evaluation import evaluate
 from fp4rl.models import Decoder, load_model
@@ -30,6 +31,7 @@ from fp4rl.sampler import Sampling
 from fp4rl.tasks.data.fingerprints import set_names
 from fp4rl.tasks.data.order import DataOrder
 from fp4rl.tasks.data.sources import source_list
+from fp4rl.train.cards import describe_adapters, held_out_scores, trend
 from fp4rl.train.record import start_time
 from fp4rl.train.warmstart.config import CHECKED_SAMPLES, WarmStartConfig
 from fp4rl.train.warmstart.examples import Examples, Rows, read_sources, texts_of
@@ -229,12 +231,26 @@ class WarmStart:
             if not (self.out / ".gitignore").exists():
                 # `hf upload` leaves out what this lists.
                 (folder / ".gitignore").write_text(f"/{WARM_START_RUN}/\n/{_PROBLEMS}\n")
+            write_card(folder, self._stage(rows))
             self._keep_earlier_model(folder)
         accuracy = rows[-1].get("accuracy") if rows else None
         if accuracy is not None and accuracy < (self.config.target_accuracy or 0):
             self.notify(
                 f"The accuracy is {accuracy:.2f}, short of the target. --resume with more --steps may reach it."
             )
+
+    def _stage(self, rows: Sequence[dict[str, Any]]) -> Stage:
+        config = self.config
+        facts = {
+            "Adapters": describe_adapters(self.policy),
+            "Steps": f"{self.progress.step:,}, at a batch size of {config.batch_size}",
+            "Learning rate": f"{config.lr:g}",
+            "Training loss": trend(rows, "loss"),
+            "Held-out loss": held_out_scores(rows, config.eval_data, "loss"),
+        }
+        return Stage(
+            "Supervised training", Origin(**self.record["origin"]), self.model.recipe, config.data, facts
+        )
 
     def _keep_earlier_model(self, new: Path) -> None:
         """Adapters that were trained on it find it by its contents."""

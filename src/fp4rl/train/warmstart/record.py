@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from fp4rl.diagnostics.cards import Origin
 from fp4rl.errors import UsageError, required
 from fp4rl.models.files.kept_bases import WARM_START_RUN
 from fp4rl.models.settings import absolute
@@ -12,6 +13,7 @@ from fp4rl.publishing import require_unused
 from fp4rl.runs import RunFolder
 from fp4rl.runs.folder import WARM_START
 from fp4rl.tasks.data.sources import absolute_data
+from fp4rl.train.cards import stored_origin
 from fp4rl.train.record import (
     PER_INVOCATION,
     base_record,
@@ -87,10 +89,15 @@ def warm_start_record(config: WarmStartConfig, run: RunFolder, data_fingerprint:
         fingerprints = stored_fingerprints(run)
     elif config.model or config.adapter:
         fingerprints = {"model": config.origin().fingerprint()}
+    if run.checkpoints():
+        origin = stored_origin(run, config)
+    else:
+        origin = Origin.of(config.origin()) if config.model or config.adapter else Origin()
     return base_record(config, [config.recipe], run.path) | {
         "command": WARM_START,
         "data_fingerprint": data_fingerprint,
         "fingerprints": fingerprints,
+        "origin": dataclasses.asdict(origin),
     }
 
 
