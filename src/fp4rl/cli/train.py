@@ -61,6 +61,7 @@ _GROUPS = {
     "dialogue": list(DialogueSettings.__annotations__),
     "reward": [
         *RewardSettings.__annotations__,
+        "baseline",
         "scale_advantages",
         "resample_rounds",
         "overlong_penalty",
@@ -68,7 +69,7 @@ _GROUPS = {
     ],
     "adapters": [*LoRASettings.__annotations__, "adapter", "allow_other_base"],
     "teacher": ["teacher", "teacher_weight", "teacher_kl"],
-    "loss": list(LossSettings.__annotations__),
+    "loss": [*LossSettings.__annotations__, "entropy_weight"],
     "optimizer": ["warmup_steps", "decay_steps", *OptimizerSettings.__annotations__, "updates_per_rollout"],
     "precision": ["static_scales", "sampler_recipe", "sampler_noise", "kv_cache", "exact", "routing_replay"],
     "memory": ["weights", "micro_batch_tokens", "recompute", "max_batch", "cache_tokens"],

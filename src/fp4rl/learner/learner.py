@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -36,6 +36,14 @@ LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 If the responses hold the sampler's top tokens, the log-probs are [b, t, 1 + count], the sampled token's first.
 """
+
+
+class _Terms(NamedTuple):
+    """Of a loss. Without the first, responses are only scored."""
+
+    loss: LossFunction | None
+    entropy_loss: LossFunction | None
+    teacher: Teacher | None
 
 
 @dataclass
@@ -91,8 +99,12 @@ class Learner:
         loss: LossFunction | None = None,
         learns: Sequence[bool] | None = None,
         teacher: Teacher | None = None,
+        entropy_loss: LossFunction | None = None,
     ) -> Scores:
-        """Score every response. With `loss`, add to .grad the gradient of those that `learns` marks, or of all."""
+        """Score every response. With `loss`, add to .grad the gradient of those that `learns` marks, or of all.
+
+        `entropy_loss` gets the tokens' entropies in place of their log-probs, and is added to `loss`.
+        """
         if self.replay_routes and any(response.routes is None for response in responses):
             raise UsageError(
                 "routing replay needs the sampler's routes. Create the Sampler with record_routes=True."
@@ -105,7 +117,7 @@ class Learner:
         can_start_over = self.retries and self.micro_batch_tokens is None and is_fresh
         while True:
             try:
-                return self._run_once(responses, loss, learns, teacher)
+                return self._run_once(responses, learns, _Terms(loss, entropy_loss, teacher))
             except torch.OutOfMemoryError:
                 if not can_start_over or self._trusted_share <= _LEAST_TRUSTED_SHARE:
                     raise
@@ -113,17 +125,11 @@ class Learner:
             self._trusted_share *= 0.75
             warnings.warn(_STARTING_OVER, stacklevel=2)
 
-    def _run_once(
-        self,
-        responses: Sequence[Response],
-        loss: LossFunction | None,
-        learns: Sequence[bool],
-        teacher: Teacher | None,
-    ) -> Scores:
+    def _run_once(self, responses: Sequence[Response], learns: Sequence[bool], terms: _Terms) -> Scores:
         longest = max((response.sampled_count for response in responses), default=0)
         zeros = torch.zeros(len(responses), longest, device=self.model.device)
         scores = Scores(logprobs=zeros, entropy=zeros.clone(), loss=zeros.new_zeros(()))
-        if teacher is not None:
+        if terms.teacher is not None:
             scores.divergence = zeros.clone()
         only_scored = []
         learned = []
@@ -135,21 +141,16 @@ class Learner:
             else:
                 only_scored.append(index)
         with torch.no_grad():
-            self._run_some(responses, only_scored, None, teacher, scores)
+            self._run_some(responses, only_scored, _Terms(None, None, terms.teacher), scores)
         with torch.enable_grad():
-            self._run_some(responses, learned, loss, teacher, scores)
+            self._run_some(responses, learned, terms, scores)
         return scores
 
     def _run_some(
-        self,
-        responses: Sequence[Response],
-        indices: Sequence[int],
-        loss: LossFunction | None,
-        teacher: Teacher | None,
-        scores: Scores,
+        self, responses: Sequence[Response], indices: Sequence[int], terms: _Terms, scores: Scores
     ) -> None:
         model = self.model
-        gradient_bytes = 0 if loss is None else self.gradient_bytes()
+        gradient_bytes = 0 if terms.loss is None else self.gradient_bytes()
         estimated = tokens_that_fit(model, gradient_bytes)
         fitting = {kind: int(tokens * self._trusted_share) for kind, tokens in estimated.items()}
         budget = self._budget(fitting)
@@ -158,12 +159,12 @@ class Learner:
             warnings.warn(_STARVED, stacklevel=1)
         is_cut = any(responses[index].cutoffs is not None for index in indices)
         for groups in planned:
-            chunk_tokens = self._chunk_tokens(copies_logits=is_cut or teacher is not None)
+            chunk_tokens = self._chunk_tokens(copies_logits=is_cut or terms.teacher is not None)
             batch = build_micro_batch(
                 responses, groups, model.backend.row_multiple, chunk_tokens, model.device
             )
-            recompute = "none" if loss is None else self._recompute_for(batch, fitting)
-            self._run_micro_batch(batch, loss, teacher, recompute, scores)
+            recompute = "none" if terms.loss is None else self._recompute_for(batch, fitting)
+            self._run_micro_batch(batch, terms, recompute, scores)
 
     def _budget(self, fitting: dict[Recompute, int]) -> int:
         """A micro-batch's most tokens. `fitting` says how many fit with each kind of recomputation."""
@@ -186,13 +187,9 @@ class Learner:
         return round_chunk_tokens(alone // 4)
 
     def _run_micro_batch(
-        self,
-        batch: MicroBatch,
-        loss: LossFunction | None,
-        teacher: Teacher | None,
-        recompute: Recompute,
-        scores: Scores,
+        self, batch: MicroBatch, terms: _Terms, recompute: Recompute, scores: Scores
     ) -> None:
+        loss, entropy_loss, teacher = terms
         model = self.model
         routes = Routes()
         if self.replay_routes and batch.routes is not None and model.config.experts:
@@ -208,8 +205,12 @@ class Learner:
             gradient = torch.zeros_like(hidden)
             for chunk in batch.chunks:
                 rows = hidden.detach().index_select(0, chunk.rows).requires_grad_()
-                logprobs, divergence = self._score(rows, chunk, teacher_rows, scores)
+                logprobs, entropy, divergence = self._score(
+                    rows, chunk, teacher_rows, scores, entropy_learns=entropy_loss is not None
+                )
                 part = loss(chunk.indices, logprobs)
+                if entropy_loss is not None:
+                    part = part + entropy_loss(chunk.indices, entropy)
                 if teacher is not None and teacher.loss is not None and divergence is not None:
                     part = part + teacher.loss(chunk.indices, divergence)
                 part.backward()
@@ -224,29 +225,34 @@ class Learner:
             scores.flipped = flipped if scores.flipped is None else scores.flipped + flipped
 
     def _score(
-        self, rows: Tensor, chunk: Chunk, teacher_rows: TeacherRows | None, scores: Scores
-    ) -> tuple[Tensor, Tensor | None]:
-        """Writes the chunk's part of `scores`. Returns its log-probs and divergences, with their gradients."""
+        self,
+        rows: Tensor,
+        chunk: Chunk,
+        teacher_rows: TeacherRows | None,
+        scores: Scores,
+        entropy_learns: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Writes the chunk's part of `scores`. Returns its log-probs, entropies and divergences, undetached."""
         head = self.model.head
         temperature = self.model.effective_temperature(self.temperature)
         divergence = None
         chunk_tokens = self._chunk_tokens(copies_logits=chunk.cutoffs is not None or teacher_rows is not None)
+        arguments = (rows, chunk.targets, temperature, chunk_tokens, chunk.cutoffs, entropy_learns)
         if teacher_rows is None:
-            logprobs, entropy = head.logprobs(rows, chunk.targets, temperature, chunk_tokens, chunk.cutoffs)
+            logprobs, entropy = head.logprobs(*arguments)
         else:
             theirs = teacher_rows._replace(hidden=teacher_rows.hidden.index_select(0, chunk.rows))
-            logprobs, entropy, divergence = head.logprobs_beside(
-                theirs, rows, chunk.targets, temperature, chunk_tokens, chunk.cutoffs
-            )
+            logprobs, entropy, divergence = head.logprobs_beside(theirs, *arguments)
         logprobs = chunk.by_response(logprobs)
         of_sampled = logprobs if logprobs.dim() == 2 else logprobs[..., 0]
         scores.logprobs[chunk.indices, : chunk.longest] = of_sampled.detach()
-        scores.entropy[chunk.indices, : chunk.longest] = chunk.by_response(entropy)
+        entropy = chunk.by_response(entropy)
+        scores.entropy[chunk.indices, : chunk.longest] = entropy.detach()
         if divergence is not None:
             assert scores.divergence is not None
             divergence = chunk.by_response(divergence)
             scores.divergence[chunk.indices, : chunk.longest] = divergence.detach()
-        return logprobs, divergence
+        return logprobs, entropy, divergence
 
 
 def _flipped_tokens(ours: Tensor, theirs: Tensor, chunks: Sequence[Chunk]) -> Tensor:

@@ -23,19 +23,23 @@ class TeacherRows(NamedTuple):
     direction: Direction
 
 
+def row_pieces(logits: Tensor) -> list[slice]:
+    """Each is small enough to be held a few times in FP32."""
+    step = max(_LOGITS_PER_PIECE // logits.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, len(logits), step)]
+
+
 def _logprob_pieces(
     logits: Tensor, temperature: float, teacher: TeacherRows
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """The student's and the teacher's, in FP32. Rows that only pad one of the two heads are left out."""
     theirs = teacher.head(teacher.hidden)
     size = min(logits.shape[1], theirs.shape[1])
-    step = max(_LOGITS_PER_PIECE // logits.shape[1], 1)
 
     def normalized(raw: Tensor, divisor: float) -> Tensor:
         return (raw if divisor == 1 else raw.float() / divisor).log_softmax(-1, dtype=torch.float32)
 
-    for start in range(0, len(logits), step):
-        rows = slice(start, start + step)
+    for rows in row_pieces(logits):
         yield (
             rows,
             normalized(logits[rows, :size], temperature),

@@ -12,13 +12,15 @@ from torch.autograd.function import once_differentiable
 from fp4rl.backends import Backend, Quantized
 from fp4rl.backends.records import Temperature, by_row
 from fp4rl.nn.activation import Activation
-from fp4rl.nn.divergence import TeacherRows, divergence
+from fp4rl.nn.divergence import TeacherRows, divergence, row_pieces
 from fp4rl.nn.weight import QuantizedLayer
 
 _LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 5 << 26}
 LOGITS_BYTES = 2 * _LOGITS_PER_CHUNK["cuda"]
 """What a chunk of logits takes on a GPU."""
 _CHUNK_MULTIPLE = 128
+# Far below where exp gives 0. A logit that was cut would otherwise give 0 times infinity.
+_LEAST_LOGPROB = -1e4
 
 
 def round_chunk_tokens(most: int) -> int:
@@ -57,8 +59,9 @@ class Vocabulary(QuantizedLayer):
         temperature: float,
         chunk_tokens: int | None = None,
         cutoffs: Tensor | None = None,
+        entropy_learns: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """The tokens' log-probs, and without a gradient the entropies. Both passes work chunk by chunk.
+        """The tokens' log-probs, and the entropies, which have a gradient only if asked. Both passes go by chunks.
 
         `tokens` is [rows], or [rows, count] for several at each position, the sampled one first. With `cutoffs`
         [rows], each row's distribution is over the logits that reach its cut-off.
@@ -68,7 +71,9 @@ class Vocabulary(QuantizedLayer):
 
         def score(span: slice, logits: Tensor) -> tuple[Tensor, ...]:
             own_cutoffs = None if cutoffs is None else cutoffs[span]
-            return _LogProbs.apply(logits, tokens[span], own_cutoffs, temperature, backend, logits_are_shared)
+            return _LogProbs.apply(
+                logits, tokens[span], own_cutoffs, temperature, backend, logits_are_shared, entropy_learns
+            )
 
         logprobs, entropy = self._by_chunks(hidden, chunk_tokens or self.chunk_tokens(), score)
         return logprobs, entropy
@@ -81,6 +86,7 @@ class Vocabulary(QuantizedLayer):
         temperature: float,
         chunk_tokens: int,
         cutoffs: Tensor | None = None,
+        entropy_learns: bool = False,
     ) -> list[Tensor]:
         """What logprobs() returns, and from the same logits each row's divergence from the teacher, uncut."""
         backend = self.backend_on(hidden.device)
@@ -89,7 +95,7 @@ class Vocabulary(QuantizedLayer):
         def score(span: slice, logits: Tensor) -> tuple[Tensor, ...]:
             own_cutoffs = None if cutoffs is None else cutoffs[span]
             logprobs, entropy = _LogProbs.apply(
-                logits, tokens[span], own_cutoffs, temperature, backend, logits_are_shared
+                logits, tokens[span], own_cutoffs, temperature, backend, logits_are_shared, entropy_learns
             )
             theirs = teacher._replace(hidden=teacher.hidden[span])
             return logprobs, entropy, divergence(logits, temperature, theirs)
@@ -128,6 +134,27 @@ def _gradient_for_several(
     return total.div_(temperature).bfloat16()
 
 
+def _gradient_with_entropy(
+    logits: Tensor,
+    ids: Tensor,
+    log_normalizer: Tensor,
+    gradient: Tensor,
+    temperature: float,
+    entropy: Tensor,
+    of_entropy: Tensor,
+) -> Tensor:
+    """In the logits' place. The two gradients are added in FP32, since the entropy's may be below BF16's last bit."""
+    ids, gradient = ids.reshape(len(ids), -1), gradient.reshape(len(ids), -1)
+    for rows in row_pieces(logits):
+        logprobs = (
+            (logits[rows].float() / temperature).sub_(log_normalizer[rows, None]).clamp_(min=_LEAST_LOGPROB)
+        )
+        slope = (logprobs + entropy[rows, None]).mul_(-of_entropy[rows, None])
+        slope.sub_(gradient[rows].sum(1, keepdim=True)).mul_(logprobs.exp_())
+        logits[rows] = slope.scatter_add_(1, ids[rows], gradient[rows]).div_(temperature)
+    return logits
+
+
 class _Embed(Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, tokens: Tensor, rounded: Tensor) -> Tensor:
@@ -155,6 +182,7 @@ class _LogProbs(Function):
         temperature: float,
         backend: Backend,
         logits_are_shared: bool,
+        entropy_learns: bool,
     ) -> tuple[Tensor, Tensor]:
         sampled = tokens if tokens.dim() == 1 else tokens[:, 0].contiguous()
         kept = logits
@@ -174,18 +202,25 @@ class _LogProbs(Function):
         ctx.logits_are_shared = logits_are_shared
         # Only the logits are saved, because feed() makes whatever is saved again.
         ctx.save_for_backward(logits)
-        ctx.mark_non_differentiable(entropy)
+        ctx.entropy = entropy.detach() if entropy_learns else None
+        if not entropy_learns:
+            ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
         (logits,) = ctx.saved_tensors
         if ctx.cutoffs is not None:
             logits = cut_logits(logits, ctx.cutoffs)
         elif ctx.logits_are_shared:
             # The gradient may take the logits' place.
             logits = logits.clone()
-        differentiate = ctx.backend.logits_gradient if ctx.tokens.dim() == 1 else _gradient_for_several
-        logits_gradient = differentiate(logits, ctx.tokens, ctx.log_normalizer, gradient, ctx.temperature)
-        return logits_gradient, None, None, None, None, None
+        arguments = (logits, ctx.tokens, ctx.log_normalizer, gradient, ctx.temperature)
+        if ctx.entropy is not None:
+            logits_gradient = _gradient_with_entropy(*arguments, ctx.entropy, of_entropy)
+        elif ctx.tokens.dim() == 1:
+            logits_gradient = ctx.backend.logits_gradient(*arguments)
+        else:
+            logits_gradient = _gradient_for_several(*arguments)
+        return logits_gradient, None, None, None, None, None, None

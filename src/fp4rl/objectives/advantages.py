@@ -1,17 +1,24 @@
 """From rewards to advantages."""
 
+from typing import Literal, get_args
+
 import torch
 from torch import Tensor
+
+from fp4rl.errors import require_choice
+
+Baseline = Literal["mean", "leave-one-out"]
 
 _EPSILON = 1e-6
 
 
-def group_advantages(rewards: Tensor, scale: bool = True) -> Tensor:
+def group_advantages(rewards: Tensor, scale: bool = True, baseline: Baseline = "mean") -> Tensor:
     """(reward - group mean) / (sample standard deviation + 1e-6) for [groups, group size].
 
-    Without `scale` there is no division, as in Dr. GRPO. NaN stands for "no reward": that response gets 0 and
-    stays out of its group's statistics.
+    Without `scale` there is no division, as in Dr. GRPO. `leave-one-out` subtracts the mean of the group's other
+    rewards, as RLOO does. NaN stands for "no reward": that response gets 0 and stays out of its group's statistics.
     """
+    require_choice("baseline", baseline, get_args(Baseline))
     known = ~rewards.isnan()
     # Measured from the group's best, equal rewards are exact zeros and leave no rounding noise to amplify.
     best = rewards.masked_fill(~known, -torch.inf).amax(-1, keepdim=True)
@@ -20,6 +27,8 @@ def group_advantages(rewards: Tensor, scale: bool = True) -> Tensor:
     centered = torch.where(known, offsets - offsets.sum(-1, keepdim=True) / count.clamp(min=1), 0)
     if scale:
         centered /= (centered.square().sum(-1, keepdim=True) / (count - 1).clamp(min=1)).sqrt() + _EPSILON
+    if baseline == "leave-one-out":
+        centered *= count.double() / (count - 1).clamp(min=1)
     return centered.float()
 
 

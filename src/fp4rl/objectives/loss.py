@@ -1,11 +1,11 @@
-"""GRPO's clipped loss under each correction."""
+"""The losses of GRPO, GSPO and CISPO under each correction."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from fp4rl.errors import UsageError, require
+from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.objectives.corrections import (
     centered_scores,
     icepop_weights,
@@ -14,7 +14,7 @@ from fp4rl.objectives.corrections import (
     sequence_mask,
     truncated_weights,
 )
-from fp4rl.objectives.settings import LossSettings
+from fp4rl.objectives.settings import LOSSES, LossSettings
 from fp4rl.objectives.statistics import gap_statistics
 from fp4rl.objectives.tokens import Tokens, Totals
 from fp4rl.objectives.triage import Ramp, gate_weights, repair_penalties
@@ -23,8 +23,24 @@ from fp4rl.objectives.triage import Ramp, gate_weights, repair_penalties
 _LOG_RATIO_LIMIT = 60.0
 
 
+def _sequence_log_ratios(tokens: Tokens) -> Tensor:
+    """Each token has its response's mean as its value, and its own log-prob's gradient.
+
+    That is the GSPO paper's token form. It equals the plain one unless a correction weighs a response's tokens apart.
+    """
+    detached = tokens.logprobs.detach()
+    sums = (detached - tokens.old_logprobs).sum(1, keepdim=True)
+    return sums / tokens.mask.sum(1, keepdim=True).clamp(min=1) + (tokens.logprobs - detached)
+
+
 def clipped_losses(tokens: Tokens, settings: LossSettings) -> Tensor:
-    ratio = (tokens.logprobs - tokens.old_logprobs).clamp(max=_LOG_RATIO_LIMIT).exp()
+    """[B, T], by `settings.loss`."""
+    require_choice("loss", settings.loss, LOSSES)
+    is_by_sequence = settings.loss == "gspo"
+    log_ratio = _sequence_log_ratios(tokens) if is_by_sequence else tokens.logprobs - tokens.old_logprobs
+    ratio = log_ratio.clamp(max=_LOG_RATIO_LIMIT).exp()
+    if settings.loss == "cispo":
+        return -tokens.advantages * ratio.detach().clamp(max=settings.cispo_cap) * tokens.logprobs
     clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     return torch.maximum(-tokens.advantages * ratio, -tokens.advantages * clipped)
 
@@ -54,13 +70,31 @@ def token_emphasis(tokens: Tokens, settings: LossSettings, ramp: Ramp | None = N
     )
 
 
+def totals_for(mask: Tensor, settings: LossSettings) -> Totals:
+    """A constant denominator also counts the responses that are masked whole."""
+    totals = Totals.of(mask)
+    if settings.reduction == "constant":
+        return totals._replace(responses=totals.responses.new_full((), len(mask)))
+    return totals
+
+
 def reduced(losses: Tensor, weights: Tensor, mask: Tensor, settings: LossSettings, totals: Totals) -> Tensor:
     """The reduction that the settings choose. `weights` shift emphasis within a response, not between them."""
     weight_sums = weights.sum(1)
     means = (weights * losses).sum(1) / weight_sums.masked_fill(weight_sums == 0, 1)
     if settings.reduction == "response":
         return means.sum() / totals.responses.clamp(min=1)
-    return (means * mask.sum(1)).sum() / totals.tokens.clamp(min=1)
+    total = (means * mask.sum(1)).sum()
+    if settings.reduction == "token":
+        return total / totals.tokens.clamp(min=1)
+    if settings.reduction_length is None:
+        raise UsageError("reduction is 'constant', but that needs reduction_length. Give the length limit.")
+    return total / (totals.responses.clamp(min=1) * settings.reduction_length)
+
+
+def entropy_bonus(entropy: Tensor, mask: Tensor, weight: float, totals: Totals) -> Tensor:
+    """As a part of the loss. It is a mean over tokens under every reduction."""
+    return -weight * torch.where(mask, entropy, 0).sum() / totals.tokens.clamp(min=1)
 
 
 def kl_penalty(tokens: Tokens, reference_logprobs: Tensor, settings: LossSettings, totals: Totals) -> Tensor:
@@ -82,7 +116,7 @@ def policy_loss(
     A calibrated gate needs `ramp`, score centering the learner's and the sampler's `top_logprobs`, and a KL
     penalty `reference_logprobs`.
     """
-    totals = totals or Totals.of(tokens.mask)
+    totals = totals or totals_for(tokens.mask, settings)
     require(not settings.calibrate_gate or ramp is not None, "ramp", ramp, "be given for a calibrated gate")
     if settings.correction == "score-centering":
         if top_logprobs is None:

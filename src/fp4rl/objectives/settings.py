@@ -3,27 +3,36 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from fp4rl.errors import require_at_least, require_choice, require_setting
+from fp4rl.arguments import TextOrObject, named_code
+from fp4rl.errors import UsageError, require_at_least, require_choice, require_setting, suggestion
 
+LOSSES = ("grpo", "gspo", "cispo")
 Correction = Literal[
     "triage", "tis", "none", "icepop", "sequence-mask", "score-centering", "sequence-tis", "geometric-tis"
 ]
 TokenWeight = Literal["none", "tis", "icepop"]
-Reduction = Literal["response", "token"]
+Reduction = Literal["response", "token", "constant"]
 CORRECTION_OPTIONS = ("tis_cap", "gate", "repair_weight", "icepop_low", "icepop_high", "mask_threshold")
 """The settings that need no state and no further tensors, so that other trainers can offer them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossSettings:
+    loss: TextOrObject = "grpo"
+    """grpo, gspo, cispo, or file.py:function for your own. The three differ with several updates a rollout."""
     correction: Correction = "triage"
     """How the loss treats the gap between learner and sampler."""
     reduction: Reduction = "response"
-    """`response` averages each response's tokens and then the responses; `token` is DAPO's mean over all tokens."""
+    """`response` averages each response's tokens and then the responses; `token` is DAPO's mean over all tokens;
+    `constant` is Dr. GRPO's sum over reduction_length tokens a response."""
+    reduction_length: int | None = None
+    """The tokens that `constant` counts for each response. In a run, by default the longest that one may be."""
     clip_low: float = 0.2
     """The PPO ratio is clipped below 1 - clip_low."""
     clip_high: float = 0.28
     """The PPO ratio is clipped above 1 + clip_high."""
+    cispo_cap: float = 5.0
+    """In place of the clips, `cispo` weighs each token by its PPO ratio, up to this."""
     tis_cap: float = 2.0
     """The largest weight that `triage` and the three kinds of `tis` give."""
     gate: bool = True
@@ -46,7 +55,11 @@ class LossSettings:
 
     def __post_init__(self) -> None:
         require_choice("correction", self.correction, get_args(Correction))
+        self._check_loss()
         require_choice("reduction", self.reduction, get_args(Reduction))
+        is_used = self.reduction == "constant" or self.reduction_length is None
+        require_setting(self, "reduction_length", is_used, "come with --reduction constant")
+        require_at_least(self, 1, "reduction_length", "cispo_cap")
         require_setting(self, "clip_low", 0 <= self.clip_low <= 1, "be from 0 to 1")
         require_at_least(
             self, 0, "clip_high", "repair_weight", "calibrate_gate", "mask_threshold", "kl_weight"
@@ -58,3 +71,25 @@ class LossSettings:
         require_setting(
             self, "calibrate_gate", has_gate or not self.calibrate_gate, "come with TRIAGE's gate"
         )
+
+    def _check_loss(self) -> None:
+        object.__setattr__(self, "loss", named_code("loss", self.loss))
+        if self.loss not in LOSSES and not all(self.loss.rpartition(":")):
+            is_correction = self.loss in get_args(Correction)
+            hint = " Give that as --correction." if is_correction else suggestion(self.loss, LOSSES)
+            raise UsageError(
+                f"loss is {self.loss!r}, but must be {', '.join(LOSSES)}, file.py:function or "
+                f"package.module:function.{hint}"
+            )
+        if self.loss_is_function:
+            rule = "be left out with a loss function, which gets the sampler's log-probs to correct by itself"
+            require_setting(self, "correction", self.correction in (LossSettings.correction, "none"), rule)
+        elif self.loss != "grpo":
+            rule = (
+                f"be another with --loss {self.loss}: score centering is a loss of its own, with no PPO ratio"
+            )
+            require_setting(self, "correction", self.correction != "score-centering", rule)
+
+    @property
+    def loss_is_function(self) -> bool:
+        return self.loss not in LOSSES

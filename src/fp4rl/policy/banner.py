@@ -52,6 +52,12 @@ def describe_drafts(sampler: Sampler) -> str:
     return f"Drafts: {kinds[sampler.speculate]}"
 
 
+def describe_loss(settings: PolicySettings) -> str:
+    if settings.loss_is_function:
+        return f"loss {settings.loss}"
+    return f"loss {settings.loss}, correction {settings.correction}"
+
+
 def describe_teacher(settings: PolicySettings) -> str:
     return f"Teacher: {settings.teacher} in BF16, {settings.teacher_kl} KL with weight {settings.teacher_weight:g}"
 

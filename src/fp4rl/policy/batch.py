@@ -24,9 +24,14 @@ class Batch:
         advantages: Tensor,
         device: torch.device,
         counted: Sequence[bool] | None = None,
+        length_limit: int | None = None,
     ) -> None:
-        """A response that is not `counted` is scored, but left out of the loss and of its denominators."""
+        """A response that is not `counted` is scored, but left out of the loss and of its mean.
+
+        `length_limit` is the default of the settings' reduction_length.
+        """
         self.responses = responses
+        self.length_limit = length_limit
         self.device = device
         lengths = np.array([response.sampled_count for response in responses])
         sampled = np.arange(lengths.max()) < lengths[:, None]

@@ -1,4 +1,4 @@
-"""What forward_backward() differentiates: a named loss or a user's function, and the settings' KL terms."""
+"""What forward_backward() differentiates: a named loss or a user's function, and the settings' other terms."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from fp4rl.errors import UsageError, require_choice
 from fp4rl.learner import Scores
-from fp4rl.objectives import Correction, Tokens, Totals, loss_metrics, policy_loss
+from fp4rl.objectives import Correction, Tokens, loss_metrics, policy_loss
 from fp4rl.objectives.corrections import reference_kl
-from fp4rl.objectives.loss import kl_penalty, reduced
+from fp4rl.objectives.loss import entropy_bonus, kl_penalty, reduced, totals_for
+from fp4rl.objectives.settings import LOSSES
 from fp4rl.policy.batch import Batch
 from fp4rl.policy.settings import PolicySettings
 from fp4rl.runs.clock import Clock
+from fp4rl.tasks.user_code import Importer, failure
 
 CROSS_ENTROPY = "cross_entropy"
 
@@ -29,22 +31,30 @@ class Objective:
         self.loss = loss
         self.batch = batch
         self.share = share
-        self.settings = settings
-        self.is_correction = not callable(loss) and loss != CROSS_ENTROPY
-        if self.is_correction:
-            require_choice("loss", loss, [*get_args(Correction), CROSS_ENTROPY])
-            if loss != settings.correction:
-                self.settings = dataclasses.replace(settings, correction=loss)  # type: ignore[arg-type]
+        self.is_corrected = not callable(loss) and loss != CROSS_ENTROPY
+        changes: dict[str, Any] = {}
+        if loss in LOSSES:
+            changes["loss"] = loss
+        elif self.is_corrected:
+            require_choice("loss", loss, [*LOSSES, *get_args(Correction), CROSS_ENTROPY])
+            changes["loss"] = "grpo" if settings.loss_is_function else settings.loss
+            changes["correction"] = loss
+        if settings.reduction == "constant":
+            changes["reduction_length"] = settings.reduction_length or batch.length_limit
+        self.settings = dataclasses.replace(settings, **changes)
+        self.reads_top_tokens = self.is_corrected and self.settings.correction == "score-centering"
+        if self.is_corrected:
             self._require_what_the_correction_reads()
-        self.totals = Totals.of(batch.mask[share.start : share.stop])
+        self.totals = totals_for(batch.mask[share.start : share.stop], self.settings)
 
     def _require_what_the_correction_reads(self) -> None:
-        if self.loss != "none" and not self.batch.is_from_sampler.all():
+        correction = self.settings.correction
+        if correction != "none" and not self.batch.is_from_sampler.all():
             raise UsageError(
-                f"loss is {self.loss!r}, but response {self.batch.is_from_sampler.argmin()} has no sampler_logprobs "
-                f"to correct by. Give it some, or use the loss {CROSS_ENTROPY!r} or 'none'."
+                f"the correction is {correction!r}, but response {self.batch.is_from_sampler.argmin()} has no "
+                f"sampler_logprobs to correct by. Give it some, or use the loss {CROSS_ENTROPY!r} or 'none'."
             )
-        if self.loss == "score-centering":
+        if self.reads_top_tokens:
             own = (self.batch.responses[row] for row in self.batch.own(self.share))
             if any(response.top_logprobs is None for response in own):
                 raise UsageError(
@@ -73,7 +83,7 @@ class Objective:
         reference = batch.reference_logprobs
         if reference is not None:
             reference = reference[rows, : logprobs.shape[1]]
-        if self.is_correction:
+        if self.is_corrected:
             return policy_loss(
                 tokens,
                 self.settings,
@@ -90,12 +100,41 @@ class Objective:
             loss = loss + kl_penalty(tokens, reference, self.settings, self.totals)
         return loss
 
+    def entropy_part(self, rows: Tensor, entropy: Tensor) -> Tensor:
+        mask = self.batch.mask[rows, : entropy.shape[1]]
+        return entropy_bonus(entropy, mask, self.settings.entropy_weight, self.totals)
+
     def teacher_part(self, rows: Tensor, divergence: Tensor) -> Tensor:
         mask = self.batch.mask[rows, : divergence.shape[1]]
         return self.settings.teacher_weight * self._mean(mask, divergence)
 
     def _mean(self, mask: Tensor, losses: Tensor) -> Tensor:
         return reduced(losses, mask.float(), mask, self.settings, self.totals)
+
+
+def default_loss(settings: PolicySettings) -> str | TokenLoss:
+    """The settings' own, with a function imported."""
+    return Importer().callable("loss", settings.loss) if settings.loss_is_function else settings.loss
+
+
+def try_loss(settings: PolicySettings, device: torch.device) -> None:
+    """Calls a loss function on two made-up responses, so that its mistakes show before a model is loaded."""
+    function = default_loss(settings)
+    if not callable(function):
+        return
+    mask = torch.tensor([[True, True, True], [True, True, False]], device=device)
+    logprobs = torch.full(mask.shape, -1.0, device=device, requires_grad=True)
+    advantages = torch.tensor([1.0, -1.0], device=device)
+    try:
+        with torch.enable_grad():
+            _token_losses(function, Tokens.of(logprobs, logprobs, advantages, mask))
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"loss is {settings.loss!r}, but on a trial batch it raised {failure(error)}. It must take logprobs, "
+            "sampler_logprobs, advantages and mask, and return each token's loss."
+        ) from error
 
 
 def _token_losses(function: TokenLoss, tokens: Tokens) -> Tensor:
@@ -122,7 +161,7 @@ def first_pass_metrics(objective: Objective, scores: Scores) -> dict[str, Any]:
     if batch.is_from_sampler.all():
         metrics |= loss_metrics(tokens, objective.settings, batch.ramp)
         metrics |= scores.flip_rates(count)
-        if not objective.is_correction:
+        if not objective.is_corrected:
             del metrics["kept_weight"]
     metrics["time_statistics"] = clock.elapsed()
     metrics["entropy"] = float(scores.entropy.sum()) / count

@@ -22,7 +22,7 @@ from fp4rl.policy.batch import Batch, checked_advantages
 from fp4rl.policy.checkpoints import read_training_state, tokenizer_of, write_checkpoint, write_model
 from fp4rl.policy.inputs import PromptLike, checked_responses, common_temperature, encode_prompts
 from fp4rl.policy.loading import Models, chosen_settings, load_named_models
-from fp4rl.policy.objective import CROSS_ENTROPY, Objective, TokenLoss, first_pass_metrics
+from fp4rl.policy.objective import CROSS_ENTROPY, Objective, TokenLoss, default_loss, first_pass_metrics
 from fp4rl.policy.optimizer import Optimizer
 from fp4rl.policy.ranks.rollouts import generate_on_all_ranks, pooled_scores
 from fp4rl.policy.settings import PolicySettings, changed_settings
@@ -65,9 +65,12 @@ class Policy:
         if model is not None and not isinstance(model, Models):
             changes["model"] = model
         settings = changed_settings(settings or PolicySettings(), changes)
+        self._loss = default_loss(settings)
         if isinstance(model, Models):
             models = model
         else:
+            has_length = settings.reduction != "constant" or settings.reduction_length
+            require_setting(settings, "reduction", has_length, "come with reduction_length, the length limit")
             settings = chosen_settings(settings, checkpoint)
             models = load_named_models(settings, checkpoint)
         self.settings = settings
@@ -231,13 +234,13 @@ class Policy:
     ) -> dict[str, Any]:
         """Add the gradient of the responses' mean loss to those that await optim_step(), and return metrics.
 
-        `loss` is a correction's name, by default the settings' own, "cross_entropy", or a function of triage_loss's
-        four arguments that returns each token's loss.
+        `loss` is a loss's or a correction's name, in place of the settings' own, "cross_entropy", or a function of
+        triage_loss's four arguments that returns each token's loss.
 
         For several updates from one rollout, give the same Batch with one `share` of its rows after another. The
         first call scores and reports all rows. The later ones clip their ratios to it, and return the loss alone.
         """
-        loss = self.settings.correction if loss is None else loss
+        loss = self._loss if loss is None else loss
         batch = responses if isinstance(responses, Batch) else self._new_batch(responses, advantages, loss)
         everything = range(len(batch))
         objective = Objective(loss, self.settings, batch, everything if share is None else share)
@@ -302,7 +305,7 @@ class Policy:
         batch = objective.batch
         own = batch.own(scored)
         responses = [batch.responses[row] for row in own]
-        if objective.loss != "score-centering":
+        if not objective.reads_top_tokens:
             responses = [_without_top_tokens(response) for response in responses]
         rows = to_device(torch.tensor(own, dtype=torch.int64), self.model.device)
         teacher = None
@@ -312,12 +315,17 @@ class Policy:
                 self.settings.teacher_kl,
                 lambda indices, divergence: objective.teacher_part(rows[indices], divergence),
             )
+
+        def entropy_loss(indices: Tensor, entropy: Tensor) -> Tensor:
+            return objective.entropy_part(rows[indices], entropy)
+
         return self.accumulate(
             responses,
             lambda indices, logprobs: objective.part(rows[indices], logprobs),
             temperature,
             [objective.has_gradient(row) for row in own],
             teacher,
+            entropy_loss if self.settings.entropy_weight else None,
         )
 
     def accumulate(
@@ -327,6 +335,7 @@ class Policy:
         temperature: float,
         learns: Sequence[bool] | None = None,
         teacher: Teacher | None = None,
+        entropy_loss: LossFunction | None = None,
     ) -> Scores:
         """forward_backward() for a caller with masks and denominators of its own. Each rank gives its own responses."""
         earlier_loss = self._pending_loss
@@ -336,7 +345,7 @@ class Policy:
         observing = contextlib.nullcontext() if self.scales is None else self.scales.observing()
         try:
             with self.masters.accumulating(), observing:
-                scores = self.learner.run(responses, loss, learns, teacher)
+                scores = self.learner.run(responses, loss, learns, teacher, entropy_loss)
         except BaseException as error:
             # Some micro-batches may have added to the gradients, and cannot be taken out again.
             self.discard_gradients()

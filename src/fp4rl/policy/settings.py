@@ -37,8 +37,10 @@ class PolicySettings(
     sampler_noise: float = 0.0
     """For experiments: give each of the sampler's weights a fixed Gaussian error, of this size relative to it."""
     reduction: Reduction = "token"
-    """`token` weighs all tokens alike, as DAPO does. `response` weighs all responses alike, as GRPO's paper does,
-    which punishes a wrong one less for each token the longer it is."""
+    """`token` weighs all tokens alike, as DAPO does. `constant` divides their sum by a fixed length, as Dr. GRPO does.
+    `response` weighs all responses alike, as GRPO's paper does, which punishes a long wrong one less a token."""
+    entropy_weight: float = 0.0
+    """The weight of a bonus for the mean entropy of a token, which keeps the model exploring."""
     seed: int = 0
     teacher: TextOrObject | None = None
     """A model with the same vocabulary to learn from, on the student's own responses."""
@@ -69,7 +71,7 @@ class PolicySettings(
         if self.sampler_recipe:
             self.check_recipe("sampler_recipe", self.sampler_recipe)
         require_at_least(self, 1, "micro_batch_tokens", "max_batch", "cache_tokens")
-        require_at_least(self, 0, "seed", "sampler_noise")
+        require_at_least(self, 0, "seed", "sampler_noise", "entropy_weight")
         require_setting(self, "seed", self.seed < 2**63, "be below 2^63")
         require_choice("recompute", self.recompute, get_args(RecomputeChoice))
         self._check_teacher()
@@ -114,8 +116,8 @@ class PolicySettings(
 
     @property
     def learns_without_advantages(self) -> bool:
-        """Whether the loss has a KL term, which gives every response a gradient."""
-        return bool(self.kl_weight or (self.teacher and self.teacher_weight))
+        """Whether the loss has a KL or entropy term, which gives every response a gradient."""
+        return bool(self.kl_weight or self.entropy_weight or (self.teacher and self.teacher_weight))
 
 
 def settings_from(config: ModelSettings, **changes: Any) -> PolicySettings:

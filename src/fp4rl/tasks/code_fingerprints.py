@@ -1,4 +1,4 @@
-"""What identifies a user's rewards, tools and environment in stored results: digests of their source."""
+"""What identifies a user's rewards, tools, environment and loss in stored results: digests of their source."""
 
 import ast
 import contextlib
@@ -13,13 +13,13 @@ from typing import Any
 from fp4rl.arguments import PYTHON, Given
 from fp4rl.tasks.rewards.settings import RewardSettings
 
-CODE_SETTINGS = ("reward", "tools", "environment")
+CODE_SETTINGS = ("reward", "tools", "environment", "loss")
 
 
 def named_code_in(field: str, value: Any) -> list[str]:
-    """The entries of one of CODE_SETTINGS that are a user's code, and no built-in reward."""
+    """The entries of one of CODE_SETTINGS that are a user's code, and no built-in reward or loss."""
     names = [value] if isinstance(value, str) else list(value or ())
-    return [name for name in names if field != "reward" or ":" in name]
+    return [name for name in names if field not in ("reward", "loss") or ":" in name]
 
 
 def _module_file(module: str, roots: Sequence[Path]) -> Path | None:
@@ -88,7 +88,8 @@ def code_fingerprints(settings: RewardSettings) -> dict[str, str]:
     """For each of CODE_SETTINGS that names code."""
     found = {}
     for field in CODE_SETTINGS:
-        value = getattr(settings, field)
+        # Only the settings of training have a loss.
+        value = getattr(settings, field, None)
         if code := named_code_in(field, value):
             names = settings.rewards if field == "reward" else code
             sources = [_sources(name) if name in code else name for name in names]

@@ -7,6 +7,8 @@ from typing import Any, get_args
 from fp4rl.arguments import TextOrObject, TextsOrObjects, named_rows, named_sets
 from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.models import ModelConfig
+from fp4rl.objectives.advantages import Baseline
+from fp4rl.objectives.settings import CORRECTION_OPTIONS, LOSSES
 from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import Schedule, adapter_rate
 from fp4rl.policy.ranks.world import RANK_TIMEOUT
@@ -93,6 +95,8 @@ class _RunSettings:
     """Sample from the likeliest tokens that together have this probability. The learner makes the same cut."""
     top_k: int = 0
     """Sample from this many likeliest tokens, before top_p. 0 keeps all."""
+    baseline: Baseline = "mean"
+    """What an advantage subtracts from its reward: the group's mean, or as in RLOO that of the group's others."""
     scale_advantages: bool = True
     """Divide advantages by their group's standard deviation. Dr. GRPO does not."""
     resample_rounds: int = 0
@@ -145,6 +149,7 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
         require_at_least(self, 0, "lr", "warmup_steps", "decay_steps", "resample_rounds")
         require_at_least(self, 0, "eval_every", "eval_temperature", "save_every", "layer_stats_every")
         require_choice("prepare", self.prepare, get_args(PrepareChoice))
+        require_choice("baseline", self.baseline, get_args(Baseline))
         has_reward = NO_REWARD not in self.rewards
         # Whether an environment has a reward of its own shows only when it is loaded.
         if not has_reward and not self.environment:
@@ -156,6 +161,20 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
         require_setting(self, "updates_per_rollout", self.updates_per_rollout <= self.prompts_per_step, rule)
         require_setting(self, "eval_every", not self.eval_every or self.eval_data, "come with --eval-data")
         self._check_sampling()
+        self._check_options_of_losses()
+
+    def _check_options_of_losses(self) -> None:
+        """A run has one loss, so an option of another would be ignored."""
+        losses_by_option = {
+            "clip_low": ("grpo", "gspo"),
+            "clip_high": ("grpo", "gspo"),
+            "cispo_cap": ("cispo",),
+            **dict.fromkeys((*CORRECTION_OPTIONS, "calibrate_gate"), LOSSES),
+        }
+        for field, losses in losses_by_option.items():
+            is_default = getattr(self, field) == getattr(TrainConfig, field)
+            rule = f"come with --loss {' or '.join(losses)}"
+            require_setting(self, field, is_default or self.loss in losses, rule)
 
     def _check_sampling(self) -> None:
         rule = "be above 0: greedy responses are all the same and have no gradient"

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from fp4rl.errors import required
 from fp4rl.models.files.hub import read_config
 from fp4rl.models.settings import absolute
+from fp4rl.policy.objective import try_loss
 from fp4rl.policy.ranks.world import rank_device
 from fp4rl.runs import RunFolder
 from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS, TrainConfig, default_decay_steps, default_rate
@@ -60,11 +61,13 @@ def resolved(config: Config, weights: bool = True) -> Config:
         "reward": rewards[0] if len(rewards) == 1 else rewards,
         "tools": tuple(map(_absolute_code, config.tools)),
         "environment": config.environment and _absolute_code(config.environment),
+        "loss": _absolute_code(config.loss),
         "resume": config.resume or (config.resume_if_exists and run.exists()),
         "backend": backend.name,
         "device": str(device),
     }
     config = dataclasses.replace(config, **changes)
+    try_loss(config, device)
     is_resumed = config.resume and run.exists()
     if is_resumed:
         config = with_stored_choices(config, run)

@@ -177,7 +177,8 @@ class Collector:
         if config.overlong_penalty:
             lengths = torch.tensor([episode.longest_turn for episode in episodes])
             shaped += overlong_penalty(lengths, config.length_limit)
-        advantages = group_advantages(shaped.view(-1, size), config.scale_advantages).flatten().tolist()
+        by_group = group_advantages(shaped.view(-1, size), config.scale_advantages, config.baseline)
+        advantages = by_group.flatten().tolist()
         samples = [
             Sample(
                 response=episode.response,

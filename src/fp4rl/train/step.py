@@ -78,7 +78,7 @@ def _update(policy: Policy, config: TrainConfig, step: int, samples: Sequence[Sa
     responses = [sample.response for sample in samples]
     advantages = torch.tensor([sample.advantage for sample in samples])
     counted = [response.finished or not config.mask_truncated for response in responses]
-    batch = Batch(responses, advantages, policy.model.device, counted)
+    batch = Batch(responses, advantages, policy.model.device, counted, config.longest_response)
     lr = config.schedule().rate(step)
     updates_before = policy.optimizer.updates
     passes: list[dict[str, Any]] = []
