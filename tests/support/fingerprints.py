@@ -29,7 +29,8 @@ from fp4rl.train.step import Sample, run_step
 from tests.support.models import ARCHITECTURES, CPU, RELEASED_ARCHITECTURES, transformers_model
 from tests.support.responses import PROMPTS, STOP_IDS
 
-RECIPES = [recipe.name for recipe in BUILTIN_RECIPES]
+_UNRELEASED = ("nvfp4-mixed",)
+RECIPES = [recipe.name for recipe in BUILTIN_RECIPES if recipe.name not in _UNRELEASED]
 
 
 def digest(*arrays):

@@ -9,6 +9,7 @@ from fp4rl.cli.options import parse, write_json
 from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say, show_table
 from fp4rl.recipes import Recipe, get_recipe, recipe_names
+from fp4rl.recipes.recipe import NON_MLP
 
 _PRODUCTS = {
     "activation": "forward",
@@ -37,6 +38,9 @@ def _describe(recipe: Recipe) -> None:
     operands = recipe.operands.items()
     rows = [(_PRODUCTS[field.partition("_")[0]], field, operand.describe()) for field, operand in operands]
     show_table(["Product", "Operand", "Quantization"], rows, f"{recipe.name}: {recipe.description}")
+    for pattern, override in recipe.overrides:
+        layers = "Layers outside MLPs and experts" if pattern == NON_MLP else f"Layers that match {pattern}"
+        say(f"{layers}: the recipe {override.name}")
     obstacle = recipe.obstacle_to_exactness
     say(f"KV cache: {recipe.kv_cache.upper()}")
     say(f"Needs --no-exact: {obstacle}." if obstacle else "Runs in exact mode.")

@@ -4,6 +4,7 @@ import torch
 
 from fp4rl.nn.static_scales import obstacle_to_static_scales
 from fp4rl.recipes import BF16, Recipe, get_recipe, recipe_names, register_recipe
+from fp4rl.recipes.recipe import NON_MLP
 
 W4A8 = "nvfp4-hopper-w4a8"
 _FIRST_WITH_FP8 = (8, 9)
@@ -17,7 +18,12 @@ def default_recipe(device: torch.device) -> str:
 
 def obstacle_to_static_training(recipe: Recipe) -> str | None:
     quantized = [part for part in recipe.parts if (part.activation, part.weight) != (BF16, BF16)]
-    return next(filter(None, map(obstacle_to_static_scales, quantized or [recipe])), None)
+    return obstacle_to_static_scales(quantized or [recipe])
+
+
+def static_recipe_near(own: Recipe | None) -> str:
+    """For a model whose own recipe cannot take static scales. Attention that was in FP8 stays so."""
+    return "nvfp4-mixed" if own and NON_MLP in dict(own.overrides) else "nvfp4"
 
 
 def name_of_stored(recipe: Recipe) -> str:

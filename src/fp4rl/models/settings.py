@@ -11,7 +11,12 @@ from fp4rl.arguments import TextOrObject, plain_values
 from fp4rl.backends import Backend, BackendName, default_device, get_backend
 from fp4rl.errors import UsageError, require_choice, require_setting
 from fp4rl.models.adapters.lora import ExpertAdapters, LoRA
-from fp4rl.models.automatic import default_recipe, name_of_stored, obstacle_to_static_training
+from fp4rl.models.automatic import (
+    default_recipe,
+    name_of_stored,
+    obstacle_to_static_training,
+    static_recipe_near,
+)
 from fp4rl.models.files.checkpoint import load_model, stored_recipe
 from fp4rl.models.files.hub import read_config
 from fp4rl.models.files.key_bias import key_biases, with_accurate_cache
@@ -150,7 +155,8 @@ class TrainableModelSettings(ModelSettings):
         recipe = self.with_cache("nvfp4" if self.recipe == "auto" else self.recipe)
         if obstacle := obstacle_to_static_training(recipe):
             raise UsageError(
-                f"recipe {recipe.name!r} cannot train with --static-scales: {obstacle}. Use --recipe nvfp4."
+                f"recipe {recipe.name!r} cannot train with --static-scales: {obstacle}. Use --recipe nvfp4 or "
+                "nvfp4-mixed."
             )
         if recipe.kv_cache != "bf16":
             raise UsageError(
@@ -187,7 +193,7 @@ class TrainableModelSettings(ModelSettings):
     def _with_recipe(self, weights: bool) -> Self:
         own = self._own_recipe(weights)
         if self.static_scales and (own is None or obstacle_to_static_training(own)):
-            return replace(self, recipe="nvfp4")
+            return replace(self, recipe=static_recipe_near(own))
         if own is None:
             return replace(self, recipe=default_recipe(self.hardware()[0]))
         cache = "bf16" if self.static_scales else own.kv_cache

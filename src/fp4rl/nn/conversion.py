@@ -7,7 +7,7 @@ import torch
 
 from fp4rl.backends import BackendName, layer_backend
 from fp4rl.errors import UsageError, require, require_choice
-from fp4rl.nn.coverage import coverage
+from fp4rl.nn.coverage import coverage, describe_arithmetic
 from fp4rl.nn.foreign_modules import BorrowedWeight, adapt, borrowed_weights
 from fp4rl.nn.linear import Linear
 from fp4rl.nn.store import Siblings
@@ -139,7 +139,7 @@ def convert(
     for name, (_, layer) in targets.items():
         recipes[name].check_shape(name or "the model", layer.weight.shape[-1], layer.weight.shape[-2])
     device = next(iter(targets.values())).layer.weight.device
-    arithmetic = layer_backend(backend, device).arithmetic(recipe)
+    arithmetic = describe_arithmetic(layer_backend(backend, device), recipe)
     _install(targets, recipes, backend)
     _link_siblings(model)
     for module in model.modules():

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from fp4rl.backends import Backend
 from fp4rl.nn.weight import QuantizedLayer
+from fp4rl.recipes import Recipe
+from fp4rl.recipes.recipe import NON_MLP
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class Coverage:
         if self.static_scales:
             text += "; static activation scales"
         return text
+
+
+def describe_arithmetic(backend: Backend, recipe: Recipe) -> str:
+    line = backend.arithmetic(recipe)
+    if outside_mlps := dict(recipe.overrides).get(NON_MLP):
+        line += f"; outside MLPs and experts, {backend.arithmetic(outside_mlps)}"
+    return line
 
 
 def coverage(model: torch.nn.Module) -> Coverage:

@@ -1,5 +1,7 @@
 """Outer scales that a checkpoint holds exactly, whether it stores them or their inverses."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -14,14 +16,25 @@ _LEAST_SCALE = 2.0**-64
 _CANDIDATES = 512
 
 
-def obstacle_to_static_scales(recipe: Recipe) -> str | None:
-    """Why a serving engine could not repeat the forward product of a quantized layer, or None if it could."""
+def _obstacle_in_layer(recipe: Recipe, is_beside_nvfp4: bool) -> str | None:
     activation, weight = recipe.activation, recipe.weight
+    if is_beside_nvfp4 and activation.format == weight.format == "fp8":
+        if weight.outer == "tensor":
+            return None
+        return (
+            f"its weights are {weight.describe()}, but engines pair a static scale with one for each matrix"
+        )
     if activation not in (Operand("nvfp4", "row"), Operand("nvfp4", "tensor")):
         return f"its activations are {activation.describe()}, but engines round them to NVFP4 with nearest scales"
     if (weight.format, weight.outer, weight.rounding) != ("nvfp4", "tensor", "nearest"):
         return f"its weights are {weight.describe()}, but engines hold fixed NVFP4 codes with one outer scale"
     return None
+
+
+def obstacle_to_static_scales(recipes: Sequence[Recipe]) -> str | None:
+    """Why a serving engine could not repeat the forward products of a model's quantized layers, or None."""
+    has_nvfp4 = any(recipe.weight.format == "nvfp4" for recipe in recipes)
+    return next(filter(None, (_obstacle_in_layer(recipe, has_nvfp4) for recipe in recipes)), None)
 
 
 def covering_amax(largest: Tensor) -> Tensor:

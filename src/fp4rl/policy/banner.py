@@ -2,6 +2,7 @@
 
 from fp4rl.models import Decoder
 from fp4rl.nn import coverage
+from fp4rl.nn.coverage import describe_arithmetic
 from fp4rl.policy.settings import PolicySettings
 from fp4rl.runs.reproducibility import hardware_name
 from fp4rl.sampler import Sampler
@@ -11,7 +12,7 @@ def describe_recipe(model: Decoder, role: str) -> list[str]:
     calibrated = "; calibrated block scales" if model.has_nvfp4_weights and model.input_moments() else ""
     lines = [
         f"{role}: {model.recipe.name}, {model.recipe.kv_cache.upper()} KV cache; {coverage(model)}{calibrated}",
-        f"Arithmetic: {model.backend.arithmetic(model.recipe)}",
+        f"Arithmetic: {describe_arithmetic(model.backend, model.recipe)}",
     ]
     if model.recipe.kv_cache == "nvfp4" and model.key_means is None:
         lines.append(

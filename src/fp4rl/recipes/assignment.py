@@ -5,11 +5,17 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from fp4rl.errors import UsageError, suggestion
-from fp4rl.recipes.recipe import Recipe
+from fp4rl.recipes.recipe import NON_MLP, Recipe
 from fp4rl.recipes.registry import get_recipe
 
 _DEPTH = re.compile(r"(?:^|\.)(\d+)(?:\.|$)")
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
+_MLP = re.compile(r"mlp|expert|ffn|feed_?forward|\b(fc[12]|linear[12]|(gate|up|down)_proj)\b", re.IGNORECASE)
+
+
+def is_in_mlp(name: str) -> bool:
+    """Whether a layer is part of an MLP or an expert, shared ones included."""
+    return bool(_MLP.search(name)) and not _ATTENTION.search(name)
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -29,8 +35,15 @@ def require_match(field: str, pattern: str, names: Sequence[str]) -> None:
 
 def assign_recipes(recipe: Recipe, names: Sequence[str]) -> dict[str, Recipe]:
     """A recipe for each named layer. A layer's depth is the first number among the parts of its name."""
-    for pattern, _ in recipe.overrides:
+    by_pattern = [pair for pair in recipe.overrides if pair[0] != NON_MLP]
+    for pattern, _ in by_pattern:
         require_match("recipe.overrides", pattern, names)
+    outside_mlps = dict(recipe.overrides).get(NON_MLP)
+    if outside_mlps and not any(map(is_in_mlp, names)):
+        raise UsageError(
+            f"recipe {recipe.name!r} sets MLPs apart, but no layer's name holds 'mlp', 'expert', 'ffn' or the like. "
+            "Start from 'nvfp4', and name the other layers in overrides."
+        )
     depths = {name: int(found[1]) for name in names if (found := _DEPTH.search(name))}
     ordered = sorted(set(depths.values()))
     if (recipe.bf16_first or recipe.bf16_last) and not ordered:
@@ -42,10 +55,11 @@ def assign_recipes(recipe: Recipe, names: Sequence[str]) -> dict[str, Recipe]:
     kept_depths = {*ordered[: recipe.bf16_first], *ordered[::-1][: recipe.bf16_last]}
 
     def choose(name: str) -> Recipe:
-        for pattern, override in recipe.overrides:
+        for pattern, override in by_pattern:
             if matches(name, pattern):
                 return override
-        kept = depths.get(name) in kept_depths or (recipe.bf16_attention and _ATTENTION.search(name))
-        return get_recipe("bf16") if kept else recipe
+        if depths.get(name) in kept_depths or (recipe.bf16_attention and _ATTENTION.search(name)):
+            return get_recipe("bf16")
+        return outside_mlps if outside_mlps and not is_in_mlp(name) else recipe
 
     return {name: choose(name) for name in names}

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from fp4rl.recipes.operand import Operand
-from fp4rl.recipes.recipe import Recipe
+from fp4rl.recipes.recipe import NON_MLP, Recipe
 
 _FP4_TENSOR = Operand("nvfp4", outer="tensor")
 _FP4_TOKEN = Operand("nvfp4", outer="row")
@@ -22,17 +22,25 @@ _FP8_BACKWARD: dict[str, Any] = {
     "wgrad_activation": Operand("fp8", source="reused"),
 }
 _FP8_BACKWARD_AND_CACHE: dict[str, Any] = _FP8_BACKWARD | {"kv_cache": "fp8"}
+_W8A8 = Recipe(
+    "fp8",
+    _FP8_TOKEN,
+    _FP8_TENSOR,
+    **_FP8_BACKWARD_AND_CACHE,
+    description="W8A8: the control that shows what 4 bits add",
+)
 
 BUILTIN_RECIPES = (
     Recipe("bf16", description="No quantization"),
-    Recipe(
-        "fp8",
-        _FP8_TOKEN,
-        _FP8_TENSOR,
-        **_FP8_BACKWARD_AND_CACHE,
-        description="W8A8: the control that shows what 4 bits add",
-    ),
+    _W8A8,
     Recipe("nvfp4", _FP4_TOKEN, _FP4_TENSOR, description="W4A4 with nearest scales"),
+    Recipe(
+        "nvfp4-mixed",
+        _FP4_TOKEN,
+        _FP4_TENSOR,
+        overrides=((NON_MLP, _W8A8),),
+        description="W4A4 on MLPs and experts, and FP8 on the other projections",
+    ),
     Recipe("nvfp4-w4a16", weight=_FP4_TENSOR, description="4-bit weights, BF16 activations"),
     Recipe("nvfp4-w4a8", _MXFP8, _FP4_TENSOR, description="4-bit weights, MXFP8 activations"),
     Recipe(

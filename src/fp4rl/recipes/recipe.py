@@ -9,6 +9,9 @@ from fp4rl.recipes.operand import BF16, Operand
 
 CacheFormat = Literal["bf16", "fp8", "nvfp4"]
 
+NON_MLP = "non_mlp"
+"""In overrides, this stands for every layer outside the MLPs and experts, whatever a model calls them."""
+
 OPERAND_FIELDS = (
     "activation",
     "weight",
@@ -36,7 +39,8 @@ class Recipe:
     bf16_last: int = 0
     bf16_attention: bool = False
     overrides: tuple[tuple[str, "Recipe"], ...] = ()
-    """(pattern, recipe) pairs. The first shell-style pattern that matches a layer's name decides."""
+    """(pattern, recipe) pairs. The first shell-style pattern that matches a layer's name decides.
+    `non_mlp` yields to all other patterns, and to the three `bf16_` fields."""
     description: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:

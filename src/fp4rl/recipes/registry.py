@@ -8,7 +8,7 @@ from typing import Any
 from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.recipes.builtin import BUILTIN_RECIPES
 from fp4rl.recipes.operand import Operand
-from fp4rl.recipes.recipe import OPERAND_FIELDS, Recipe
+from fp4rl.recipes.recipe import NON_MLP, OPERAND_FIELDS, Recipe
 
 RecipeLike = str | Recipe | Mapping[str, Any]
 
@@ -51,7 +51,11 @@ def _from_mapping(mapping: Mapping[str, Any]) -> Recipe:
         if field in changes:
             changes[field] = _changed_operand(field, getattr(base, field), changes[field])
     if "overrides" in changes:
-        changes["overrides"] = _parsed_overrides(changes["overrides"])
+        overrides = _parsed_overrides(changes["overrides"])
+        if NON_MLP not in dict(overrides):
+            # Sparing one more layer of a mixed recipe must not put its attention into four bits.
+            overrides += tuple(pair for pair in base.overrides if pair[0] == NON_MLP)
+        changes["overrides"] = overrides
     recipe = base.replace(**changes)
     if "name" in changes:
         return recipe

@@ -67,7 +67,7 @@ def read_static_scales(folder: Path, model: Decoder) -> None:
         return
     amax = _stored_amax(path, model)
     layers = scaled_layers(model)
-    if amax.keys() == layers.keys() and not any(obstacle_to_static_scales(q.recipe) for q in layers.values()):
+    if amax.keys() == layers.keys() and not obstacle_to_static_scales([q.recipe for q in layers.values()]):
         for layer in layers.values():
             # Those of an NVFP4 base under an adapter give way, and its weights' scales are fixed as in training.
             layer.store.input_amax = None
