@@ -30,7 +30,7 @@ def test_static_scales_move_logprobs_no_further_than_one_bit_of_a_scale_does(sha
     checked = sampler.generate(group_requests(prompts[8:], 1, 0, 0), Sampling(32, ()))
     tokens = torch.from_numpy(np.concatenate([response.token_ids for response in checked]))
     sampled = torch.from_numpy(np.concatenate([response.sampler_logprobs for response in checked]))
-    amax = calibrate(model, seen).amax
+    amax = calibrate(model, seen, model.projections()).amax
     in_bf16 = head_inputs(load_model(MODEL, "bf16", CPU, trainable=False), checked)
 
     def measure(title, static):

@@ -251,7 +251,7 @@ def test_an_idle_expert_gets_a_reported_scale_and_a_missing_one_is_named(tmp_pat
         inputs[1].routes.forced = {1: pairs}
 
     model.register_forward_pre_hook(avoid_expert_three)
-    calibration = calibrate(model, sample(model))
+    calibration = calibrate(model, sample(model), model.projections())
     assert calibration.idle_experts == {"layers.1.mlp": [3]}
     write_layout(tmp_path, model, form, calibration.amax)
     tensors, key = (

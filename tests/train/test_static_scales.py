@@ -34,16 +34,24 @@ def maxima(model):
 def weight_scales(model):
     """Each outer scale times its block scales, since an export may move a power of two between them."""
     held = (layer.quantized_weight() for layer in scaled_layers(model).values())
-    return [(weight.scale.double() * weight.block_scales.float()[..., 0]).tolist() for weight in held]
+    return [
+        (
+            weight.scale.double()
+            * (1 if weight.block_scales is None else weight.block_scales.float()[..., 0])
+        ).tolist()
+        for weight in held
+    ]
 
 
 def rescale(model, factor):
     set_static_amax(model, {name: amax * factor for name, amax in static_amax(model).items()})
 
 
-def export(source, out, form, device=CPU):
+def export(source, out, form, device=CPU, recipe="auto"):
     sizes = {"prompts": 4, "max_new_tokens": 8, "data": "arithmetic:0-9", "device": str(device)}
-    return export_model(ExportConfig(model=str(source), out=str(out), format=form, **sizes), lambda _: None)
+    return export_model(
+        ExportConfig(model=str(source), out=str(out), format=form, recipe=recipe, **sizes), lambda _: None
+    )
 
 
 def check_served_as_trained(trainer, tmp_path, device):
@@ -71,6 +79,7 @@ KINDS = {
     "dense": {"recipe": {"base": "nvfp4", "name": "last-kept", "bf16_last": 1}, "recompute": "mlp"},
     "moe": {"updates_per_rollout": 2, "weights": "packed", "recompute": "layers"},
     "moe-lora": {"lora_rank": 2},
+    "mixed": {"recipe": "nvfp4-mixed"},
 }
 
 
@@ -96,8 +105,9 @@ def test_so_does_a_calibrated_model_under_any_rule_for_weights(make, tiny_model,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", DIALECTS)
-def test_so_does_an_adapter_over_a_checkpoints_own_codes(make, tiny_model, tmp_path, form):
-    export(tiny_model, tmp_path / "base", form)
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-mixed"])
+def test_so_does_an_adapter_over_a_checkpoints_own_codes(make, tiny_model, tmp_path, form, recipe):
+    export(tiny_model, tmp_path / "base", form, recipe=recipe)
     check_served_as_trained(
         make(model=str(tmp_path / "base"), lora_rank=2, static_scales=True), tmp_path, CPU
     )
@@ -194,6 +204,7 @@ def test_a_damaged_file_of_scales_is_named(trained):
         ({"recipe": "nvfp4-hopper"}, "'nvfp4-hopper' cannot.*fp8_exact scales"),
         ({"recipe": "nvfp4-4over6"}, "'nvfp4-4over6' cannot.*four_over_six scales"),
         ({"recipe": "nvfp4-w4a8"}, "'nvfp4-w4a8' cannot.*activations are MXFP8"),
+        ({"recipe": "fp8"}, "'fp8' cannot.*activations are FP8"),
         ({"recipe": "bf16"}, "'bf16' cannot.*activations are BF16"),
         (
             {"recipe": {"base": "nvfp4", "name": "some-a16", "overrides": {"o_proj": "nvfp4-w4a16"}}},

@@ -10,6 +10,7 @@ from fp4rl.cli.inherited import settings_of_run
 from fp4rl.cli.options import JsonFlag, fields_for, parse, write_json
 from fp4rl.cli.output_files import check_writable
 from fp4rl.cli.terminal import say, show_table
+from fp4rl.diagnostics.served import WITH_W8A8, in_nvfp4_layers
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.tasks import PromptSettings
 
@@ -23,12 +24,13 @@ class Options(JsonFlag, ExportConfig):
 
 
 def _explanations(record: Mapping[str, Any]) -> Iterator[str]:
-    computes = record["served"][0]["computes"]
+    has_fp8_layers = record["served"][0]["computes"].endswith(WITH_W8A8)
+    computes = in_nvfp4_layers(record["served"][0]["computes"])
     yield "Those are our kernels' figures. An engine's add their own rounding, which `fp4rl diagnose` measures."
     if computes.startswith("W4A4"):
         if "experts" in computes:
             yield "With an adapter beside the base, vLLM leaves the experts' activations in BF16 on every card."
-        yield "Cards before Blackwell have no FP4 cores, so vLLM and SGLang leave activations in BF16 there."
+        yield "Cards before Blackwell have no FP4 cores, so vLLM and SGLang run W4A4 as W4A16 there."
         if tokens := record["calibration_tokens"]:
             yield (
                 f"W4A4's activations have static scales, from {tokens} tokens. A model that is trained with "
@@ -40,6 +42,10 @@ def _explanations(record: Mapping[str, Any]) -> Iterator[str]:
         yield "On a CPU, llama.cpp rounds activations to 8 bits. Its GPU builds have never run our exports."
     elif computes == "W4A16" and record["recipe"]["activation"]["format"] != "bf16":
         yield "Neither vLLM nor SGLang reads NVFP4 weights with 8-bit activations, so this export is W4A16."
+    if has_fp8_layers:
+        yield "Ampere has no FP8 cores, so the FP8 layers' activations stay in BF16 there."
+        if record["format"] == "modelopt" and record["calibration_tokens"]:
+            yield "On other cards, FP8 layers with one weight scale have static activation scales in this format."
     if record["format"] == "modelopt":
         yield "This format is for vLLM and SGLang. transformers refuses it, and reads --format bf16."
 

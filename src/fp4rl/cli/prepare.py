@@ -57,7 +57,7 @@ def _show(report: dict[str, Any]) -> None:
         ],
         f"From the BF16 model, on {report['held_out_tokens']:,} tokens of its responses to held-out prompts",
     )
-    # Sparing costs memory and, in FP8, the NVFP4 export, so a slight gain is not worth a word.
+    # Sparing costs memory, so a slight gain is not worth a word.
     if not report["projections"] or report["kl_spared"] > _WORTH_SPARING * report["kl_calibrated"]:
         return
     show_table(

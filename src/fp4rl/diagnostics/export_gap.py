@@ -9,7 +9,7 @@ import numpy as np
 from fp4rl.diagnostics.evidence import Evidence
 from fp4rl.diagnostics.findings import USUAL_GAP, Finding, Precision, find_causes
 from fp4rl.diagnostics.logprob_files import read_rollouts
-from fp4rl.diagnostics.served import EXPERTS_IN_W4A16
+from fp4rl.diagnostics.served import EXPERTS_IN_W4A16, WITH_W8A8, in_nvfp4_layers
 
 _LEAST_TOKENS = 20
 _MOST_LEFT = 0.7
@@ -28,6 +28,11 @@ class Rescored(NamedTuple):
     path: Path
     of_export: bool = False
     """Whether the weights were read from an export. If not, they are the learner's."""
+
+    @property
+    def precision(self) -> Precision:
+        precision = _PRECISIONS[in_nvfp4_layers(self.computes)]
+        return "w4a8" if precision == "w4a16" and self.computes.endswith(WITH_W8A8) else precision
 
     def describe(self) -> str:
         scales = " with static scales" if self.computes.startswith("W4A4") else ""
@@ -110,7 +115,7 @@ class ExportGap:
 
     def findings(self, precision: Precision) -> list[Finding]:
         """In place of find_causes(). Other faults are sought in what the recipe leaves of the gap."""
-        own_precision = _PRECISIONS[self._closest.rescored.computes]
+        own_precision = self._closest.rescored.precision
         if self.is_explained:
             rest = find_causes(self._closest.evidence, own_precision if precision == "unknown" else precision)
             first = self._other_weights() or self._other_recipe()

@@ -1,6 +1,6 @@
 """The largest input of each projection, from which serving engines take static activation scales."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,15 +23,15 @@ class Calibration(NamedTuple):
     """Experts that no token chose, whose scale therefore rests on the other experts' inputs alone."""
 
 
-def calibrate(model: Decoder, responses: Sequence[Response]) -> Calibration:
-    """A model that has static scales keeps them, and `responses` are not read."""
+def calibrate(model: Decoder, responses: Sequence[Response], layers: Container[str]) -> Calibration:
+    """For these `layers`. A model that has static scales keeps them, and `responses` are not read."""
     if trained := static_amax(model):
         return Calibration(trained, {})
     amax: dict[str, Tensor] = {}
     counts: dict[str, Tensor] = {}
 
     def observe(name: str, layer: QuantizedLayer, x: Tensor, dispatch: Dispatch | None, _: Tensor) -> None:
-        if layer.recipe.activation.format == "nvfp4":
+        if name in layers:
             largest = x.abs().max().float().view(1)
             amax[name] = torch.maximum(amax.get(name, largest), largest)
             if dispatch is not None and name.endswith("down_proj"):

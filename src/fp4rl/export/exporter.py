@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fp4rl.diagnostics.served import load_export
+from fp4rl.diagnostics.served import EXPERTS_IN_W4A16, load_export
 from fp4rl.errors import required
 from fp4rl.export.calibration import Calibration, calibrate
 from fp4rl.export.config import ExportConfig
 from fp4rl.export.gguf_file import read_gguf, write_gguf
 from fp4rl.export.merging import Merger, refuse_lossy_merge
+from fp4rl.export.mixed_layout import write_mixed_layout
 from fp4rl.export.plan import Plan, plan_export
 from fp4rl.export.preparing import prepared_model
 from fp4rl.json_files import write_json
@@ -97,9 +98,9 @@ def _sample(
 
 
 def _calibrate(model: Decoder, responses: Sequence[Response], plan: Plan, notify: Notify) -> Calibration:
-    if not plan.is_w4a4:
+    if not plan.with_input_scales:
         return Calibration({}, {})
-    calibration = calibrate(model, responses)
+    calibration = calibrate(model, responses, plan.with_input_scales)
     for layer, experts in calibration.idle_experts.items():
         notify(
             f"{layer}: no calibration token chose experts {experts}. They take the scale of the layer's others."
@@ -113,7 +114,8 @@ def _write_weights(
     if plan.format == "gguf":
         write_gguf(folder, model, plan.tokenizer, weight_of, plan.decodes)
         return
-    write_layout(folder, model, plan.format, calibration.amax, weight_of)
+    write = write_mixed_layout if plan.is_mixed else write_layout
+    write(folder, model, plan.format, calibration.amax, weight_of)
     write_calibration(folder, model)
     plan.tokenizer.save(folder)
 
@@ -149,7 +151,7 @@ def _conversion_errors(
         gap = np.abs(_logprobs(_load_back(folder, computes, shape, plan), checked) - trained)
         return {"gap_mean_abs": float(gap.mean()), "gap_max_abs": float(gap.max())}
 
-    as_described = "W4A4" if plan.is_w4a4 else plan.served[0].computes
+    as_described = plan.served[0].computes.replace(EXPERTS_IN_W4A16, "W4A4")
     served = [way._asdict() | error(way.computes) for way in plan.served]
     return {"checked_tokens": len(trained), **error(as_described), "served": served}
 

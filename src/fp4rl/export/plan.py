@@ -11,6 +11,7 @@ from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError, require, require_setting
 from fp4rl.export.config import ExportConfig
 from fp4rl.export.gguf_file import check_gguf
+from fp4rl.export.mixed_layout import FP8_STATIC, W4A4, algorithms
 from fp4rl.export.readers import (
     Served,
     adapter_warnings,
@@ -22,7 +23,6 @@ from fp4rl.export.readers import (
 from fp4rl.models import Decoder, Source, read_config
 from fp4rl.models.adapters.files import read_adapter
 from fp4rl.models.files.checkpoint import stored_recipe
-from fp4rl.models.files.layouts import quantizes_inputs
 from fp4rl.models.files.nvfp4 import DIALECTS
 from fp4rl.models.files.static_scales import read_static_scales, static_amax
 from fp4rl.models.network.decoder import WeightStorage
@@ -39,7 +39,8 @@ class Plan:
     """Never `auto`."""
     decodes: bool
     """Whether the weights are written in BF16, whatever the recipe holds them in."""
-    is_w4a4: bool
+    algorithms: dict[str, str]
+    """How each quantized projection is written. Empty outside the NVFP4 dialects."""
     has_static_scales: bool
     prepares: bool
     served: list[Served]
@@ -49,8 +50,20 @@ class Plan:
     storage: WeightStorage
 
     @property
+    def is_w4a4(self) -> bool:
+        return W4A4 in self.algorithms.values()
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(set(self.algorithms.values())) > 1
+
+    @property
+    def with_input_scales(self) -> set[str]:
+        return {name for name, algorithm in self.algorithms.items() if algorithm in (W4A4, FP8_STATIC)}
+
+    @property
     def calibrates(self) -> bool:
-        return self.is_w4a4 and not self.has_static_scales
+        return bool(self.with_input_scales) and not self.has_static_scales
 
 
 def _check_merging(config: ExportConfig, source: Source) -> None:
@@ -116,7 +129,7 @@ def plan_export(config: ExportConfig, notify: Callable[[str], None]) -> Plan:
 
     form = _format(config, empty, notify)
     decodes = form == "bf16" or _asks_for_bf16(config)
-    is_w4a4 = form in DIALECTS and quantizes_inputs(empty)
+    by_layer = algorithms(empty, form) if form in DIALECTS else {}
     if form == "gguf":
         written = Decoder(shape, "bf16", device, backend) if decodes else empty
         warnings = check_gguf(written, tokenizer)
@@ -131,17 +144,18 @@ def plan_export(config: ExportConfig, notify: Callable[[str], None]) -> Plan:
         recipe=recipe,
         format=form,
         decodes=decodes,
-        is_w4a4=is_w4a4,
+        algorithms=by_layer,
         has_static_scales=bool(static_amax(empty)),
         prepares=_prepares(config, source, recipe, notify),
-        served=served_as(form, empty, decodes, is_w4a4),
+        served=served_as(form, empty, decodes, W4A4 in by_layer.values()),
         warnings=warnings,
         device=device,
         backend=backend,
         storage="packed" if config.weights != "auto" or device.type == "cuda" else "auto",
     )
     if plan.calibrates and config.data is None:
+        needs = "W4A4" if plan.is_w4a4 else "FP8 in ModelOpt's dialect"
         raise UsageError(
-            "data is not set, but W4A4 needs prompts to calibrate its activation scales. Add --data."
+            f"data is not set, but {needs} needs prompts to calibrate its activation scales. Add --data."
         )
     return plan

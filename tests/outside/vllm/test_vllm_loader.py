@@ -7,12 +7,25 @@ from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearLayerConfig
 from vllm.model_executor.kernels.linear.nvfp4.emulation import EmulationNvFp4LinearKernel
+from vllm.model_executor.kernels.linear.scaled_mm import FP8ScaledMMLinearLayerConfig
+from vllm.model_executor.kernels.linear.scaled_mm.pytorch import (
+    ChannelWiseTorchFP8ScaledMMLinearKernel,
+    PerTensorTorchFP8ScaledMMLinearKernel,
+)
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_nvfp4,
+    compressed_tensors_moe_w8a8_fp8,
 )
-from vllm.model_executor.layers.quantization.compressed_tensors.schemes import compressed_tensors_w4a4_nvfp4
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+    compressed_tensors_w4a4_nvfp4,
+    compressed_tensors_w8a8_fp8,
+)
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import dequantize_to_dtype
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -24,18 +37,36 @@ from fp4rl.export import ExportConfig, export_model
 from fp4rl.models import load_model
 from fp4rl.models.files.checkpoint import stored_recipe
 from fp4rl.models.files.nvfp4 import DIALECTS
+from fp4rl.models.files.static_scales import set_static_amax
 from tests.support.compare import relative_error
 from tests.support.gguf_models import WIDTHS
+from tests.support.mixed import FP8_BY_ROW, write_mixed
 from tests.support.models import CPU, save_with_tokenizer, transformers_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only .* positions")
 DOWN_KEPT = {"base": "nvfp4", "name": "down-kept", "overrides": {"down_proj": "bf16"}}
 ATTENTION_KEPT = {"base": "nvfp4", "name": "attention-kept", "bf16_attention": True}
+SPARED = {
+    "base": "nvfp4-hopper-w4a8",
+    "name": "spared",
+    "overrides": {
+        "layers.0.mlp": "fp8",
+        "layers.1.self_attn.[qkv]_proj": "fp8",
+        "layers.0.self_attn.o_proj": "bf16",
+    },
+}
 
 
 @pytest.fixture(params=DIALECTS)
 def form(request):
     return request.param
+
+
+def fp8_kernel_in_pytorch(module_name=None, **settings):
+    config = FP8ScaledMMLinearLayerConfig(**settings)
+    kernels = (PerTensorTorchFP8ScaledMMLinearKernel, ChannelWiseTorchFP8ScaledMMLinearKernel)
+    kernel = next(kernel for kernel in kernels if kernel.can_implement(config)[0])
+    return kernel(config, ["weight", "weight_scale", "input_scale", "input_scale_ub"])
 
 
 @pytest.fixture
@@ -51,6 +82,12 @@ def load(monkeypatch, tmp_path):
         monkeypatch.setattr(
             module, "select_nvfp4_moe_backend", lambda *_, **__: (NvFp4MoeBackend.EMULATION, None)
         )
+    for module in (modelopt, compressed_tensors_w8a8_fp8):
+        monkeypatch.setattr(module, "init_fp8_linear_kernel", fp8_kernel_in_pytorch)
+    for module in (modelopt, compressed_tensors_moe_w8a8_fp8):
+        monkeypatch.setattr(module, "select_fp8_moe_backend", lambda *_, **__: (Fp8MoeBackend.TRITON, None))
+    # compressed-tensors chooses between W8A8 and W8A16 by the card.
+    monkeypatch.setattr(CompressedTensorsConfig, "_check_scheme_supported", lambda *_, **__: True)
 
     def load(folder):
         arguments = EngineArgs(
@@ -93,6 +130,12 @@ def weight_in_vllm(model, name, dialect):
     start = f"{parent}.experts.{stacked}" if f"{parent}.gate.weight" in held else f"{parent}.{leaf}."
     if f"{start}weight_scale" not in held:
         return held[f"{start}weight"].float()
+    if start + dialect.weight_outer not in held:
+        codes = held[f"{start}weight"]
+        scales = held[f"{start}weight_scale"].view(*codes.shape[:-2], -1, 1)
+        return codes.float() * (
+            scales if scales.shape[-2] == codes.shape[-2] else scales.amax(-2, keepdim=True)
+        )
     codes, outer = held[start + dialect.codes], held[start + dialect.weight_outer]
     # vLLM keeps the largest of a fused projection's scales.
     outer = outer.view(*codes.shape[:-2], -1).amax(-1)
@@ -117,6 +160,10 @@ def assert_same_weights(theirs, ours, form):
         ("qwen3-moe", "nvfp4-w4a8"),
         ("qwen3-moe", {"base": "nvfp4", "name": "last-kept", "bf16_last": 1}),
         ("granite-moe", {"base": "nvfp4", "name": "experts-kept", "overrides": {"experts": "bf16"}}),
+        *((name, "nvfp4-mixed") for name in ("qwen3", "qwen2", "phi3", "qwen3-moe")),
+        *((name, SPARED) for name in ("qwen3", "qwen3-moe", "granite-moe")),
+        ("qwen3", {"base": "nvfp4-mixed", "name": "by-row", "overrides": {"non_mlp": FP8_BY_ROW}}),
+        ("qwen3", {"base": "nvfp4", "name": "down-in-w4a16", "overrides": {"down_proj": "nvfp4-w4a16"}}),
     ],
 )
 def test_vllm_holds_the_samplers_weights(export, load, form, architecture, recipe):
@@ -160,9 +207,41 @@ def test_vllms_emulated_w4a4_product_is_ours_with_static_scales(export, load):
     assert static < 0.01 < 0.05 < by_token
 
 
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-moe"])
+def test_vllm_holds_the_static_scales_of_fp8_layers(load, tmp_path, form, architecture):
+    out = save_with_tokenizer(transformers_model(architecture, **WIDTHS), tmp_path / "out")
+    ours = load_model(out, {"base": "nvfp4-mixed", "overrides": {"layers.0.mlp": "fp8"}}, CPU)
+    set_static_amax(ours, dict.fromkeys(ours.projections(), torch.tensor([21.0])))
+    write_mixed(out, ours, form)
+    theirs = load(out)
+    assert_same_weights(theirs, ours, form)
+    scales = [
+        held for name, held in theirs.model.layers[0].named_parameters() if name.endswith("input_scale")
+    ]
+    assert len(scales) == 4 and all((scale == 21 / 448).all() for scale in scales)
+
+
+def test_vllms_fp8_product_is_ours_as_the_dialect_scales_it(export, load, form):
+    _, out, _ = export("qwen3", "nvfp4-mixed")
+    theirs, x = load(out).model.layers[0].self_attn.qkv_proj, torch.randn(64, 128).bfloat16()
+    theirs.quant_method.process_weights_after_loading(theirs)
+    ours = (
+        load_model(out, stored_recipe(out), CPU, trainable=False, static_scales=True)
+        .layers[0]
+        .self_attn.qkv_proj
+    )
+    assert (ours.store.input_amax is not None) == (form == "modelopt")
+    with torch.no_grad():
+        wanted = theirs(x)[0]
+        unrounded = x.float() @ ours.store.backend_on(CPU).dequantize(ours.quantized_weight()).float().T
+        # Their scales are applied in another order, which flips some roundings.
+        assert relative_error(ours(x), wanted) < 0.005 < 0.02 < relative_error(unrounded, wanted)
+
+
 @pytest.mark.parametrize(
     ("architecture", "recipe"),
     [
+        ("granite-moe", "nvfp4-mixed"),
         ("granite-moe", ATTENTION_KEPT),
         ("qwen3-moe", DOWN_KEPT),
     ],

@@ -29,32 +29,40 @@ from fp4rl.models.files.parameters import (
     refuse_unused_tensors,
     split_parameters,
 )
+from fp4rl.models.files.schemes import Scheme
 from fp4rl.models.files.source import Source, locate
 from fp4rl.models.files.static_scales import read_static_scales, write_static_scales
-from fp4rl.models.files.stored_codes import hold_stored_codes, is_stored_in_nvfp4, layers_to_keep
+from fp4rl.models.files.stored_codes import hold_stored_codes, layers_to_keep, recipe_as_stored
 from fp4rl.models.files.tensors import write_tensors
 from fp4rl.models.network.decoder import Decoder, WeightStorage
 from fp4rl.recipes import Recipe, RecipeLike, get_recipe
+from fp4rl.recipes.assignment import is_in_mlp
+from fp4rl.recipes.recipe import NON_MLP
 
 _RECIPE_FILE = "fp4rl_recipe.json"
 _RECIPE_VERSION = 1
 
 
 def _recipe_of_checkpoint(folder: Path) -> Recipe:
-    """Without the weights, as in a dry run, the layers that it leaves in BF16 are not known."""
+    """Without the weights, as in a dry run, FP8 is taken to lie outside the MLPs, and no layer to be BF16."""
     stated = stated_quantization(folder)
     assert stated is not None
-    _, quantizes_inputs, fp8_cache = stated
-    kept: dict[str, str] = {}
+    base = get_recipe("nvfp4" if Scheme.W4A4 in stated.schemes else "nvfp4-w4a16")
+    outside_mlps = get_recipe("fp8") if stated.has_fp8_layers else base
+    overrides: dict[str, Recipe] = {}
     if has_weights(folder):
-        reader = NVFP4Reader(folder, *stated)
+        reader = NVFP4Reader(folder, stated)
         config = read_config(folder)
         for name in config.projections:
-            if not is_stored_in_nvfp4(config, name, reader):
-                kept |= dict.fromkeys(projection_names(config, name), "bf16")
-    base = "nvfp4" if quantizes_inputs else "nvfp4-w4a16"
-    cache = "fp8" if fp8_cache else "bf16"
-    return get_recipe({"base": base, "name": f"{base}-as-stored", "overrides": kept, "kv_cache": cache})
+            own = recipe_as_stored(config, name, reader)
+            if own != (base if is_in_mlp(name) else outside_mlps):
+                overrides |= dict.fromkeys(projection_names(config, name), own)
+    name = f"{base.name}-as-stored"
+    if stated.has_fp8_layers:
+        overrides[NON_MLP] = outside_mlps
+        name = f"{base.name}-mixed-as-stored"
+    cache = "fp8" if stated.fp8_cache else "bf16"
+    return get_recipe({"base": base, "name": name, "overrides": overrides, "kv_cache": cache})
 
 
 def stored_recipe(folder: Path) -> Recipe | None:

@@ -1,19 +1,24 @@
-"""NVFP4 checkpoints in the dialects of compressed-tensors and ModelOpt, which store reciprocal outer scales."""
+"""NVFP4 checkpoints in the dialects of compressed-tensors and ModelOpt, which store reciprocal outer scales.
+
+Some layers of such a checkpoint may be in FP8.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4rl.backends import Quantized
-from fp4rl.errors import UsageError, require, require_choice
-from fp4rl.formats.elements import E4M3, divide, unpack_e2m1
+from fp4rl.errors import UsageError
+from fp4rl.formats.elements import E4M3, E4M3_MAX, divide, unpack_e2m1
 from fp4rl.formats.nvfp4 import NVFP4Tensor, times_block_scales
 from fp4rl.formats.scale_rules import BLOCK, SCALE_RULES
 from fp4rl.json_files import read_json
+from fp4rl.models.files import fp8
 from fp4rl.models.files.hub import read_config
+from fp4rl.models.files.schemes import Scheme, Stated, parse_quantization
 from fp4rl.models.files.tensors import TensorReader
 
 INPUT_PEAK = SCALE_RULES["nearest"].peak
@@ -21,6 +26,12 @@ INPUT_PEAK = SCALE_RULES["nearest"].peak
 FP8_EXACT_LIFT = 4.0
 """Lifts the FP8-exact scales, 2^-8 to 64, out of E4M3's subnormals, which some engines read as zero."""
 MODELOPT_FILE = "hf_quant_config.json"
+# Our FP8 cache scales each token and head, so attention's static scales are not read.
+_ATTENTION_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
+
+
+Places = Mapping[str, tuple[int | slice, ...]]
+"""Where each of a checkpoint's tensors lies in a parameter."""
 
 
 class StoredWeight(NamedTuple):
@@ -65,101 +76,60 @@ DIALECTS = {
 }
 
 
-def _is_nvfp4(arguments: Any) -> bool:
-    wanted = {"num_bits": 4, "type": "float", "group_size": BLOCK}
-    return isinstance(arguments, Mapping) and all(arguments.get(key) == wanted[key] for key in wanted)
-
-
-def _compressed_tensors_has_inputs(stated: Mapping[str, Any]) -> bool:
-    require_choice("the model's quantization format", stated.get("format"), ["nvfp4-pack-quantized"])
-    groups = stated.get("config_groups")
-    schemes = list(groups.values()) if isinstance(groups, Mapping) else []
-    is_known = bool(schemes) and all(
-        isinstance(scheme, Mapping)
-        and _is_nvfp4(scheme.get("weights"))
-        and (not scheme.get("input_activations") or _is_nvfp4(scheme["input_activations"]))
-        for scheme in schemes
-    )
-    kinds = {bool(scheme.get("input_activations")) for scheme in schemes} if is_known else set()
-    rule = "all be NVFP4, or all be NVFP4 weights alone"
-    require(len(kinds) == 1, "the model's config_groups", groups, rule)
-    transforms = stated.get("transform_config")
-    rule = "be empty: rotations are not supported"
-    require(not transforms, "the model's transform_config", transforms, rule)
-    return kinds.pop()
-
-
-def _mappings(named: Any) -> list[Mapping[str, Any]]:
-    if not isinstance(named, Mapping):
-        return []
-    return [entry if isinstance(entry, Mapping) else {} for entry in named.values()]
-
-
-def _modelopt_has_inputs(stated: Mapping[str, Any]) -> bool:
-    field = "the model's quant_algo"
-    algorithms = {str(stated.get("quant_algo")).upper()}
-    if algorithms == {"MIXED_PRECISION"}:
-        field = "the quant_algo of the model's quantized_layers"
-        layers = _mappings(stated.get("quantized_layers"))
-        algorithms = {str(layer.get("quant_algo")).upper() for layer in layers}
-    require_choice(field, " and ".join(sorted(algorithms)), ["NVFP4", "W4A16_NVFP4"])
-    groups = _mappings(stated.get("config_groups"))
-    are_weights_alone = groups and not any(group.get("input_activations") for group in groups)
-    return algorithms == {"NVFP4"} and not are_weights_alone
-
-
-def _has_fp8_cache(stated: Mapping[str, Any]) -> bool:
-    schemes = {key: stated[key] for key in ("kv_cache_scheme", "kv_cache_quant_algo") if stated.get(key)}
-    schemes = {key: scheme for key, scheme in schemes.items() if str(scheme).upper() != "NONE"}
-    for key, scheme in schemes.items():
-        is_fp8 = isinstance(scheme, Mapping) and (scheme.get("num_bits"), scheme.get("type")) == (8, "float")
-        names_fp8 = str(scheme).upper() == "FP8"
-        require(is_fp8 or names_fp8, f"the model's {key}", scheme, "be FP8, or be left out")
-    return bool(schemes)
-
-
-def stated_quantization(folder: Path) -> tuple[Dialect, bool, bool] | None:
-    """The dialect, whether inputs are quantized, and whether the cache is."""
+def stated_quantization(folder: Path) -> Stated | None:
     stated = read_config(folder).source.get("quantization_config")
     if not stated and (folder / MODELOPT_FILE).exists():
         stated = read_json(folder / MODELOPT_FILE)
-    if not stated:
-        return None
-    if isinstance(stated.get("quantization"), Mapping):
-        stated = {**stated, **stated["quantization"]}
-    if stated.get("quant_method") == "compressed-tensors":
-        return DIALECTS["compressed-tensors"], _compressed_tensors_has_inputs(stated), _has_fp8_cache(stated)
-    return DIALECTS["modelopt"], _modelopt_has_inputs(stated), _has_fp8_cache(stated)
+    return parse_quantization(stated) if stated else None
 
 
 class NVFP4Reader(TensorReader):
     """Lists and reads an NVFP4 checkpoint's weights as if they were unquantized."""
 
-    def __init__(self, folder: Path, dialect: Dialect, quantizes_inputs: bool, fp8_cache: bool) -> None:
+    def __init__(self, folder: Path, stated: Stated) -> None:
         super().__init__(folder)
-        self.dialect = dialect
-        self.quantizes_inputs = quantizes_inputs
-        self.fp8_cache = fp8_cache
+        self.stated = stated
+        self.dialect = dialect = DIALECTS[stated.dialect]
         self._raw = TensorReader(folder)
-        parts = {"weight_scale", dialect.codes, dialect.weight_outer, dialect.input_outer} - {"weight"}
+        of_nvfp4 = {dialect.codes, dialect.weight_outer, dialect.input_outer} - {"weight"}
+        of_fp8 = {*fp8.WEIGHT_SCALES, fp8.INPUT_SCALE}
         self.quantized: dict[str, Path] = {}
+        """The weights in NVFP4."""
+        self.in_fp8: dict[str, Path] = {}
         plain = {}
         for name, path in self._raw.files.items():
             module, _, leaf = name.rpartition(".")
-            if leaf in parts:
-                self.quantized[f"{module}.weight"] = path
-            # Our FP8 cache scales each token and head, so static cache scales are not read.
-            elif leaf not in ("k_scale", "v_scale"):
+            if leaf in of_nvfp4 or leaf in of_fp8:
+                is_fp8 = stated.has_fp8_layers and f"{module}.{dialect.weight_outer}" not in self._raw.files
+                (self.in_fp8 if is_fp8 else self.quantized)[f"{module}.weight"] = path
+            elif leaf not in _ATTENTION_SCALES:
                 plain[name] = path
-        self.files = plain | self.quantized
+        self.files = plain | self.quantized | self.in_fp8
 
-    def _outer(self, name: str, count: int | None = None) -> Tensor:
+    def _input_scale(self, name: str) -> str:
+        return name.removesuffix("weight") + (
+            fp8.INPUT_SCALE if name in self.in_fp8 else self.dialect.input_outer
+        )
+
+    def has_static_inputs(self, name: str) -> bool:
+        """Whether a quantized weight's input has a stored scale. If all NVFP4 layers are W4A4, it must have."""
+        is_present = self._input_scale(name) in self._raw.files
+        if name in self.in_fp8:
+            return is_present
+        schemes = self.stated.schemes
+        return Scheme.W4A4 in schemes and (is_present or Scheme.W4A16 not in schemes)
+
+    def _positive(self, name: str, count: int | None = None) -> Tensor:
         stored = self._raw.read(name).float().flatten()
         has_count = len(stored) == count if count else len(stored) > 0
         if not has_count or not ((stored > 0) & stored.isfinite()).all():
             raise UsageError(
                 f"{name} in {self.folder} must be one positive number for each matrix, but is not."
             )
+        return stored
+
+    def _outer(self, name: str, count: int | None = None) -> Tensor:
+        stored = self._positive(name, count)
         return divide(1.0, stored) if self.dialect.is_reciprocal else stored
 
     def stored(self, name: str, shape: tuple[int, ...]) -> StoredWeight:
@@ -174,21 +144,42 @@ class NVFP4Reader(TensorReader):
         outer = self._outer(f"{module}.{self.dialect.weight_outer}", torch.Size(leading[:-1]).numel())
         if not block_scales.float().isfinite().all():
             raise UsageError(f"{module}.weight_scale in {self.folder} holds NaN. Use another checkpoint.")
-        if self.quantizes_inputs:
+        if self.has_static_inputs(name):
             self.input_amax([name])
         return StoredWeight(codes, block_scales, outer.view(*leading[:-1], 1))
 
     def input_amax(self, names: Sequence[str]) -> Tensor:
         """One maximum for fused projections and for all experts, as serving engines take it."""
-        scales = [self._outer(name.removesuffix("weight") + self.dialect.input_outer) for name in names]
-        return torch.cat(scales).max().view(1) * INPUT_PEAK
+        keys = [self._input_scale(name) for name in names]
+        if names[0] in self.in_fp8:
+            return torch.cat([self._positive(key) for key in keys]).max().view(1) * E4M3_MAX
+        return torch.cat([self._outer(key) for key in keys]).max().view(1) * INPUT_PEAK
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name in self.quantized and shape is not None:
             return self.stored(name, shape).decoded()
+        if name in self.in_fp8 and shape is not None:
+            return fp8.decode_fp8(self._raw, name, shape, self.stated.fp8_block)
         return super().read(name, shape)
 
-    def fused(self, places: Mapping[str, tuple[int | slice, ...]], shape: torch.Size) -> Quantized:
+    def fp8_row_scales(self, places: Places, shape: tuple[int, ...]) -> Tensor | None:
+        """A scale for each row of a parameter whose pieces are all FP8. None if any of them has blocks."""
+        scale = torch.empty(shape[:-1])
+        for name, place in places.items():
+            piece = (*scale[place].shape, shape[-1])
+            stored = fp8.read_fp8_scales(self._raw, name, piece, self.stated.fp8_block)
+            if stored.block:
+                return None
+            scale[place] = stored.values.squeeze(-1)
+        return scale
+
+    def fp8_codes(self, places: Places, shape: tuple[int, ...]) -> Tensor:
+        codes = torch.empty(shape, dtype=E4M3)
+        for name, place in places.items():
+            codes[place] = fp8.read_fp8_codes(self._raw, name, codes[place].shape)
+        return codes
+
+    def fused(self, places: Places, shape: torch.Size) -> Quantized:
         """A parameter's pieces as one operand, packed, with the very codes and scales that are stored."""
         *leading, width = shape
         codes = torch.empty(*leading, width // 2, dtype=torch.uint8)
@@ -215,4 +206,4 @@ def is_nvfp4_checkpoint(folder: Path) -> bool:
 
 def open_weights(folder: Path) -> TensorReader:
     stated = stated_quantization(folder)
-    return TensorReader(folder) if stated is None else NVFP4Reader(folder, *stated)
+    return TensorReader(folder) if stated is None else NVFP4Reader(folder, stated)
