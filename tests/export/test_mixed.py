@@ -228,6 +228,10 @@ def test_the_recipe_goes_through_every_command(tiny_model, tmp_path, adapters):
     ]
     record = results(tmp_path, "export", run, "--out", out, *short)
     assert (record["recipe"]["name"], record["gap_max_abs"]) == ("nvfp4-mixed", 0)
+    if adapters:
+        merge = ("--merge", "--format", "modelopt", "--allow-lossy-merge")
+        assert status("export", run, "--out", tmp_path / "merged", *merge, *short) == 0
+        assert stored_recipe(tmp_path / "merged").name == "nvfp4-mixed-as-stored"
     assert results(tmp_path, "eval", "--model", out, *short)["recipe"] == "nvfp4-mixed-as-stored"
     assert results(tmp_path, "mismatch", "--model", warm, "--recipe", "nvfp4-mixed", "--prompts", 2, *short)[
         "rows"

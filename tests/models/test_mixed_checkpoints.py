@@ -7,11 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fp4rl.backends import get_backend
+from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
-from fp4rl.models import LoRA, load_model
+from fp4rl.models import LoRA, load_model, save_model
 from fp4rl.models.files.checkpoint import stored_recipe
+from fp4rl.models.files.nvfp4 import DIALECTS
 from fp4rl.recipes import get_recipe
 from fp4rl.train import TrainConfig
+from tests.support.commands import results
 from tests.support.compare import relative_error
 from tests.support.mixed import decoded_weights, write_mixed
 from tests.support.models import CPU, random_decoder, save_with_tokenizer, transformers_model
@@ -47,7 +50,8 @@ def write_with_compressed_tensors(folder, preset):
         )
         outer = None
         if arguments.num_bits == 4:
-            outer = module.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+            # Engines need gate and up to share their outer scale, so all layers get one that covers them.
+            outer = module.weight_global_scale.data = generate_gparam(torch.tensor(-0.7), torch.tensor(0.7))
             module.input_global_scale.data = torch.tensor([100.0])
         elif hasattr(module, "input_scale"):
             module.input_scale.data = torch.tensor([0.25])
@@ -146,6 +150,20 @@ def test_training_picks_the_checkpoints_recipe_and_has_no_gap(make, tmp_path, lo
     if lora_rank:
         assert_holds(model, {name: weight.to(device) for name, weight in rounded.items()})
     assert TrainConfig(model=str(tmp_path / "base"), static_scales=True).chosen().recipe == "nvfp4-mixed"
+
+
+@pytest.mark.parametrize("form", DIALECTS)
+def test_an_adapter_over_it_is_exported_with_the_bases_own_codes(tmp_path, form):
+    rounded = write_with_compressed_tensors(tmp_path / "base", "FP8")
+    model = load_model(tmp_path / "base", stored_recipe(tmp_path / "base"), CPU, lora=LoRA(2))
+    save_model(model, Tokenizer.load(tmp_path / "base"), tmp_path / "adapter")
+    few = ("--data", "arithmetic:0-9", "--prompts", 2, "--max-new-tokens", 2, "--device", "cpu")
+    record = results(
+        tmp_path, "export", tmp_path / "adapter", "--format", form, "--out", tmp_path / "out", *few
+    )
+    assert any("SGLang" in warning for warning in record["warnings"]) == (form == "modelopt")
+    base = tmp_path / "out/base"
+    assert_holds(load_model(base, stored_recipe(base), CPU, trainable=False), rounded)
 
 
 @pytest.mark.parametrize("layer", ["self_attn.qkv_proj", "self_attn.o_proj"])

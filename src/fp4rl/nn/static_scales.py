@@ -41,6 +41,7 @@ def covering_amax(largest: Tensor) -> Tensor:
     """The least maximum at or above `largest` whose outer scale is a power of two.
 
     Such a scale has an exact inverse. Changing it moves no block's grid: only what clips and what underflows.
+    An FP8 layer's scale is then six times a power of two, which both dialects store as it is.
     """
     bits = divide(largest, _INPUT_PEAK).clamp_(min=_LEAST_SCALE).view(torch.int32)
     return ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32) * _INPUT_PEAK
