@@ -24,8 +24,11 @@ _MARKS = (
 )
 _TENSOR_STEMS = ("model", "adapter_model", "lora", "gate", "adam_exp_avg", "adam_exp_avg_sq")
 _TENSOR_ENDINGS = (".safetensors", "-?????-of-?????.safetensors", ".safetensors.index.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+"""An engine does not load a model with a vision tower without them."""
 MODEL_FILES = (
     *_MARKS,
+    *PROCESSOR_FILES,
     *(stem + ending for stem in _TENSOR_STEMS for ending in _TENSOR_ENDINGS),
     *("fp4rl_recipe.json", "fp4rl_static_scales.json", "fp4rl_calibration.tensors", "fp4rl_lineage.json"),
     *("fp4rl_drafter.tensors", "hf_quant_config.json", "generation_config.json", "chat_template.jinja"),

@@ -36,13 +36,13 @@ def random_heads(layout, heads=HEADS.total):
     return torch.randn(layout.rows, heads, HEADS.dim).bfloat16().to(layout.device)
 
 
-@pytest.mark.parametrize("with_gains", [False, True])
-def test_rotate(kernels, device, with_gains):
+@pytest.mark.parametrize(("with_gains", "gain_offset"), [(False, 0.0), (True, 0.0), (True, 1.0)])
+def test_rotate(kernels, device, with_gains, gain_offset):
     layout = PackedLayout([(20, [3, 14])], device)
     qkv, gradient, rotation = (
         random_heads(layout).flatten(1),
         random_heads(layout),
-        make_rotation(layout, with_gains),
+        make_rotation(layout, with_gains)._replace(gain_offset=gain_offset),
     )
     rotated = kernels.rotate(qkv, HEADS, rotation, None)
     assert (
@@ -153,6 +153,52 @@ def test_sharing_a_sequence_among_programs_changes_no_bit(kernels, device, cache
     assert not cache.table.arrivals.any()
 
 
+@pytest.mark.parametrize(
+    ("cache_format", "dim", "window"), [("fp8", 256, 70), ("nvfp4", 64, 9), ("bf16", 32, 64)]
+)
+def test_a_window_hides_what_lies_behind_it_from_every_kernel(
+    kernels, device, cache_format, dim, window, monkeypatch
+):
+    from fp4rl.backends.kernels import attention
+
+    if device.type == "cpu":
+        for module in ("attention", "decoding"):
+            monkeypatch.setattr(f"fp4rl.backends.kernels.{module}.KEY_SPAN", attention.KEY_TILE)
+    heads, span = Heads(query=1, kv=1, dim=dim, softmax_scale=0.1, window=window), attention.KEY_SPAN.value
+    prefix, length = 2 * span - PAGE_TOKENS, 40
+    layout, cpu_layout = (PackedLayout([(prefix, [length, 3])], place) for place in (device, CPU))
+    pages = layout.rows // PAGE_TOKENS + 1
+    cache = single_kv_cache(heads, cache_format, pages, device)
+    angles = torch.randn(layout.rows, dim // 2).to(device)
+    nvfp4 = NVFP4Caching(layout.positions, None, True) if cache.is_nvfp4 else None
+    rotation = RotaryInputs(
+        layout.positions, angles.cos(), angles.sin(), None, None, 1e-6, cache.is_fp8, nvfp4
+    )
+    qkv, gradient = (torch.randn(layout.rows, count, dim).bfloat16().to(device) for count in (3, 1))
+    slots = torch.arange(layout.rows, device=device)
+    rotated = kernels.rotate(qkv.flatten(1), heads, rotation, CacheWrite(cache, slots))
+    whole, saved = kernels.attend(rotated, heads, layout)
+    assert relative_error(whole, REFERENCE.attend(rotated.cpu(), heads, cpu_layout)[0]) < BF16_ROUNDING
+    expected = REFERENCE.attend_backward(gradient.cpu(), rotated.cpu(), (), heads, cpu_layout)
+    assert (
+        relative_error(kernels.attend_backward(gradient, rotated, saved, heads, layout), expected)
+        < 2 * BF16_ROUNDING
+    )
+
+    page_table = torch.arange(pages).int().repeat(2, 1).to(device)
+    early = torch.tensor([2, window + 1], device=device)
+    assert_same(
+        kernels.attend_cached(rotated[early], cache, DecodeBatch(page_table, early * 0, early)), whole[early]
+    )
+    positions = 2 * span + torch.tensor([-2, -1, 0, 1, 8], device=device)
+    behind = (2 * span - 2 - window) // PAGE_TOKENS
+    for memory in cache.tensors:
+        memory[:behind].view(torch.uint8).fill_(0xFF)
+    runs = RowRuns(torch.tensor([0, 4, 5], device=device), 8)
+    batch = DecodeBatch(page_table, early * 0, positions, runs)
+    assert_same(kernels.attend_cached(rotated[positions], cache, batch), whole[positions])
+
+
 @pytest.mark.parametrize(("cache_format", "dim"), [("bf16", 128), ("fp8", 64), ("nvfp4", 128)])
 def test_the_cuda_kernel_compiles_with_the_shared_memory_that_it_is_given(cache_format, dim):
     pytest.importorskip("triton")
@@ -168,7 +214,17 @@ def test_the_cuda_kernel_compiles_with_the_shared_memory_that_it_is_given(cache_
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8_cache", [False, True])
 @pytest.mark.parametrize(
-    "heads", [Heads(32, 8, 128, 0.088), Heads(32, 4, 128, 0.088), Heads(9, 3, 64, 0.125), HEADS], ids=str
+    "heads",
+    [
+        Heads(32, 8, 128, 0.088),
+        Heads(32, 4, 128, 0.088),
+        Heads(9, 3, 64, 0.125),
+        HEADS,
+        Heads(16, 4, 256, 0.0625),
+        Heads(8, 4, 256, 0.0625, 1024),
+        Heads(32, 32, 128, 0.1, 2047),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("device", [torch.device("cuda", 0)])
 def test_decoding_equals_the_full_pass_at_length(kernels, device, heads, fp8_cache):

@@ -38,7 +38,7 @@ def test_growing_keeps_the_contents_and_the_table_follows_in_place(device):
             for memory in layer.tensors:
                 memory.view(torch.uint8).fill_(7)
         cache.grow(5)
-        assert cache.held_bytes == 5 * cache.page_bytes
+        assert cache.held_bytes == cache.bytes_for(5 * PAGE_TOKENS)
         for layer, addresses in zip(cache.layers, table.tolist(), strict=True):
             assert addresses == [layer.entries.data_ptr(), layer.scales.data_ptr()]
             assert all((memory[:2].view(torch.uint8) == 7).all() for memory in layer.tensors)

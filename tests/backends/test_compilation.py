@@ -43,6 +43,7 @@ def compiled(backend, capabilities, scope):
             pytest.param("hopper", "90", "_gemm_kernel", "wgmma", model, marks=pytest.mark.slow)
             for model in SHAPES
         ),
+        pytest.param("hopper", "90", "_full_pass_kernel", "wgmma", "hybrid", marks=pytest.mark.slow),
     ],
 )
 def test_every_kernel_compiles(backend, capability, name, cores, model):
@@ -72,3 +73,12 @@ def test_the_portable_kernels_need_nothing_of_hoppers(capabilities, scope):
     assert {kernel["target"] for kernel in kernels if kernel["fp8_cores"]} == set(capabilities.split(",")) - {
         "80"
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["80", "89", "100", "120"])
+def test_deltanet_windows_and_wide_heads_compile_for_the_portable_backends_cards(capability):
+    kernels = compiled("portable", capability, "hybrid")
+    assert [kernel for kernel in kernels if kernel["needs_hopper"] or kernel["shared"] > 99 * 1024] == []
+    # Exactness rests on decoding and the full pass being one kernel.
+    assert [kernel["name"] for kernel in kernels].count("_recurrence_kernel") == 1

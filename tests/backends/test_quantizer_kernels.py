@@ -126,14 +126,34 @@ def test_norm_backward(kernels, device, centered):
         assert relative_error(ours, expected) < BF16_ROUNDING / 10
 
 
-@pytest.mark.parametrize("operand", [BF16, FP8_EXACT], ids=Operand.describe)
-def test_swiglu_is_fused_with_quantization(kernels, device, operand):
+def test_a_gain_offset_is_added_after_the_gain_is_rounded(kernels, device):
+    x, gradient = (torch.randn(7, 200).bfloat16() for _ in range(2))
+    # 1 + such a gain is 1 in BF16.
+    norm = Norm(torch.full([200], 2.0**-9), None, 1e-5, gain_offset=1.0)
+    expected = (torch.nn.functional.rms_norm(x.double(), [200], eps=1e-5) * (1 + 2.0**-9)).bfloat16()
+    on_device = norm._replace(gain=norm.gain.to(device))
+    assert relative_error(REFERENCE.norm(x, None, norm, BF16, False, True)[2], expected) < BF16_ROUNDING / 10
+    assert (
+        relative_error(kernels.norm(x.to(device), None, on_device, BF16, False, True)[2], expected)
+        < BF16_ROUNDING / 10
+    )
+    ours = kernels.norm_backward(gradient.to(device), None, x.to(device), on_device)[0]
+    assert relative_error(ours, REFERENCE.norm_backward(gradient, None, x, norm)[0]) < BF16_ROUNDING / 10
+
+
+@pytest.mark.parametrize(
+    ("operand", "gating"), [(BF16, "silu"), (FP8_EXACT, "silu"), (FP8_EXACT, "gelu"), (BF16, "sigmoid")]
+)
+def test_swiglu_is_fused_with_quantization(kernels, device, operand, gating):
     gate_up, gradient = (torch.randn(5, width).mul(3).bfloat16() for width in (2 * 1184, 1184))
-    quantized, product = kernels.swiglu(gate_up.to(device), operand, True, True)
-    assert relative_error(product, REFERENCE.swiglu(gate_up, operand, True, True)[1]) < BF16_ROUNDING / 10
+    quantized, product = kernels.swiglu(gate_up.to(device), operand, True, True, gating)
+    assert (
+        relative_error(product, REFERENCE.swiglu(gate_up, operand, True, True, gating)[1])
+        < BF16_ROUNDING / 10
+    )
     assert_same_operand(quantized, REFERENCE.quantize(product.cpu(), operand, pack=True))
-    ours = kernels.swiglu_backward(gradient.to(device), gate_up.to(device))
-    assert relative_error(ours, REFERENCE.swiglu_backward(gradient, gate_up)) < BF16_ROUNDING / 10
+    ours = kernels.swiglu_backward(gradient.to(device), gate_up.to(device), gating)
+    assert relative_error(ours, REFERENCE.swiglu_backward(gradient, gate_up, gating)) < BF16_ROUNDING / 10
 
 
 @pytest.mark.parametrize(

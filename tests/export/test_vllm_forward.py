@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Only .* positi
 # vLLM's 4-bit kernels want multiples of 128.
 WIDTHS = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
 SHAPES = {"qwen3": WIDTHS, "qwen3-moe": WIDTHS | {"moe_intermediate_size": 128, "num_experts": 8}}
+SHAPES["qwen3.5"] = WIDTHS | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
 
 def card_family():

@@ -7,10 +7,15 @@ from transformers import AutoConfig
 
 from fp4rl.errors import UsageError
 from fp4rl.models import ModelConfig, read_config
+from fp4rl.models.files.checkpoint import write_config
 from tests.support.models import ARCHITECTURES
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 8}
 FULL = {"layer_types": ["full_attention"] * 2}
+
+
+def windows(config):
+    return [layer.mixer.window for layer in config.layers]
 
 
 def read_by_transformers(stated, folder):
@@ -23,7 +28,7 @@ def test_the_default_count_of_kv_heads_is_transformers_own(tmp_path, architectur
     stated = ARCHITECTURES[architecture] | {"num_attention_heads": 64, "hidden_size": 2048}
     del stated["num_key_value_heads"]
     theirs = read_by_transformers(stated, tmp_path)
-    assert ModelConfig.from_dict(stated).layers[0].mixer.kv_heads == theirs.num_key_value_heads
+    assert ModelConfig.from_dict(stated).layers[-1].mixer.kv_heads == theirs.num_key_value_heads
 
 
 @pytest.mark.parametrize(
@@ -40,26 +45,54 @@ def test_the_default_count_of_kv_heads_is_transformers_own(tmp_path, architectur
         ("smollm3", WINDOW, True),
     ],
 )
-def test_a_window_is_refused_only_if_some_layer_takes_it(tmp_path, architecture, changes, slides):
+def test_a_window_goes_to_the_layers_that_transformers_gives_it(tmp_path, architecture, changes, slides):
     stated = ARCHITECTURES[architecture] | changes
-    assert ("sliding_attention" in read_by_transformers(stated, tmp_path).layer_types) == slides
-    if slides:
-        with pytest.raises(UsageError, match="use_sliding_window"):
-            ModelConfig.from_dict(stated)
-    else:
-        assert ModelConfig.from_dict(stated).max_positions >= 512
+    kinds = read_by_transformers(stated, tmp_path).layer_types
+    assert ("sliding_attention" in kinds) == slides
+    assert windows(ModelConfig.from_dict(stated)) == [
+        8 if kind == "sliding_attention" else None for kind in kinds
+    ]
 
 
 def test_qwens_mixture_slides_whatever_its_other_keys_say():
-    with pytest.raises(UsageError, match="use_sliding_window"):
-        ModelConfig.from_dict(ARCHITECTURES["qwen3-moe"] | WINDOW | FULL | {"max_window_layers": 2})
+    stated = ARCHITECTURES["qwen3-moe"] | WINDOW | FULL | {"max_window_layers": 2}
+    assert windows(ModelConfig.from_dict(stated)) == [8, 8]
 
 
-@pytest.mark.parametrize(("second", "positions"), [("sliding_attention", 8), ("full_attention", 512)])
-def test_a_mistral_with_layer_types_is_the_same_once_transformers_has_saved_it(tmp_path, second, positions):
+@pytest.mark.parametrize(("second", "window"), [("sliding_attention", 8), ("full_attention", None)])
+def test_a_mistral_with_layer_types_is_the_same_once_transformers_has_saved_it(tmp_path, second, window):
     stated = ARCHITECTURES["mistral"] | {"sliding_window": 8, "layer_types": ["full_attention", second]}
     read_by_transformers(stated, tmp_path).save_pretrained(tmp_path / "saved")
     before = ModelConfig.from_dict(stated)
-    after = read_config(tmp_path / "saved")
-    assert after.layers == before.layers
-    assert after.max_positions == before.max_positions == positions
+    assert read_config(tmp_path / "saved").layers == before.layers
+    assert windows(before) == [None, window]
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "olmo3", "qwen3.5"])
+def test_the_pattern_of_layers_and_all_rotary_settings_are_the_same_in_both_spellings(tmp_path, architecture):
+    stated = ARCHITECTURES[architecture] | {"layer_types": None, "num_hidden_layers": 13}
+    read_by_transformers(stated, tmp_path).save_pretrained(tmp_path / "theirs")
+    before = ModelConfig.from_dict(stated)
+    assert len({layer.mixer for layer in before.layers}) == 2
+    assert read_config(tmp_path / "theirs").layers == before.layers
+    write_config(tmp_path, read_config(tmp_path / "theirs"))
+    assert read_config(tmp_path).layers == before.layers
+    assert (
+        AutoConfig.from_pretrained(tmp_path).rope_parameters
+        == AutoConfig.from_pretrained(tmp_path / "theirs").rope_parameters
+    )
+
+
+@pytest.mark.parametrize(
+    ("stated", "missing"),
+    [
+        ({"model_type": "gpt_oss"}, "attention sinks"),
+        ({"model_type": "gemma4", "text_config": {}}, "heads of 512"),
+        ({"model_type": "glm4_moe_lite", "kv_lora_rank": 512}, "latent attention"),
+        ({"model_type": "nemotron_h", "ssm_state_size": 128}, "Mamba"),
+        ({"model_type": "new"}, "its layer specification"),
+    ],
+)
+def test_another_family_is_told_what_is_missing_and_where_else_to_go(stated, missing):
+    with pytest.raises(UsageError, match=f"lacks {missing}.*fp4rl.convert or fp4rl.integrations.trl"):
+        ModelConfig.from_dict(stated)

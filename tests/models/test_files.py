@@ -82,8 +82,8 @@ def test_the_sampler_loads_alone_without_master_weights(folder):
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "use_sliding_window"),
-        ({"layer_types": ["sliding_attention"]}, "sliding_attention"),
+        ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ({"layer_types": ["sliding_attention"]}, "length of the model's layer_types"),
         ({"rope_scaling": {"type": "mrope"}}, "rope_type is 'mrope'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),

@@ -22,6 +22,7 @@ from tests.learner.test_exact_mode import assert_zero_gap
 from tests.support.adapters import with_random_b
 from tests.support.compare import assert_same, relative_error
 from tests.support.memory import bytes_saved_by
+from tests.support.models import ARCHITECTURES as SMALL_MODELS
 from tests.support.models import CPU
 from tests.support.responses import random_texts
 
@@ -135,7 +136,7 @@ def test_each_mixer_has_a_cache_of_its_own_shape(config):
     cache.grow(3)
     shapes = [layer.entries.shape for layer in cache.layers]
     assert shapes == [(3, 2, PAGE_TOKENS, 128), (3, 4, PAGE_TOKENS, 64), (3, 2, PAGE_TOKENS, 64)]
-    assert cache.held_bytes == 3 * cache.page_bytes == 3 * PAGE_TOKENS * 2 * (256 + 256 + 128)
+    assert cache.held_bytes == cache.bytes_for(3 * PAGE_TOKENS) == 3 * PAGE_TOKENS * 2 * (256 + 256 + 128)
 
 
 def test_each_layer_rotates_by_its_own_tables_and_equal_ones_are_shared(config):
@@ -145,26 +146,37 @@ def test_each_layer_rotates_by_its_own_tables_and_equal_ones_are_shared(config):
     assert all(tables[index] is tables[index + 3] for index in range(3))
 
 
-@pytest.mark.parametrize("index", range(3))
-def test_a_specification_states_what_its_layer_saves(config, index):
+def assert_states_what_it_saves(config, layer):
     def saved_per_token(layers):
         model = decoder(replace(config, layers=layers), "bf16")
         # The difference between two lengths leaves out the weights.
         return (saved_bytes(model, 128) - saved_bytes(model, 64)) / 64
 
-    layer = config.layers[index]
     measured = saved_per_token((layer, layer)) - saved_per_token((layer,))
     assert layer.saved_bytes(bf16_inputs=True, recomputes_mlp=False) == pytest.approx(measured, rel=0.1)
 
 
-@pytest.mark.parametrize("recompute", ["none", "layers"])
-def test_the_estimate_is_that_of_the_largest_layers(config, recompute):
-    def estimate(layers):
+@pytest.mark.parametrize("index", range(3))
+def test_a_specification_states_what_its_layer_saves(config, index):
+    assert_states_what_it_saves(config, config.layers[index])
+
+
+@pytest.mark.parametrize("architecture", ["qwen3.5-moe", "gemma3", "olmo3"])
+def test_so_do_those_of_the_families_with_other_layers(architecture):
+    config = ModelConfig.from_dict(SMALL_MODELS[architecture])
+    for layer in config.layers:
+        assert_states_what_it_saves(config, layer)
+
+
+def test_the_estimate_sums_the_layers_and_has_room_to_run_the_largest(config):
+    def estimate(layers, recompute):
         return bytes_per_token(Decoder(replace(config, layers=layers), "nvfp4", CPU), recompute)
 
-    alike = [estimate((layer,) * 3) for layer in config.layers]
-    assert len(set(alike)) == 3
-    assert estimate(config.layers) == max(alike)
+    alike = [estimate((layer,) * 3, "none") for layer in config.layers]
+    assert sum(alike) / 3 < estimate(config.layers, "none") < max(alike)
+    assert estimate(config.layers, "layers") == max(
+        estimate((layer,) * 3, "layers") for layer in config.layers
+    )
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4-hopper-fast", "nvfp4-hopper-kv4"])
@@ -175,14 +187,16 @@ def test_the_gap_is_zero(config, recipe, device):
     assert_zero_gap(model, max_new_tokens=12)
 
 
-def test_smoothing_reaches_every_reader_of_every_norm(config):
+@pytest.mark.parametrize("architecture", [None, "qwen3.5-moe"])
+def test_smoothing_reaches_every_reader_of_every_norm(config, architecture):
+    config = ModelConfig.from_dict(SMALL_MODELS[architecture]) if architecture else config
     model = decoder(config, "nvfp4")
     before = logprobs(model.twin("bf16"))
     for layer in model.projections().values():
         layer.store.input_moments = torch.randn(layer.weight.select(-2, 0).shape).mul(3).exp()
     smooth(model, range(len(model.layers)))
     gains = [gain for name, gain in model.named_parameters() if "layernorm" in name]
-    assert len(gains) == 6 and all(gain.std() > 0.3 for gain in gains)
+    assert len(gains) == 2 * len(config.layers) and all(gain.std() > 0.3 for gain in gains)
     # Only the roundings to BF16 have changed.
     assert relative_error(logprobs(model.twin("bf16")), before) < 0.01
 

@@ -1,4 +1,4 @@
-"""Rotary scaling, and the bounds that keep windows and longrope exact."""
+"""Rotary scaling, and the bound that keeps longrope exact."""
 
 import copy
 import json
@@ -39,18 +39,14 @@ CASES = {
     "longrope, always long": (PHI4 | {"rope_scaling": ALWAYS_LONG}, 8192),
     "partial, version 5": (
         ARCHITECTURES["phi3"] | {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
-        255,
+        512,
     ),
     "smollm3's own theta": (ARCHITECTURES["smollm3"], 1024),
-    "mistral's own window": (
-        {k: v for k, v in PUBLISHED["Mistral-7B-v0.1"].items() if "window" not in k},
-        4096,
-    ),
 } | {
     name: (PUBLISHED[name], usable)
     for name, usable in {
-        "Mistral-7B-v0.3": 32768,
-        "Phi-3-mini-4k": 2047,
+        "Mistral-7B-v0.1": 32768,
+        "Phi-3-mini-4k": 4096,
         "Phi-3.5-mini": 4096,
         "Phi-4-mini": 4096,
         "Qwen3-4B with YaRN": 131072,
@@ -83,15 +79,9 @@ def test_the_tables_are_transformers_own_up_to_the_last_position_and_after_savin
             assert (errors <= 4e-7 * (1 + positions[:, None])).all()
 
 
-@pytest.mark.parametrize(
-    ("architecture", "changes", "reason"),
-    [
-        ("mistral", {"sliding_window": 12}, "sliding_window"),
-        ("phi4-mini", {"original_max_position_embeddings": 12}, "longrope"),
-    ],
-)
-def test_a_bounded_model_says_so_and_is_right_up_to_its_bound(tmp_path, architecture, changes, reason):
-    (theirs := transformers_model(architecture, **changes)).save_pretrained(tmp_path)
+def test_a_bounded_model_says_so_and_is_right_up_to_its_bound(tmp_path):
+    reason = "longrope"
+    (theirs := transformers_model("phi4-mini", original_max_position_embeddings=12)).save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match=f"Only 12 of .*{reason}"):
         assert prompt_room(tmp_path, 8) == 4
     with pytest.warns(UserWarning, match=reason):
@@ -116,7 +106,10 @@ def test_a_bounded_model_says_so_and_is_right_up_to_its_bound(tmp_path, architec
         ("mistral", {"sliding_window": "wide"}, "sliding_window is 'wide'"),
         ("mistral", {"layer_types": ["linear_attention"]}, "linear_attention"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
-        ("smollm3", {"use_sliding_window": True, "sliding_window": 8}, "use_sliding_window"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3", {"rope_parameters": YARN}, "have only full_attention and sliding_attention"),
+        ("qwen3.5", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
+        ("qwen3.5", {"model_type": "qwen3_5"}, "text_config"),
         ("phi4-mini", {"partial_rotary_factor": 0.5}, "short_factor must list 8"),
         ("phi4-mini", {"partial_rotary_factor": 0.1}, "partial_rotary_factor"),
         ("phi3", {"model_type": "phimoe"}, "model_type is 'phimoe'"),

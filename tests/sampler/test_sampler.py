@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from fp4rl.backends.cache import PageUse
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
 from fp4rl.nn.vocabulary import cut_logits
@@ -41,12 +42,12 @@ def test_a_full_cache_preempts_and_changes_no_sample(device, architecture):
 
 
 def test_a_groups_prompt_is_stored_once():
-    scheduler = Scheduler(max_running=8)
+    scheduler = Scheduler(8, [PageUse()])
     for ticket, request in enumerate(group_requests([range(1, 42)], 5, 0, 0)):
         scheduler.add(ticket, request, Sampling(16))
-    scheduler.give_pages(scheduler.most_pages)
+    scheduler.give_pages(scheduler.most_pages(0), 0)
     assert scheduler.admit() == [0, 1, 2, 3, 4]
-    assert len(np.unique(scheduler.page_table)) == 3 + 5 == scheduler.most_pages - 1
+    assert len(np.unique(scheduler.page_table)) == 3 + 5 == scheduler.most_pages(0) - 1
 
 
 def test_streams_follow_seed_step_prompt_and_place():

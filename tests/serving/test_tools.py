@@ -38,7 +38,7 @@ def dictate(served, monkeypatch):
             )
 
         monkeypatch.setattr(served.sampler.runner, "run", run)
-        monkeypatch.setattr("fp4rl.sampler.sampler.prefill", lambda *_: None)
+        monkeypatch.setattr("fp4rl.sampler.prefill.Prefiller.run", lambda *_: None)
 
     return dictate
 

@@ -1,6 +1,6 @@
 """Compiles a backend's kernels for cards that need not be present, and prints a line of JSON about each.
 
-python -m tests.support.compile_kernels BACKEND CAPABILITY[,CAPABILITY...] [quick | start-check | MODEL]
+python -m tests.support.compile_kernels BACKEND CAPABILITY[,CAPABILITY...] [quick | hybrid | start-check | MODEL]
 """
 
 import itertools
@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from fp4rl.backends import (
     CacheWrite,
     DecodeBatch,
+    DeltaHeads,
     Dispatch,
     Heads,
     Norm,
@@ -32,7 +33,9 @@ from fp4rl.backends.blackwell import BlackwellBackend
 from fp4rl.backends.cache import single_kv_cache
 from fp4rl.backends.hopper import HopperBackend
 from fp4rl.backends.portable import PortableBackend
+from fp4rl.backends.self_check import random_delta_inputs
 from fp4rl.backends.start_check import CHECKS, Noise
+from fp4rl.backends.states import decoding_plan, family_cache, family_plan
 from fp4rl.models import ModelConfig
 from fp4rl.recipes import get_recipe
 from tests.support.published import PUBLISHED
@@ -106,17 +109,43 @@ def launch_linear_kernels(backend, recipe, width=2560, mlp_width=9728):
 
 
 def launch_attention_kernels(backend, cache_format, heads=QWEN3_HEADS, head_norms=True):
-    layout, gain = PackedLayout([(3, [5])], CPU), torch.ones(heads.dim) if head_norms else None
+    # A window matters only to long sequences, which have a kernel of their own.
+    length = 1100 if heads.window else 5
+    layout, gain = PackedLayout([(3, [length])], CPU), torch.ones(heads.dim) if head_norms else None
     cache = single_kv_cache(heads, cache_format, 1, CPU)
-    qkv, table = bf16(8, heads.total * heads.dim), torch.zeros(8, heads.dim // 2)
+    qkv, table = bf16(layout.rows, heads.total * heads.dim), torch.zeros(8, heads.dim // 2)
     nvfp4 = NVFP4Caching(layout.positions, torch.zeros(heads.kv, heads.dim), True) if cache.is_nvfp4 else None
     rotation = RotaryInputs(layout.positions, table, table, gain, gain, 1e-6, cache.is_fp8, nvfp4)
     rotated = backend.rotate(qkv, heads, rotation, CacheWrite(cache, layout.positions))
-    batch = DecodeBatch(torch.zeros(8, 4).int(), layout.positions, layout.positions)
-    backend.attend_cached(rotated, cache, batch._replace(runs=RowRuns(torch.arange(9), 8)))
-    backend.attend_cached(rotated, cache, batch)
+    batch = DecodeBatch(torch.zeros(8, 4).int(), layout.positions[:8], layout.positions[:8])
+    backend.attend_cached(rotated[:8], cache, batch._replace(runs=RowRuns(torch.arange(9), 8)))
+    backend.attend_cached(rotated[:8], cache, batch)
     out, saved = (backend if backend.exact else HopperBackend()).attend(rotated, heads, layout)
     backend.rotate_backward(backend.attend_backward(out, rotated, saved, heads, layout), qkv, heads, rotation)
+
+
+def launch_delta_kernels(backend, heads):
+    layout = PackedLayout([(3, [5])], CPU)
+    inputs, cache = random_delta_inputs(heads, 8, CPU), family_cache(layout, heads)
+    out = backend.delta_rule(inputs, cache, family_plan(layout))
+    batch = DecodeBatch(None, None, layout.positions)
+    backend.delta_rule(inputs, cache, decoding_plan(batch, layout.positions, layout.positions))
+    backend.delta_rule_backward(out, inputs, heads, layout)
+
+
+def launch_hybrid_kernels(backend):
+    """Those of Qwen3.5, Gemma 3 and OLMo 3."""
+    launch_delta_kernels(backend, DeltaHeads(16, 32, 128, 128, 4))
+    launch_attention_kernels(backend, "fp8", Heads(16, 4, 256, 0.0625))
+    launch_attention_kernels(backend, "bf16", Heads(8, 4, 256, 0.0625, window=1024))
+    launch_attention_kernels(backend, "nvfp4", Heads(32, 32, 128, 0.088, window=4096))
+    operand = get_recipe("nvfp4-hopper-w4a8").activation
+    for gating in ("gelu", "sigmoid"):
+        backend.swiglu(bf16(64, 8192), operand, False, False, gating)
+        backend.swiglu_backward(bf16(2, 4096), bf16(2, 8192), gating)
+    backend.norm(
+        bf16(64, 2560), None, Norm(torch.ones(2560), None, 1e-6, gain_offset=1.0), operand, False, True
+    )
 
 
 def launch_adapter_kernels(backend):
@@ -187,6 +216,8 @@ def launch_for_model(backend, config):
 def launch(backend, scope):
     if scope == "quick":
         return launch_packed_experts(backend, get_recipe("nvfp4-hopper"))
+    if scope == "hybrid":
+        return launch_hybrid_kernels(backend)
     if scope == "start-check":
         # Nothing is computed, so a comparison would stop at its first result.
         for check in CHECKS:
@@ -261,6 +292,7 @@ def described(kernel, instructions):
             re.search(r"wgmma|tcgen05|cp\.async\.bulk|griddepcontrol|mbarrier|stmatrix", ptx)
         ),
         "shared": kernel.metadata.shared,
+        "spills": len(re.findall(r"\bSTL\b", instructions)),
         "regroups": regroups_terms(kernel.asm["ttgir"]),
         "miscompiled": reads_a_lost_value(instructions),
     }

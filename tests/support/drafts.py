@@ -44,7 +44,7 @@ def script_drafts(sampler, responses, right_share, seed):
         ahead.copy_((tokens + (torch.rand(shape, generator=generator) >= right_share)) % vocabulary)
         return run(burst)
 
-    def drafts(batch):
+    def drafts(batch, ahead_of_it=None):
         window = runner._sequence_inputs[3, :batch, None] + torch.arange(LONGEST_RUN - 1, device=device)
         own_chances = chances[:batch].gather(1, window).cummin(1).values
         return Drafts(ahead[:batch].gather(1, window), own_chances)

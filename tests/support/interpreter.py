@@ -40,9 +40,15 @@ def _cast(builder, source, target, rounding=None):
     return interpreter.TensorHandle(wide.to(real).view(integer).numpy().view(unsigned), target)
 
 
+def _operand(handle):
+    """Tensor cores read only the upper 19 bits of an FP32 number."""
+    bits = np.array(_widened(handle), dtype=np.float32).view(np.uint32) & 0xFFFFE000
+    return bits.view(np.float32).astype(np.float64)
+
+
 def _dot(builder, a, b, start, *options):
     """A chain of steps over 32 bytes of depth, each rounded to FP32, so that a tile's depth changes no bit."""
-    left, right, sums = _widened(a).astype(np.float64), _widened(b).astype(np.float64), start.data
+    left, right, sums = _operand(a), _operand(b), start.data
     step = 32 // a.data.itemsize
     for k in range(0, len(right), step):
         sums = (left[:, k : k + step] @ right[k : k + step] + sums).astype(np.float32)

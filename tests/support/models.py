@@ -58,7 +58,25 @@ _LONGROPE = {
     "short_factor": [1 + pair / 4 for pair in range(12)],
     "long_factor": [2.0 + pair for pair in range(12)],
 }
+_QWEN35 = _UNPADDED | {
+    "model_type": "qwen3_5_text",
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_SLIDING = _UNPADDED | {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
 ARCHITECTURES = RELEASED_ARCHITECTURES | {
+    "qwen3.5": _QWEN35,
+    "qwen3.5-moe": _QWEN35
+    | {"model_type": "qwen3_5_moe_text", "num_experts": 6, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+    "gemma3": _SLIDING
+    | {"model_type": "gemma3_text", "head_dim": 64, "query_pre_attn_scalar": 48, "rope_local_base_freq": 50.0}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "olmo3": _SLIDING | {"model_type": "olmo3", "rope_scaling": YARN},
     "qwen3-yarn": _QWEN3 | {"rope_scaling": YARN},
     "mistral": _SMALL | {"model_type": "mistral", "head_dim": 64, "sliding_window": None},
     "granite": RELEASED_ARCHITECTURES["granite-moe"]
@@ -66,7 +84,7 @@ ARCHITECTURES = RELEASED_ARCHITECTURES | {
     # With YaRN, which must leave the layer without rotation unscaled too.
     "smollm3": _UNPADDED | {"model_type": "smollm3", "no_rope_layer_interval": 2, "rope_parameters": YARN},
     # Heads of 48 channels, which like Phi-3-mini's 96 fill three quarters of a kernel's.
-    "phi3": _PHI3 | {"num_attention_heads": 2, "num_key_value_heads": 2, "sliding_window": 255},
+    "phi3": _PHI3 | {"num_attention_heads": 2, "num_key_value_heads": 2, "sliding_window": 47},
     "phi4-mini": _PHI3
     | {"partial_rotary_factor": 0.75, "rope_scaling": _LONGROPE, "original_max_position_embeddings": 256}
     | {"max_position_embeddings": 8192, "sliding_window": 16384, "tie_word_embeddings": True},
@@ -81,17 +99,23 @@ def random_decoder(
     return Decoder(config, recipe, device, backend).randomize(seed, deviation=0.1, storage=storage)
 
 
-def transformers_model(architecture, **changes):
+@torch.no_grad()
+def randomized(model):
     """With every parameter random and exact in BF16, gains and biases included."""
+    for name, parameter in model.named_parameters():
+        # A norm stays near where transformers starts it, which is 1 or 0. DeltaNet's heads forget slowly.
+        mean = parameter.mean().round() if "norm" in name else -4 * name.endswith("A_log")
+        deviation = 0.5 if "conv1d" in name else 0.1
+        parameter.copy_((deviation * torch.randn_like(parameter) + mean).bfloat16())
+    return model.eval()
+
+
+def transformers_model(architecture, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     # transformers writes into the rotary settings that it is given.
     stated = copy.deepcopy(ARCHITECTURES[architecture] | changes)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stated))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.copy_((0.1 * torch.randn_like(parameter) + ("norm" in name)).bfloat16())
-    return model.eval()
+    return randomized(AutoModelForCausalLM.from_config(AutoConfig.for_model(**stated)))
 
 
 def save_with_tokenizer(model, folder, **options):

@@ -12,6 +12,7 @@ CLOSING = {
     **dict.fromkeys(
         ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_coder", "smollm2", "phi4"], "<|im_end|>"
     ),
+    **dict.fromkeys(["qwen3_5_think", "qwen3_5_nothink", "qwen3_8"], "<|im_end|>"),
     **dict.fromkeys(["llama3_1", "llama3_2"], "<|eot_id|>"),
     **dict.fromkeys(["mistral", "mistral_v2", "mistral_v3"], "</s>"),
 }

@@ -13,7 +13,10 @@ from fp4rl.backends.cache import (
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend, BackendName
 from fp4rl.backends.records import (
+    DeltaHeads,
+    DeltaInputs,
     Dispatch,
+    Gating,
     Heads,
     Norm,
     NVFP4Caching,
@@ -22,6 +25,7 @@ from fp4rl.backends.records import (
     TokenScores,
 )
 from fp4rl.backends.selection import default_device, get_backend, layer_backend
+from fp4rl.backends.states import StateCache, StatePlan
 
 __all__ = [
     "PAGE_TOKENS",
@@ -30,7 +34,10 @@ __all__ = [
     "BackendName",
     "CacheWrite",
     "DecodeBatch",
+    "DeltaHeads",
+    "DeltaInputs",
     "Dispatch",
+    "Gating",
     "Heads",
     "KVCache",
     "LayerCache",
@@ -41,6 +48,8 @@ __all__ = [
     "Quantized",
     "RotaryInputs",
     "RowRuns",
+    "StateCache",
+    "StatePlan",
     "TokenScores",
     "default_device",
     "get_backend",

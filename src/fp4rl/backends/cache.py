@@ -1,4 +1,4 @@
-"""What the layers keep of earlier tokens, in pages that they all number alike."""
+"""What the layers keep of earlier tokens, in pages. Layers that keep equally many number theirs alike."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,17 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fp4rl.backends.layout import to_device
 from fp4rl.backends.records import Heads
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.nvfp4_heads import WIDE_POSITIONS
 from fp4rl.recipes import CacheFormat
 
 PAGE_TOKENS = 16
+SCRATCH_PAGE = 0
+"""Takes the writes of rows that only pad a batch."""
+MOST_TOKENS_AHEAD = 128
+"""How far beyond a query a sequence's keys may be written, without pushing any out of that query's window."""
 MOST_SHARED_TASKS = 4096
 """How many of attention's tasks can each be shared among several of Triton's programs."""
 NVFP4_ROWS = PAGE_TOKENS + WIDE_POSITIONS
@@ -20,6 +25,10 @@ NVFP4_SHIFT = 8
 """Four-bit entries are read 2^8 too small, and their outer scales are stored as much too large."""
 SCALE_BYTE_OFFSET = (0x6000 >> 5) - 4 * (126 - NVFP4_SHIFT)
 """A block scale's FP32 exponent and top two mantissa bits, less this, are bits 12..5 of the decoder's BF16 factor."""
+
+
+def pages_for(tokens: int) -> int:
+    return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
 
 
 def scale_words(dim: int) -> int:
@@ -35,8 +44,23 @@ class AddressTable:
         """For a kernel's programs that share a sequence, to find the last of them. Zero between launches."""
 
 
+class PageUse(NamedTuple):
+    """How a layer fills pages. A prefix and a sequence's own tokens each start on a page of their own."""
+
+    ring: int | None = None
+    """After so many pages, each of them writes over its first again."""
+    holds_states: bool = False
+    """Whether a page stands for all tokens so far. A sequence then starts with a copy of its prefix's."""
+
+    def held(self, pages: int) -> int:
+        """How many different ones stand behind so many entries of a page table."""
+        return pages if self.ring is None else min(pages, self.ring)
+
+
 class LayerCache(Protocol):
     """One mixer's part of a PagedCache. Only that calls grow(), because the address table must follow."""
+
+    use: PageUse
 
     @property
     def page_bytes(self) -> int: ...
@@ -69,6 +93,7 @@ class KVCache:
         self.is_nvfp4 = cache_format == "nvfp4"
         self.table = table
         self.layer = layer
+        self.use = PageUse(pages_for(heads.window + MOST_TOKENS_AHEAD) if heads.window else None)
         entry_shape = (PAGE_TOKENS, heads.dim)
         scale_shape: tuple[int, ...]
         if self.is_nvfp4:
@@ -94,19 +119,30 @@ class KVCache:
         return self.entries, self.scales
 
     def grow(self, pages: int) -> None:
-        self.entries = _grown(self.entries, pages)
-        self.scales = _grown(self.scales, pages)
+        self.entries = grown(self.entries, pages)
+        self.scales = grown(self.scales, pages)
 
     def release(self) -> None:
         self.entries = self._no_entries
         self.scales = self._no_scales
 
 
-def _grown(stored: Tensor, pages: int) -> Tensor:
+def grown(stored: Tensor, pages: int) -> Tensor:
     larger = stored.new_empty(pages, *stored.shape[1:])
     if len(stored):
         larger[: len(stored)] = stored
     return larger
+
+
+class Pool(NamedTuple):
+    """The layers that use pages alike, and so share a page table."""
+
+    use: PageUse
+    layers: tuple[LayerCache, ...]
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(layer.page_bytes for layer in self.layers)
 
 
 class PagedCache:
@@ -115,21 +151,36 @@ class PagedCache:
     def __init__(self, layers: Sequence[LayerCache], table: AddressTable) -> None:
         self.layers = tuple(layers)
         self.table = table
+        self._uses = sorted({layer.use for layer in layers}, key=lambda use: use.ring or math.inf)
+        self.pools = [Pool(use, tuple(layer for layer in layers if layer.use == use)) for use in self._uses]
+        """From the shortest ring to the longest, and then the pool without one."""
+
+    def pool_of(self, layer: LayerCache) -> int:
+        return self._uses.index(layer.use)
 
     @property
-    def page_bytes(self) -> int:
-        return sum(layer.page_bytes for layer in self.layers)
+    def holds_states(self) -> bool:
+        return any(use.holds_states for use in self._uses)
+
+    def bytes_for(self, tokens: int) -> int:
+        """What a prefix of this length takes, or as many of a sequence's own tokens."""
+        return sum(pool.page_bytes * pool.use.held(pages_for(tokens)) for pool in self.pools)
 
     @property
     def held_bytes(self) -> int:
         return sum(tensor.nbytes for layer in self.layers for tensor in layer.tensors)
 
-    def grow(self, pages: int) -> None:
+    def grow(self, pages: int, pool: int = 0) -> None:
         """Keeps what is stored. It moves a layer at a time, so the old cache and the new need not fit together."""
-        for layer in self.layers:
+        for layer in self.pools[pool].layers:
             layer.grow(pages)
-        addresses = [[tensor.data_ptr() for tensor in layer.tensors] for layer in self.layers]
-        self.table.addresses.copy_(torch.tensor(addresses))
+        addresses = torch.tensor([[tensor.data_ptr() for tensor in layer.tensors] for layer in self.layers])
+        self.table.addresses.copy_(to_device(addresses, self.table.addresses.device))
+
+    def copy_pages(self, pool: int, sources: Tensor, targets: Tensor) -> None:
+        for layer in self.pools[pool].layers:
+            for tensor in layer.tensors:
+                tensor[targets] = tensor[sources]
 
     def release(self) -> None:
         for layer in self.layers:

@@ -46,6 +46,11 @@ class PackedLayout:
         self.positions = to_device(runs([(s.prefix_length, s.length) for s in self.segments]), device)
         self._derived: dict[Hashable, Any] = {}
 
+    def parents(self) -> list[int]:
+        """For each continuation, the index of its prefix, or -1 if it has none."""
+        indices = {prefix.start: index for index, prefix in enumerate(self.prefixes)}
+        return [indices[own.prefix_start] if own.prefix_length else -1 for own in self.continuations]
+
     def derived(self, build: Callable[..., Derived], *arguments: Hashable) -> Derived:
         """build(layout, *arguments), computed once for all the layers that ask."""
         key = (build, arguments)

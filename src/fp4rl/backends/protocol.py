@@ -7,7 +7,19 @@ from torch import Tensor
 
 from fp4rl.backends.cache import CacheWrite, DecodeBatch, KVCache
 from fp4rl.backends.layout import PackedLayout
-from fp4rl.backends.records import Dispatch, Heads, Norm, Quantized, RotaryInputs, Temperature, TokenScores
+from fp4rl.backends.records import (
+    DeltaHeads,
+    DeltaInputs,
+    Dispatch,
+    Gating,
+    Heads,
+    Norm,
+    Quantized,
+    RotaryInputs,
+    Temperature,
+    TokenScores,
+)
+from fp4rl.backends.states import StateCache, StatePlan
 from fp4rl.recipes import Operand, Recipe
 
 BackendName = Literal["auto", "reference", "portable", "hopper", "blackwell"]
@@ -36,6 +48,9 @@ class Backend(Protocol):
 
     def check_nvfp4_cache(self, heads: Heads, device: torch.device) -> None:
         """The same, for an NVFP4 cache."""
+
+    def check_delta_rule(self, heads: DeltaHeads, device: torch.device) -> None:
+        """The same, for Gated DeltaNet."""
 
     def quantize(
         self,
@@ -88,11 +103,11 @@ class Backend(Protocol):
         """Gradients of the normalized sum (plus `stream_gradient`) and of the gain."""
 
     def swiglu(
-        self, gate_up: Tensor, operand: Operand, pack: bool, keep: bool
+        self, gate_up: Tensor, operand: Operand, pack: bool, keep: bool, gating: Gating = "silu"
     ) -> tuple[Quantized, Tensor | None]:
-        """The quantized silu(gate) * up, and if `keep` the unquantized one."""
+        """The quantized gating(gate) * up, and if `keep` the unquantized one."""
 
-    def swiglu_backward(self, gradient: Tensor, gate_up: Tensor) -> Tensor: ...
+    def swiglu_backward(self, gradient: Tensor, gate_up: Tensor, gating: Gating = "silu") -> Tensor: ...
 
     def matmul(
         self,
@@ -148,6 +163,14 @@ class Backend(Protocol):
 
     def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
         """Attention of each sequence's new tokens over the cache, which already holds them."""
+
+    def delta_rule(self, inputs: DeltaInputs, cache: StateCache, plan: StatePlan) -> Tensor:
+        """Gated DeltaNet's convolution and recurrence: BF16 [tokens, heads.outputs], with zeros outside all runs."""
+
+    def delta_rule_backward(
+        self, gradient: Tensor, inputs: DeltaInputs, heads: DeltaHeads, layout: PackedLayout
+    ) -> DeltaInputs:
+        """The gradient of each input."""
 
     def copy_drafts(self, table: Tensor, contexts: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """The `depth` tokens that a table of n-grams expects after each context, and each one's kind of match.

@@ -1,6 +1,7 @@
 """The small records that pass between layers and backends."""
 
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,9 +64,17 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     centered: bool = False
+    gain_offset: float = 0.0
+    """Added to the gain after it is rounded."""
 
 
-HOPPER_HEAD_SIZES = (32, 64, 128)
+Gating = Literal["silu", "gelu", "sigmoid"]
+"""The function of a gate. GELU is its approximation by tanh."""
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+"""That approximation is x · sigmoid(GELU_LINEAR · x + GELU_CUBIC · x³)."""
+
+HOPPER_HEAD_SIZES = (32, 64, 128, 256)
 
 
 class Heads(NamedTuple):
@@ -75,6 +84,8 @@ class Heads(NamedTuple):
     kv: int
     dim: int
     softmax_scale: float
+    window: int = 0
+    """How many tokens a query sees, its own included. 0 is all."""
 
     @property
     def total(self) -> int:
@@ -111,6 +122,40 @@ class RotaryInputs(NamedTuple):
     round_to_fp8: bool
     """Round keys and values as an FP8 cache does."""
     nvfp4: NVFP4Caching | None = None
+    gain_offset: float = 0.0
+
+
+class DeltaHeads(NamedTuple):
+    """Of Gated DeltaNet. A token's row holds its queries, then its keys, then its values."""
+
+    key_heads: int
+    """There are as many query heads. Neighbouring value heads share one of each."""
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """Of the convolution over that row."""
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.outputs
+
+    @property
+    def outputs(self) -> int:
+        return self.value_heads * self.value_dim
+
+
+class DeltaInputs(NamedTuple):
+    qkv: Tensor
+    """BF16 [tokens, heads.channels], before the convolution. Its rows may lie apart."""
+    gates: Tensor
+    """BF16 [tokens, 2 * heads.value_heads]: the logits of each head's writing strength, and then of its decay."""
+    kernel: Tensor
+    """[heads.channels * heads.taps], of the convolution. It is rounded to BF16."""
+    log_rate: Tensor
+    """[heads.value_heads]. A token's decay is exp(-exp(log_rate) · softplus(logit + decay_bias))."""
+    decay_bias: Tensor
+    """[heads.value_heads]. It is rounded to BF16."""
 
 
 class TokenScores(NamedTuple):

@@ -5,8 +5,18 @@ import torch
 from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, RowRuns, single_kv_cache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend
-from fp4rl.backends.records import Dispatch, Heads, NVFP4Caching, Quantized, RotaryInputs
+from fp4rl.backends.records import (
+    DeltaHeads,
+    DeltaInputs,
+    Dispatch,
+    Heads,
+    NVFP4Caching,
+    Quantized,
+    RotaryInputs,
+)
+from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.backends.reference.quantizers import quantize
+from fp4rl.backends.states import decoding_plan, family_cache, family_plan, single_state_cache
 from fp4rl.recipes import CacheFormat, Recipe
 
 TESTED_TRITON = "3.6"
@@ -16,6 +26,8 @@ PASSING_TRITONS = (TESTED_TRITON, "3.8")
 """The GPU tests have passed with these."""
 _WITHIN_A_SPAN = 600
 _RUN = 8
+DELTA_RULE_ERROR = 0.02
+"""The kernels round a state and its updates to BF16 on their way into each product, and the reference does not."""
 
 
 def decoded_and_whole(
@@ -68,6 +80,52 @@ def decoding_differences(
     lengths = {tokens, min(tokens, _WITHIN_A_SPAN)}
     pairs = (decoded_and_whole(backend, heads, fp8_cache, device, n, nvfp4_cache) for n in lengths)
     return sum(int(torch.ne(*pair).sum()) for pair in pairs)
+
+
+def random_delta_inputs(heads: DeltaHeads, tokens: int, device: torch.device) -> DeltaInputs:
+    """With heads that remember from a few tokens to hundreds."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [
+        (tokens, heads.channels),
+        (tokens, 2 * heads.value_heads),
+        (heads.channels * heads.taps,),
+        (heads.value_heads,),
+    ]
+    qkv, gates, kernel, decay_bias = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
+    log_rate = torch.linspace(-6, -1, heads.value_heads, device=device)
+    return DeltaInputs(qkv.bfloat16(), gates.bfloat16(), kernel, log_rate, decay_bias)
+
+
+def _delta_rule_results(
+    backend: Backend, heads: DeltaHeads, prefix: int, length: int, device: torch.device
+) -> list[torch.Tensor]:
+    """The full pass's output, and the gradient of each input."""
+    layout = PackedLayout([(prefix, [length])], device)
+    inputs = random_delta_inputs(heads, layout.rows, device)
+    out = backend.delta_rule(inputs, family_cache(layout, heads), family_plan(layout))
+    return [out, *backend.delta_rule_backward(inputs.qkv[:, : heads.outputs], inputs, heads, layout)]
+
+
+def delta_rule_fault(
+    backend: Backend, heads: DeltaHeads, device: torch.device, prefix: int = 21, length: int = 40
+) -> str | None:
+    """Compares both passes with the reference, and decoding with the full pass."""
+    ours = _delta_rule_results(backend, heads, prefix, length, device)
+    expected = _delta_rule_results(ReferenceBackend(), heads, prefix, length, torch.device("cpu"))
+    for name, own, theirs in zip(("output", *DeltaInputs._fields), ours, expected, strict=True):
+        error = float((own.cpu().float() - theirs.float()).norm() / theirs.float().norm())
+        if not error <= DELTA_RULE_ERROR:
+            what = "output" if name == "output" else f"gradient of {name}"
+            return f"DeltaNet's {what} differs from the reference by {error:.2g}"
+    inputs = random_delta_inputs(heads, prefix + length, device)
+    cache = single_state_cache(heads, 2, device)
+    for position in torch.arange(prefix + length, device=device).split(1):
+        token = inputs._replace(qkv=inputs.qkv[position], gates=inputs.gates[position])
+        batch = DecodeBatch(position[None], position, position)
+        plan = decoding_plan(batch, torch.full_like(position, PAGE_TOKENS), None)
+        if backend.exact and not torch.equal(backend.delta_rule(token, cache, plan), ours[0][position]):
+            return f"DeltaNet's decoding differs from its full pass at position {int(position)}"
+    return None
 
 
 def product_error(backend: Backend, recipe: Recipe, device: torch.device, experts: int = 0) -> float:

@@ -80,7 +80,9 @@ class Tokenizer:
         generation = folder / "generation_config.json"
         # An adapter's folder has no config.json.
         config = folder / "config.json"
-        stated = _ids(read_json(config).get("eos_token_id")) if config.exists() else []
+        whole = read_json(config) if config.exists() else {}
+        parts = [part for part in (whole, whole.get("text_config")) if isinstance(part, Mapping)]
+        stated = [token for part in parts for token in _ids(part.get("eos_token_id"))]
         return cls(inner, read_json(generation) if generation.exists() else {}, stated)
 
     def save(self, folder: Path) -> None:

@@ -16,6 +16,14 @@ from fp4rl.models.network.mlp import ExpertMLP
 from fp4rl.nn import QuantizedLayer
 from fp4rl.recipes import Operand
 
+_PRODUCERS = {
+    "self_attn.o_proj": ("self_attn.attention", "self_attn.quantize"),
+    "linear_attn.out_proj": ("linear_attn.gated_norm", "linear_attn.gated_norm"),
+    "mlp.down_proj": ("mlp.swiglu", "mlp.swiglu"),
+    "mlp.shared_expert.down_proj": ("mlp.shared_expert.swiglu", "mlp.shared_expert.swiglu"),
+}
+"""For a projection whose input no module returns: the operations that make that input, and that quantize it."""
+
 
 class Place(NamedTuple):
     layer: str
@@ -66,24 +74,24 @@ class Recorder:
         return {place: joined(parts) for place, parts in self._parts.items()}
 
     def _observe(self, name: str, module: torch.nn.Module, inputs: Any, options: Any, output: Any) -> None:
+        self._layer = ".".join(name.split(".")[:2]) if name.startswith("layers.") else "end"
         operation = name.removeprefix(f"{self._layer}.")
         if isinstance(module, RMSNorm):
-            layer, _, operation = name.rpartition(".")
-            self._layer = layer or "end"
             x, stream = output
             self._note("embedding" if inputs[1] is None else f"residual before {operation}", "output", stream)
             self._note(operation, "output", x.handle)
             self._note_quantized(operation, inputs[2].operand, x.handle, x.quantized)
         elif isinstance(module, QuantizedLayer):
-            if operation in ("self_attn.o_proj", "mlp.down_proj"):
-                is_mlp = operation == "mlp.down_proj"
+            if operation in _PRODUCERS:
+                producer, quantizer = _PRODUCERS[operation]
                 operand = module.input_form(output.device).operand
-                self._note("mlp.swiglu" if is_mlp else "self_attn.attention", "output", inputs[0])
-                quantizer = "mlp.swiglu" if is_mlp else "self_attn.quantize"
+                self._note(producer, "output", inputs[0])
                 self._note_quantized(quantizer, operand, inputs[0], options["quantized"])
             elif len(inputs) > 1:
                 self._places = inputs[1].places
             self._note(operation, "output", output)
+            if operation == "mlp.down_proj":
+                self._places = None
         elif operation == "mlp.routing":
             self._choices = inputs[0]
             ordered = inputs[0].sort()
@@ -92,7 +100,6 @@ class Recorder:
         elif isinstance(module, HookPoint):
             self._note(operation, "output", inputs[0])
         elif isinstance(module, ExpertMLP):
-            self._places = None
             self._note("mlp.combine", "output", output)
 
     def _note(self, operation: str, part: str, values: Tensor, replayed: bool = False) -> None:

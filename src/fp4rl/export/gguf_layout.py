@@ -9,7 +9,7 @@ from torch import Tensor
 from fp4rl.errors import UsageError
 from fp4rl.models import Decoder, ModelConfig
 from fp4rl.models.architecture.rope_settings import ORIGINAL, SHARE, Rope
-from fp4rl.models.architecture.specs import DenseMLPSpec, ExpertMLPSpec
+from fp4rl.models.architecture.specs import AttentionSpec, DenseMLPSpec, ExpertMLPSpec
 from fp4rl.models.network.rotary import rotary_tables
 
 SUPERBLOCK = 64
@@ -48,8 +48,14 @@ class Part(NamedTuple):
     """What its outer scale is multiplied by, or its values if it has none."""
 
 
+def _attention(config: ModelConfig) -> AttentionSpec:
+    mixer = config.layers[0].mixer
+    assert isinstance(mixer, AttentionSpec)
+    return mixer
+
+
 def _rope(config: ModelConfig) -> Rope:
-    rotary = config.layers[0].mixer.rotary
+    rotary = _attention(config).rotary
     assert rotary is not None
     return rotary.settings
 
@@ -62,6 +68,9 @@ def _obstacles_in_config(config: ModelConfig) -> Iterator[tuple[str, str]]:
     for layer in config.layers:
         if isinstance(layer.mlp, DenseMLPSpec) and layer.mlp.bias:
             yield "mlp_bias", "multiplies those biases by the outer scales"
+        assert isinstance(layer.mixer, AttentionSpec)
+        if layer.mixer.window:
+            yield "a sliding window", "is not given it"
         if layer.mixer.output_bias and not is_llama:
             yield "attention_bias", "reads no such output bias for Qwen3"
         if isinstance(layer.mlp, ExpertMLPSpec) and not layer.mlp.renormalize:
@@ -107,7 +116,7 @@ def _factor(config: ModelConfig, name: str) -> float:
         return 1.0
     layer = config.layers[0]
     update = layer.residual_multiplier / config.embedding_multiplier
-    query = layer.mixer.softmax_scale * layer.mixer.head_dim**0.5
+    query = _attention(config).softmax_scale * _attention(config).head_dim ** 0.5
     logits = 1 / config.logits_divisor
     return {"attn_q": query, "attn_output": update, "ffn_down": update, "output_norm": logits}.get(name, 1.0)
 
@@ -122,7 +131,7 @@ def parts_of(config: ModelConfig, parameter: str, shape: torch.Size) -> list[Par
     rows = torch.arange(shape[-2] if len(shape) > 1 else shape[0])
     spans = list(rows.chunk(len(_NAMES[leaf])))
     if leaf == "qkv_proj":
-        attention = config.layers[0].mixer
+        attention = _attention(config)
         heads = (attention.query_heads, attention.kv_heads, attention.kv_heads)
         spans = list(rows.split([count * attention.head_dim for count in heads]))
         if ARCHITECTURES[config.model_type] == "llama":
@@ -138,7 +147,7 @@ def parts_of(config: ModelConfig, parameter: str, shape: torch.Size) -> list[Par
 def settings(config: ModelConfig) -> dict[str, int | float | str]:
     """Each key follows the architecture's name."""
     rope = _rope(config)
-    attention = config.layers[0].mixer
+    attention = _attention(config)
     mlp = config.layers[0].mlp
     stated: dict[str, int | float | str] = {
         "context_length": config.max_positions,
@@ -150,7 +159,7 @@ def settings(config: ModelConfig) -> dict[str, int | float | str]:
         "attention.head_count_kv": attention.kv_heads,
         "attention.key_length": attention.head_dim,
         "attention.value_length": attention.head_dim,
-        "attention.layer_norm_rms_epsilon": config.norm_eps / config.embedding_multiplier**2,
+        "attention.layer_norm_rms_epsilon": config.final_norm.eps / config.embedding_multiplier**2,
         "rope.dimension_count": attention.head_dim,
         "rope.freq_base": float(rope["rope_theta"]),
     }
@@ -170,7 +179,7 @@ def rope_divisors(config: ModelConfig) -> Tensor | None:
     rope = _rope(config)
     if rope["rope_type"] != "llama3":
         return None
-    attention = config.layers[0].mixer
+    attention = _attention(config)
     pairs = torch.arange(attention.head_dim // 2)
     tables = rotary_tables(attention, config.max_positions, torch.device("cpu"))
     frequencies = tables.sin[1, pairs].atan2(tables.cos[1, pairs])

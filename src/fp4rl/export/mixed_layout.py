@@ -11,16 +11,11 @@ from fp4rl.backends import Quantized
 from fp4rl.errors import UsageError
 from fp4rl.formats.elements import E4M3, E4M3_MAX, divide
 from fp4rl.formats.scale_rules import BLOCK
-from fp4rl.json_files import write_json
 from fp4rl.models import Decoder
 from fp4rl.models.files import layouts
-from fp4rl.models.files.checkpoint import write_config
 from fp4rl.models.files.naming import Piece, experts_module, pieces, pieces_by_expert
-from fp4rl.models.files.nvfp4 import MODELOPT_FILE
 from fp4rl.models.files.static_scales import scaled_layers
-from fp4rl.models.files.tensors import write_tensors
 from fp4rl.nn import QuantizedLayer
-from fp4rl.version import __version__
 
 # By ModelOpt's names.
 W4A4 = "NVFP4"
@@ -111,7 +106,7 @@ def _tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     in_fp8 = {name: q for name, q in model.projections().items() if q.recipe.weight.format == "fp8"}
     decoded = {piece.name for name in in_fp8 for piece in pieces(model.config, f"{name}.weight")}
-    for key, tensor in layouts._tensors(model, form, input_amax, weight_of):
+    for key, tensor in layouts.stored_tensors(model, form, input_amax, weight_of):
         if key not in decoded:
             yield key, tensor
     for name, layer in in_fp8.items():
@@ -137,7 +132,7 @@ def _quantization_config(model: Decoder, form: str) -> dict[str, Any]:
         f"group_{index}": {"targets": modules, **_GROUPS[algorithm]._asdict()}
         for index, (algorithm, modules) in enumerate(targets.items())
     }
-    ignored = layouts._unquantized_linears(model) + layouts._unquantized_experts(model)
+    ignored = layouts.ignored_modules(model, form)
     stated = {"quant_method": form, "ignore": ignored, "config_groups": groups}
     if form != "modelopt":
         return stated | {"format": "mixed-precision", "quantization_status": "compressed"}
@@ -157,11 +152,5 @@ def write_mixed_layout(
     weight_of: layouts.WeightOf = layouts.as_held,
 ) -> None:
     """`input_amax` has a maximum for each layer whose algorithm is W4A4 or FP8_STATIC, and for no other."""
-    write_tensors(folder, _tensors(model, form, input_amax, weight_of), shard_bytes=layouts._SHARD_BYTES)
-    stated = _quantization_config(model, form)
-    write_config(folder, model.config, dtype="bfloat16", quantization_config=stated)
-    if form == "modelopt":
-        inner = {key: stated[key] for key in ("quant_algo", "quantized_layers")}
-        inner |= {"kv_cache_quant_algo": None, "exclude_modules": stated["ignore"]}
-        producer = {"name": "fp4rl", "version": __version__}
-        write_json(folder / MODELOPT_FILE, {"producer": producer, "quantization": inner})
+    tensors = _tensors(model, form, input_amax, weight_of)
+    layouts.write_files(folder, model, tensors, _quantization_config(model, form))

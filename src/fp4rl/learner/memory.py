@@ -28,10 +28,7 @@ def _keeps_bf16_inputs(model: Decoder) -> bool:
 
 
 def bytes_per_token(model: Decoder, recompute: Recompute) -> int:
-    """Saved activations, plus the temporaries of the layer whose backward pass is running.
-
-    Where layers differ, each counts as the largest.
-    """
+    """Saved activations, plus the temporaries of the layer whose backward pass is running."""
     layers = model.config.layers
     bf16_inputs = _keeps_bf16_inputs(model)
     largest = max(layer.saved_bytes(bf16_inputs, recomputes_mlp=False) for layer in layers)
@@ -39,8 +36,8 @@ def bytes_per_token(model: Decoder, recompute: Recompute) -> int:
     if recompute == "layers":
         # Each layer keeps its two BF16 inputs, and one of them has been run again.
         return len(layers) * 4 * model.config.width + largest + temporaries
-    saved = max(layer.saved_bytes(bf16_inputs, recomputes_mlp=recompute == "mlp") for layer in layers)
-    return len(layers) * saved + temporaries
+    saved = sum(layer.saved_bytes(bf16_inputs, recomputes_mlp=recompute == "mlp") for layer in layers)
+    return saved + temporaries
 
 
 def missing_gradient_bytes(parameters: Iterable[Tensor]) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from fp4rl.backends import Backend, Norm, Quantized
+from fp4rl.backends import Backend, Gating, Norm, Quantized
 from fp4rl.recipes import Operand, Recipe
 
 
@@ -53,8 +53,8 @@ class _Norm(Function):
         options: tuple[Any, ...],
     ) -> tuple[Tensor, Tensor, Quantized]:
         ctx.options = options
-        eps, centered, form, backend = options
-        quantized, stream, original = backend.norm(x, residual, Norm(gain, bias, eps, centered), *form)
+        settings, form, backend = options
+        quantized, stream, original = backend.norm(x, residual, Norm(gain, bias, *settings), *form)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(stream, gain)
         return _handle(original, quantized, x), stream, quantized
@@ -64,13 +64,13 @@ class _Norm(Function):
     def backward(
         ctx: Any, gradient: Tensor | None, stream_gradient: Tensor | None, _: None
     ) -> tuple[Tensor | None, ...]:
-        eps, centered, _form, backend = ctx.options
+        settings, _form, backend = ctx.options
         stream, gain = ctx.saved_tensors
         total = stream_gradient
         gain_gradient = bias_gradient = None
         if gradient is not None:
             total, gain_gradient = backend.norm_backward(
-                gradient, stream_gradient, stream, Norm(gain, None, eps, centered)
+                gradient, stream_gradient, stream, Norm(gain, None, *settings)
             )
             bias_gradient = gradient.sum(0, dtype=torch.float32) if ctx.needs_input_grad[3] else None
         residual_gradient = total if ctx.needs_input_grad[1] else None
@@ -81,16 +81,18 @@ def normalize(
     x: Tensor, residual: Tensor | None, norm: Norm, form: InputForm, backend: Backend
 ) -> tuple[Activation, Tensor]:
     """The quantized norm of x + residual, and that sum."""
-    handle, stream, quantized = _Norm.apply(
-        x, residual, norm.gain, norm.bias, (norm.eps, norm.centered, form, backend)
-    )
+    gain, bias, *settings = norm
+    handle, stream, quantized = _Norm.apply(x, residual, gain, bias, (settings, form, backend))
     return Activation(handle, quantized), stream
 
 
 class _SwiGLU(Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, form: InputForm, backend: Backend) -> tuple[Tensor, Quantized]:
-        quantized, original = backend.swiglu(gate_up, *form)
+    def forward(
+        ctx: Any, gate_up: Tensor, form: InputForm, backend: Backend, gating: Gating
+    ) -> tuple[Tensor, Quantized]:
+        quantized, original = backend.swiglu(gate_up, *form, gating)
+        ctx.gating = gating
         ctx.backend = backend
         ctx.save_for_backward(gate_up)
         return _handle(original, quantized, gate_up), quantized
@@ -98,9 +100,9 @@ class _SwiGLU(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        return ctx.backend.swiglu_backward(gradient, *ctx.saved_tensors), None, None
+        return ctx.backend.swiglu_backward(gradient, *ctx.saved_tensors, ctx.gating), None, None, None
 
 
-def swiglu(gate_up: Tensor, form: InputForm, backend: Backend) -> Activation:
-    """The quantized silu(gate) * up of [tokens, gate columns then up columns]."""
-    return Activation(*_SwiGLU.apply(gate_up, form, backend))
+def swiglu(gate_up: Tensor, form: InputForm, backend: Backend, gating: Gating = "silu") -> Activation:
+    """The quantized gating(gate) * up of [tokens, gate columns then up columns]."""
+    return Activation(*_SwiGLU.apply(gate_up, form, backend, gating))

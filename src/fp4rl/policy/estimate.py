@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from fp4rl.backends import PAGE_TOKENS
 from fp4rl.learner.memory import FIXED_BYTES, bytes_per_token
 from fp4rl.models import Decoder
 from fp4rl.models.network.decoder import ADAM_BYTES, GRADIENT_BYTES, MASTER_BYTES, PACKED_BYTES
@@ -140,12 +139,15 @@ def estimate_memory(
     learning = (
         gradients + _workspace_bytes(model, micro_batch) + micro_batch * bytes_per_token(model, recompute)
     )
-    cache_bytes_per_token = models[-1].new_cache().page_bytes / PAGE_TOKENS
-    cache = min(settings.cache_tokens or step_tokens, step_tokens) * cache_bytes_per_token
+    empty_cache = models[-1].new_cache()
+    prompt_cache = empty_cache.bytes_for(step.prompt_tokens)
+    response_cache = empty_cache.bytes_for(step.response_tokens)
+    cached_share = min((settings.cache_tokens or step_tokens) / step_tokens, 1)
+    cache = cached_share * groups * (prompt_cache + step.group_size * response_cache)
 
     # The cache and the update take turns in the same memory.
     resident = masters + adam + replicas
-    least = max(sum(parts.values()), resident + length * cache_bytes_per_token)
+    least = max(sum(parts.values()), resident + prompt_cache + response_cache)
     wanted = resident + max(learning, cache)
     if settings.speculate == "auto":
         wanted += fitting.held_bytes(model.config.width)

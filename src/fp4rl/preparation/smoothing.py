@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.models import Decoder
+from fp4rl.models.network.layers import RMSNorm
 from fp4rl.nn import QuantizedLayer
 
 _MOST_FACTOR = 16.0
@@ -18,15 +19,27 @@ def _factors(moments: Tensor, weight: Tensor) -> Tensor:
     return (balance / balance.nanmedian()).nan_to_num(1.0).clamp(1 / _MOST_FACTOR, _MOST_FACTOR)
 
 
-def _smooth_norm(gain: Tensor, readers: list[QuantizedLayer]) -> None:
+def _divide_gain(norm: RMSNorm, factors: Tensor) -> Tensor:
+    """Returns the factors that it took."""
+    if not norm.gain_offset:
+        norm.weight.div_(factors)
+        return factors
+    # A weight near -1 loses much of its gain when it is rounded to BF16, so the factors follow the rounded one.
+    before = norm.weight.bfloat16().float() + norm.gain_offset
+    weight = (before / factors - norm.gain_offset).bfloat16().float()
+    can_move = weight + norm.gain_offset != 0
+    norm.weight.copy_(torch.where(can_move, weight, norm.weight))
+    return torch.where(can_move, before / (weight + norm.gain_offset), 1)
+
+
+def _smooth_norm(norm: RMSNorm, readers: list[QuantizedLayer]) -> None:
     """The first reader, for which the norm quantizes, decides the factors."""
     first = readers[0]
     # Wider activations have little to gain, and the weights would pay for it.
     if first.recipe.activation.format != "nvfp4":
         return
     assert first.store.input_moments is not None
-    factors = _factors(first.store.input_moments, first.weight)
-    gain.div_(factors)
+    factors = _divide_gain(norm, _factors(first.store.input_moments, first.weight))
     for reader in readers:
         reader.weight.mul_(factors)
         if reader.store.input_moments is not None:
@@ -41,6 +54,6 @@ def smooth(model: Decoder, layers: range) -> None:
     """
     linears = dict(model.quantized_layers())
     for index in layers:
-        for norm, readers in model.config.layers[index].norm_readers().items():
-            gain = model.get_parameter(f"layers.{index}.{norm}.weight")
-            _smooth_norm(gain, [linears[f"layers.{index}.{reader}"] for reader in readers])
+        for name, readers in model.config.layers[index].norm_readers().items():
+            norm = getattr(model.layers[index], name)
+            _smooth_norm(norm, [linears[f"layers.{index}.{reader}"] for reader in readers])

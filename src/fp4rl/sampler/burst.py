@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fp4rl.backends import PAGE_TOKENS
+from fp4rl.backends import PAGE_TOKENS, PagedCache
+from fp4rl.backends.cache import SCRATCH_PAGE
+from fp4rl.backends.states import MOST_UNSETTLED
 from fp4rl.sampler.scheduler import Indices, slots_at
-from fp4rl.sampler.sequence import SCRATCH_PAGE, Outputs, SequenceState
+from fp4rl.sampler.sequence import Outputs, SequenceState
 from fp4rl.sampler.settings import stream_uniforms
 from fp4rl.sampler.verifying import LONGEST_RUN
 
@@ -23,11 +25,15 @@ class Burst(NamedTuple):
     prefix_lengths: Indices
     room: Indices
     """The most tokens that each sequence may gain."""
+    settled_limits: Indices
+    """A recurrent state must not advance beyond these positions."""
     page_table: NDArray[np.int32]
+    """[pools, sequences, pages]."""
     positions: Indices
     """[the most tokens that any could gain, sequences], as are the rest."""
-    slots: Indices
     uniforms: NDArray[np.float64]
+    slots: Indices
+    """One such matrix for each pool."""
 
     @classmethod
     def of(
@@ -35,6 +41,7 @@ class Burst(NamedTuple):
         running: Sequence[SequenceState],
         page_table: NDArray[np.int32],
         passes: int,
+        cache: PagedCache,
         drafted_rows: int = 0,
     ) -> "Burst":
         tokens = np.array([sequence.inputs[-1] for sequence in running], np.int64)
@@ -42,6 +49,12 @@ class Burst(NamedTuple):
         generated = np.array([sequence.generated for sequence in running], np.int64)
         streams = np.array([sequence.request.stream for sequence in running], np.uint64)
         room = np.array([sequence.room for sequence in running], np.int64)
+        settled_limits = np.full(len(running), np.iinfo(np.int32).max, np.int64)
+        if cache.holds_states:
+            # A turn may end at any of the burst's tokens, and the next one must go on from there.
+            pauses = np.array([sequence.pauses for sequence in running])
+            settled_limits[pauses] = (prefix_lengths + generated + 1)[pauses]
+            room[pauses] = room[pauses].clip(max=MOST_UNSETTLED)
         ahead = np.arange(passes * LONGEST_RUN if drafted_rows else passes)[:, None]
         # Positions, slots and random numbers all follow from a token's place in the response.
         # Rows beyond the room only pad a pass: they read what the last one reads, and write nothing that is kept.
@@ -56,6 +69,7 @@ class Burst(NamedTuple):
             tokens,
             prefix_lengths,
             room,
+            settled_limits,
             page_table,
             positions=prefix_lengths + numbers,
             slots=np.where(ahead < room, slots, SCRATCH_PAGE * PAGE_TOKENS),

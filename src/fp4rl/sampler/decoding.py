@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PagedCache, RowRuns
+from fp4rl.backends.cache import pages_for
 from fp4rl.models import Decoder, Pass
 from fp4rl.models.files.static_scales import static_amax
 from fp4rl.nn.vocabulary import logprobs_at
 from fp4rl.sampler.burst import Burst, Decoded
 from fp4rl.sampler.choosing import RowSettings, any_cuts, choose_tokens
+from fp4rl.sampler.drafts.prediction_head import PredictionHead
 from fp4rl.sampler.drafts.speculator import Speculator
-from fp4rl.sampler.sequence import pages_for
 from fp4rl.sampler.settings import Sampling, Speculate
 from fp4rl.sampler.verifying import LONGEST_RUN, accept, share_rows
 
@@ -49,8 +50,9 @@ class DecodingRunner:
         graphs: bool,
         top_tokens: int,
         speculate: Speculate,
+        head: PredictionHead | None,
     ) -> None:
-        """With `auto` it has a drafter. The sampler has decided whether there is room for one."""
+        """With `auto` it has a drafter, or the `head`. The sampler has decided whether there is room for one."""
         self.model = model
         self.cache = cache
         self.uses_graphs = graphs and model.backend.supports_graphs and model.device.type == "cuda"
@@ -59,18 +61,19 @@ class DecodingRunner:
         self.speculator = None
         most_tokens = self.burst_steps
         if speculate != "off":
-            self.speculator = Speculator(model, cache, width, speculate == "auto", self._padded)
+            self.speculator = Speculator(model, cache, width, speculate == "auto", self._padded, head)
             most_tokens *= LONGEST_RUN
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=model.device)
         self._cursor = zeros(1)
         """The pass within a burst without drafts."""
-        self._sequence_inputs = zeros(4, width)
-        """Each sequence's next input token, the length of its prefix, its room, and the tokens that it has gained."""
-        self._token_inputs = zeros(most_tokens, 3, width)
-        """For each token that may be gained: positions, cache slots, and the bits of the FP64 random numbers."""
+        self._sequence_inputs = zeros(5, width)
+        """Each sequence's next input, its prefix's length, its room, its gain in tokens, and its settled limit."""
+        pools = len(cache.pools)
+        self._token_inputs = zeros(most_tokens, 2 + pools, width)
+        """For each token that may be gained: its position, its FP64 random number's bits, and a slot in each pool."""
         self._settings = torch.ones(3, width, dtype=torch.float64, device=model.device)
         """RowSettings.values."""
-        self._page_table = zeros(width, pages_for(model.config.max_positions) + 2, dtype=torch.int32)
+        self._page_table = zeros(pools, width, pages_for(model.config.max_positions) + 2, dtype=torch.int32)
         output = functools.partial(zeros, most_tokens, width)
         self._outputs = {
             "tokens": output(),
@@ -167,21 +170,30 @@ class DecodingRunner:
     def _load_burst(self, burst: Burst, batch: int) -> None:
         """Padding rows are all zeros: token 0 at position 0, on the scratch page."""
         gained = np.zeros_like(burst.room)
-        _upload(
-            self._sequence_inputs, np.stack([burst.tokens, burst.prefix_lengths, burst.room, gained]), axis=1
-        )
-        token_inputs = np.stack([burst.positions, burst.slots, burst.uniforms.view(np.int64)], axis=1)
+        inputs = [burst.tokens, burst.prefix_lengths, burst.room, gained, burst.settled_limits]
+        _upload(self._sequence_inputs, np.stack(inputs), axis=1)
+        token_inputs = np.stack([burst.positions, burst.uniforms.view(np.int64), *burst.slots], axis=1)
         _upload(self._token_inputs[: len(token_inputs)], token_inputs, axis=2)
-        _upload(self._page_table[:batch, : burst.page_table.shape[1]], burst.page_table, axis=0)
+        _upload(self._page_table[:, :batch, : burst.page_table.shape[2]], burst.page_table, axis=1)
         self._cursor.zero_()
 
     # A pass reads and writes only the fixed buffers, so that a graph can replay it.
 
+    def _pass(self, batch: int, by_row: Tensor, runs: RowRuns | None) -> Pass:
+        """`by_row` holds the rows' token inputs."""
+        _, prefix_lengths, _, _, settled_limits = self._sequence_inputs[:, :batch]
+        decoded = DecodeBatch(self._page_table[:, :batch], prefix_lengths, by_row[0], runs)
+        return Pass(decoded, self.cache, by_row[2:], settled_limits)
+
+    def _pass_ahead(self, batch: int, tokens: int) -> Pass:
+        gained = self._sequence_inputs[3, :batch]
+        sequences = torch.arange(batch, device=gained.device)
+        return self._pass(batch, self._token_inputs[gained + tokens, :, sequences].T.contiguous(), None)
+
     def _plain_pass(self, batch: int) -> None:
-        tokens, prefix_lengths = self._sequence_inputs[:2, :batch]
-        positions, slots, uniform_bits = self._token_inputs.index_select(0, self._cursor)[0, :, :batch]
-        step = Pass(DecodeBatch(self._page_table[:batch], prefix_lengths, positions), self.cache, slots)
-        results = self._sample(tokens, step, uniform_bits, self._settings[:, :batch])
+        tokens = self._sequence_inputs[0, :batch]
+        by_row = self._token_inputs.index_select(0, self._cursor)[0, :, :batch]
+        results = self._sample(tokens, self._pass(batch, by_row, None), by_row[1], self._settings[:, :batch])
         for name, result in results.items():
             self._outputs[name][:, :batch].index_copy_(0, self._cursor, result[None])
         tokens.copy_(results["tokens"])
@@ -190,17 +202,16 @@ class DecodingRunner:
     def _drafted_pass(self, batch: int, count: int) -> None:
         """Wrong drafts' rows write results and cache entries too. Later passes overwrite both before any is read."""
         assert self.speculator is not None
-        tokens, prefix_lengths, first_room, gained = self._sequence_inputs[:, :batch]
+        tokens, _, first_room, gained, _ = self._sequence_inputs[:, :batch]
         room = first_room - gained
-        drafts = self.speculator.drafts(batch)
+        drafts = self.speculator.drafts(batch, functools.partial(self._pass_ahead, batch))
         rows = share_rows(drafts.chances, room, count)
         owners = rows.places // LONGEST_RUN
         numbers = gained[owners] + rows.places % LONGEST_RUN
-        positions, slots, uniform_bits = self._token_inputs[numbers, :, owners].T.contiguous()
-        runs = RowRuns(rows.starts, LONGEST_RUN)
-        step = Pass(DecodeBatch(self._page_table[:batch], prefix_lengths, positions, runs), self.cache, slots)
+        by_row = self._token_inputs[numbers, :, owners].T.contiguous()
+        step = self._pass(batch, by_row, RowRuns(rows.starts, LONGEST_RUN))
         inputs = torch.cat([tokens[:, None], drafts.tokens], 1).take(rows.places)
-        results = self._sample(inputs, step, uniform_bits, self._settings[:, owners])
+        results = self._sample(inputs, step, by_row[1], self._settings[:, owners])
         for name, result in results.items():
             self._outputs[name][numbers, owners] = result
         sampled, accepted = accept(rows, results["tokens"], drafts.tokens, room)
@@ -226,8 +237,7 @@ class DecodingRunner:
         if cutoffs is not None:
             results["cutoffs"] = cutoffs
         if self.speculator is not None:
-            assert step.middle_stream is not None
-            results["serials"] = self.speculator.note_rows(hidden, step.middle_stream)
+            results["serials"] = self.speculator.note_rows(hidden, chosen, step)
         if "routes" in self._outputs:
             results["routes"] = step.routes.stacked().short()
         if self._top_tokens:

@@ -1,16 +1,21 @@
 """Fills the cache for sequences that start, that resume after they were preempted, or that begin another turn."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PackedLayout, PagedCache
+from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PackedLayout, PagedCache, RowRuns
+from fp4rl.backends.cache import MOST_TOKENS_AHEAD, SCRATCH_PAGE
 from fp4rl.backends.layout import to_device
 from fp4rl.models import Decoder, Pass
+from fp4rl.sampler.drafts.prediction_head import PredictionHead
 from fp4rl.sampler.scheduler import Indices, slots_at
-from fp4rl.sampler.sequence import SCRATCH_PAGE, SequenceState
+from fp4rl.sampler.sequence import SequenceState
 
 PREFILL_TOKENS = 8192
 # Each of these rows has a page table of its own.
@@ -20,32 +25,42 @@ _APPENDED_TOKENS = 1024
 class _Job(NamedTuple):
     sequence: SequenceState
     tokens: Indices
-    """The prefix, and then the sequence's inputs but for the last, which the next decoding step takes."""
+    """The prompt, with or without the response so far. The last is left to the next decoding step."""
     slots: Indices
+    """[pools, tokens - 1]."""
 
 
 def _slots(sequence: SequenceState, places: Indices) -> Indices:
-    return slots_at(sequence.pages[None], places[:, None])[:, 0]
+    return slots_at(sequence.pages[:, None], places[:, None])[:, :, 0]
 
 
-def _whole_job(sequence: SequenceState) -> _Job:
-    prefix = sequence.prefix
-    length = len(prefix.tokens)
-    own_places = sequence.prefix_pages * PAGE_TOKENS + np.arange(sequence.generated)
-    slots = _slots(sequence, np.concatenate([np.arange(length), own_places]))
-    if prefix.is_filled:
-        # Others are reading the prefix's pages.
-        slots[:length] = SCRATCH_PAGE * PAGE_TOKENS
-    tokens = np.array([*prefix.tokens, *sequence.inputs[:-1]], np.int64)
-    return _Job(sequence, tokens, slots)
+def _kept_slots(sequence: SequenceState, places: Indices, cache: PagedCache) -> Indices:
+    """Where a ring's later token would take a slot, the earlier one goes to the scratch page."""
+    slots = _slots(sequence, places)
+    for own, pool in zip(slots, cache.pools, strict=True):
+        if pool.use.ring is not None:
+            own[: -pool.use.ring * PAGE_TOKENS] = SCRATCH_PAGE * PAGE_TOKENS
+    return slots
 
 
-def _whole_jobs(sequences: Sequence[SequenceState]) -> Iterator[_Job]:
+def _whole_jobs(sequences: Sequence[SequenceState], cache: PagedCache) -> Iterator[_Job]:
+    """A prefix has a job of its own, since a job leaves only its last recurrent state behind."""
     for sequence in sequences:
         prefix = sequence.prefix
-        if sequence.generated or (prefix.tokens and not prefix.is_filled):
-            yield _whole_job(sequence)
+        length = len(prefix.tokens)
+        if length and not prefix.is_filled:
+            yield _Job(
+                sequence,
+                np.array(sequence.request.prompt_ids, np.int64),
+                _kept_slots(sequence, np.arange(length), cache),
+            )
         prefix.is_filled = True
+        if sequence.generated:
+            own = _kept_slots(
+                sequence, sequence.prefix_pages * PAGE_TOKENS + np.arange(sequence.generated), cache
+            )
+            slots = np.pad(own, ((0, 0), (length, 0)), constant_values=SCRATCH_PAGE * PAGE_TOKENS)
+            yield _Job(sequence, np.array([*prefix.tokens, *sequence.inputs], np.int64), slots)
 
 
 def _batches(jobs: Iterable[_Job]) -> Iterator[list[_Job]]:
@@ -62,63 +77,119 @@ def _batches(jobs: Iterable[_Job]) -> Iterator[list[_Job]]:
         yield batch
 
 
-def _run_whole(model: Decoder, cache: PagedCache, jobs: Sequence[_Job], record_routes: bool) -> None:
-    layout = PackedLayout([(0, [len(job.tokens)]) for job in jobs], model.device)
-    # Stacked, so that one copy takes both to the device.
-    stacked = np.concatenate([np.stack([job.tokens, job.slots]) for job in jobs], axis=1)
-    tokens, slots = to_device(torch.from_numpy(stacked), model.device)
-    step = Pass(layout, cache, slots)
-    model(tokens, step)
-    if record_routes:
-        routes = step.routes.stacked().short().cpu().numpy()
+class _Run(NamedTuple):
+    sequence: SequenceState
+    inputs: range
+    """Which of its inputs."""
+
+
+def _appended_passes(sequences: Sequence[SequenceState], longest: int) -> Iterator[list[_Run]]:
+    """The inputs that the cache lacks. A pass has at most one run of each sequence."""
+    waiting = deque(
+        _Run(sequence, range(sequence.cached_inputs, sequence.generated)) for sequence in sequences
+    )
+    while waiting:
+        runs = []
+        room = _APPENDED_TOKENS
+        for _ in range(len(waiting)):
+            if not room:
+                break
+            sequence, inputs = waiting.popleft()
+            count = min(len(inputs), longest, room)
+            runs.append(_Run(sequence, inputs[:count]))
+            room -= count
+            if count < len(inputs):
+                waiting.append(_Run(sequence, inputs[count:]))
+        yield runs
+
+
+def _appended_rows(run: _Run) -> Indices:
+    """[3 + pools, tokens]: each one's id, the id that follows it, its position, and its slots."""
+    sequence, inputs = run
+    numbers = np.array(inputs)
+    tokens = sequence.inputs[inputs.start : inputs.stop + 1]
+    slots = _slots(sequence, sequence.prefix_pages * PAGE_TOKENS + numbers)
+    return np.vstack([tokens[:-1], tokens[1:], len(sequence.prefix.tokens) + numbers, slots])
+
+
+class Prefiller:
+    def __init__(
+        self, model: Decoder, cache: PagedCache, record_routes: bool, head: PredictionHead | None
+    ) -> None:
+        self._model = model
+        self._cache = cache
+        self._record_routes = record_routes
+        self._head = head
+
+    def run(self, admitted: Sequence[SequenceState]) -> None:
+        uncached = [sequence for sequence in admitted if not sequence.cached_inputs]
+        for batch in _batches(_whole_jobs(uncached, self._cache)):
+            self._run_whole(batch)
+        if starting := [
+            sequence for sequence in uncached if sequence.prefix.tokens and not sequence.generated
+        ]:
+            self._copy_states(starting)
+        if continued := [
+            sequence for sequence in admitted if 0 < sequence.cached_inputs < sequence.generated
+        ]:
+            self._append(continued)
+
+    def _upload(self, array: NDArray[np.integer]) -> Tensor:
+        return to_device(torch.from_numpy(array), self._model.device)
+
+    def _pass(self, tokens: Tensor, following: Tensor, step: Pass) -> NDArray[np.int16] | None:
+        """Returns the rows' routes, if they are recorded."""
+        hidden = self._model(tokens, step)
+        if self._head is not None:
+            self._head(hidden, following, step)
+        return step.routes.stacked().short().cpu().numpy() if self._record_routes else None
+
+    def _run_whole(self, jobs: Sequence[_Job]) -> None:
+        layout = PackedLayout([(0, [len(job.tokens) - 1]) for job in jobs], self._model.device)
+        # Stacked, so that one copy takes them all to the device.
+        rows = self._upload(
+            np.hstack([np.vstack([job.tokens[:-1], job.tokens[1:], job.slots]) for job in jobs])
+        )
+        routes = self._pass(rows[0], rows[1], Pass(layout, self._cache, rows[2:]))
+        if routes is None:
+            return
         for job, segment in zip(jobs, layout.segments, strict=True):
             own = routes[segment.start : segment.start + segment.length]
-            job.sequence.note_routes(own)
             prefix = job.sequence.prefix
+            if len(own) > len(prefix.tokens):
+                job.sequence.note_routes(own)
             if prefix.routes is None:
                 prefix.routes = own[: len(prefix.tokens)]
 
+    def _copy_states(self, sequences: Sequence[SequenceState]) -> None:
+        """Each starts from its prefix's."""
+        for index, pool in enumerate(self._cache.pools):
+            if pool.use.holds_states:
+                pairs = [sequence.pages[index, [0, sequence.prefix_pages]] for sequence in sequences]
+                self._cache.copy_pages(index, *self._upload(np.stack(pairs, axis=1)))
 
-def _appended_rows(sequence: SequenceState, table_row: int) -> Indices:
-    """[5, tokens]: the id, slot, row of the page table, prefix length and position of each uncached input."""
-    numbers = np.arange(sequence.cached_inputs, sequence.generated)
-    tokens = sequence.inputs[sequence.cached_inputs : -1]
-    slots = _slots(sequence, sequence.prefix_pages * PAGE_TOKENS + numbers)
-    prefix_length = len(sequence.prefix.tokens)
-    return np.stack(np.broadcast_arrays(tokens, slots, table_row, prefix_length, prefix_length + numbers))
+    def _append_runs(self, runs: Sequence[_Run], longest: int) -> NDArray[np.int16] | None:
+        """The tokens pass as rows of one decoding step, since each layer stores all rows before any attends."""
+        sequences = [run.sequence for run in runs]
+        width = max(sequence.held_pages for sequence in sequences)
+        table = np.full((len(self._cache.pools), len(runs), width), SCRATCH_PAGE, np.int32)
+        for row, sequence in enumerate(sequences):
+            table[:, row, : sequence.held_pages] = sequence.pages[:, : sequence.held_pages]
+        prefix_lengths = self._upload(np.array([len(sequence.prefix.tokens) for sequence in sequences]))
+        starts = self._upload(np.cumsum([0, *(len(run.inputs) for run in runs)]))
+        rows = self._upload(np.hstack([_appended_rows(run) for run in runs]))
+        # The copy is aligned, as the kernels were compiled for.
+        batch = DecodeBatch(self._upload(table), prefix_lengths, rows[2].clone(), RowRuns(starts, longest))
+        return self._pass(rows[0], rows[1], Pass(batch, self._cache, rows[3:]))
 
-
-def _append(
-    model: Decoder, cache: PagedCache, sequences: Sequence[SequenceState], record_routes: bool
-) -> None:
-    """Inserted tokens pass as rows of one decoding step, since each layer stores all rows before any attends."""
-    width = max(sequence.held_pages for sequence in sequences)
-    table = np.full((len(sequences), width), SCRATCH_PAGE, np.int32)
-    parts = []
-    for table_row, sequence in enumerate(sequences):
-        table[table_row, : sequence.held_pages] = sequence.pages[: sequence.held_pages]
-        parts.append(_appended_rows(sequence, table_row))
-    rows = to_device(torch.from_numpy(np.concatenate(parts, axis=1)), model.device)
-    page_table = to_device(torch.from_numpy(table), model.device)
-    routes = []
-    for piece in rows.split(_APPENDED_TOKENS, dim=1):
-        tokens, slots, table_rows, prefix_lengths, positions = [row.clone() for row in piece]
-        step = Pass(DecodeBatch(page_table[table_rows], prefix_lengths, positions), cache, slots)
-        model(tokens, step)
-        if record_routes:
-            routes.append(step.routes.stacked().short())
-    if record_routes:
-        counts = [sequence.generated - sequence.cached_inputs for sequence in sequences]
-        for sequence, own in zip(sequences, torch.cat(routes).cpu().split(counts), strict=True):
-            sequence.note_routes(own.numpy())
-
-
-def prefill(
-    model: Decoder, cache: PagedCache, admitted: Sequence[SequenceState], record_routes: bool
-) -> None:
-    uncached = [sequence for sequence in admitted if not sequence.cached_inputs]
-    for batch in _batches(_whole_jobs(uncached)):
-        _run_whole(model, cache, batch, record_routes)
-    continued = [sequence for sequence in admitted if 0 < sequence.cached_inputs < sequence.generated]
-    if continued:
-        _append(model, cache, continued, record_routes)
+    def _append(self, sequences: Sequence[SequenceState]) -> None:
+        has_windows = any(pool.use.ring and not pool.use.holds_states for pool in self._cache.pools)
+        longest = MOST_TOKENS_AHEAD if has_windows else _APPENDED_TOKENS
+        routes: dict[SequenceState, list[NDArray[np.int16]]] = {}
+        for runs in _appended_passes(sequences, longest):
+            if (rest := self._append_runs(runs, longest)) is not None:
+                for sequence, inputs in runs:
+                    routes.setdefault(sequence, []).append(rest[: len(inputs)])
+                    rest = rest[len(inputs) :]
+        for sequence, parts in routes.items():
+            sequence.note_routes(np.concatenate(parts))

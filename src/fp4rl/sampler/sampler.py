@@ -7,24 +7,26 @@ from typing import Protocol, get_args
 
 import torch
 
-from fp4rl.backends import PAGE_TOKENS
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.models import Decoder
 from fp4rl.models.files.drafter import write_drafter
 from fp4rl.nn.weight import Revision
 from fp4rl.response import Response
+from fp4rl.sampler.budget import CacheBudget
 from fp4rl.sampler.burst import Burst, Decoded
 from fp4rl.sampler.decoding import DecodingRunner
+from fp4rl.sampler.drafts.prediction_head import PredictionHead, has_prediction_head
 from fp4rl.sampler.drafts.speculator import usable_drafts
-from fp4rl.sampler.prefill import prefill
+from fp4rl.sampler.prefill import Prefiller
 from fp4rl.sampler.scheduler import Scheduler
-from fp4rl.sampler.sequence import pages_for
 from fp4rl.sampler.settings import Request, Sampling, Speculate
 from fp4rl.sampler.verifying import LONGEST_RUN
 
 # Left free beside the cache, for a prefill's activations and the graphs.
 _WORKING_BYTES = 3 << 30
+# A dialogue with recurrent states gains few tokens in a burst, which drafts reach in this many passes.
+_UNSETTLED_PASSES = 8
 
 
 class Generator(Protocol):
@@ -53,24 +55,26 @@ class Sampler:
         self.max_batch = max_batch
         self.cache_tokens = cache_tokens
         self.record_routes = record_routes and model.config.experts is not None
-        self.cache = model.new_cache()
         self.speculate = usable_drafts(speculate, model)
         """The drafts in use, which may be fewer than were asked for. `auto` means that it has a drafter."""
+        head = PredictionHead(model) if self.speculate == "auto" and has_prediction_head(model) else None
+        self.cache = model.new_cache(*(head.mixers if head else ()))
+        self._prefiller = Prefiller(model, self.cache, self.record_routes, head)
         # The drafter is fitted later, which no tensor that was made in inference mode allows.
         with torch.inference_mode(False):
             self.runner = DecodingRunner(
-                model, self.cache, max_batch, self.record_routes, graphs, top_tokens, self.speculate
+                model, self.cache, max_batch, self.record_routes, graphs, top_tokens, self.speculate, head
             )
         self.preemptions = 0
         """How often the cache ran out since the sampler was last idle."""
-        self._scheduler = Scheduler(max_batch)
+        self._scheduler = self._new_scheduler()
         self._tickets = itertools.count()
         self._ended: dict[int, Response] = {}
         """Responses that step() has yet to return."""
         self._layers = [layer for _, layer in model.quantized_layers()]
         self._revisions: list[Revision] = []
         """Of the layers, when the sequences under way began."""
-        self._affordable_pages = 0
+        self._budget = CacheBudget(self.cache, 0, cache_tokens)
         self._has_newcomers = False
         """Whether the cache may have to grow."""
         self._counted_tokens = self._counted_passes = 0
@@ -167,18 +171,18 @@ class Sampler:
             for ticket in tickets:
                 self.abort(ticket)
 
+    def _new_scheduler(self) -> Scheduler:
+        return Scheduler(self.max_batch, [pool.use for pool in self.cache.pools])
+
     def _wake(self) -> None:
-        self._scheduler = Scheduler(self.max_batch)
+        self._scheduler = self._new_scheduler()
         self.preemptions = 0
         self._counted_tokens = self._counted_passes = 0
         self._revisions = []
         free = free_bytes(self.model.device)
         if self.runner.speculator is not None:
             self.runner.speculator.wake(may_fit=free >= 2 * _WORKING_BYTES)
-        if self.cache_tokens is None:
-            self._affordable_pages = max(free - _WORKING_BYTES, free // 2) // self.cache.page_bytes
-        else:
-            self._affordable_pages = 1 + self.cache_tokens // PAGE_TOKENS
+        self._budget = CacheBudget(self.cache, max(free - _WORKING_BYTES, free // 2), self.cache_tokens)
 
     def _check(self, request: Request, sampling: Sampling, earlier: Sequence[int] = ()) -> None:
         """`earlier` are the tokens of the response's turns so far."""
@@ -191,21 +195,7 @@ class Sampler:
             rule = f"be an id below {config.vocabulary}"
             require(0 <= token < config.vocabulary, "a prompt's token", token, rule)
         require(0 <= request.stream < 2**64, "a request's stream", request.stream, "be from 0 to 2^64 - 1")
-        prefix_pages = pages_for(len(request.prompt_ids) - 1)
-        own_pages = pages_for(len(earlier) + sampling.max_new_tokens)
-        self._require_pages(prefix_pages + own_pages)
-
-    def _require_pages(self, needed: int) -> None:
-        # One is the scratch page.
-        usable = max(self._affordable_pages - 1, 0)
-        if needed <= usable:
-            return
-        shortage = (
-            f"holds a cache of {usable * PAGE_TOKENS} tokens, but a response needs {needed * PAGE_TOKENS}"
-        )
-        if self.cache_tokens is None:
-            raise UsageError(f"free memory {shortage}. Lower --max-new-tokens, or use --kv-cache fp8.")
-        raise UsageError(f"cache_tokens {shortage}. Raise it.")
+        self._budget.require_room(len(request.prompt_ids) - 1, len(earlier) + sampling.max_new_tokens)
 
     def _follow_weights(self) -> None:
         """No response mixes two versions of the weights: those under way start over with the new ones."""
@@ -222,12 +212,14 @@ class Sampler:
 
     def _grow_cache(self) -> None:
         scheduler = self._scheduler
-        wanted = min(scheduler.most_pages, self._affordable_pages)
-        if wanted > scheduler.pages:
-            # By half at least, because growing copies the cache.
-            pages = min(max(wanted, scheduler.pages * 3 // 2), self._affordable_pages)
-            self.cache.grow(pages)
-            scheduler.give_pages(pages)
+        for pool, held in enumerate(scheduler.pages):
+            limit = self._budget.limit(pool, scheduler.pages)
+            wanted = min(scheduler.most_pages(pool), limit)
+            if wanted > held:
+                # By half at least, because growing copies the cache.
+                pages = min(max(wanted, held * 3 // 2), limit)
+                self.cache.grow(pages, pool)
+                scheduler.give_pages(pages, pool)
 
     @torch.no_grad()
     def _decode(self) -> list[int]:
@@ -253,19 +245,21 @@ class Sampler:
             self._grow_cache()
             self._has_newcomers = False
         admitted = [scheduler.sequences[ticket] for ticket in scheduler.admit()]
-        prefill(self.model, self.cache, admitted, self.record_routes)
+        self._prefiller.run(admitted)
         # Each pass adds a token to each sequence, and none may pass its limit.
         tokens_left = min(sequence.limit - sequence.generated for sequence in scheduler.running_sequences())
         passes = min(self.runner.burst_steps, tokens_left)
         running = scheduler.reserve(tokens=passes)
         if self.runner.speculator is None:
-            return passes, self.runner.run(Burst.of(running, scheduler.page_table, passes))
+            return passes, self.runner.run(Burst.of(running, scheduler.page_table, passes, self.cache))
         planner = self.runner.speculator.planner
         size = planner.choose(running)
         if size.has_drafts:
+            if self.cache.holds_states and any(sequence.pauses for sequence in running):
+                passes = min(passes, _UNSETTLED_PASSES)
             scheduler.reserve_if_free(tokens=passes * LONGEST_RUN)
         decoded = self.runner.run(
-            Burst.of(running, scheduler.page_table, passes, size.has_drafts * size.rows)
+            Burst.of(running, scheduler.page_table, passes, self.cache, size.has_drafts * size.rows)
         )
         planner.note_burst(size, passes, decoded)
         return passes, decoded

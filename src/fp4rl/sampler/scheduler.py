@@ -12,33 +12,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp4rl.backends import PAGE_TOKENS
-from fp4rl.sampler.sequence import SCRATCH_PAGE, Prefix, SequenceState, pages_for
+from fp4rl.backends.cache import SCRATCH_PAGE, PageUse, pages_for
+from fp4rl.sampler.sequence import Prefix, SequenceState
 from fp4rl.sampler.settings import Request, Sampling
 
 Indices = NDArray[np.int64]
 
 
 def slots_at(page_table: NDArray[np.int32], places: Indices) -> Indices:
-    """Cache slots for `places` [count, sequences], counted along each sequence's row of the page table."""
-    pages = page_table[np.arange(len(page_table)), places // PAGE_TOKENS].astype(np.int64)
+    """Each pool's cache slots for `places` [count, sequences], counted along a sequence's row of the page tables."""
+    pages = page_table[:, np.arange(page_table.shape[1]), places // PAGE_TOKENS].astype(np.int64)
     return pages * PAGE_TOKENS + places % PAGE_TOKENS
 
 
 class Scheduler:
     """First come, first served. When pages run out, a sequence between turns gives its own back, or else the newest."""
 
-    def __init__(self, max_running: int) -> None:
+    def __init__(self, max_running: int, uses: Sequence[PageUse]) -> None:
+        """`uses` are those of the cache's pools."""
         self.max_running = max_running
+        self.uses = uses
         self.sequences: dict[int, SequenceState] = {}
         """By ticket. Each ticket is in one of `waiting`, `running` and `paused`."""
         self.prefixes: dict[tuple[int, ...], Prefix] = {}
         self.waiting: deque[int] = deque()
         self.running: list[int] = []
         self.paused: set[int] = set()
-        self.pages = 1
-        """The size of the cache, with the scratch page."""
+        self.pages = [1] * len(uses)
+        """The size of each pool, with the scratch page."""
         self.preemptions = 0
-        self._free: list[int] = []
+        self._free: list[list[int]] = [[] for _ in uses]
         self._keeping: dict[int, SequenceState] = {}
         """Those that hold pages between two turns, oldest first."""
         self._tabled: list[SequenceState] = []
@@ -47,26 +50,26 @@ class Scheduler:
     def add(self, ticket: int, request: Request, sampling: Sampling, pauses: bool = False) -> None:
         prefix = self.prefixes.setdefault(request.prompt_ids, Prefix(request.prompt_ids[:-1], salt=ticket))
         prefix.requests += 1
-        self.sequences[ticket] = SequenceState(request, sampling, prefix, pauses)
+        self.sequences[ticket] = SequenceState(request, sampling, prefix, pauses, len(self.uses))
         self.waiting.append(ticket)
 
     def running_sequences(self) -> list[SequenceState]:
         return [self.sequences[ticket] for ticket in self.running]
 
-    @property
-    def most_pages(self) -> int:
+    def most_pages(self, pool: int) -> int:
         """Enough that no sequence ever waits for a page."""
+        use = self.uses[pool]
         sequences = self.sequences.values()
         holders = self.max_running + sum(1 for sequence in sequences if sequence.pauses)
-        shared = (pages_for(len(prefix.tokens)) for prefix in self.prefixes.values())
-        own = (len(sequence.pages) - sequence.prefix_pages for sequence in sequences)
+        shared = (use.held(pages_for(len(prefix.tokens))) for prefix in self.prefixes.values())
+        own = (use.held(sequence.pages.shape[1] - sequence.prefix_pages) for sequence in sequences)
         return 1 + sum(heapq.nlargest(holders, shared)) + sum(heapq.nlargest(holders, own))
 
-    def give_pages(self, pages: int) -> None:
-        """The cache has grown to this many."""
+    def give_pages(self, pages: int, pool: int) -> None:
+        """The pool has grown to this many."""
         # Pages are taken from the end of the list, so the new ones come last, and the lowest of them first.
-        self._free[:0] = reversed(range(self.pages, pages))
-        self.pages = pages
+        self._free[pool][:0] = reversed(range(self.pages[pool], pages))
+        self.pages[pool] = pages
 
     def admit(self) -> list[int]:
         """Start as many waiting sequences as fit. Their prefixes and earlier tokens still need a prefill."""
@@ -85,25 +88,50 @@ class Scheduler:
                 break
         return self.running[already_running:]
 
+    def _missing(self, sequence: SequenceState, pages: int, use: PageUse) -> int:
+        """How many free pages it takes to fill so many entries of the sequence's row."""
+        missing = use.held(pages - sequence.prefix_pages) - use.held(sequence.own_pages)
+        return missing if sequence.prefix.readers else missing + use.held(sequence.prefix_pages)
+
     def _can_hold(self, sequence: SequenceState, pages: int) -> bool:
-        missing = pages - sequence.held_pages
-        if not sequence.held_pages and sequence.prefix.readers:
-            missing -= sequence.prefix_pages
         # Two spare pages for each running sequence, or the newcomer would be preempted at once.
         spare = 2 * len(self.running) if self.preemptions else 0
-        return missing + spare <= len(self._free)
+        return all(
+            self._missing(sequence, pages, use) + (0 if use.holds_states else spare) <= len(free)
+            for use, free in zip(self.uses, self._free, strict=True)
+        )
 
     def _hold(self, sequence: SequenceState, pages: int) -> None:
         if not sequence.held_pages:
             prefix = sequence.prefix
+            count = sequence.prefix_pages
             if not prefix.readers:
-                prefix.pages = self._take(sequence.prefix_pages)
+                pools = zip(self.uses, self._free, strict=True)
+                prefix.pages = [[free.pop() for _ in range(use.held(count))] for use, free in pools]
             prefix.readers += 1
-            sequence.pages[: sequence.prefix_pages] = prefix.pages
-            sequence.held_pages = sequence.prefix_pages
-        if pages > sequence.held_pages:
-            sequence.pages[sequence.held_pages : pages] = self._take(pages - sequence.held_pages)
-            sequence.held_pages = pages
+            for row, shared in zip(sequence.pages, prefix.pages, strict=True):
+                # Those of a ring repeat.
+                row[:count] = np.resize(shared, count)
+            sequence.held_pages = count
+        while sequence.held_pages < pages:
+            self._add_page(sequence)
+
+    def _add_page(self, sequence: SequenceState) -> None:
+        entry = sequence.held_pages
+        for pool, use in enumerate(self.uses):
+            if use.ring is not None and sequence.own_pages >= use.ring:
+                sequence.pages[pool, entry] = sequence.pages[pool, entry - use.ring]
+            else:
+                sequence.pages[pool, entry] = self._free[pool].pop()
+        sequence.held_pages += 1
+
+    def _has_a_page_for_each(self, sequences: Sequence[SequenceState]) -> bool:
+        for use, free in zip(self.uses, self._free, strict=True):
+            if len(sequences) > len(free):
+                needy = (use.ring is None or sequence.own_pages < use.ring for sequence in sequences)
+                if sum(needy) > len(free):
+                    return False
+        return True
 
     def reserve(self, tokens: int) -> list[SequenceState]:
         """Make room for `tokens` more, at most a page's worth, in each sequence. Returns those that run."""
@@ -114,7 +142,7 @@ class Scheduler:
                 for sequence in running
                 if (sequence.held_pages - sequence.prefix_pages) * PAGE_TOKENS < sequence.generated + tokens
             ]
-            if len(short) <= len(self._free):
+            if self._has_a_page_for_each(short):
                 break
             if self._keeping:
                 self._evict()
@@ -122,32 +150,36 @@ class Scheduler:
                 self.preemptions += 1
                 self._preempt_newest()
         for sequence in short:
-            sequence.pages[sequence.held_pages] = self._free.pop()
-            sequence.held_pages += 1
+            self._add_page(sequence)
         return running
 
     def reserve_if_free(self, tokens: int) -> None:
         """Make room for up to `tokens` more in each running sequence, without preempting any."""
         running = self.running_sequences()
         # Half stay free, or the next burst would preempt a sequence for pages that others only might use.
-        share = len(self._free) // (2 * len(running))
+        shares = [
+            (use, len(free) // (2 * len(running))) for use, free in zip(self.uses, self._free, strict=True)
+        ]
         for sequence in running:
             wanted = sequence.prefix_pages + pages_for(min(sequence.generated + tokens, sequence.limit))
-            self._hold(sequence, min(wanted, sequence.held_pages + share))
+            for use, share in shares:
+                if self._missing(sequence, wanted, use) > share:
+                    wanted = sequence.held_pages + share
+            self._hold(sequence, wanted)
 
     @property
     def page_table(self) -> NDArray[np.int32]:
-        """A row for each running sequence."""
+        """[pools, running sequences, pages]."""
         running = self.running_sequences()
         if running != self._tabled:
-            width = max(len(sequence.pages) for sequence in running)
-            self._table = np.full((len(running), width), SCRATCH_PAGE, np.int32)
-            for row, sequence in zip(self._table, running, strict=True):
-                row[: sequence.held_pages] = sequence.pages[: sequence.held_pages]
-                # Its pages become a view of its row, so the table stays current.
-                sequence.pages = row[: len(sequence.pages)]
+            width = max(sequence.pages.shape[1] for sequence in running)
+            self._table = np.full((len(self.uses), len(running), width), SCRATCH_PAGE, np.int32)
+            for row, sequence in enumerate(running):
+                self._table[:, row, : sequence.held_pages] = sequence.pages[:, : sequence.held_pages]
+                # Its pages become a view of its rows, so the table stays current.
+                sequence.pages = self._table[:, row, : sequence.pages.shape[1]]
             self._tabled = running
-        return self._table[:, : max(sequence.held_pages for sequence in running)]
+        return self._table[:, :, : max(sequence.held_pages for sequence in running)]
 
     def pause(self, ticket: int) -> None:
         """It keeps its pages until another sequence needs them."""
@@ -174,8 +206,8 @@ class Scheduler:
     def forget_cache(self) -> None:
         """The cache is gone. Sequences keep their tokens, and wait for give_pages()."""
         self._free_all_pages()
-        self._free = []
-        self.pages = 1
+        self._free = [[] for _ in self.uses]
+        self.pages = [1] * len(self.uses)
 
     def retire(self, tickets: Iterable[int]) -> None:
         for ticket in tickets:
@@ -213,14 +245,13 @@ class Scheduler:
             self._free_pages(sequence)
 
     def _free_pages(self, sequence: SequenceState) -> None:
-        self._free += sequence.pages[sequence.prefix_pages : sequence.held_pages].tolist()
-        sequence.held_pages = 0
-        sequence.cached_inputs = 0
         prefix = sequence.prefix
         prefix.readers -= 1
+        for pool, (use, free) in enumerate(zip(self.uses, self._free, strict=True)):
+            free += sequence.pages[pool, sequence.prefix_pages :][: use.held(sequence.own_pages)].tolist()
+            if not prefix.readers:
+                free += prefix.pages[pool]
+        sequence.held_pages = 0
+        sequence.cached_inputs = 0
         if not prefix.readers:
-            self._free += prefix.pages
             prefix.is_filled = False
-
-    def _take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]

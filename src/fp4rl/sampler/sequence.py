@@ -8,21 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp4rl.backends import PAGE_TOKENS
+from fp4rl.backends.cache import SCRATCH_PAGE, pages_for
 from fp4rl.response import Response
 from fp4rl.sampler.settings import Request, Sampling
-
-SCRATCH_PAGE = 0
-"""Takes the writes of rows that only pad a batch."""
 
 NO_ROW = -1
 """The serial of a token that was not sampled."""
 
 Outputs = dict[str, NDArray[Any]]
 """What decoding gives for each token: `logprobs`, and any of a Response's cutoffs, routes, top_ids and top_logprobs."""
-
-
-def pages_for(tokens: int) -> int:
-    return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
 
 
 @dataclass(eq=False)
@@ -32,7 +26,8 @@ class Prefix:
     tokens: tuple[int, ...]
     salt: int
     """Its own in the sampler's life, so that drafts are copied only within one group."""
-    pages: list[int] = field(default_factory=list)
+    pages: list[list[int]] = field(default_factory=list)
+    """For each pool."""
     readers: int = 0
     """The sequences that hold its pages."""
     is_filled: bool = False
@@ -56,15 +51,17 @@ class _Share(NamedTuple):
 class SequenceState:
     """All that the sampler knows of one request, from add() until it is retired."""
 
-    def __init__(self, request: Request, sampling: Sampling, prefix: Prefix, pauses: bool = False) -> None:
+    def __init__(
+        self, request: Request, sampling: Sampling, prefix: Prefix, pauses: bool = False, pools: int = 1
+    ) -> None:
         """One that `pauses` is kept when it ends, so that it can go on with another turn."""
         self.request = request
         self.sampling = sampling
         self.prefix = prefix
         self.pauses = pauses
         self.prefix_pages = pages_for(len(prefix.tokens))
-        self.pages = self._empty_pages(sampling.max_new_tokens)
-        """Its row of the page table: the prefix's pages, and then its own."""
+        self.pages = self._empty_pages(pools, sampling.max_new_tokens)
+        """Its row of each pool's page table: the prefix's pages, and then its own."""
         self.held_pages = 0
         """Filled entries of `pages`, the prefix's included."""
         self.cached_inputs = 0
@@ -77,8 +74,8 @@ class SequenceState:
         """How many of the last inserted tokens still lack their routes."""
         self.start_over()
 
-    def _empty_pages(self, tokens: int) -> NDArray[np.int32]:
-        return np.full(self.prefix_pages + pages_for(tokens), SCRATCH_PAGE, np.int32)
+    def _empty_pages(self, pools: int, tokens: int) -> NDArray[np.int32]:
+        return np.full((pools, self.prefix_pages + pages_for(tokens)), SCRATCH_PAGE, np.int32)
 
     def start_over(self) -> None:
         self.inputs = [self.request.prompt_ids[-1]]
@@ -89,6 +86,11 @@ class SequenceState:
         self.learned_tokens = 0
         """How many of the generated tokens the speculator has seen."""
         self._start_turn()
+
+    @property
+    def own_pages(self) -> int:
+        """Filled entries of `pages` after the prefix's."""
+        return max(self.held_pages - self.prefix_pages, 0)
 
     @property
     def room(self) -> int:
@@ -140,8 +142,8 @@ class SequenceState:
         self.inputs += tokens
         self.generated += len(tokens)
         self._start_turn()
-        pages = self._empty_pages(self.limit)
-        pages[: self.held_pages] = self.pages[: self.held_pages]
+        pages = self._empty_pages(len(self.pages), self.limit)
+        pages[:, : self.held_pages] = self.pages[:, : self.held_pages]
         self.pages = pages
 
     def note_routes(self, routes: NDArray[np.int16]) -> None:

@@ -81,7 +81,7 @@ def dictate(served, monkeypatch):
 
         monkeypatch.setattr(served.worker, "submit", noted)
         monkeypatch.setattr(served.worker.sampler.runner, "run", run)
-        monkeypatch.setattr("fp4rl.sampler.sampler.prefill", lambda *_: None)
+        monkeypatch.setattr("fp4rl.sampler.prefill.Prefiller.run", lambda *_: None)
         return prompts
 
     return dictate

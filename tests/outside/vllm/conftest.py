@@ -37,6 +37,14 @@ class Absent:
 sys.meta_path.append(Absent("llguidance", "xgrammar", "partial_json_parser", "setproctitle"))
 
 
+@pytest.fixture
+def _without_torchvision(monkeypatch):
+    """vLLM imports it for any model with a vision tower. transformers must know first that it is absent."""
+    import transformers.image_processing_backends  # noqa: F401
+
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, Absent("torchvision")])
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _caches(tmp_path_factory):
     os.environ["VLLM_CACHE_ROOT"] = str(tmp_path_factory.mktemp("cache"))

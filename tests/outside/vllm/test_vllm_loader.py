@@ -42,6 +42,7 @@ from tests.support.compare import relative_error
 from tests.support.gguf_models import WIDTHS
 from tests.support.mixed import FP8_BY_ROW, write_mixed
 from tests.support.models import CPU, save_with_tokenizer, transformers_model
+from tests.support.wrapped import save_wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only .* positions")
 DOWN_KEPT = {"base": "nvfp4", "name": "down-kept", "overrides": {"down_proj": "bf16"}}
@@ -157,6 +158,8 @@ def assert_same_weights(theirs, ours, form):
         *(("qwen3", recipe) for recipe in ("nvfp4", "nvfp4-w4a16", "nvfp4-hopper", "nvfp4-hopper-w4a8")),
         *((name, "nvfp4") for name in ("llama", "qwen2", "mistral", "granite", "phi3", "qwen3-moe")),
         ("granite-moe", "nvfp4"),
+        ("gemma3", "nvfp4"),
+        ("olmo3", "nvfp4"),
         ("qwen3-moe", "nvfp4-w4a8"),
         ("qwen3-moe", {"base": "nvfp4", "name": "last-kept", "bf16_last": 1}),
         ("granite-moe", {"base": "nvfp4", "name": "experts-kept", "overrides": {"experts": "bf16"}}),
@@ -170,6 +173,27 @@ def test_vllm_holds_the_samplers_weights(export, load, form, architecture, recip
     ours, out, record = export(architecture, recipe)
     assert_same_weights(load(out), ours, form)
     assert not any("vLLM" in warning for warning in record["warnings"])
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4-hopper-w4a8", "nvfp4-mixed"])
+@pytest.mark.parametrize("architecture", ["qwen3.5", "qwen3.5-moe"])
+@pytest.mark.usefixtures("_without_torchvision")
+def test_vllm_loads_qwen3_5_as_the_architecture_that_it_was_published_in(
+    load, tmp_path, form, architecture, recipe
+):
+    source, out = tmp_path / "source", tmp_path / "out"
+    save_wrapped(architecture, source, **WIDTHS)
+    sizes = {"prompts": 4, "max_new_tokens": 4, "data": "arithmetic", "device": "cpu", "prepare": "none"}
+    export_model(ExportConfig(model=str(source), out=str(out), format=form, recipe=recipe, **sizes))
+    whole, ours = load(out), load_model(source, recipe, CPU)
+    assert type(whole).__name__.endswith("ForConditionalGeneration")
+    assert_same_weights(whole.language_model, ours, form)
+    theirs = whole.language_model.model.layers[0].linear_attn
+    for name in ("A_log", "dt_bias", "conv1d.weight", "in_proj_ba.weight", "norm.weight"):
+        wanted = ours.layers[0].linear_attn.get_parameter(name)
+        assert torch.equal(theirs.get_parameter(name).float().flatten(), wanted.flatten())
+    name = "blocks.0.mlp.linear_fc1.weight"
+    assert torch.equal(whole.visual.get_parameter(name).float(), ours.carried.tensors[f"model.visual.{name}"])
 
 
 @pytest.mark.parametrize("form", ["auto"])

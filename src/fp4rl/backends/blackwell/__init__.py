@@ -12,7 +12,7 @@ from torch import Tensor
 from fp4rl.backends.blackwell.products import is_native, native_product
 from fp4rl.backends.hopper import HopperBackend
 from fp4rl.backends.kernels import producers, quantizers, transposes
-from fp4rl.backends.records import Dispatch, Norm, Quantized
+from fp4rl.backends.records import Dispatch, Gating, Norm, Quantized
 from fp4rl.backends.reference.quantizers import columns
 from fp4rl.backends.self_check import product_error
 from fp4rl.errors import Fp4rlError, UsageError
@@ -53,8 +53,10 @@ class BlackwellBackend(HopperBackend):
         return producers.norm(x, residual, norm, operand, pack or operand.format == "nvfp4", keep)
 
     @staticmethod
-    def swiglu(gate_up: Tensor, operand: Operand, pack: bool, keep: bool) -> tuple[Quantized, Tensor | None]:
-        return producers.swiglu(gate_up, operand, pack or operand.format == "nvfp4", keep)
+    def swiglu(
+        gate_up: Tensor, operand: Operand, pack: bool, keep: bool, gating: Gating = "silu"
+    ) -> tuple[Quantized, Tensor | None]:
+        return producers.swiglu(gate_up, operand, pack or operand.format == "nvfp4", keep, gating)
 
     def matmul(
         self,

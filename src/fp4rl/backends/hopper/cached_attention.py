@@ -75,7 +75,7 @@ def _fills_the_card(batch: DecodeBatch, heads: Heads, device: torch.device) -> b
 def is_faster(batch: DecodeBatch, cache: KVCache, device: torch.device) -> bool:
     """Than Triton's kernel, and whether it can run at all. From timings on an H200."""
     heads = cache.heads
-    if heads.dim not in HEAD_SIZES or not nvrtc.can_run(device):
+    if heads.dim not in HEAD_SIZES or heads.window or not nvrtc.can_run(device):
         return False
     if not _fills_the_card(batch, heads, device):
         return True

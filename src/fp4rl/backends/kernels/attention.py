@@ -32,6 +32,14 @@ class Launch(NamedTuple):
 
 FULL_PASS = Launch(rows=128, warps=8, stages=3)
 _PORTABLE_FULL_PASS = Launch(rows=128, warps=8, stages=2)
+WIDE_HEAD = 256
+
+
+def fitted(launch: Launch, heads: Heads, target: Target) -> Launch:
+    """Wide heads leave room for fewer rows, and for fewer tiles in flight."""
+    if heads.dim < WIDE_HEAD:
+        return launch
+    return Launch(launch.rows // 2, 4, 2) if target.is_hopper else Launch(32, 4, 1)
 
 
 def host_tiles(layout: PackedLayout, rows: int) -> Tensor:
@@ -66,6 +74,21 @@ def key_offsets(
     """Offsets from the family's first row. `skip` counts the rows between the prefix and the segment."""
     rows = tl.where(positions < prefix_length, positions, positions + skip)
     return rows[:, None] * ((heads.query + 2 * heads.kv) * heads.dim) + tl.arange(0, heads.dim)[None, :]
+
+
+@triton.jit
+def sees(queries: tl.tensor, keys: tl.tensor, heads: tl.constexpr) -> tl.tensor:
+    """Both are positions."""
+    visible = keys <= queries
+    if heads.window > 0:
+        visible &= keys > queries - heads.window
+    return visible
+
+
+@triton.jit
+def first_key(position: tl.tensor, heads: tl.constexpr) -> tl.tensor:
+    """The position of the first key that the query at `position` sees."""
+    return tl.maximum(position - (heads.window - 1), 0) if heads.window > 0 else 0
 
 
 @triton.jit
@@ -121,7 +144,7 @@ def _span_state(
         key_positions = first + tl.arange(0, KEY_TILE)
         at = key_offsets(tl.minimum(key_positions, end - 1), prefix_length, skip, heads)
         scores = tl.dot(q, tl.load(keys + at).T) * (heads.softmax_scale * LOG2_E)
-        scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
+        scores = tl.where(sees(positions[:, None], key_positions[None, :], heads), scores, float("-inf"))
         state = absorb(state, scores, tl.load(values + at), ones)
     return state[0], tl.max(state[1], 1), state[2]
 
@@ -154,14 +177,18 @@ def _full_pass_kernel(
     skip, positions = start - prefix_start - prefix_length, prefix_length + within
     visible_to_all = (prefix_length + offset + 1) // KEY_TILE * KEY_TILE
     end = prefix_length + tl.minimum(offset + block, length)
-    state = _span_state(
-        q, keys, positions, (0, visible_to_all, tl.minimum(end, KEY_SPAN)), prefix_length, skip, heads
-    )
+    # A tile or a span of which a query sees nothing leaves its sums as they are, so those behind the window are skipped.
+    oldest = first_key(prefix_length + offset, heads) // KEY_TILE * KEY_TILE
+    second_span = (oldest // KEY_SPAN + 1) * KEY_SPAN
+    if heads.window > 0:
+        visible_to_all = 0
+    limits = (oldest, visible_to_all, tl.minimum(end, second_span))
+    state = _span_state(q, keys, positions, limits, prefix_length, skip, heads)
     # The second set of sums takes registers, which short sequences would rather spend on a second program.
     if has_spans:
-        for first in range(KEY_SPAN, end, KEY_SPAN):
-            limits = (first, visible_to_all, tl.minimum(end, first + KEY_SPAN))
-            state = _merged(state, _span_state(q, keys, positions, limits, prefix_length, skip, heads))
+        for first in range(second_span, end, KEY_SPAN):
+            later = (first, visible_to_all, tl.minimum(end, first + KEY_SPAN))
+            state = _merged(state, _span_state(q, keys, positions, later, prefix_length, skip, heads))
     top, total, weighted = state
     at = out + (rows[:, None] * heads.query + head) * heads.dim + channels
     tl.store(at, weighted * (1.0 / total)[:, None], (within < length)[:, None])
@@ -174,7 +201,7 @@ def attend(
     """The output, and log2 of each softmax's denominator [heads, tokens]."""
     out = rotated.new_empty(len(rotated), heads.query, heads.dim)
     log_totals = rotated.new_empty(heads.query, len(rotated), dtype=torch.float32)
-    rows, warps, stages = FULL_PASS if target.is_hopper else _PORTABLE_FULL_PASS
+    rows, warps, stages = fitted(FULL_PASS if target.is_hopper else _PORTABLE_FULL_PASS, heads, target)
     tiles = layout.derived(segment_tiles, rows)
     tensors = (rotated, tiles, out, log_totals)
     launch = target.options() | {"num_warps": warps, "num_stages": stages}

@@ -7,7 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4rl.backends.kernels.attention import Launch, host_tiles, key_offsets, read_tile, segment_tiles
+from fp4rl.backends.kernels.attention import (
+    WIDE_HEAD,
+    Launch,
+    first_key,
+    fitted,
+    host_tiles,
+    key_offsets,
+    read_tile,
+    sees,
+    segment_tiles,
+)
 from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import LOG2_E, zeros
 from fp4rl.backends.kernels.target import HOPPER, Target
@@ -61,12 +71,12 @@ def _query_gradient_kernel(
     skip = start - prefix_start - prefix_length
     end = prefix_length + tl.minimum(offset + block, length)
     total = zeros(block, heads.dim)
-    for first in range(0, end, step):
+    for first in range(first_key(prefix_length + offset, heads), end, step):
         positions = first + tl.arange(0, step)
         at = keys + key_offsets(tl.minimum(positions, end - 1), prefix_length, skip, heads)
         k, v = tl.load(at), tl.load(at + heads.kv * heads.dim)
         weights = tl.exp2(tl.dot(q, k.T) * (heads.softmax_scale * LOG2_E) - log_total[:, None])
-        weights = tl.where(positions[None, :] <= (prefix_length + within)[:, None], weights, 0.0)
+        weights = tl.where(sees((prefix_length + within)[:, None], positions[None, :], heads), weights, 0.0)
         total = tl.dot((weights * (tl.dot(incoming, v.T) - baseline[:, None])).to(tl.bfloat16), k, total)
     tl.store(out + query_offsets, total * heads.softmax_scale, present[:, None])
 
@@ -78,10 +88,13 @@ class _KeyTiles(NamedTuple):
     """Zeros, one for each partial sum and KV head."""
 
 
-def _key_tiles(layout: PackedLayout, rows: int, kv_heads: int) -> _KeyTiles:
+def _key_tiles(layout: PackedLayout, rows: int, kv_heads: int, window: int) -> _KeyTiles:
     """A short prefix has few tiles and very many readers, so its readers are split among programs."""
     start, length, _, _, readers_end, offset = host_tiles(layout, rows).unbind(1)
     readers = readers_end - start - offset
+    if window:
+        # Only where no other segment reads the keys do the readers' positions rise with their rows.
+        readers = torch.where(readers_end == start + length, readers.clamp(max=rows + window), readers)
     parts = ((readers_end - start) // (4 * length).clamp(min=_READERS_PER_PART)).clamp(1, 16)
     share = -(-readers // (parts * rows)) * rows
     partials = parts.masked_fill(parts == 1, 0)
@@ -112,6 +125,7 @@ def _key_gradient_kernel(
     tiles: tl.tensor,
     arrivals: tl.tensor,
     partials: tl.tensor,
+    positions: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     heads: tl.constexpr,
@@ -149,7 +163,13 @@ def _key_gradient_kernel(
         log_total = tl.load(log_totals + per_head + rows, reads, 0.0)
         baseline = tl.load(baselines + per_head + rows, reads, 0.0)
         weights = tl.exp2(tl.dot(k, q.T) * (heads.softmax_scale * LOG2_E) - log_total[None, :])
-        weights = tl.where(key_rows[:, None] <= rows[None, :], weights, 0.0)
+        visible = key_rows[:, None] <= rows[None, :]
+        if heads.window > 0:
+            key_positions = tl.load(positions + origin) + key_rows
+            visible &= (
+                tl.load(positions + origin + rows, reads, 0)[None, :] - key_positions[:, None] < heads.window
+            )
+        weights = tl.where(visible, weights, 0.0)
         v_total = tl.dot(weights.to(tl.bfloat16), incoming, v_total)
         k_total = tl.dot((weights * (tl.dot(v, incoming.T) - baseline[None, :])).to(tl.bfloat16), q, k_total)
     if parts == 1:
@@ -184,16 +204,17 @@ def attend_backward(
     attended, log_totals = saved
     gradient, tokens = gradient.contiguous(), len(rotated)
     out, baselines = torch.empty_like(rotated), torch.empty_like(log_totals)
-    rows, warps, stages = QUERY_PASS if target.is_hopper else _PORTABLE_QUERY_PASS
+    rows, warps, stages = fitted(QUERY_PASS if target.is_hopper else _PORTABLE_QUERY_PASS, heads, target)
+    keys_per_step = KEYS_PER_STEP if heads.dim < WIDE_HEAD else KEYS_PER_STEP // 2
     tiles = layout.derived(segment_tiles, rows)
     tensors = (rotated, attended, gradient, log_totals, baselines, tiles, out)
     _query_gradient_kernel[(len(tiles) * heads.query,)](
-        *tensors, tokens, heads, rows, KEYS_PER_STEP, num_warps=warps, num_stages=stages, **target.options()
+        *tensors, tokens, heads, rows, keys_per_step, num_warps=warps, num_stages=stages, **target.options()
     )
-    rows, warps, stages = KEY_PASS if target.is_hopper else _PORTABLE_KEY_PASS
-    tiles, arrivals = layout.derived(_key_tiles, rows, heads.kv)
+    rows, warps, stages = fitted(KEY_PASS if target.is_hopper else _PORTABLE_KEY_PASS, heads, target)
+    tiles, arrivals = layout.derived(_key_tiles, rows, heads.kv, heads.window)
     partials = log_totals.new_empty(len(arrivals), 2, rows, heads.dim)
-    buffers = (rotated, gradient, log_totals, baselines, tiles, arrivals, partials, out)
+    buffers = (rotated, gradient, log_totals, baselines, tiles, arrivals, partials, layout.positions, out)
     _key_gradient_kernel[(len(tiles) * heads.kv,)](
         *buffers,
         tokens,

@@ -14,6 +14,8 @@ from fp4rl.backends.kernels import (
     attention_backward,
     copying,
     decoding,
+    delta_rule,
+    delta_rule_backward,
     experts,
     library_attention,
     logprobs,
@@ -27,8 +29,8 @@ from fp4rl.backends.kernels import (
 from fp4rl.backends.kernels.encoding import has_kernel
 from fp4rl.backends.kernels.target import Target
 from fp4rl.backends.layout import PackedLayout
-from fp4rl.backends.records import HOPPER_HEAD_SIZES, Dispatch, Heads, Quantized
-from fp4rl.backends.self_check import TESTED_TORCH, decoding_differences
+from fp4rl.backends.records import HOPPER_HEAD_SIZES, DeltaHeads, Dispatch, Heads, Quantized
+from fp4rl.backends.self_check import TESTED_TORCH, decoding_differences, delta_rule_fault
 from fp4rl.errors import UsageError, require
 from fp4rl.formats.elements import E4M3
 from fp4rl.recipes import Recipe
@@ -68,6 +70,8 @@ class KernelBackend:
     rotate = _ForTarget(rotary.rotate)
     rotate_backward = staticmethod(rotary.rotate_backward)
     attend_backward = _ForTarget(attention_backward.attend_backward)
+    delta_rule = _ForTarget(delta_rule.delta_rule)
+    delta_rule_backward = _ForTarget(delta_rule_backward.delta_rule_backward)
     score = staticmethod(logprobs.score)
     sample = staticmethod(logprobs.sample)
     copy_drafts = staticmethod(copying.copy_drafts)
@@ -117,6 +121,15 @@ class KernelBackend:
                 "differ from the full pass. Use --kv-cache fp8."
             )
 
+    def check_delta_rule(self, heads: DeltaHeads, device: torch.device) -> None:
+        dims = (heads.key_dim, heads.value_dim)
+        rule = f"be equal, and one of {delta_rule.HEAD_SIZES}, for backend {self.name!r}. Use --backend reference"
+        require(dims[0] == dims[1] in delta_rule.HEAD_SIZES, "the sizes of DeltaNet's heads", dims, rule)
+        if fault := delta_rule_fault(self, heads, device):
+            raise UsageError(
+                f"with this card and Triton, {fault}. Try {TESTED_TORCH}, or use the far slower --backend reference."
+            )
+
     def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
         return decoding.attend_cached(rotated, cache, batch, self.target)
 
@@ -140,7 +153,7 @@ class KernelBackend:
     def attend(
         self, rotated: Tensor, heads: Heads, layout: PackedLayout
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        if self.exact:
+        if self.exact or heads.window:
             out, log_totals = attention.attend(rotated, heads, layout, self.target)
         else:
             out, log_totals = library_attention.attend(rotated, heads, layout)

@@ -17,7 +17,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.cache import MOST_SHARED_TASKS, DecodeBatch, KVCache
-from fp4rl.backends.kernels.attention import KEY_SPAN, KEY_TILE, NO_SCORE, merging_factors
+from fp4rl.backends.kernels.attention import (
+    KEY_SPAN,
+    KEY_TILE,
+    NO_SCORE,
+    WIDE_HEAD,
+    first_key,
+    merging_factors,
+    sees,
+)
 from fp4rl.backends.kernels.cache_reading import load_part, locate
 from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.nvfp4_cache import PAGE_TOKENS, WIDE_POSITIONS
@@ -66,10 +74,12 @@ def _absorb(
     target: tl.constexpr,
 ) -> list[tl.tensor]:
     form: tl.constexpr = problem.form
-    entries, all_scales, pages, kv_head, prefix_length, last, own_last = stored
+    entries, all_scales, pages, kv_head, prefix_length, last, own_last, oldest = stored
     keys, channels = first + tl.arange(0, KEY_TILE), tl.arange(0, problem.width)
     # Past the end the last token repeats: unwritten memory may hold NaN, and zero times NaN is NaN.
     position = tl.minimum(keys, last)
+    if heads.window > 0:
+        position = tl.maximum(position, oldest)
     place = tl.where(position < prefix_length, position, position + (-prefix_length & (PAGE_TOKENS - 1)))
     page_heads = tl.load(pages + place.to(tl.uint32) // PAGE_TOKENS) * (2 * heads.kv) + kv_head
     rows, scales = locate(entries, all_scales, page_heads, place & (PAGE_TOKENS - 1), heads.dim, form)
@@ -80,7 +90,9 @@ def _absorb(
         scores = tl.dot(tile, queries[part], scores)
     if form != "bf16":
         scores *= tl.load(scales).to(tl.float32, bitcast=True)[:, None]
-    scores = tl.where(keys[:, None] <= own_last, scores * (heads.softmax_scale * LOG2_E), float("-inf"))
+    scores = tl.where(
+        sees(own_last, keys[:, None], heads), scores * (heads.softmax_scale * LOG2_E), float("-inf")
+    )
     top = tl.maximum(state[0], tl.max(scores, 0))
     decay, weights = tl.exp2(state[0] - top)[None, :], tl.exp2(scores - top[None, :])
     ones = tl.full([tl.constexpr(problem.total_rows), KEY_TILE], 1.0, tl.bfloat16)
@@ -123,8 +135,10 @@ def _span_state(
 ) -> list[tl.tensor]:
     state, start = _empty(problem.total_rows, problem), span * KEY_SPAN
     end = tl.minimum(start + KEY_SPAN, stored[5] + 1)
+    if heads.window > 0:
+        start = tl.maximum(start, stored[7] // KEY_TILE * KEY_TILE)
     if problem.form == "nvfp4":  # noqa: SIM102 (Triton decides this one when compiling)
-        if span == 0:
+        if start == 0:
             state = _absorb(state, queries, stored, 0, True, problem, heads, target)
             start += KEY_TILE
     for first in range(start, end, KEY_TILE):
@@ -197,6 +211,7 @@ def _decoding_kernel(
         row, member, present = sequence, column, column < group
         last = tl.load(positions + sequence).to(tl.int32)
         own_last = last
+        oldest = first_key(last, heads)
     else:
         start, end = tl.load(starts + sequence).to(tl.int32), tl.load(starts + sequence + 1).to(tl.int32)
         if tl.program_id(1) * problem.block >= (end - start) * group:
@@ -205,6 +220,7 @@ def _decoding_kernel(
         present = row < end
         last = tl.load(positions + end - 1).to(tl.int32)
         own_last = tl.load(positions + tl.minimum(row, end - 1)).to(tl.int32)
+        oldest = first_key(tl.load(positions + start).to(tl.int32), heads)
     channels = (kv_head * group + member) * heads.dim + tl.arange(0, problem.width)[:, None]
     own = rotated + row * ((heads.query + 2 * heads.kv) * heads.dim) + channels
     queries = []
@@ -218,22 +234,23 @@ def _decoding_kernel(
         tl.load(prefix_lengths + sequence).to(tl.int32),
         last,
         own_last,
+        oldest,
     ]
     results = out + row * (heads.query * heads.dim) + channels
-    spans = last // KEY_SPAN + 1
+    first_span, spans = oldest // KEY_SPAN, last // KEY_SPAN + 1
     if records is None:
         state = _empty(problem.total_rows, problem)
-        for span in range(spans):
+        for span in range(first_span, spans):
             state = _merged(state, _span_state(span, queries, stored, problem, heads, target), problem)
         _store_result(state, results, present, problem)
     else:
         task = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         records += task * (problem.records * (heads.dim + _RECORD_EXTRA) * problem.block)
         # The first record takes the spans for which there is no room.
-        count = tl.minimum(spans, problem.records)
+        count = tl.minimum(spans - first_span, problem.records)
         for index in range(tl.program_id(2), count, tl.num_programs(2)):
             state, final = _empty(problem.total_rows, problem), index + spans - count
-            for span in range(tl.where(index == 0, 0, final), final + 1):
+            for span in range(tl.where(index == 0, first_span, final), final + 1):
                 state = _merged(state, _span_state(span, queries, stored, problem, heads, target), problem)
             if count == 1:
                 _store_result(state, results, present, problem)
@@ -260,12 +277,15 @@ def column_blocks(heads: Heads, longest_run: int) -> tuple[int, int]:
 
 @functools.lru_cache(1024)
 def choose_plan(tasks: int, form: CacheFormat, dim: int, processors: int) -> TritonDecodingPlan:
-    """From timings on an H200."""
+    """From timings on an H200, without a window."""
     sharers = 8 if tasks <= processors else 1
     plan = TritonDecodingPlan(sharers, most_records(tasks), warps=2, stages=5, registers=None)
     if form == "nvfp4":
         # Each warp takes 16 channels of a quarter.
         plan = plan._replace(warps=dim // 64, stages=3)
+    if dim >= WIDE_HEAD:
+        # Not timed. It is what fits into shared memory.
+        return plan._replace(stages=2)
     if tasks <= 4 * processors:
         # With a deep pipeline of BF16 tiles, only three programs fit on a multiprocessor.
         return plan._replace(stages=3) if form == "bf16" and tasks > 3 * processors else plan

@@ -105,6 +105,14 @@ def widen(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def offset_gains(gains: tl.tensor, offset: tl.constexpr) -> tl.tensor:
+    """Adding zero would cost an instruction, and turn -0 into 0."""
+    if offset != 0:
+        gains += offset
+    return gains
+
+
+@triton.jit
 def pair_sum(x: tl.tensor) -> tl.tensor:
     """Row sums as a tree of neighbours. tl.sum's order follows the layout, which the compiler chooses."""
     for _ in tl.static_range(16):

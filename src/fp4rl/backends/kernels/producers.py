@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fp4rl.backends.kernels.encoding import allocate, has_kernel
 from fp4rl.backends.kernels.launcher import Launcher
-from fp4rl.backends.kernels.primitives import cdiv, power_of_two
+from fp4rl.backends.kernels.primitives import cdiv, offset_gains, power_of_two
 from fp4rl.backends.kernels.quantizers import quantize
-from fp4rl.backends.kernels.rows import norm_rows, swiglu_rows
+from fp4rl.backends.kernels.rows import GELU_CUBIC, GELU_LINEAR, gate_sigmoid, norm_rows, swiglu_rows
 from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.kernels.wide_swiglu import is_wide, swiglu_spans
-from fp4rl.backends.records import Norm, Quantized
+from fp4rl.backends.records import Gating, Norm, Quantized
 from fp4rl.recipes import BF16, Operand
 
 Extra = TypeVar("Extra")
@@ -65,13 +65,18 @@ def norm(
 
 
 def swiglu(
-    gate_up: Tensor, operand: Operand, pack: bool, keep: bool, target: Target = HOPPER
+    gate_up: Tensor,
+    operand: Operand,
+    pack: bool,
+    keep: bool,
+    gating: Gating = "silu",
+    target: Target = HOPPER,
 ) -> tuple[Quantized, Tensor | None]:
     width = gate_up.shape[1] // 2
 
     def launch(out: Quantized, original: Tensor | None, operand: Operand) -> None:
         kernel = swiglu_spans if is_wide(len(gate_up), width) else swiglu_rows
-        kernel(gate_up.contiguous(), out, original, operand, target)
+        kernel(gate_up.contiguous(), out, original, operand, gating, target)
 
     return _produce(launch, gate_up, width, operand, pack, keep, target)[:2]
 
@@ -88,12 +93,14 @@ def _norm_backward_kernel(
     gain_partials: tl.tensor,
     rows: tl.tensor,
     centered: tl.constexpr,
+    gain_offset: tl.constexpr,
     width: tl.constexpr,
     padded: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, padded)
     valid = columns < width
     gains = tl.load(gain + columns, valid, 0.0).to(stream.dtype.element_ty).to(tl.float32)
+    gains = offset_gains(gains, gain_offset)
     gain_total = tl.zeros([padded], tl.float32)
     for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=2):
         offsets = tl.cast(row, tl.int64) * width + columns
@@ -126,7 +133,15 @@ def norm_backward(
     added = None if stream_gradient is None else stream_gradient.contiguous()
     inputs = (gradient.contiguous(), added, stream.contiguous(), norm.gain, norm.eps)
     _norm_backward_kernel[(len(partials),)](
-        *inputs, out, partials, rows, norm.centered, width, padded, num_warps=min(max(padded // 512, 1), 16)
+        *inputs,
+        out,
+        partials,
+        rows,
+        norm.centered,
+        norm.gain_offset,
+        width,
+        padded,
+        num_warps=min(max(padded // 512, 1), 16),
     )
     return out, partials.sum(0)
 
@@ -134,7 +149,12 @@ def norm_backward(
 @Launcher
 @triton.jit
 def _swiglu_backward_kernel(
-    gradient: tl.tensor, gate_up: tl.tensor, out: tl.tensor, width: tl.constexpr, span: tl.constexpr
+    gradient: tl.tensor,
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    gating: tl.constexpr,
+    width: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
     spans: tl.constexpr = (width + span - 1) // span
     row = (tl.program_id(0) // spans).to(tl.int64)
@@ -143,15 +163,24 @@ def _swiglu_backward_kernel(
     offsets = row * (2 * width) + columns
     gate = tl.load(gate_up + offsets, valid).to(tl.float32)
     up = tl.load(gate_up + offsets + width, valid).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
+    sigmoid = gate_sigmoid(gate, gating)
     gated = tl.load(gradient + row * width + columns, valid).to(tl.float32) * sigmoid
-    tl.store(out + offsets, gated * up * (1 + gate * (1 - sigmoid)), valid)
-    tl.store(out + offsets + width, gated * gate, valid)
+    if gating == "sigmoid":
+        tl.store(out + offsets, gated * up * (1 - sigmoid), valid)
+        tl.store(out + offsets + width, gated, valid)
+    else:
+        slope = gate
+        if gating == "gelu":
+            slope = gate * (GELU_LINEAR + 3 * GELU_CUBIC * gate * gate)
+        tl.store(out + offsets, gated * up * (1 + slope * (1 - sigmoid)), valid)
+        tl.store(out + offsets + width, gated * gate, valid)
 
 
-def swiglu_backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
+def swiglu_backward(gradient: Tensor, gate_up: Tensor, gating: Gating = "silu") -> Tensor:
     rows, width = gradient.shape
     out = gate_up.new_empty(gate_up.shape)
     grid = (rows * cdiv(width, _SWIGLU_SPAN),)
-    _swiglu_backward_kernel[grid](gradient.contiguous(), gate_up.contiguous(), out, width, _SWIGLU_SPAN)
+    _swiglu_backward_kernel[grid](
+        gradient.contiguous(), gate_up.contiguous(), out, gating, width, _SWIGLU_SPAN
+    )
     return out

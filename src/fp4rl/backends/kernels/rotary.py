@@ -19,6 +19,7 @@ from fp4rl.backends.kernels.primitives import (
     e4m3_byte,
     head_scale,
     magnitude_bits,
+    offset_gains,
     pair_sum,
     round_e4m3,
 )
@@ -39,9 +40,9 @@ class _Tables(NamedTuple):
 
 
 @triton.jit
-def _gains(tables: _Tables, is_query: tl.tensor, channels: tl.tensor) -> tl.tensor:
+def _gains(tables: _Tables, is_query: tl.tensor, channels: tl.tensor, offset: tl.constexpr) -> tl.tensor:
     gains = tl.where(is_query, tl.load(tables.query_gain + channels), tl.load(tables.key_gain + channels))
-    return gains.to(tl.bfloat16).to(tl.float32)
+    return offset_gains(gains.to(tl.bfloat16).to(tl.float32), offset)
 
 
 @Launcher
@@ -50,6 +51,7 @@ def _rotate_kernel(
     qkv: tl.tensor,
     tables: _Tables,
     eps: tl.tensor,
+    gain_offset: tl.constexpr,
     out: tl.tensor,
     addresses: tl.tensor,
     layer: tl.tensor,
@@ -73,8 +75,8 @@ def _rotate_kernel(
     low, high = raw_low, raw_high
     if tables.query_gain is not None:
         factor = tl.rsqrt(pair_sum(low * low + high * high) * (1.0 / heads.dim) + eps)[:, None]
-        low = low * factor * _gains(tables, is_query, channels)
-        high = high * factor * _gains(tables, is_query, channels + half)
+        low = low * factor * _gains(tables, is_query, channels, gain_offset)
+        high = high * factor * _gains(tables, is_query, channels + half, gain_offset)
     angles = tl.load(tables.positions + token) * half + channels
     cos, sin = tl.load(tables.cos + angles), tl.load(tables.sin + angles)
     low, high = (
@@ -114,7 +116,7 @@ def rotate(
         cache_heads(rotated, heads, rotation.nvfp4, write, target)
         return rotated
     out = qkv.new_empty(len(qkv), heads.total, heads.dim)
-    inputs = (qkv.contiguous(), _Tables(*rotation[:5]), rotation.eps)
+    inputs = (qkv.contiguous(), _Tables(*rotation[:5]), rotation.eps, rotation.gain_offset)
     cached = write_arguments(write)
     roundings = (rotation.round_to_fp8, write is not None and write.cache.is_fp8)
     grid = (len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM))
@@ -131,6 +133,7 @@ def _rotate_backward_kernel(
     qkv: tl.tensor,
     tables: _Tables,
     eps: tl.tensor,
+    gain_offset: tl.constexpr,
     out: tl.tensor,
     gain_partials: tl.tensor,
     tokens: tl.tensor,
@@ -160,8 +163,8 @@ def _rotate_backward_kernel(
             partials = gain_partials + (span * (heads.query + heads.kv) + head) * heads.dim + channels
             tl.store(partials, tl.sum(low * unit_low, 0, keep_dims=True))
             tl.store(partials + half, tl.sum(high * unit_high, 0, keep_dims=True))
-            low *= _gains(tables, head < heads.query, channels)
-            high *= _gains(tables, head < heads.query, channels + half)
+            low *= _gains(tables, head < heads.query, channels, gain_offset)
+            high *= _gains(tables, head < heads.query, channels + half, gain_offset)
             along = tl.sum(low * unit_low + high * unit_high, 1)[:, None] / heads.dim
             low, high = (low - unit_low * along) * factor, (high - unit_high * along) * factor
     tl.store(out + offsets, low, present)
@@ -174,7 +177,13 @@ def rotate_backward(
     out = qkv.new_empty(qkv.shape)
     spans = cdiv(len(qkv), _TOKENS_PER_PROGRAM)
     partials = qkv.new_empty(spans, heads.query + heads.kv, heads.dim, dtype=torch.float32)
-    inputs = (gradient.contiguous(), qkv.contiguous(), _Tables(*rotation[:5]), rotation.eps)
+    inputs = (
+        gradient.contiguous(),
+        qkv.contiguous(),
+        _Tables(*rotation[:5]),
+        rotation.eps,
+        rotation.gain_offset,
+    )
     _rotate_backward_kernel[(spans * heads.total,)](
         *inputs, out, partials, len(qkv), heads, _TOKENS_PER_PROGRAM
     )

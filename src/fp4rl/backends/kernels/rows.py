@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp4rl.backends import records
 from fp4rl.backends.kernels.encoding import Pointers, encoding, store_blocks
 from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import (
@@ -18,11 +19,12 @@ from fp4rl.backends.kernels.primitives import (
     as_float,
     await_inputs,
     magnitude_bits,
+    offset_gains,
     pair_total,
     power_of_two,
 )
 from fp4rl.backends.kernels.target import HOPPER, Target
-from fp4rl.backends.records import Norm, Quantized
+from fp4rl.backends.records import Gating, Norm, Quantized
 from fp4rl.recipes import Operand
 
 MAX_ROW_WIDTH = 32768
@@ -30,6 +32,8 @@ ELEMENTS_PER_WARP = (512, 1024)
 """For most formats, and for NVFP4."""
 _FEW_ROWS, _SPREAD_ELEMENTS_PER_WARP = 512, 256
 _UNCROWDED_ROWS = 32
+GELU_LINEAR = tl.constexpr(records.GELU_LINEAR)
+GELU_CUBIC = tl.constexpr(records.GELU_CUBIC)
 
 
 class RowShape(NamedTuple):
@@ -122,9 +126,19 @@ def _quantize_rows_kernel(
 
 
 @triton.jit
-def swiglu_piece(row: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl.tensor:
+def gate_sigmoid(gate: tl.tensor, gating: tl.constexpr) -> tl.tensor:
+    if gating == "gelu":
+        gate *= GELU_LINEAR + GELU_CUBIC * gate * gate
+    return tl.sigmoid(gate)
+
+
+@triton.jit
+def swiglu_piece(row: tl.tensor, columns: tl.tensor, width: tl.constexpr, gating: tl.constexpr) -> tl.tensor:
     gate = _load(row, columns, width)
-    return _rounded(gate * tl.sigmoid(gate) * _load(row + width, columns, width), row)
+    factor = gate_sigmoid(gate, gating)
+    if gating != "sigmoid":
+        factor = gate * factor
+    return _rounded(factor * _load(row + width, columns, width), row)
 
 
 @Launcher
@@ -133,16 +147,17 @@ def _swiglu_kernel(
     gate_up: tl.tensor,
     out: Pointers,
     original: tl.tensor,
+    gating: tl.constexpr,
     shape: tl.constexpr,
     form: tl.constexpr,
     target: tl.constexpr,
 ) -> None:
     await_inputs(target)
     row = gate_up + tl.program_id(0).to(tl.int64) * (2 * shape.width)
-    head = swiglu_piece(row, block_columns(0, shape.head, form.block), shape.width)
+    head = swiglu_piece(row, block_columns(0, shape.head, form.block), shape.width, gating)
     tail = head
     if shape.tail > 0:
-        tail = swiglu_piece(row, block_columns(shape.head, shape.tail, form.block), shape.width)
+        tail = swiglu_piece(row, block_columns(shape.head, shape.tail, form.block), shape.width, gating)
     _store_row(head, tail, out, original, shape, form)
 
 
@@ -166,8 +181,9 @@ def _affine_piece(
     like: tl.tensor,
     columns: tl.tensor,
     width: tl.constexpr,
+    gain_offset: tl.constexpr,
 ) -> tl.tensor:
-    piece = unit * _rounded(_load(gain, columns, width), like)
+    piece = unit * offset_gains(_rounded(_load(gain, columns, width), like), gain_offset)
     if bias is not None:
         piece += _rounded(_load(bias, columns, width), like)
     return _rounded(piece, like)
@@ -193,6 +209,7 @@ def _norm_kernel(
     out: Pointers,
     original: tl.tensor,
     centered: tl.constexpr,
+    gain_offset: tl.constexpr,
     shape: tl.constexpr,
     form: tl.constexpr,
     target: tl.constexpr,
@@ -209,8 +226,8 @@ def _norm_kernel(
         head = tl.where(head_columns < shape.width, head - mean, 0.0)
         tail = tl.where(tail_columns < shape.width, tail - mean, 0.0)
     factor = tl.rsqrt(_row_mean(head * head, tail * tail, shape) + eps)
-    head = _affine_piece(head * factor, gain, bias, x, head_columns, shape.width)
-    tail = _affine_piece(tail * factor, gain, bias, x, tail_columns, shape.width)
+    head = _affine_piece(head * factor, gain, bias, x, head_columns, shape.width, gain_offset)
+    tail = _affine_piece(tail * factor, gain, bias, x, tail_columns, shape.width, gain_offset)
     _store_row(head, tail, out, original, shape, form)
 
 
@@ -221,10 +238,10 @@ def quantize_rows(x: Tensor, out: Quantized, operand: Operand, target: Target = 
 
 
 def swiglu_rows(
-    gate_up: Tensor, out: Quantized, original: Tensor | None, operand: Operand, target: Target = HOPPER
+    gate_up: Tensor, out: Quantized, original: Tensor | None, operand: Operand, gating: Gating, target: Target
 ) -> None:
     options = _launch_options(len(gate_up), gate_up.shape[1] // 2, operand, target)
-    _swiglu_kernel[(len(gate_up),)](gate_up, Pointers.of(out, target), original, **options)
+    _swiglu_kernel[(len(gate_up),)](gate_up, Pointers.of(out, target), original, gating, **options)
 
 
 def norm_rows(
@@ -238,9 +255,19 @@ def norm_rows(
 ) -> Tensor:
     """Returns x + residual."""
     stream = x if residual is None else torch.empty_like(x)
-    gain, bias, eps, centered = norm
+    gain, bias, eps, centered, gain_offset = norm
     options = _launch_options(len(x), x.shape[1], operand, target)
     _norm_kernel[(len(x),)](
-        x, residual, stream, gain, bias, eps, Pointers.of(out, target), original, centered, **options
+        x,
+        residual,
+        stream,
+        gain,
+        bias,
+        eps,
+        Pointers.of(out, target),
+        original,
+        centered,
+        gain_offset,
+        **options,
     )
     return stream

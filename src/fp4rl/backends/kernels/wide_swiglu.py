@@ -17,7 +17,7 @@ from fp4rl.backends.kernels.primitives import (
 )
 from fp4rl.backends.kernels.rows import block_columns, swiglu_piece
 from fp4rl.backends.kernels.target import Target
-from fp4rl.backends.records import Quantized
+from fp4rl.backends.records import Gating, Quantized
 from fp4rl.recipes import Operand
 
 # From timings on an H100.
@@ -37,6 +37,7 @@ def _swiglu_span_kernel(
     original: tl.tensor,
     maxima: tl.tensor,
     finds_maxima: tl.constexpr,
+    gating: tl.constexpr,
     width: tl.constexpr,
     span: tl.constexpr,
     places: tl.constexpr,
@@ -46,7 +47,7 @@ def _swiglu_span_kernel(
     await_inputs(target)
     row, place = tl.program_id(0), tl.program_id(1)
     columns = place * span + block_columns(0, span, form.block)
-    piece = swiglu_piece(gate_up + row * (2 * width), columns, width)
+    piece = swiglu_piece(gate_up + row * (2 * width), columns, width, gating)
     if finds_maxima:
         tl.store(maxima + row * places + place, tl.max(magnitude_bits(piece)))
     else:
@@ -64,7 +65,7 @@ def _swiglu_span_kernel(
 
 
 def swiglu_spans(
-    gate_up: Tensor, out: Quantized, original: Tensor | None, operand: Operand, target: Target
+    gate_up: Tensor, out: Quantized, original: Tensor | None, operand: Operand, gating: Gating, target: Target
 ) -> None:
     """A row's scale needs the maximum of all its spans, so a first pass finds only those."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
@@ -72,7 +73,7 @@ def swiglu_spans(
     places = power_of_two(spans)
     maxima = None if out.amax is None else gate_up.new_empty(rows, places, dtype=torch.int32)
     tensors = (gate_up, Pointers.of(out, target), original, maxima)
-    constants = (width, _SPAN, places, encoding(operand, target), target)
+    constants = (gating, width, _SPAN, places, encoding(operand, target), target)
     for finds_maxima in (False,) if maxima is None else (True, False):
         _swiglu_span_kernel[(rows, spans)](
             *tensors, finds_maxima, *constants, num_warps=_WARPS, **STABLE, **target.options(True)

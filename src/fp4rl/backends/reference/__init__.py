@@ -10,8 +10,18 @@ from torch import Tensor
 from fp4rl.backends import ngrams
 from fp4rl.backends.cache import DecodeBatch, KVCache
 from fp4rl.backends.layout import PackedLayout
-from fp4rl.backends.records import Dispatch, Heads, Quantized
-from fp4rl.backends.reference import attention, experts, logprobs, producers, products, quantizers, rotary
+from fp4rl.backends.records import DeltaHeads, DeltaInputs, Dispatch, Heads, Quantized
+from fp4rl.backends.reference import (
+    attention,
+    delta_rule,
+    experts,
+    logprobs,
+    producers,
+    products,
+    quantizers,
+    rotary,
+)
+from fp4rl.backends.states import StateCache, StatePlan
 from fp4rl.errors import require
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.recipes import Recipe
@@ -37,6 +47,7 @@ class ReferenceBackend:
     rotate = staticmethod(rotary.rotate)
     rotate_backward = staticmethod(rotary.rotate_backward)
     attend_backward = staticmethod(attention.attend_backward)
+    delta_rule_backward = staticmethod(delta_rule.delta_rule_backward)
     score = staticmethod(logprobs.score)
     sample = staticmethod(logprobs.sample)
     copy_drafts = staticmethod(ngrams.copy_drafts)
@@ -62,6 +73,9 @@ class ReferenceBackend:
     def check_nvfp4_cache(self, heads: Heads, device: torch.device) -> None:
         rule = f"be a multiple of {BLOCK} for an NVFP4 cache. Use --kv-cache fp8"
         require(heads.dim % BLOCK == 0, "head_dim", heads.dim, rule)
+
+    def check_delta_rule(self, heads: DeltaHeads, device: torch.device) -> None:
+        """Any heads will do."""
 
     def matmul(
         self,
@@ -93,3 +107,6 @@ class ReferenceBackend:
 
     def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
         return attention.attend_cached(rotated, cache, batch, self._attention_dtype)
+
+    def delta_rule(self, inputs: DeltaInputs, cache: StateCache, plan: StatePlan) -> Tensor:
+        return delta_rule.delta_rule(inputs, cache, plan, torch.float64 if self.exact else torch.float32)

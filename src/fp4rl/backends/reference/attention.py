@@ -24,25 +24,28 @@ class _PaddedBatch(NamedTuple):
     """Indices of the flattened queries that are not padding."""
 
 
-def _padded(segments: list[Segment], device: torch.device) -> _PaddedBatch:
+def _padded(segments: list[Segment], window: int, device: torch.device) -> _PaddedBatch:
     start, length, prefix_start, prefix_length, _ = torch.tensor(segments).T.unsqueeze(-1)
     queries = torch.arange(int(length.max()))
     keys = torch.arange(int((prefix_length + length).max()))
     last = start + length - 1
     key_rows = torch.where(keys < prefix_length, prefix_start + keys, start + keys - prefix_length)
-    visible = keys <= (prefix_length + queries)[:, None, :, None]
+    ages = (prefix_length + queries)[:, None, :, None] - keys
+    visible = (ages >= 0) & (ages < window) if window else ages >= 0
+    # A query that only pads may lie beyond every key's window, and must not see nothing.
+    visible |= (queries >= length)[:, None, :, None] & (keys == 0)
     real = (queries < length).flatten().nonzero().flatten()
     parts = ((start + queries).minimum(last), key_rows.minimum(last), visible, real)
     return _PaddedBatch(*(part.to(device) for part in parts))
 
 
-def _padded_batches(layout: PackedLayout, may_pad: bool) -> list[_PaddedBatch]:
+def _padded_batches(layout: PackedLayout, may_pad: bool, window: int) -> list[_PaddedBatch]:
     """Segments of like size, so that padding stays in proportion to the work, or else of the same size."""
     by_size: dict[object, list[Segment]] = {}
     for segment in layout.segments:
         size = max(segment.length, 8).bit_length() if may_pad else (segment.prefix_length, segment.length)
         by_size.setdefault(size, []).append(segment)
-    return [_padded(segments, layout.device) for segments in by_size.values()]
+    return [_padded(segments, window, layout.device) for segments in by_size.values()]
 
 
 def attend(rotated: Tensor, heads: Heads, layout: PackedLayout) -> Tensor:
@@ -53,7 +56,8 @@ def attend(rotated: Tensor, heads: Heads, layout: PackedLayout) -> Tensor:
 
     out = torch.empty_like(q)
     # In BF16, padding changes the result, and the gradient would then depend on how a batch is split.
-    for query_rows, key_rows, visible, real in layout.derived(_padded_batches, q.dtype != torch.bfloat16):
+    batches = layout.derived(_padded_batches, q.dtype != torch.bfloat16, heads.window)
+    for query_rows, key_rows, visible, real in batches:
         inputs = (gathered(q, query_rows), gathered(k, key_rows), gathered(v, key_rows))
         padded = F.scaled_dot_product_attention(*inputs, visible, scale=heads.softmax_scale, enable_gqa=True)
         attended = padded.transpose(1, 2).flatten(0, 1).index_select(0, real)
@@ -83,6 +87,8 @@ def attend_cached(rotated: Tensor, cache: KVCache, batch: DecodeBatch, dtype: to
     last = batch.positions[:, None]
     prefix = batch.prefix_lengths[:, None]
     positions = torch.arange(int(last.max()) + 1, device=last.device)
+    if heads.window:
+        positions = positions[: heads.window] + (last - heads.window + 1).clamp(min=0)
     # Padding repeats the last token, because unwritten memory may hold NaN.
     read = positions.minimum(last)
     places = torch.where(read < prefix, read, read + -prefix % PAGE_TOKENS)

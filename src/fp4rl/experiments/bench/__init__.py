@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fp4rl.errors import require_choice, require_setting, required
 from fp4rl.experiments.bench import (
     adapters,
+    hybrids,
     layers,
     memory,
     reasoning,
@@ -60,6 +61,14 @@ ROWS = {
     "exact-cost": Row(
         steps.exact_cost, "a step's time over its time without exact mode; lower is better", False
     ),
+    "rollout-hybrid": Row(
+        hybrids.rollout_hybrid, "a rollout with Gated DeltaNet, without drafts, against BF16"
+    ),
+    "exact-cost-hybrid": Row(
+        hybrids.exact_cost_hybrid, "exact-cost with Gated DeltaNet, without drafts", False
+    ),
+    "step-lora-hybrid": Row(hybrids.step_lora_hybrid, "step-lora-moe with Gated DeltaNet, without drafts"),
+    "lora-memory-hybrid": Row(hybrids.lora_memory_hybrid, "lora-memory with Gated DeltaNet", False),
     "memory-estimate": Row(memory.memory_estimate, "--dry-run's expected peak over the measured one", False),
     "sharding-cost": Row(
         steps.sharding_cost, "a sharded step's time on one rank over the plain step's; lower is better", False
@@ -67,7 +76,7 @@ ROWS = {
 }
 
 
-_ROWS_WITH_A_PEER = ("reasoning", "rollout", "rollout-moe")
+_ROWS_WITH_A_PEER = ("reasoning", "rollout", "rollout-moe", "rollout-hybrid")
 
 
 def _check(names: Sequence[str], config: BenchConfig) -> None:

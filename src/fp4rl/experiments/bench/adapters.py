@@ -1,6 +1,6 @@
 """Rows about adapters on a frozen base. Every arm has the same nonzero adapters, and the same kernels for them."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -19,24 +19,31 @@ def _ours(session: Session) -> Arm:
     return Arm(session.recipe(), lora_rank=LORA_RANK)
 
 
-def _step(session: Session, shape: ModelConfig, work: Workload) -> dict[str, Any]:
+def step_with_adapters(
+    session: Session, shape: ModelConfig, work: Workload, speculate: Literal["auto", "off"] = "auto"
+) -> dict[str, Any]:
     # BF16 goes first, since it only just fits.
     arms = [BF16_ARM, _ours(session)]
     if session.config.controls:
         arms.append(Arm("fp8"))
     baseline, ours, *controls = (
-        time_steps(session, arm._replace(lora_rank=LORA_RANK), session.workload(work), shape) for arm in arms
+        time_steps(
+            session, arm._replace(lora_rank=LORA_RANK, speculate=speculate), session.workload(work), shape
+        )
+        for arm in arms
     )
     row = speedup(ours["step"], baseline["step"], [control["step"] for control in controls])
     return row | {"phases": by_phase(ours, baseline)}
 
 
 def step_lora_moe(session: Session) -> dict[str, Any]:
-    return _step(session, session.moe, session.sizes.step_lora_moe)
+    return step_with_adapters(session, session.moe, session.sizes.step_lora_moe)
 
 
 def step_lora(session: Session) -> dict[str, Any]:
-    return _step(session, ModelConfig.from_dict(session.sizes.large_dense), session.sizes.step_lora)
+    return step_with_adapters(
+        session, ModelConfig.from_dict(session.sizes.large_dense), session.sizes.step_lora
+    )
 
 
 def lora_cost(session: Session) -> dict[str, Any]:
@@ -47,26 +54,27 @@ def lora_cost(session: Session) -> dict[str, Any]:
     return speedup(ours, bare) | {"value": ours.seconds / bare.seconds}
 
 
-def _capped_step(session: Session, work: Workload) -> Timing:
+def _capped_step(session: Session, shape: ModelConfig, work: Workload, cap_gib: int) -> Timing:
     before = torch.cuda.get_per_process_memory_fraction(session.device)
     release_memory()
-    share = _CAP_GIB * GIB / torch.cuda.mem_get_info(session.device)[1]
+    share = cap_gib * GIB / torch.cuda.mem_get_info(session.device)[1]
     torch.cuda.set_per_process_memory_fraction(share, session.device)
     try:
-        return one_step(session, session.moe, work, _ours(session))
+        return one_step(session, shape, work, _ours(session))
     finally:
         torch.cuda.set_per_process_memory_fraction(before, session.device)
 
 
-def lora_memory(session: Session) -> dict[str, Any]:
+def capped_memory(session: Session, shape: ModelConfig, cap_gib: int) -> dict[str, Any]:
     """The value is the peak in GiB that torch counts, with its allocator capped. It fails if that is too little."""
     if session.device.type != "cuda":
         return NEEDS_A_GPU
     work = session.workload(session.sizes.lora_memory)
-    timing = _capped_step(session, work)
+    timing = _capped_step(session, shape, work, cap_gib)
     # The cap leaves room for one response at a time, which is the least that --dry-run allows for.
-    limits = {
-        "cap_gib": _CAP_GIB,
-        "estimated_gib": estimate(session, session.moe, work, _ours(session)).least,
-    }
+    limits = {"cap_gib": cap_gib, "estimated_gib": estimate(session, shape, work, _ours(session)).least}
     return {"value": timing.peak_memory_gib, "ours": timing.report() | limits}
+
+
+def lora_memory(session: Session) -> dict[str, Any]:
+    return capped_memory(session, session.moe, _CAP_GIB)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4rl.backends import get_backend
+from fp4rl.backends import DeltaHeads, Heads, get_backend
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import Timing, check, release_memory
 from fp4rl.learner import Learner, RecomputeChoice
@@ -75,7 +75,13 @@ def train_config(arm: Arm, work: Workload) -> TrainConfig:
 
 
 def cached_values_per_token(shape: ModelConfig) -> int:
-    return sum(2 * layer.mixer.heads.kv * layer.mixer.heads.dim for layer in shape.layers)
+    heads = (layer.mixer.heads for layer in shape.layers)
+    return sum(2 * own.kv * own.dim for own in heads if isinstance(own, Heads))
+
+
+def state_values_per_sequence(shape: ModelConfig) -> int:
+    heads = (layer.mixer.heads for layer in shape.layers)
+    return sum(own.outputs * own.key_dim for own in heads if isinstance(own, DeltaHeads))
 
 
 def routing_table(shape: ModelConfig) -> Tensor:

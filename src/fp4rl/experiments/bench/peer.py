@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import Fp4rlError
-from fp4rl.experiments.bench.arms import cached_values_per_token, random_prompts
+from fp4rl.experiments.bench.arms import cached_values_per_token, random_prompts, state_values_per_sequence
 from fp4rl.experiments.bench.session import Session, Workload
 from fp4rl.experiments.bench.timing import check, release_memory
 from fp4rl.experiments.bench.vllm_variants import VARIANTS, VariantName, engine_arguments, engine_environment
@@ -173,8 +173,11 @@ def _waves(
     token_bytes = cached_values_per_token(shape) * value_bytes
     # The embedding and the head stay in BF16.
     fixed = shape.matrix_weights * value_bytes + 2 * shape.vocabulary * shape.width + _WORKING_BYTES
-    needed = int(_CACHE_MARGIN * max(map(peak_cached_tokens, work.rollouts)) * token_bytes)
-    most = (len(work.warm_up_prompts) + 1) * (work.longest_sequence + 2 * _BLOCK_TOKENS) * token_bytes
+    sequences = len(work.warm_up_prompts) + 1
+    # In FP32, and twice: vLLM keeps a prompt's state too, and pads states to its pages.
+    states = sequences * 2 * 4 * state_values_per_sequence(shape)
+    needed = int(_CACHE_MARGIN * max(map(peak_cached_tokens, work.rollouts)) * token_bytes) + states
+    most = sequences * (work.longest_sequence + 2 * _BLOCK_TOKENS) * token_bytes + 2 * states
     free = free_bytes(session.device)
     together = max(free // (fixed + needed), 1)
     for first in range(0, len(names), together):

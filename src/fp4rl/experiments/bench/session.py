@@ -12,11 +12,14 @@ from fp4rl.experiments.bench.vllm_variants import VariantName, chosen_variants
 from fp4rl.models import ModelConfig
 from fp4rl.models.architecture.presets import (
     QWEN3_4B,
+    QWEN3_5_4B,
+    QWEN3_5_35B_A3B,
     QWEN3_30B_A3B,
     QWEN3_32B,
     SMOLLM2_135M,
     SMOLLM2_360M,
     SMOLLM3_3B,
+    TINY_HYBRID_SHAPE,
     TINY_SHAPE,
 )
 from fp4rl.recipes import get_recipe
@@ -46,13 +49,21 @@ class Sizes(NamedTuple):
     rollout_small: Workload
     tail: dict[str, Any]
     decode_tail: Workload
+    hybrid: dict[str, Any]
+    hybrid_moe: dict[str, Any]
     reasoning: Workload
     """Its prompts have the data's lengths, and its responses may end early."""
 
 
-_TINY_MOE = (
-    QWEN3_30B_A3B | TINY_SHAPE | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-)
+_TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_TINY_MOE = QWEN3_30B_A3B | TINY_SHAPE | _TINY_EXPERTS
+_TINY_HYBRIDS: dict[str, Any] = {
+    "hybrid": QWEN3_5_4B | TINY_HYBRID_SHAPE,
+    "hybrid_moe": QWEN3_5_35B_A3B
+    | TINY_HYBRID_SHAPE
+    | _TINY_EXPERTS
+    | {"shared_expert_intermediate_size": 32},
+}
 
 
 def _small_sizes(dense: dict[str, Any], work: Workload) -> Sizes:
@@ -62,7 +73,7 @@ def _small_sizes(dense: dict[str, Any], work: Workload) -> Sizes:
         ("dense", "large_dense", "small", "tail"), dense
     )
     sizes |= {"moe": _TINY_MOE, "layer_tokens": tokens, "sequence_tokens": tokens // 4, "serve": serve}
-    return Sizes(**sizes)
+    return Sizes(**sizes | _TINY_HYBRIDS)
 
 
 SIZES = {
@@ -84,6 +95,8 @@ SIZES = {
         tail=SMOLLM3_3B,
         # The context is 8,192 tokens halfway through the timed ones.
         decode_tail=Workload(4, 1, 8048, 256),
+        hybrid=QWEN3_5_4B,
+        hybrid_moe=QWEN3_5_35B_A3B,
         reasoning=Workload(16, 8, 0, 16384),
     ),
     "smollm2-135m": _small_sizes(SMOLLM2_135M, Workload(4, 8, 64, 32)),
@@ -100,7 +113,7 @@ class BenchConfig:
     data: str | None = None
     """For the row `reasoning`: a file of problems."""
     peer: Literal["vllm"] | None = None
-    """Also time this engine's rollouts, in the rows `reasoning`, `rollout` and `rollout-moe`."""
+    """Also time this engine's rollouts, in the rows `reasoning`, `rollout`, `rollout-moe` and `rollout-hybrid`."""
     peer_variants: tuple[VariantName, ...] = ()
     """The peer's set-ups to time. By default all that are installed. Those with drafts run on real weights only."""
     recipe: str | None = None

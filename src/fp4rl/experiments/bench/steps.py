@@ -30,8 +30,8 @@ def with_controls(session: Session, measure: Callable[[Arm], Timing]) -> dict[st
     return speedup(ours, baseline, [measure(arm) for arm in CONTROLS if session.config.controls])
 
 
-def _step_phases(session: Session, arm: Arm) -> dict[str, Timing]:
-    return time_steps(session, arm, session.workload(session.sizes.step))
+def _step_phases(session: Session, arm: Arm, shape: ModelConfig | None = None) -> dict[str, Timing]:
+    return time_steps(session, arm, session.workload(session.sizes.step), shape)
 
 
 def by_phase(ours: dict[str, Timing], baseline: dict[str, Timing]) -> dict[str, dict[str, float]]:
@@ -66,22 +66,22 @@ def rollout(session: Session) -> dict[str, Any]:
     return row | beside_peer_on_random_weights(session, row["ours"]["seconds"], session.dense, work)
 
 
-def _cost(session: Session, arm: Arm, without: Arm) -> dict[str, Any]:
+def step_cost(session: Session, arm: Arm, without: Arm, shape: ModelConfig | None = None) -> dict[str, Any]:
     # The baseline goes first, because NCCL keeps the memory that it takes.
-    baseline = _step_phases(session, without)
-    ours = _step_phases(session, arm)
+    baseline = _step_phases(session, without, shape)
+    ours = _step_phases(session, arm, shape)
     value = ours["step"].seconds / baseline["step"].seconds
     return speedup(ours["step"], baseline["step"]) | {"value": value, "phases": by_phase(ours, baseline)}
 
 
 def exact_cost(session: Session) -> dict[str, Any]:
-    return _cost(session, Arm(session.recipe()), Arm(session.recipe(), exact=False))
+    return step_cost(session, Arm(session.recipe()), Arm(session.recipe(), exact=False))
 
 
 def sharding_cost(session: Session) -> dict[str, Any]:
     if not is_launched_by_torchrun() or os.environ["WORLD_SIZE"] != "1":
         return {"value": None, "note": "run it as `torchrun --nproc-per-node 1 -m fp4rl bench sharding-cost`"}
-    row = _cost(session, Arm(session.recipe(), sharded=True), Arm(session.recipe()))
+    row = step_cost(session, Arm(session.recipe(), sharded=True), Arm(session.recipe()))
     return row | {"bf16_broadcast_bytes": 2 * session.dense.matrix_weights}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fp4rl.backends import Backend, Quantized
 from fp4rl.errors import UsageError
+from fp4rl.models.files.carried import Carried
 from fp4rl.models.files.checkpoint import read_weights
 from fp4rl.models.files.nvfp4 import open_weights
 from fp4rl.models.files.parameters import read_parameter, refuse_unused_tensors
@@ -35,6 +36,7 @@ def bare_base(model: Decoder) -> Decoder:
     for (_, ours), (_, theirs) in zip(model.quantized_layers(), bare.quantized_layers(), strict=True):
         theirs.store = ours.store
     bare.set_key_means(model.key_means)
+    bare.carried = model.carried
     return bare
 
 
@@ -68,6 +70,7 @@ def streamed_bf16(folder: Path, empty: Decoder, lender: Decoder | None = None) -
     reader = open_weights(folder)
     projections = empty.projections()
     refuse_unused_tensors(reader, empty)
+    empty.carried = Carried.read(reader)
     lent = dict(lender.quantized_layers()) if lender else {}
     empty.requires_grad_(False)
     for name in list(empty.base_parameters()):

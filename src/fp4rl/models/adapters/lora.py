@@ -45,7 +45,9 @@ class LoRA:
         for target in self.targets:
             matches = [name for name in names if target in _ALL or f".{target}." in f".{name}."]
             if not matches:
-                words = sorted({word for name in names for word in name.split(".")[3:]})
+                words = sorted(
+                    {word for name in names for word in name.partition(".layers.")[2].split(".")[1:]}
+                )
                 raise UsageError(
                     f"lora_targets names {target!r}, but no projection of this model has that in its name. "
                     f"They have: {', '.join(words)}.{suggestion(target, words)}"
@@ -65,8 +67,7 @@ def adapted_spans(config: ModelConfig, module: str, chosen: list[str]) -> dict[t
                 f"an adapter on {targeted[0]} needs one on both gate_proj and up_proj: neither PEFT nor a "
                 "serving engine takes experts with one alone."
             )
-        if linear.stored_as:
-            # Such a checkpoint knows gate and up as one matrix only.
+        if linear.has_stacked_adapter:
             return {tuple(spans): range(linear.outputs)}
     return {(part,): spans[part] for part in targeted}
 

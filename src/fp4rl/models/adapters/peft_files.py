@@ -15,7 +15,7 @@ from fp4rl.models.adapters.peft_config import PeftConfig
 from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.files.download import split_revision
 from fp4rl.models.files.hub import PEFT_CONFIG
-from fp4rl.models.files.naming import experts_module
+from fp4rl.models.files.naming import experts_module, module_root
 from fp4rl.models.files.tensors import TensorReader, write_tensors
 from fp4rl.models.network.decoder import Decoder
 from fp4rl.nn.adapter import Adapter
@@ -25,9 +25,11 @@ _PREFIX = "base_model.model."
 # What torch.compile, FSDP and activation checkpointing put into a name, at any depth.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _KEY = re.compile(
-    r"((module|base_model|model)\.)*(?P<module>layers\..+)\.(?P<factor>lora_[AB])(\.(?P<adapter>[^.]+))?\.weight"
+    r"((module|base_model|model|language_model)\.)*(?P<module>layers\..+)\.(?P<factor>lora_[AB])(\.(?P<adapter>[^.]+))?\.weight"
 )
-_NOT_ADAPTED = re.compile(r"\b(embed_tokens|lm_head|gate|router)\.")
+_NOT_ADAPTED = re.compile(
+    r"\b(embed_tokens|lm_head|gate|router|shared_expert_gate|in_proj_[ab]|visual|vision_tower)\."
+)
 
 
 class _Factors(NamedTuple):
@@ -40,14 +42,14 @@ def _keys(module: str) -> tuple[str, str]:
     return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
 
 
-def _as_peft_saves(tensors: TensorReader) -> dict[str, str]:
+def _as_peft_saves(tensors: TensorReader, config: ModelConfig) -> dict[str, str]:
     """The stored keys, by their spelling without a trainer's wrappers and the adapter's name."""
     stored: dict[str, str] = {}
     names = set()
     for key in sorted(tensors.files):
         plain = key
         if match := _KEY.fullmatch(_WRAPPERS.sub("", key)):
-            plain = f"{_PREFIX}model.{match['module']}.{match['factor']}.weight"
+            plain = f"{_PREFIX}{module_root(config)}.{match['module']}.{match['factor']}.weight"
             names.add(match["adapter"])
         if plain in stored or len(names) > 1:
             raise UsageError(
@@ -60,7 +62,7 @@ def _as_peft_saves(tensors: TensorReader) -> dict[str, str]:
 
 def _stray_key_fault(key: str, config: ModelConfig) -> str:
     if _NOT_ADAPTED.search(key):
-        return f"{key}. Embeddings, heads and routers cannot have adapters, so merge it with PEFT"
+        return f"{key}. Embeddings, heads, routers, gates and vision towers take no adapter, so merge it with PEFT"
     example, _ = _keys(LoRA(1).chosen(config)[0])
     return f"{key}, which adapts no projection of this model. Its keys look like {example}"
 
@@ -84,7 +86,7 @@ class _Reader:
         self.config = config
         self.peft = PeftConfig(folder)
         self.tensors = TensorReader(folder, _STEM)
-        self.stored = _as_peft_saves(self.tensors)
+        self.stored = _as_peft_saves(self.tensors, config)
         self.unread = set(self.stored.values())
 
     def _has(self, module: str) -> bool:
@@ -202,7 +204,7 @@ def _pairs(model: Decoder, chosen: list[str]) -> Iterator[tuple[str, Tensor, Ten
                 continue
             a = a.cpu().expand(linear.experts, -1, -1)
             b = b.cpu().expand(linear.experts, -1, -1)
-            if linear.stored_as:
+            if linear.has_stacked_adapter:
                 module = experts_module(model.config, name)
                 if not linear.writes_stream and name.replace("gate_up", "down") in adapters:
                     module += ".base_layer"
@@ -223,11 +225,17 @@ def _targets(model: Decoder, chosen: list[str]) -> dict[str, list[str]]:
     """Short names where they say the same, since vLLM reads only those."""
     config = model.config
     stacked = [
-        _stacked_parameter(config, name) for name in model.adapters() if config.projections[name].stored_as
+        _stacked_parameter(config, name)
+        for name in model.adapters()
+        if config.projections[name].has_stacked_adapter
     ]
-    modules = [name for name in chosen if not (stacked and ".experts." in name)]
+
+    def unstacked(names: list[str]) -> list[str]:
+        return [name for name in names if not (stacked and ".experts." in name)]
+
+    modules = unstacked(chosen)
     leaves = tuple(dict.fromkeys(name.rpartition(".")[2] for name in modules))
-    if leaves and LoRA(1, targets=leaves).chosen(config) == modules:
+    if leaves and unstacked(LoRA(1, targets=leaves).chosen(config)) == modules:
         modules = list(leaves)
     targets = {"target_modules": modules}
     if stacked:

@@ -7,9 +7,13 @@ from typing import Any
 
 from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.models.architecture.architectures import ARCHITECTURES
+from fp4rl.models.architecture.base import Architecture
 from fp4rl.models.architecture.config_values import size
-from fp4rl.models.architecture.specs import AttentionSpec, ExpertMLPSpec, LayerSpec, LinearSpec
+from fp4rl.models.architecture.refusals import unsupported_family
+from fp4rl.models.architecture.specs import AttentionSpec, ExpertMLPSpec, LayerSpec, LinearSpec, NormSpec
 
+_WRAPPERS = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text", "gemma3": "gemma3_text"}
+"""The types that hold a text model beside a vision tower, with that model's type."""
 _QUANTIZATION_METHODS = ("compressed-tensors", "modelopt", "modelopt_fp4")
 
 
@@ -32,13 +36,17 @@ class ModelConfig:
     """Those that can be used, which is not always max_position_embeddings."""
     position_bound: str
     """A sentence on why max_positions is less than the file states, if it is."""
-    norm_eps: float
-    """Of the norm before the head."""
+    final_norm: NormSpec
     tied: bool
     embedding_multiplier: float
     logits_divisor: float
     source: Mapping[str, Any] = field(compare=False, repr=False)
     """The file's own contents, written back on saving."""
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether its checkpoint holds the text model as one part of several."""
+        return self.model_type in _WRAPPERS
 
     @functools.cached_property
     def linears(self) -> dict[str, LinearSpec]:
@@ -76,15 +84,21 @@ class ModelConfig:
     def key_means_shape(self) -> tuple[int, int, int]:
         """[attention layers, kv heads, dim], with room for the largest layer's."""
         heads = [layer.mixer.heads for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
-        return len(heads), max(own.kv for own in heads), max(own.dim for own in heads)
+        kv_heads = max((own.kv for own in heads), default=0)
+        return len(heads), kv_heads, max((own.dim for own in heads), default=0)
 
     def older_spellings(self) -> dict[str, Any]:
-        return ARCHITECTURES[self.model_type](self.source).older_spellings()
+        spellings = _architecture(self.source).older_spellings()
+        if not self.is_wrapped:
+            return spellings
+        # The whole file's dtype is then the text model's too.
+        text = {key: value for key, value in self.source["text_config"].items() if not key.endswith("dtype")}
+        return {"text_config": text | spellings}
 
     @classmethod
     def from_dict(cls, source: Mapping[str, Any]) -> "ModelConfig":
         _refuse_unsupported(source)
-        architecture = ARCHITECTURES[source["model_type"]](source)
+        architecture = _architecture(source)
         positions = architecture.positions()
         return cls(
             model_type=source["model_type"],
@@ -93,7 +107,7 @@ class ModelConfig:
             layers=tuple(architecture.layer(index) for index in range(architecture.depth)),
             max_positions=positions.usable,
             position_bound=positions.bound,
-            norm_eps=architecture.norm_eps,
+            final_norm=architecture.norm("norm"),
             tied=bool(architecture.source.get("tie_word_embeddings")),
             embedding_multiplier=architecture.multiplier("embedding_multiplier"),
             logits_divisor=architecture.multiplier("logits_scaling"),
@@ -101,14 +115,22 @@ class ModelConfig:
         )
 
 
+def _architecture(source: Mapping[str, Any]) -> Architecture:
+    kind = source["model_type"]
+    if kind not in _WRAPPERS:
+        return ARCHITECTURES[kind](source)
+    text = source.get("text_config")
+    require(isinstance(text, Mapping), "the model's text_config", text, "be a mapping")
+    # The head belongs to the wrapper.
+    outer = {key: source[key] for key in ("tie_word_embeddings",) if key in source}
+    return ARCHITECTURES[_WRAPPERS[kind]]({**source["text_config"], **outer, "model_type": _WRAPPERS[kind]})
+
+
 def _refuse_unsupported(source: Mapping[str, Any]) -> None:
     kind = source.get("model_type")
-    if not isinstance(kind, str) or kind not in ARCHITECTURES:
-        raise UsageError(
-            f"the model's model_type is {kind!r} ({source.get('architectures', 'no architectures listed')}), "
-            f"but the supported ones are: {', '.join(ARCHITECTURES)}."
-        )
-    require_choice("the model's hidden_act", source.get("hidden_act", "silu"), ("silu", "swish"))
+    supported = [*ARCHITECTURES, *_WRAPPERS]
+    if kind not in supported:
+        raise UsageError(unsupported_family(source, supported))
     if stated := source.get("quantization_config"):
         method = stated.get("quant_method") if isinstance(stated, Mapping) else stated
         require_choice("the quant_method of the model's quantization_config", method, _QUANTIZATION_METHODS)

@@ -94,3 +94,43 @@ SMOLLM3_3B = {
     "max_position_embeddings": 65536,
     "tie_word_embeddings": True,
 }
+
+_QWEN3_5 = {
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "num_attention_heads": 16,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "max_position_embeddings": 262144,
+}
+
+QWEN3_5_4B = _QWEN3_5 | {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": True,
+}
+
+QWEN3_5_35B_A3B = _QWEN3_5 | {
+    "model_type": "qwen3_5_moe_text",
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+
+TINY_HYBRID_SHAPE = TINY_SHAPE | {
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}

@@ -137,5 +137,6 @@ def older_rope_spellings(rope: Rope, source: Mapping[str, Any]) -> dict[str, Any
         return spellings
     scaling = {key: value for key, value in rope.items() if key not in outside}
     if kind == "llama3":
+        # As they were typed, since transformers wants an integer among them.
         scaling |= {key: _stated(source)[key] for key in _REQUIRED[kind]}
     return spellings | {"rope_scaling": scaling}

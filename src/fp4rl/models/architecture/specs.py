@@ -1,10 +1,11 @@
 """What a decoder layer is made of, as plain data. Modules, tensor names, adapters and estimates all follow from it."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from fp4rl.backends import Heads
+from fp4rl.backends import DeltaHeads, Gating, Heads
 from fp4rl.backends.records import HOPPER_HEAD_SIZES
 
 _BF16_BYTES = 2
@@ -21,10 +22,12 @@ class LinearSpec:
     experts: int | None = None
     stored_as: str | None = None
     """Its name within the layer, if checkpoints hold it as one tensor that is not named after its parts."""
+    has_stacked_adapter: bool = False
+    """Whether PEFT and engines take one pair of factors for all of its experts and parts."""
     writes_stream: bool = False
     """Whether its output is added to the residual stream."""
     is_router: bool = False
-    """A router is no projection: it stays in BF16, and takes no adapter."""
+    """A router, or another linear that gives a few gates, is no projection: it stays in BF16, and takes no adapter."""
 
     @property
     def outputs(self) -> int:
@@ -46,6 +49,8 @@ class NormSpec:
     """The same name means different places in different architectures."""
     width: int
     eps: float
+    is_zero_centered: bool = False
+    """Whether it multiplies by 1 + its weight."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,15 @@ class AttentionSpec:
     """As the weights have it."""
     softmax_scale: float
     rotary: RotarySpec | None
+    window: int | None = None
+    """How many tokens a query sees, its own included, if not all."""
     head_norm_eps: float | None = None
     """Of the norms on each head's query and key, if it has them."""
+    norms_span_heads: bool = False
+    """Whether one such norm takes all of a token's queries, and one all of its keys."""
+    has_zero_centered_norms: bool = False
+    is_gated: bool = False
+    """Whether q_proj follows each head's query with a gate, whose sigmoid multiplies that head's output."""
     qkv_bias: bool = False
     output_bias: bool = False
     pads_heads: bool = False
@@ -84,15 +96,16 @@ class AttentionSpec:
         dim = self.head_dim
         if self.pads_heads:
             dim = min((size for size in HOPPER_HEAD_SIZES if size >= dim), default=dim)
-        return Heads(self.query_heads, self.kv_heads, dim, self.softmax_scale)
+        return Heads(self.query_heads, self.kv_heads, dim, self.softmax_scale, self.window or 0)
 
     def linears(self) -> dict[str, LinearSpec]:
         queries = self.query_heads * self.head_dim
         keys = self.kv_heads * self.head_dim
+        gates = queries if self.is_gated else 0
         if self.fused_in_files:
-            parts = {"qkv_proj": queries + 2 * keys}
+            parts = {"qkv_proj": queries + gates + 2 * keys}
         else:
-            parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+            parts = {"q_proj": queries + gates, "k_proj": keys, "v_proj": keys}
         return {
             "qkv_proj": LinearSpec(self.width, parts, self.qkv_bias),
             "o_proj": LinearSpec(queries, {"o_proj": self.width}, self.output_bias, writes_stream=True),
@@ -105,13 +118,48 @@ class AttentionSpec:
         softmax_totals = 4 * heads.query
         if not bf16_inputs:
             inputs = self.width + attended
-        elif self.pads_heads:
-            # Padded heads are copied without their padding.
+        elif self.pads_heads or self.is_gated:
+            # The input of o_proj is a copy, without any padding.
             inputs = _BF16_BYTES * (self.width + heads.query * self.head_dim)
         else:
             # The input of o_proj is attention's own output.
             inputs = _BF16_BYTES * self.width
-        return stream_and_outputs + softmax_totals + inputs
+        extras = 2 * attended if self.is_gated else 0
+        if self.norms_span_heads:
+            extras += (heads.query + heads.kv) * heads.dim
+        return stream_and_outputs + softmax_totals + inputs + _BF16_BYTES * extras
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """Gated DeltaNet (arXiv 2412.06464), which keeps a state of fixed size in place of keys and values."""
+
+    name: ClassVar[str] = "linear_attn"
+    input_readers: ClassVar[tuple[str, ...]] = ("in_proj_qkvz", "in_proj_ba")
+
+    width: int
+    heads: DeltaHeads
+    norm_eps: float
+
+    def linears(self) -> dict[str, LinearSpec]:
+        heads = self.heads
+        return {
+            "in_proj_qkvz": LinearSpec(
+                self.width, {"in_proj_qkv": heads.channels, "in_proj_z": heads.outputs}
+            ),
+            "in_proj_ba": LinearSpec(
+                self.width, {"in_proj_b": heads.value_heads, "in_proj_a": heads.value_heads}, is_router=True
+            ),
+            "out_proj": LinearSpec(heads.outputs, {"out_proj": self.width}, writes_stream=True),
+        }
+
+    def saved_bytes(self, bf16_inputs: bool, recomputes_mlp: bool) -> int:
+        heads = self.heads
+        # The stream, and the input before it is rounded. Then both projections, the recurrence's output, and
+        # that output's norm beside its gate.
+        rows = 2 * self.width + heads.channels + 2 * heads.value_heads + 4 * heads.outputs
+        inputs = _BF16_BYTES * heads.outputs if bf16_inputs else self.width + heads.outputs
+        return _BF16_BYTES * rows + inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +169,7 @@ class DenseMLPSpec:
 
     width: int
     hidden: int
+    gating: Gating = "silu"
     bias: bool = False
     fused_in_files: bool = False
 
@@ -151,7 +200,6 @@ class StackedExperts(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class ExpertMLPSpec:
     name: ClassVar[str] = "mlp"
-    input_readers: ClassVar[tuple[str, ...]] = ("gate_up_proj", "gate")
 
     width: int
     hidden: int
@@ -160,16 +208,28 @@ class ExpertMLPSpec:
     top_k: int
     renormalize: bool
     stacked: StackedExperts | None = None
+    has_stacked_adapters: bool = False
+    shared: DenseMLPSpec | None = None
+    """An expert that every token takes. The router's last row gives its gate, through a sigmoid."""
+
+    @property
+    def input_readers(self) -> tuple[str, ...]:
+        shared = ("shared_expert.gate_up_proj",) if self.shared else ()
+        return ("gate_up_proj", "gate", *shared)
 
     def linears(self) -> dict[str, LinearSpec]:
         router, gate_up, down = self.stacked or (None, None, None)
         gate_and_up = {"gate_proj": self.hidden, "up_proj": self.hidden}
+        gates = {"gate": self.count, "shared_expert_gate": 1} if self.shared else {"gate": self.count}
+        shared = self.shared.linears() if self.shared else {}
+        stack = functools.partial(
+            LinearSpec, experts=self.count, has_stacked_adapter=self.has_stacked_adapters
+        )
         return {
-            "gate": LinearSpec(self.width, {"gate": self.count}, stored_as=router, is_router=True),
-            "gate_up_proj": LinearSpec(self.width, gate_and_up, experts=self.count, stored_as=gate_up),
-            "down_proj": LinearSpec(
-                self.hidden, {"down_proj": self.width}, experts=self.count, stored_as=down, writes_stream=True
-            ),
+            "gate": LinearSpec(self.width, gates, stored_as=router, is_router=True),
+            "gate_up_proj": stack(self.width, gate_and_up, stored_as=gate_up),
+            "down_proj": stack(self.hidden, {"down_proj": self.width}, stored_as=down, writes_stream=True),
+            **{f"shared_expert.{name}": linear for name, linear in shared.items()},
         }
 
     def saved_bytes(self, bf16_inputs: bool, recomputes_mlp: bool) -> int:
@@ -177,16 +237,22 @@ class ExpertMLPSpec:
         # The stream, the router's input, and each chosen expert's output.
         full_rows = (2 + self.top_k) * self.width
         input_bytes = _BF16_BYTES if bf16_inputs else 1
-        return _BF16_BYTES * (full_rows + 2 * hidden) + input_bytes * (self.width + hidden)
+        routed = _BF16_BYTES * (full_rows + 2 * hidden) + input_bytes * (self.width + hidden)
+        if self.shared is None:
+            return routed
+        # It saves its output where a dense MLP saves the stream, and it shares the others' input.
+        return routed + self.shared.saved_bytes(bf16_inputs, recomputes_mlp) - input_bytes * self.width
 
 
-MixerSpec = AttentionSpec
+MixerSpec = AttentionSpec | DeltaNetSpec
 MLPSpec = DenseMLPSpec | ExpertMLPSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """A token mixer and then an MLP. Each reads a norm of the residual stream, and adds its output to the stream.
+    """A token mixer and then an MLP. Each reads the residual stream and adds its output to it.
+
+    Most families have a norm before each of the two, and some have one after each, or both.
 
     Both of them state:
 
@@ -197,10 +263,12 @@ class LayerSpec:
       projection's input takes one byte.
     """
 
-    mixer_norm: NormSpec
+    mixer_norm: NormSpec | None
     mixer: MixerSpec
-    mlp_norm: NormSpec
+    mixer_output_norm: NormSpec | None = None
+    mlp_norm: NormSpec | None
     mlp: MLPSpec
+    mlp_output_norm: NormSpec | None = None
     residual_multiplier: float = 1.0
 
     def linears(self) -> dict[str, LinearSpec]:
@@ -212,11 +280,16 @@ class LayerSpec:
         }
 
     def norm_readers(self) -> dict[str, list[str]]:
-        """For each norm, the linears that read its output, all by their names within the layer."""
+        """For each norm that linears read, those linears, all by their names within the layer."""
         return {
             norm.name: [f"{sublayer.name}.{name}" for name in sublayer.input_readers]
             for norm, sublayer in ((self.mixer_norm, self.mixer), (self.mlp_norm, self.mlp))
+            if norm is not None
         }
 
     def saved_bytes(self, bf16_inputs: bool, recomputes_mlp: bool) -> int:
-        return sum(sublayer.saved_bytes(bf16_inputs, recomputes_mlp) for sublayer in (self.mixer, self.mlp))
+        saved = sum(sublayer.saved_bytes(bf16_inputs, recomputes_mlp) for sublayer in (self.mixer, self.mlp))
+        # Each sublayer has counted the input of one norm.
+        norms = (self.mixer_norm, self.mixer_output_norm, self.mlp_norm, self.mlp_output_norm)
+        further_norms = sum(norm is not None for norm in norms) - 2
+        return saved + further_norms * _BF16_BYTES * self.mixer.width

@@ -1,6 +1,7 @@
 """Reading and writing Hugging Face model folders."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from fp4rl.models.adapters.files import read_adapter, write_adapter
 from fp4rl.models.adapters.lora import LoRA
 from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.files.calibration import CALIBRATION_FILE, read_calibration, write_calibration
+from fp4rl.models.files.carried import Carried
 from fp4rl.models.files.drafter import find_drafter
 from fp4rl.models.files.hub import ADAPTER_FILE, has_weights, read_config, warn_of_bound
 from fp4rl.models.files.identity import ORIGINAL_KEY
@@ -91,6 +93,7 @@ def read_weights(
     model.choose_storage(storage, trainable)
     reader = open_weights(folder)
     refuse_unused_tensors(reader, model)
+    model.carried = Carried.read(reader)
     kept = []
     if isinstance(reader, NVFP4Reader) and not trainable:
         kept = layers_to_keep(model, reader, whatever_the_rule=model.lora is not None)
@@ -168,7 +171,10 @@ def save_model(
     folder.mkdir(parents=True, exist_ok=True)
     if model.lora is None:
         whole = model.named_parameters() if masters is None else masters
-        write_tensors(folder, split_parameters(model.config, whole))
+        write_tensors(
+            folder, itertools.chain(split_parameters(model.config, whole), model.carried.tensors.items())
+        )
+        model.carried.write_files(folder)
         write_config(folder, model.config, dtype="float32")
     else:
         write_adapter(folder, model, compact)

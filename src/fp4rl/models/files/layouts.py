@@ -1,6 +1,6 @@
 """A decoder's tensors and settings as other programs expect to find them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +26,6 @@ _SHARD_BYTES = 512 << 20
 
 WeightOf = Callable[[str, QuantizedLayer], Quantized]
 """Takes a weight's name and its layer, and returns what to write for it."""
-
-
-def quantizes_inputs(model: Decoder) -> bool:
-    """Whether the export is W4A4 rather than W4A16, which W4A8 becomes. Refuses what the layouts cannot hold."""
-    recipes = {layer.recipe for _, layer in model.quantized_layers()}
-    kinds = {(r.weight.format, r.activation.format == "nvfp4") for r in recipes} - {("bf16", False)}
-    by_row = any(recipe.weight.format == "nvfp4" and recipe.weight.outer == "row" for recipe in recipes)
-    if kinds not in ({("nvfp4", True)}, {("nvfp4", False)}) or by_row:
-        raise UsageError(
-            f"recipe is {model.recipe.name!r}, but an NVFP4 checkpoint holds W4A4 or W4A16, with one outer scale a "
-            "matrix. Add --recipe nvfp4 or --recipe nvfp4-w4a16, or use --format bf16."
-        )
-    return kinds == {("nvfp4", True)}
 
 
 def _lift(layer: QuantizedLayer) -> float:
@@ -78,7 +65,7 @@ def unstacks_experts(model: Decoder) -> bool:
     return any(layer.recipe.weight.format == "nvfp4" for layer in others)
 
 
-def _tensors(
+def stored_tensors(
     model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf
 ) -> Iterator[tuple[str, Tensor]]:
     layers = {f"{name}.weight": layer for name, layer in model.quantized_layers()}
@@ -98,7 +85,10 @@ def _tensors(
                 yield from dialect.tensors(module, _stored(layer, held, part.place), amax)
         else:
             dense = parameter if held is None else model.backend.dequantize(held)
-            yield from ((part.name, dense[part.place].to(torch.bfloat16)) for part in parts)
+            # It is published in FP32, and the decoder does not round it.
+            dtype = torch.float32 if name.endswith(".A_log") else torch.bfloat16
+            yield from ((part.name, part.of(dense).to(dtype)) for part in parts)
+    yield from model.carried.tensors.items()
 
 
 def _unquantized_linears(model: Decoder) -> list[str]:
@@ -124,6 +114,13 @@ def _unquantized_experts(model: Decoder) -> list[str]:
     return names
 
 
+def ignored_modules(model: Decoder, form: str) -> list[str]:
+    """Those that a quantized checkpoint leaves in BF16. Engines rename the carried parts, so those are patterns."""
+    pattern = "*{}*" if form == "modelopt" else r"re:(.*\.)?{}\..*"
+    carried = [pattern.format(part) for part in model.carried.parts()]
+    return _unquantized_linears(model) + _unquantized_experts(model) + carried
+
+
 def _quantization_config(form: str, has_inputs: bool, ignored: list[str]) -> dict[str, Any]:
     weights = {"num_bits": 4, "type": "float", "group_size": BLOCK, "dynamic": False}
     inputs = weights
@@ -138,19 +135,30 @@ def _quantization_config(form: str, has_inputs: bool, ignored: list[str]) -> dic
     return {"quant_method": form, **own, "ignore": ignored, "config_groups": {"group_0": group}}
 
 
+def write_files(
+    folder: Path, model: Decoder, tensors: Iterable[tuple[str, Tensor]], stated: Mapping[str, Any] | None
+) -> None:
+    """`stated` is the quantization_config, if there is one."""
+    write_tensors(folder, tensors, shard_bytes=_SHARD_BYTES)
+    model.carried.write_files(folder)
+    if stated is None:
+        write_config(folder, model.config, dtype="bfloat16")
+        return
+    write_config(folder, model.config, dtype="bfloat16", quantization_config=stated)
+    if stated["quant_method"] == "modelopt":
+        inner = {
+            key: stated[key] for key in ("quant_algo", "group_size", "quantized_layers") if key in stated
+        }
+        inner |= {"kv_cache_quant_algo": None, "exclude_modules": stated["ignore"]}
+        producer = {"name": "fp4rl", "version": __version__}
+        write_json(folder / MODELOPT_FILE, {"producer": producer, "quantization": inner})
+
+
 def write_layout(
     folder: Path, model: Decoder, form: str, input_amax: Mapping[str, Tensor], weight_of: WeightOf = as_held
 ) -> None:
     """By default the weights are the model's own quantized buffers, so nothing is quantized a second time."""
-    write_tensors(folder, _tensors(model, form, input_amax, weight_of), shard_bytes=_SHARD_BYTES)
-    if form not in DIALECTS:
-        write_config(folder, model.config, dtype="bfloat16")
-        return
-    ignored = _unquantized_linears(model) + _unquantized_experts(model)
-    stated = _quantization_config(form, bool(input_amax), ignored)
-    write_config(folder, model.config, dtype="bfloat16", quantization_config=stated)
-    if form == "modelopt":
-        inner = {key: stated[key] for key in ("quant_algo", "group_size")}
-        inner |= {"kv_cache_quant_algo": None, "exclude_modules": stated["ignore"]}
-        producer = {"name": "fp4rl", "version": __version__}
-        write_json(folder / MODELOPT_FILE, {"producer": producer, "quantization": inner})
+    stated = None
+    if form in DIALECTS:
+        stated = _quantization_config(form, bool(input_amax), ignored_modules(model, form))
+    write_files(folder, model, stored_tensors(model, form, input_amax, weight_of), stated)

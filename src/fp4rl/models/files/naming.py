@@ -6,7 +6,14 @@ A `module` is a name in the decoder, such as `layers.0.self_attn.qkv_proj`.
 from collections.abc import Container
 from typing import NamedTuple
 
+from torch import Tensor
+
 from fp4rl.models.architecture.config import ModelConfig
+from fp4rl.models.architecture.specs import DeltaNetSpec
+
+_PLAIN_ROOT = "model"
+_WRAPPED_ROOT = "model.language_model"
+_GEMMA_ROOT = "language_model.model"
 
 
 class Piece(NamedTuple):
@@ -14,27 +21,46 @@ class Piece(NamedTuple):
     """The tensor's name in the checkpoint."""
     place: tuple[int | slice, ...] = ()
     """Where it lies in the parameter."""
+    shape: tuple[int, ...] | None = None
+    """The checkpoint's, if that is not the parameter's."""
+
+    def of(self, parameter: Tensor) -> Tensor:
+        """A view."""
+        return parameter[self.place] if self.shape is None else parameter.view(self.shape)
 
 
-def _layer_of(module: str) -> str:
-    return f"model.layers.{module.split('.')[1]}"
+def module_root(config: ModelConfig) -> str:
+    """The text model's name among transformers' modules, by which recipes and adapters address it."""
+    return _WRAPPED_ROOT if config.is_wrapped else _PLAIN_ROOT
 
 
-def _parent_of(module: str) -> str:
-    return f"model.{module.rpartition('.')[0]}"
+def stored_root(config: ModelConfig, present: Container[str] = ()) -> str:
+    """Its name in a checkpoint: the one that is `present`, or else the one that its family is published with."""
+    published = _GEMMA_ROOT if config.model_type == "gemma3" else module_root(config)
+    roots = (published, _PLAIN_ROOT, _WRAPPED_ROOT, _GEMMA_ROOT)
+    return next((root for root in roots if f"{root}.norm.weight" in present), published)
 
 
-def experts_module(config: ModelConfig, module: str) -> str:
+def _layer_of(root: str, module: str) -> str:
+    return f"{root}.layers.{module.split('.')[1]}"
+
+
+def _parent_of(root: str, module: str) -> str:
+    return f"{root}.{module.rpartition('.')[0]}"
+
+
+def experts_module(config: ModelConfig, module: str, root: str | None = None) -> str:
     """transformers' name for what holds all the experts of which `module` is a projection."""
+    root = root or module_root(config)
     if stored_as := config.linears[module].stored_as:
-        return f"{_layer_of(module)}.{stored_as.rpartition('.')[0]}.experts"
-    return f"{_parent_of(module)}.experts"
+        return f"{_layer_of(root, module)}.{stored_as.rpartition('.')[0]}.experts"
+    return f"{_parent_of(root, module)}.experts"
 
 
 def projection_spans(config: ModelConfig, module: str) -> dict[str, range]:
     """The rows of each of a projection's parts, by the name under which recipes and adapters address it."""
     linear = config.projections[module]
-    parent = _parent_of(module)
+    parent = _parent_of(module_root(config), module)
     if linear.experts:
         parent += ".experts"
     return {f"{parent}.{part}": span for part, span in linear.spans().items()}
@@ -48,13 +74,13 @@ def _rows(config: ModelConfig, module: str) -> dict[str, slice]:
     return {part: slice(span.start, span.stop) for part, span in config.linears[module].spans().items()}
 
 
-def pieces_by_expert(config: ModelConfig, parameter: str) -> list[Piece]:
+def pieces_by_expert(config: ModelConfig, parameter: str, present: Container[str] = ()) -> list[Piece]:
     """A tensor for each part of each expert, even in a family that stacks them. Empty for other parameters."""
     module, _, kind = parameter.rpartition(".")
     linear = config.linears.get(module)
     if linear is None or not linear.experts:
         return []
-    experts = experts_module(config, module)
+    experts = experts_module(config, module, stored_root(config, present))
     rows = _rows(config, module)
     return [
         Piece(f"{experts}.{expert}.{part}.{kind}", (expert, rows[part]))
@@ -63,21 +89,30 @@ def pieces_by_expert(config: ModelConfig, parameter: str) -> list[Piece]:
     ]
 
 
+def _stored_shape(config: ModelConfig, parameter: str) -> tuple[int, ...] | None:
+    if not parameter.endswith(".conv1d.weight"):
+        return None
+    mixer = config.layers[int(parameter.split(".")[1])].mixer
+    assert isinstance(mixer, DeltaNetSpec)
+    return mixer.heads.channels, 1, mixer.heads.taps
+
+
 def pieces(config: ModelConfig, parameter: str, present: Container[str] = ()) -> list[Piece]:
-    """A parameter's tensors. `present`, a checkpoint's names, decides between layouts of experts."""
+    """A parameter's tensors. `present`, a checkpoint's names, decides between its possible layouts."""
+    root = stored_root(config, present)
     if parameter == "lm_head.weight":
-        return [Piece(parameter)]
+        return [Piece(f"language_model.{parameter}" if root == _GEMMA_ROOT else parameter)]
     module, _, kind = parameter.rpartition(".")
     linear = config.linears.get(module)
     if linear is None:
-        return [Piece(f"model.{parameter}")]
-    by_expert = pieces_by_expert(config, parameter)
+        return [Piece(f"{root}.{parameter}", shape=_stored_shape(config, parameter))]
+    by_expert = pieces_by_expert(config, parameter, present)
     if linear.stored_as:
         if by_expert and by_expert[0].name in present:
             return by_expert
-        return [Piece(f"{_layer_of(module)}.{linear.stored_as}.{kind}")]
+        return [Piece(f"{_layer_of(root, module)}.{linear.stored_as}.{kind}")]
     if not linear.experts:
         parts = _rows(config, module).items()
-        return [Piece(f"{_parent_of(module)}.{part}.{kind}", (rows,)) for part, rows in parts]
-    whole = f"{experts_module(config, module)}.{module.rpartition('.')[2]}"
+        return [Piece(f"{_parent_of(root, module)}.{part}.{kind}", (rows,)) for part, rows in parts]
+    whole = f"{experts_module(config, module, root)}.{module.rpartition('.')[2]}"
     return [Piece(whole)] if whole in present else by_expert

@@ -162,6 +162,14 @@ class NVFP4Reader(TensorReader):
             return fp8.decode_fp8(self._raw, name, shape, self.stated.fp8_block)
         return super().read(name, shape)
 
+    def read_decoded(self, name: str) -> Tensor:
+        if name in self.in_fp8:
+            return self.read(name, self._raw.read(name).shape).bfloat16()
+        if name in self.quantized:
+            *leading, pairs = self._raw.read(name.removesuffix("weight") + self.dialect.codes).shape
+            return self.read(name, (*leading, 2 * pairs)).bfloat16()
+        return self.read(name)
+
     def fp8_row_scales(self, places: Places, shape: tuple[int, ...]) -> Tensor | None:
         """A scale for each row of a parameter whose pieces are all FP8. None if any of them has blocks."""
         scale = torch.empty(shape[:-1])

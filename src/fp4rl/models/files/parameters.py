@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp4rl.errors import UsageError
 from fp4rl.models.architecture.config import ModelConfig
+from fp4rl.models.files.carried import is_carried
 from fp4rl.models.files.hub import read_config
 from fp4rl.models.files.naming import pieces
 from fp4rl.models.files.nvfp4 import open_weights
@@ -20,11 +21,12 @@ def config_of_weights(folder: Path) -> ModelConfig:
     """config.json, but untied if the weights hold a head of their own. transformers keeps both too."""
     config = read_config(folder)
     reader = open_weights(folder)
-    if not config.tied or "lm_head.weight" not in reader.files:
+    (own_head,) = pieces(config, "lm_head.weight", reader.files)
+    if not config.tied or own_head.name not in reader.files:
         return config
     shape = (config.vocabulary, config.width)
-    head = reader.read("lm_head.weight", shape).bfloat16()
-    embedding = reader.read("model.embed_tokens.weight", shape).bfloat16()
+    head = reader.read(own_head.name, shape).bfloat16()
+    embedding = reader.read(pieces(config, "embed_tokens.weight", reader.files)[0].name, shape).bfloat16()
     if torch.equal(head, embedding):
         return config
     warnings.warn(
@@ -41,12 +43,12 @@ def read_parameter(
     """On the model's device, fused as the decoder holds it."""
     fused = torch.empty(model.get_parameter(name).shape, dtype=dtype, device=model.device)
     for piece in pieces(model.config, name, reader.files):
-        stored = reader.read(piece.name + suffix, fused[piece.place].shape)
+        stored = reader.read(piece.name + suffix, piece.of(fused).shape)
         if stored.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
             raise UsageError(
                 f"{piece.name} in {reader.folder} is {stored.dtype}, but comes without its scales."
             )
-        fused[piece.place] = stored.to(model.device)
+        piece.of(fused).copy_(stored.to(model.device))
     if not fused.isfinite().all():
         raise UsageError(f"{name}{suffix} in {reader.folder} holds NaN or infinity. Use another checkpoint.")
     return fused
@@ -63,7 +65,7 @@ def split_parameters(
     """The inverse of read_parameters."""
     for name, tensor in tensors:
         for piece in pieces(config, name):
-            yield piece.name + suffix, tensor[piece.place]
+            yield piece.name + suffix, piece.of(tensor)
 
 
 def refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
@@ -72,7 +74,9 @@ def refuse_unused_tensors(reader: TensorReader, model: Decoder) -> None:
     }
     # Some checkpoints repeat a tied head, and old ones store the rotary frequencies.
     harmless = ("lm_head.weight", "inv_freq")
-    unused = [name for name in reader.files if name not in used and not name.endswith(harmless)]
+    unused = [
+        name for name in reader.files if not (name in used or name.endswith(harmless) or is_carried(name))
+    ]
     if unused:
         raise UsageError(
             f"{reader.folder} holds {len(unused)} tensors that a {model.config.model_type} model with its "

@@ -26,7 +26,7 @@ _FP8_BY_ROW = get_recipe("fp8").replace(
 
 
 def _places(config: ModelConfig, layer: str, reader: NVFP4Reader) -> Places:
-    return dict(pieces(config, f"{layer}.weight", reader.files))
+    return {piece.name: piece.place for piece in pieces(config, f"{layer}.weight", reader.files)}
 
 
 def _fp8_scale(config: ModelConfig, layer: str, reader: NVFP4Reader) -> Tensor | None:

@@ -70,6 +70,10 @@ class TensorReader:
             )
         return tensor
 
+    def read_decoded(self, name: str) -> Tensor:
+        """For a tensor whose shape no config states."""
+        return self.read(name)
+
 
 def read_versioned(path: Path, what: str, version: str, fix: str) -> tuple[dict[str, Tensor], dict[str, str]]:
     """All tensors and the metadata of a small file of ours, such as a calibration."""

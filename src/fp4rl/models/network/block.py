@@ -4,26 +4,30 @@ Submodules carry transformers' names, except that q/k/v and gate/up are fused. T
 on which seeds depend.
 """
 
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fp4rl.backends import AddressTable, Backend, LayerCache
+from fp4rl.backends import AddressTable, Backend, DeltaHeads, LayerCache
 from fp4rl.models.architecture.specs import (
     AttentionSpec,
+    DeltaNetSpec,
     DenseMLPSpec,
     ExpertMLPSpec,
     LayerSpec,
     MixerSpec,
     MLPSpec,
+    NormSpec,
 )
 from fp4rl.models.network.attention import Attention
-from fp4rl.models.network.layers import RMSNorm
+from fp4rl.models.network.delta_net import DeltaNet
+from fp4rl.models.network.layers import build_norm
 from fp4rl.models.network.mlp import DenseMLP, ExpertMLP
 from fp4rl.models.network.passes import Pass
 from fp4rl.nn import Activation
-from fp4rl.nn.activation import InputForm
+from fp4rl.nn.activation import InputForm, quantize_input
 from fp4rl.recipes import CacheFormat
 
 
@@ -43,6 +47,8 @@ def _build_mixer(spec: MixerSpec, index: int, cache_format: CacheFormat, backend
     match spec:
         case AttentionSpec():
             return Attention(spec, index, cache_format, backend)
+        case DeltaNetSpec():
+            return DeltaNet(spec, index, backend)
 
 
 def _build_mlp(spec: MLPSpec, index: int, backend: Backend) -> DenseMLP | ExpertMLP:
@@ -58,10 +64,15 @@ class Layer(torch.nn.Module):
         super().__init__()
         self.spec = spec
         self.backend = backend
-        self.add_module(spec.mixer_norm.name, RMSNorm(spec.mixer_norm.width, spec.mixer_norm.eps))
+        self._add_norms(spec.mixer_norm)
         self.add_module(spec.mixer.name, _build_mixer(spec.mixer, index, cache_format, backend))
-        self.add_module(spec.mlp_norm.name, RMSNorm(spec.mlp_norm.width, spec.mlp_norm.eps))
+        self._add_norms(spec.mixer_output_norm, spec.mlp_norm)
         self.mlp = _build_mlp(spec.mlp, index, backend)
+        self._add_norms(spec.mlp_output_norm)
+
+    def _add_norms(self, *norms: NormSpec | None) -> None:
+        for norm in filter(None, norms):
+            self.add_module(norm.name, build_norm(norm))
 
     @property
     def mixer(self) -> Mixer:
@@ -77,14 +88,35 @@ class Layer(torch.nn.Module):
     def forward(self, update: Tensor, stream: Tensor | None, step: Pass) -> tuple[Tensor, Tensor]:
         """Takes and returns the last output and the residual stream, to which the next norm adds it."""
         device = update.device
-        mixer = self.mixer
-        mixer_norm = getattr(self, self.spec.mixer_norm.name)
-        mlp_norm = getattr(self, self.spec.mlp_norm.name)
-        x, summed = mixer_norm(update, stream, mixer.input_form(device), self.backend)
-        update = self._scaled(mixer(x, step))
-        x, summed = mlp_norm(update, summed, self.mlp.input_form(device), self.backend)
-        return self._scaled(self.mlp(x, step)), summed
+        spec = self.spec
+        x, summed = self._input(spec.mixer_norm, update, stream, self.mixer.input_form(device))
+        update = self._output(spec.mixer_output_norm, self.mixer(x, step))
+        x, summed = self._input(spec.mlp_norm, update, summed, self.mlp.input_form(device))
+        return self._output(spec.mlp_output_norm, self.mlp(x, step)), summed
 
-    def _scaled(self, update: Tensor) -> Tensor:
+    def _input(
+        self, norm: NormSpec | None, update: Tensor, stream: Tensor | None, form: InputForm
+    ) -> tuple[Activation, Tensor]:
+        if norm is not None:
+            return getattr(self, norm.name)(update, stream, form, self.backend)
+        summed = update if stream is None else update + stream
+        return quantize_input(summed, form, self.backend), summed
+
+    def _output(self, norm: NormSpec | None, update: Tensor) -> Tensor:
+        if norm is not None:
+            update = getattr(self, norm.name).of(update, self.backend)
         multiplier = self.spec.residual_multiplier
         return update if multiplier == 1 else update * multiplier
+
+
+def check_kernels(
+    layers: Iterable[LayerSpec], cache_format: CacheFormat, backend: Backend, device: torch.device
+) -> None:
+    """Once for each kind of heads, because a GPU backend runs its kernels to check them."""
+    for heads in dict.fromkeys(layer.mixer.heads for layer in layers):
+        if isinstance(heads, DeltaHeads):
+            backend.check_delta_rule(heads, device)
+            continue
+        backend.check_attention(heads, cache_format == "fp8", device)
+        if cache_format == "nvfp4":
+            backend.check_nvfp4_cache(heads, device)

@@ -15,17 +15,18 @@ from fp4rl.errors import UsageError
 from fp4rl.formats.nvfp4 import checked_moments
 from fp4rl.models.adapters.lora import LoRA, empty_adapters
 from fp4rl.models.architecture.config import ModelConfig
+from fp4rl.models.files.carried import Carried
 from fp4rl.models.files.identity import Base
 from fp4rl.models.files.naming import projection_names
-from fp4rl.models.network.attention import Attention, check_kernels, share_rotary_tables
-from fp4rl.models.network.block import Layer
-from fp4rl.models.network.layers import RMSNorm
+from fp4rl.models.network.attention import Attention, share_rotary_tables
+from fp4rl.models.network.block import Layer, Mixer, check_kernels
+from fp4rl.models.network.delta_net import Convolution
+from fp4rl.models.network.layers import UNQUANTIZED, RMSNorm, build_norm
 from fp4rl.models.network.passes import Pass
 from fp4rl.nn import QuantizedLayer, sync_weights
-from fp4rl.nn.activation import InputForm
 from fp4rl.nn.adapter import ADAPTER_MODULE, Adapter
 from fp4rl.nn.vocabulary import Vocabulary
-from fp4rl.recipes import BF16, RecipeLike, assign_recipes, get_recipe
+from fp4rl.recipes import RecipeLike, assign_recipes, get_recipe
 
 WeightStorage = Literal["auto", "packed", "expanded"]
 """Which forms of the 4-bit weights are kept. The choice changes speed and memory, never a result."""
@@ -60,6 +61,7 @@ class Decoder(torch.nn.Module):
         """Where the frozen weights under the adapters were read from."""
         self.drafter_file: Path | None = None
         """A drafter that was saved with the model, for its samplers to start from."""
+        self.carried = Carried()
         self.lost_fp8_cores = 0
         """How many projections hold a checkpoint's codes whose scales keep them off the recipe's FP8 cores."""
         self.key_means: Tensor | None = None
@@ -70,11 +72,11 @@ class Decoder(torch.nn.Module):
                 Layer(spec, index, self.recipe.kv_cache, self.backend)
                 for index, spec in enumerate(config.layers)
             )
-            self.norm = RMSNorm(config.width, config.norm_eps)
+            self.norm = build_norm(config.final_norm)
             self.lm_head = None if config.tied else Vocabulary(config.vocabulary, config.width, self.backend)
         self._assign_recipes()
         self._check_exactness()
-        check_kernels(self.attentions(), self.backend, device)
+        check_kernels(config.layers, self.recipe.kv_cache, self.backend, device)
         share_rotary_tables(self.attentions(), config.max_positions, device)
 
     def _assign_recipes(self) -> None:
@@ -237,10 +239,18 @@ class Decoder(torch.nn.Module):
         generator = torch.Generator(self.device).manual_seed(seed)
         for name, parameter in list(self.named_parameters()):
             master = torch.empty_like(parameter, device=self.device)
+            owner = self.get_submodule(name.rpartition(".")[0])
             if master.dim() > 1:
                 master.normal_(std=deviation, generator=generator)
+            elif isinstance(owner, RMSNorm):
+                master.fill_(1 - owner.gain_offset)
+            elif isinstance(owner, Convolution):
+                master.normal_(std=0.5, generator=generator)
+            elif name.endswith("A_log"):
+                # Heads that remember from a few tokens to hundreds.
+                master.uniform_(-6, -1, generator=generator)
             else:
-                master.fill_(0.0 if name.endswith("bias") else 1.0)
+                master.zero_()
             yield name, master
 
     def randomize(
@@ -270,6 +280,7 @@ class Decoder(torch.nn.Module):
             theirs.store.replacements = ours.store.replacements
         twin.calibrate_like(self)
         twin.drafter_file = self.drafter_file
+        twin.carried = self.carried
         if sync:
             sync_weights(twin)
         return twin
@@ -320,17 +331,18 @@ class Decoder(torch.nn.Module):
         device = fn(probe).device
         if device != probe.device:
             backend = get_backend("auto", device, self.backend.exact)
-            check_kernels(self.attentions(), backend, device)
+            check_kernels(self.config.layers, self.recipe.kv_cache, backend, device)
             self.set_backend(backend)
             self.device = device
             share_rotary_tables(self.attentions(), self.config.max_positions, device)
             self.set_key_means(self.key_means)
         return super()._apply(fn, recurse)
 
-    def new_cache(self) -> PagedCache:
-        """An empty one, for which each mixer makes its own part."""
-        table = AddressTable(len(self.layers), self.device)
-        return PagedCache([cast(Layer, layer).mixer.new_cache(table) for layer in self.layers], table)
+    def new_cache(self, *others: Mixer) -> PagedCache:
+        """An empty one, for which each mixer makes its own part. `others` are numbered after the layers."""
+        mixers = [*(cast(Layer, layer).mixer for layer in self.layers), *others]
+        table = AddressTable(len(mixers), self.device)
+        return PagedCache([mixer.new_cache(table) for mixer in mixers], table)
 
     def _check_length(self, layout: PackedLayout) -> None:
         real = (segment for segment in layout.segments if segment.start < layout.rows - layout.padding)
@@ -347,7 +359,7 @@ class Decoder(torch.nn.Module):
         return embedded if multiplier == 1 else embedded * multiplier
 
     def leave(self, update: Tensor, stream: Tensor | None) -> Tensor:
-        return self.norm(update, stream, InputForm(BF16, False, True), self.backend)[0].handle
+        return self.norm(update, stream, UNQUANTIZED, self.backend)[0].handle
 
     def forward(self, tokens: Tensor, step: Pass) -> Tensor:
         """BF16 hidden states [tokens, width], ready for the head."""

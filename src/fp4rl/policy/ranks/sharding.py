@@ -17,6 +17,7 @@ from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.learner.memory import missing_gradient_bytes
 from fp4rl.models import Decoder
 from fp4rl.models.files.calibration import read_calibration
+from fp4rl.models.files.carried import Carried
 from fp4rl.models.files.drafter import find_drafter
 from fp4rl.models.files.nvfp4 import open_weights
 from fp4rl.models.files.parameters import config_of_weights, read_parameters, refuse_unused_tensors
@@ -250,7 +251,9 @@ def load_sharded(
     reader = open_weights(folder)
     models = [Decoder(config, recipe, world.device, backend) for recipe in dict.fromkeys(recipes)]
     refuse_unused_tensors(reader, models[0])
+    carried = Carried.read(reader)
     for model in models:
+        model.carried = carried
         read_calibration(folder, model)
         model.drafter_file = find_drafter(folder)
     return ShardedWeights(models, read_parameters(reader, models[0]), world, storage)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from fp4rl.backends import PAGE_TOKENS, PagedCache
+from fp4rl.backends import PagedCache
 from fp4rl.models import Decoder
-from fp4rl.sampler.drafts import drafter, fitting
+from fp4rl.sampler.drafts import drafter, fitting, prediction_head
 
 
 class _Speeds(NamedTuple):
@@ -38,7 +38,9 @@ class PassSize(NamedTuple):
 class PassCosts:
     """An estimate from the model's shape, which a GPU's timings correct for each number of rows."""
 
-    def __init__(self, model: Decoder, cache: PagedCache, has_drafter: bool) -> None:
+    def __init__(
+        self, model: Decoder, cache: PagedCache, has_drafter: bool, has_prediction_head: bool = False
+    ) -> None:
         self._speeds = speeds = _SPEEDS[model.device.type]
         config = model.config
         self._routed_share = config.experts.top_k / config.experts.count if config.experts else 1.0
@@ -49,9 +51,12 @@ class PassCosts:
                 self._expert_bytes += model.expanded_bytes(layer)
             else:
                 self._dense_bytes += model.expanded_bytes(layer)
-        self._token_bytes = cache.page_bytes / PAGE_TOKENS
+        self._cache = cache
         self._fixed_seconds = len(config.layers) * speeds.layer_seconds
         self._drafting_seconds = speeds.drafting_seconds + has_drafter * drafter.DEPTH * _DRAFTER_STEP_SECONDS
+        if has_prediction_head:
+            head_seconds = model.expanded_bytes(model.head) / speeds.bytes_per_second
+            self._drafting_seconds += prediction_head.DEPTH * (head_seconds + 2 * speeds.layer_seconds)
         weights = drafter.weight_count(config.width)
         weights += min(drafter.COLUMNS, config.vocabulary) * config.width
         self._update_seconds = _UPDATE_SECONDS + 6 * weights * drafter.DEPTH * fitting.EXAMPLES / speeds.flops
@@ -64,11 +69,8 @@ class PassCosts:
         speeds = self._speeds
         touched_share = 1 - (1 - self._routed_share) ** size.rows
         reads = 1 + size.has_drafts * speeds.rereading * (size.rows / size.sequences - 1)
-        moved = (
-            self._dense_bytes
-            + touched_share * self._expert_bytes
-            + reads * size.cached_tokens * self._token_bytes
-        )
+        cached = size.sequences * self._cache.bytes_for(size.cached_tokens // size.sequences)
+        moved = self._dense_bytes + touched_share * self._expert_bytes + reads * cached
         # A weight takes two operations in BF16, and as long as one in FP8: as many as it has bytes.
         operations = size.rows * (self._dense_bytes + self._routed_share * self._expert_bytes)
         fixed = self._fixed_seconds + size.has_drafts * self._drafting_seconds

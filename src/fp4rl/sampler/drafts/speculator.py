@@ -1,6 +1,6 @@
 """Makes a sampler's drafts, and learns from the tokens that it keeps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +10,15 @@ from torch import Tensor
 from fp4rl.backends import PagedCache, ngrams
 from fp4rl.backends.layout import to_device
 from fp4rl.backends.memory import free_bytes
-from fp4rl.models import Decoder
+from fp4rl.models import Decoder, Pass
 from fp4rl.models.files.drafter import read_drafter
+from fp4rl.sampler.drafts import prediction_head
 from fp4rl.sampler.drafts.copying import CopyTable
 from fp4rl.sampler.drafts.costs import PassCosts
 from fp4rl.sampler.drafts.drafter import DEPTH, Drafter
 from fp4rl.sampler.drafts.fitting import Fitter
 from fp4rl.sampler.drafts.planning import Planner
+from fp4rl.sampler.drafts.prediction_head import PredictionHead
 from fp4rl.sampler.drafts.texts import take_new_tokens
 from fp4rl.sampler.sequence import NO_ROW, SequenceState
 from fp4rl.sampler.settings import Speculate
@@ -51,21 +53,40 @@ class Drafts(NamedTuple):
     """That a token and all before it are right. From 0 to 1, and never rising along a row."""
 
 
+class _Guess(NamedTuple):
+    """Of one more token for each sequence."""
+
+    tokens: Tensor
+    chances: Tensor
+    contexts: Tensor
+    """With those tokens."""
+
+
 class Speculator:
     """drafts(), advance() and note_rows() touch only fixed buffers, so that a CUDA graph can replay them."""
 
     def __init__(
-        self, model: Decoder, cache: PagedCache, width: int, with_drafter: bool, padded: Callable[[int], int]
+        self,
+        model: Decoder,
+        cache: PagedCache,
+        width: int,
+        with_drafter: bool,
+        padded: Callable[[int], int],
+        head: PredictionHead | None = None,
     ) -> None:
-        """For up to `width` sequences. `padded` rounds a number of rows up to one that a pass can have."""
+        """For up to `width` sequences. `padded` rounds a number of rows up to one that a pass can have.
+
+        A model's own `head` takes the place of the drafter.
+        """
         self._device = model.device
         self.copies = CopyTable(model)
-        self.drafter = Drafter(model) if with_drafter else None
+        self.head = head
+        self.drafter = Drafter(model) if with_drafter and head is None else None
         self._fitter = None if self.drafter is None else Fitter(self.drafter)
         if self.drafter is not None and model.drafter_file is not None:
             self.drafter.updates = read_drafter(model.drafter_file, self.drafter.state())
             self.drafter.choose_columns()
-        self.planner = Planner(PassCosts(model, cache, with_drafter), padded)
+        self.planner = Planner(PassCosts(model, cache, self.drafter is not None, head is not None), padded)
         self._may_fit = True
         self._contexts = torch.zeros(width, 1 + ngrams.CONTEXT, dtype=torch.int64, device=model.device)
         self._last_serials = self._contexts.new_zeros(width)
@@ -81,34 +102,64 @@ class Speculator:
 
     # Within a pass
 
-    def drafts(self, batch: int) -> Drafts:
+    def _fitted_guesses(self, contexts: Tensor) -> Iterator[_Guess]:
+        drafter = self.drafter
+        assert drafter is not None and self._fitter is not None
+        state = drafter.start(drafter.weights, self._fitter.features(self._last_serials[: len(contexts)]))
+        for _ in range(DEPTH):
+            guesses, kinds = self.copies.guess(contexts)
+            prediction = drafter.predict(
+                drafter.weights, state, contexts[:, -1], guesses, kinds, self.copies.hit_rates
+            )
+            token, chance = drafter.likeliest(prediction, guesses)
+            state = prediction.state
+            contexts = ngrams.appended(contexts, token)
+            yield _Guess(token, chance, contexts)
+
+    def _head_guesses(self, contexts: Tensor, ahead: Callable[[int], Pass] | None) -> Iterator[_Guess]:
+        """Each is the head's or the copy table's, whichever is surer."""
+        assert self.head is not None
+        states = self.head.states(self._last_serials[: len(contexts)])
+        for depth in range(prediction_head.DEPTH):
+            if depth and ahead is not None:
+                states = self.head(states, contexts[:, -1], ahead(depth - 1))
+            # A forecast has no place in the cache, so the first guess's chance stands for all.
+            if not depth or ahead is not None:
+                predicted, chance = self.head.likeliest(states)
+            guesses, kinds = self.copies.guess(contexts)
+            hit_rates = self.copies.hit_rates[kinds]
+            token = torch.where(chance > hit_rates, predicted, guesses)
+            contexts = ngrams.appended(contexts, token)
+            yield _Guess(token, torch.maximum(chance, hit_rates), contexts)
+
+    def drafts(self, batch: int, ahead: Callable[[int], Pass] | None = None) -> Drafts:
+        """`ahead(n)` is a pass with a row for each sequence, n tokens after its newest. A forecast has none."""
         contexts = self._contexts[:batch]
+        guesses: Iterable[_Guess] = ()
+        if self.head is not None:
+            guesses = self._head_guesses(contexts, ahead)
+        elif self.drafter is not None:
+            guesses = self._fitted_guesses(contexts)
         tokens, chances = [], []
-        if self.drafter is not None and self._fitter is not None:
-            drafter = self.drafter
-            state = drafter.start(drafter.weights, self._fitter.features(self._last_serials[:batch]))
-            for _ in range(DEPTH):
-                guesses, kinds = self.copies.guess(contexts)
-                prediction = drafter.predict(
-                    drafter.weights, state, contexts[:, -1], guesses, kinds, self.copies.hit_rates
-                )
-                token, chance = drafter.likeliest(prediction, guesses)
-                tokens.append(token[:, None])
-                chances.append(chance[:, None])
-                state = prediction.state
-                contexts = ngrams.appended(contexts, token)
+        for guess in guesses:
+            tokens.append(guess.tokens[:, None])
+            chances.append(guess.chances[:, None])
+            contexts = guess.contexts
         copied, kinds = self.copies.drafts(contexts, LONGEST_RUN - 1 - len(tokens))
         each = torch.cat([*chances, self.copies.hit_rates[kinds]], 1).nan_to_num(0).clamp(0, 1)
         # A GPU's products may round upward along a row, and verifying a token needs all before it.
         self._chances[:batch] = each.cumprod(1).cummin(1).values
         return Drafts(torch.cat([*tokens, copied], 1), self._chances[:batch])
 
-    def note_rows(self, hidden: Tensor, middle: Tensor) -> Tensor:
+    def note_rows(self, hidden: Tensor, sampled: Tensor, step: Pass) -> Tensor:
         """Returns the rows' serials."""
         serials = self._next_serial + torch.arange(len(hidden), device=hidden.device)
         self._next_serial += len(hidden)
         if self._fitter is not None:
-            self._fitter.store(serials, hidden, middle)
+            assert step.middle_stream is not None
+            self._fitter.store(serials, hidden, step.middle_stream)
+        if self.head is not None:
+            self.head.store(serials, self.head(hidden, sampled, step))
         return serials
 
     def advance(self, sampled: Tensor, accepted: Tensor, last_serials: Tensor) -> None:
@@ -147,7 +198,8 @@ class Speculator:
     def forecast(self, sequences: int, has_drafted: bool) -> Tensor | None:
         """After a burst's passes: the chances of drafts, for the planner. Passes without any get some now and then."""
         if not has_drafted:
-            is_affordable = self.drafter is None or self._learnings % _LEARNINGS_PER_FORECAST == 1
+            only_copies = self.drafter is None and self.head is None
+            is_affordable = only_copies or self._learnings % _LEARNINGS_PER_FORECAST == 1
             if not (self._is_time_to_learn and is_affordable):
                 return None
             self.drafts(sequences)

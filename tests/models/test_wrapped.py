@@ -1,0 +1,137 @@
+"""Checkpoints that hold a text model beside a vision tower and an MTP head, from loading to the export."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from fp4rl.export import ExportConfig, export_model
+from fp4rl.learner import Learner
+from fp4rl.models import Decoder, LoRA, ModelConfig, load_model, save_model
+from fp4rl.models.architecture.presets import QWEN3_5_4B, QWEN3_5_35B_A3B
+from fp4rl.models.files.carried import is_carried
+from fp4rl.models.files.naming import pieces
+from fp4rl.models.files.tensors import TensorReader
+from fp4rl.models.initialization import train_tokenizer
+from fp4rl.policy import Policy
+from tests.models.test_against_transformers import their_logprobs
+from tests.support.adapters import with_random_b
+from tests.support.compare import assert_same
+from tests.support.models import CPU
+from tests.support.responses import random_responses
+from tests.support.wrapped import PROCESSOR, save_wrapped
+
+RESPONSES = random_responses([tuple(range(30))], [40])
+
+
+@pytest.fixture(scope="module", params=["qwen3.5", "qwen3.5-moe", "gemma3"])
+def published(request, tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("published")
+    return folder, save_wrapped(request.param, folder)[0]
+
+
+def logprobs(model):
+    return Learner(model).run(RESPONSES).logprobs[0]
+
+
+def assert_close_to_theirs(ours, theirs):
+    # We round to BF16 between operations and the oracle does not, which also flips a few tied experts.
+    assert (logprobs(ours) - their_logprobs(theirs, RESPONSES[0])).abs().median() < 0.015
+
+
+def assert_carries_the_other_parts(folder, original):
+    ours, theirs = TensorReader(folder), TensorReader(original)
+    others = [name for name in theirs.files if "language_model" not in name and "lm_head" not in name]
+    assert len(others) > 10
+    for name in others:
+        assert_same(ours.read(name), theirs.read(name))
+    assert json.loads((folder / "preprocessor_config.json").read_text()) == PROCESSOR
+
+
+def test_the_text_model_is_read_and_a_trained_one_is_still_the_whole_architecture(published, tmp_path):
+    folder, theirs = published
+    policy = Policy(str(folder), device="cpu", recipe="bf16")
+    assert_close_to_theirs(policy.model, theirs)
+    policy.forward_backward(RESPONSES, [1.0], loss="cross_entropy")
+    policy.optim_step(lr=1e-2)
+    policy.save(tmp_path / "saved")
+    assert_carries_the_other_parts(tmp_path / "saved", folder)
+    loaded, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "saved", output_loading_info=True)
+    assert type(loaded) is type(theirs) and not report["missing_keys"]
+    assert_close_to_theirs(policy.model, loaded)
+    assert (logprobs(policy.model) - their_logprobs(theirs, RESPONSES[0])).mean() > 1
+
+
+@pytest.mark.parametrize(("form", "recipe"), [("bf16", "nvfp4-w4a16"), ("modelopt", "nvfp4-w4a16")])
+def test_an_export_has_the_other_parts_and_the_bits_that_were_trained(published, tmp_path, form, recipe):
+    folder, _ = published
+    out = tmp_path / "out"
+    sizes = {"prompts": 2, "max_new_tokens": 4, "device": "cpu"}
+    record = export_model(ExportConfig(model=str(folder), out=str(out), format=form, recipe=recipe, **sizes))
+    assert_carries_the_other_parts(out, folder)
+    if form == "bf16":
+        assert_close_to_theirs(
+            load_model(folder, recipe, CPU), AutoModelForImageTextToText.from_pretrained(out, dtype="float32")
+        )
+    else:
+        assert record["gap_max_abs"] == 0
+
+
+# Gemma's vision tower has projections of the same names, whose adapters stay zero.
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys.*vision_tower")
+def test_peft_reads_our_adapters_and_we_read_them_with_or_without_the_wrappers_name(published, tmp_path):
+    from peft import PeftModel
+
+    folder, _ = published
+    ours = with_random_b(load_model(folder, "bf16", CPU, lora=LoRA(2)))
+    save_model(ours, train_tokenizer(["What is 1 + 2?"], 272), tmp_path)
+    assert_close_to_theirs(
+        ours, PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(folder), tmp_path)
+    )
+    assert_same(logprobs(load_model(tmp_path, "bf16", CPU)), logprobs(ours))
+    file = tmp_path / "adapter_model.safetensors"
+    save_file(
+        {name.replace("language_model.", ""): tensor.clone() for name, tensor in load_file(file).items()},
+        file,
+    )
+    assert_same(logprobs(load_model(tmp_path, "bf16", CPU)), logprobs(ours))
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "weights"),
+    [
+        ("qwen3_5", QWEN3_5_4B, 4.2e9),
+        ("qwen3_5_moe", QWEN3_5_35B_A3B, 34.7e9),
+        # All that gemma-3-4b's file states of its text model.
+        (
+            "gemma3",
+            {
+                "hidden_size": 2560,
+                "intermediate_size": 10240,
+                "num_hidden_layers": 34,
+                "sliding_window": 1024,
+            },
+            3.9e9,
+        ),
+    ],
+    ids=["Qwen3.5-4B", "Qwen3.5-35B-A3B", "gemma-3-4b"],
+)
+def test_every_tensor_at_the_published_size_is_read_or_carried(kind, text, weights):
+    stated = {"model_type": kind, "text_config": text | {"max_position_embeddings": 128}}
+    stated["tie_word_embeddings"] = text.get("tie_word_embeddings", kind == "gemma3")
+    with torch.device("meta"):
+        theirs = AutoModelForImageTextToText.from_config(
+            AutoConfig.for_model(**json.loads(json.dumps(stated)))
+        )
+    shapes = {name: tensor.shape for name, tensor in theirs.named_parameters() if not is_carried(name)}
+    config = ModelConfig.from_dict(stated)
+    ours = {
+        piece.name: piece.of(parameter).shape
+        for name, parameter in Decoder(config, "bf16", CPU).named_parameters()
+        for piece in pieces(config, name, shapes)
+    }
+    assert ours == shapes
+    assert config.matrix_weights == pytest.approx(weights, rel=0.01)
