@@ -76,10 +76,10 @@ def test_a_bad_shard_is_named(tmp_path, name, text, message):
         load_data(str(tmp_path / "shards"))
 
 
-def test_a_column_that_only_some_rows_have_is_no_fault(tmp_path):
+def test_a_column_that_only_some_rows_have_or_a_headers_case_is_no_fault(tmp_path):
     folder = sharded(tmp_path / "shards")
     write_rows(
-        folder / "z.jsonl", [{"prompt": "a", "answer": 1, "system": "b"}, {"prompt": "c", "answer": 1}]
+        folder / "z.jsonl", [{"Prompt": "a", "ANSWER": 1, "system": "b"}, {"prompt": "c", "answer": 1}]
     )
     assert len(load_data(str(folder)).problems) == 11
 

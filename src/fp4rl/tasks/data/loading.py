@@ -170,7 +170,7 @@ class _FirstRows:
         rest = json.dumps(problem.columns, sort_keys=True, default=repr) if self.compares_columns else ""
         key = (problem.key, rest)
         first_row, kept = self._first.setdefault(key, (number, problem))
-        if not same_label(kept.label, problem.label):
+        if kept is not problem and not same_label(kept.label, problem.label):
             rows_by_label = self._conflicts.setdefault(key, {kept.label: first_row})
             rows_by_label.setdefault(problem.label, number)
 

@@ -102,6 +102,12 @@ def require_distinct_files(files: Sequence[tuple[str, Path]]) -> None:
         seen[real] = (source, path)
 
 
+def _as_it_is_found(column: str, columns: Columns) -> str:
+    """Prompts and labels are found in any letter case. Reward functions get the others by their exact names."""
+    is_known = columns.is_prompt(column) or column.lower() in map(str.lower, columns.label_names)
+    return column.lower() if is_known else column
+
+
 def shard_rows(source: str, columns: Columns) -> Iterator[SourceRow]:
     """Some rows may lack a column, as in one file. But a column that fills one shard must be in all."""
     filled: dict[str, str] = {}
@@ -114,8 +120,9 @@ def shard_rows(source: str, columns: Columns) -> Iterator[SourceRow]:
             yield f"{number} of {name}", row
         if not layouts:
             raise UsageError(f"data is {source!r}, but its shard {name} is empty. Restore it, or remove it.")
-        present[name] = set().union(*layouts)
-        for column in sorted(present[name].intersection(*layouts)):
+        names = [{_as_it_is_found(column, columns) for column in layout} for layout in layouts]
+        present[name] = set.union(*names)
+        for column in sorted(set.intersection(*names)):
             filled.setdefault(column, name)
     for name, own in present.items():
         for column, other in filled.items():
