@@ -110,7 +110,7 @@ def named_sets(field: str, sets: Any) -> tuple[str, ...]:
 
 def named_data(data: Any) -> str | tuple[str, ...] | None:
     """The sources to learn from. A sole one is text. A mapping is refused, since it may hold a test split."""
-    names = () if data is None else _numbered_sets("data", data, "train")
-    if len(names) > 1:
-        return names
-    return names[0] if names else None
+    if data is None:
+        return None
+    names = _numbered_sets("data", data, "train") or (named_rows("data", data, "train"),)
+    return names if len(names) > 1 else names[0]

@@ -20,7 +20,7 @@ _SEAL = "\n<!-- fp4rl card, version 1. Once edited, it is never replaced. "
 # Readers know a folder by these, so they are the last to appear and the first to go.
 _MARKS = (
     *("adapter_config.json", "fp4rl_adapter.json", "config.json"),
-    *("progress.json", "fp4rl_export.json", "fp4rl_preparation.json"),
+    *("progress.json", "fp4rl_export.json", "fp4rl_preparation.json", "fp4rl_best.json"),
 )
 _TENSOR_STEMS = ("model", "adapter_model", "lora", "gate", "adam_exp_avg", "adam_exp_avg_sq")
 _TENSOR_ENDINGS = (".safetensors", "-?????-of-?????.safetensors", ".safetensors.index.json")
@@ -67,6 +67,14 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        # Buckets and some network file systems have no hard links.
+        shutil.copyfile(source, target)
 
 
 def require_writable(folder: Path, field: str = "out") -> None:

@@ -34,3 +34,16 @@ def kills_the_second_rank(completion_ids, trainer_state):
 
 def even_tokens(completion_ids):
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def right_if_easy(completion_ids, label):
+    return [
+        1.0 if kind == "easy" else sum(ids) % 7 / 7 for ids, kind in zip(completion_ids, label, strict=True)
+    ]
+
+
+def peaks_after_two_steps(completion_ids, label, trainer_state):
+    """On rows that are labelled `held out`."""
+    score = 1 - abs(trainer_state.global_step - 2) / 8
+    training = right_if_easy(completion_ids, label)
+    return [score if kind == "held out" else reward for kind, reward in zip(label, training, strict=True)]

@@ -72,7 +72,8 @@ def test_objects_give_the_same_run_as_their_files_and_names(make, tiny_model, tm
     [
         ({"data": {"train": ROWS, "test": ROWS}}, "Choose one of its parts: train, test"),
         ({"data": iter(ROWS)}, "must be a file, a list of rows"),
-        ({"data": ["What is 1 + 1?"]}, "row 1: it is 'What is 1 \\+ 1\\?', but must map"),
+        ({"data": [ROWS[0], "What is 1 + 1?"]}, "row 2: it is 'What is 1 \\+ 1\\?', but must map"),
+        ({"data": ["What is 1 + 1?"]}, "no file matches"),
         ({"data": []}, "it is empty"),
         ({"reward": 3}, "must be a name or a callable"),
         ({"model": object()}, "must be a folder or a hub id"),

@@ -79,7 +79,7 @@ def test_the_restored_state_and_next_rollout_are_bit_equal(make, device, request
     first.train()
     resumed = make(**shared, steps=3, resume=True)
     assert resumed.policy.optimizer.updates == first.policy.optimizer.updates == 2
-    assert resumed.collector.order.position == first.collector.order.position
+    assert resumed.collector.drawing.order.position == first.collector.drawing.order.position
     assert_same(weights(resumed), weights(first))
     for kind in MOMENTS:
         for (_, ours), (_, theirs) in zip(

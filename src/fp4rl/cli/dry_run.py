@@ -22,8 +22,8 @@ def dry_run(
     config: TrainConfig, ranks: Sequence[int], card_gib: float, command: list[str] | None = None
 ) -> dict[str, Any]:
     """Prints the settings, the stop ids and the memory, and returns them. No weights are read."""
-    config = resolved(config, weights=False)
-    inputs = Inputs(config, say, weights=False)
+    inputs = Inputs(resolved(config, weights=False), say, weights=False)
+    config = inputs.config
     estimates = {count: memory_check.estimate(config, inputs, count, card_gib) for count in ranks}
     settings = {name: value for name, value in inputs.record.items() if hasattr(config, name)}
     stop_ids = list(inputs.tokenizer.stop_ids)

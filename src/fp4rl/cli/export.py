@@ -21,6 +21,10 @@ class Options(JsonFlag, ExportConfig):
 
     source: tyro.conf.Positional[str | None] = None
     """A run's folder, a model's folder or a hub id."""
+    # One value, so that the source may follow it.
+    data: str | None = None
+    """Prompts for calibrating and checking. A run's own are the default.
+    W4A4 needs some, unless it was trained with --static-scales."""
 
 
 def _explanations(record: Mapping[str, Any]) -> Iterator[str]:
@@ -54,7 +58,8 @@ def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "export", arguments)
     source = options.source or options.model
     inherited = {} if options.data else settings_of_run(source, {"data", *PromptSettings.__annotations__})
-    options = parse(Options, "export", arguments, inherited | {"model": source})
+    data = inherited.pop("data", options.data)
+    options = dataclasses.replace(parse(Options, "export", arguments, inherited | {"model": source}), data=data)
     check_writable(options, "json")
     record = export_model(fields_for(ExportConfig, options), say)
     write_json(options.json, record)

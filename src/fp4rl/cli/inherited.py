@@ -18,7 +18,7 @@ def settings_of_run(model: str | None, names: Collection[str]) -> dict[str, Any]
         return {}
     path = Path(model).expanduser().resolve()
     folders = [path]
-    if path.name in ("model", "adapter", "prepared"):
+    if path.name in ("model", "adapter", "prepared", "best"):
         folders.append(path.parent)
     elif path.parent.name == "checkpoints":
         folders.append(path.parent.parent)

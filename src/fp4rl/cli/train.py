@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp4rl.cli.dry_run import dry_run
-from fp4rl.cli.inherited import code_flags
+from fp4rl.cli.inherited import code_flags, resumed_folder
 from fp4rl.cli.options import (
     ConfigFlag,
     fields_for,
     file_settings,
     parse,
-    peek,
     show_grouped_help,
     typed_names,
     write_json,
@@ -47,6 +46,7 @@ _GROUPS = {
         "resume",
         "dry_run",
     ],
+    "data": ["data_weights", "epochs", "skip_solved"],
     "sampling": [
         "prompts_per_step",
         "group_size",
@@ -69,12 +69,13 @@ _GROUPS = {
     ],
     "adapters": [*LoRASettings.__annotations__, "adapter", "allow_other_base"],
     "teacher": ["teacher", "teacher_weight", "teacher_kl"],
-    "loss": [*LossSettings.__annotations__, "entropy_weight"],
+    "loss": ["loss", "reduction", "reduction_length", "clip_low", "clip_high", "cispo_cap", "kl_weight", "entropy_weight"],
+    "correction": list(LossSettings.__annotations__),
     "optimizer": ["warmup_steps", "decay_steps", *OptimizerSettings.__annotations__, "updates_per_rollout"],
     "precision": ["static_scales", "sampler_recipe", "sampler_noise", "kv_cache", "exact", "routing_replay"],
     "memory": ["weights", "micro_batch_tokens", "recompute", "max_batch", "cache_tokens"],
     "hardware": ["backend", "device", "rank_timeout"],
-    "evaluation": ["eval_data", "eval_every", "eval_samples", "eval_temperature"],
+    "evaluation": ["eval_data", "eval_every", "eval_samples", "eval_temperature", "keep_best"],
     "saving": [
         "save_every",
         "keep_checkpoints",
@@ -103,7 +104,8 @@ class Options(ConfigFlag, TrainConfig):
 
 
 def step_line(row: dict[str, Any]) -> str:
-    means = [name for name in row if "reward/" in name] or [name for name in row if "accuracy/" in name]
+    means = [name for name in row if name.startswith(("reward/", "start_reward/"))]
+    means = means or [name for name in row if name.startswith(("accuracy/", "start_accuracy/"))]
     accuracies = "".join(
         f"  {name} {row[name]:.3f}" for name in [*(n for n in row if n.startswith("rewards/")), *means]
     )
@@ -124,9 +126,13 @@ def run_training(config: TrainConfig) -> tuple[Trainer, list[dict[str, Any]]]:
     if not trainer.world.is_writer:
         return trainer, trainer.train()
     say(*trainer.describe())
-    rows = follow("Training", trainer.run(), trainer.progress.step, config.steps, step_line)
+    rows = follow("Training", trainer.run(), trainer.progress.step, trainer.config.steps, step_line)
     if not exit_status(trainer):
         say(f"The trained {trainer.result.name} is in {trainer.result}")
+    if (best := trainer.best) and best.step:
+        say(
+            f"The best held-out score, {best.score:.3f}, was that of step {best.step}, which is in {best.place}"
+        )
     return trainer, rows
 
 
@@ -148,22 +154,29 @@ def _command(arguments: Sequence[str]) -> list[str]:
     return kept
 
 
+def _with_one_length(stored: dict[str, Any], stated: dict[str, Any], flags: set[str]) -> dict[str, Any]:
+    """The defaults for the flags. Steps and epochs are one setting, which a flag, the file or the run gives."""
+    lengths = {"steps", "epochs"}
+    in_file = {name for name in lengths if stated.get(name) is not None}
+    given = (flags & lengths) or in_file
+    if given == lengths:
+        raise UsageError("both steps and epochs are given, but each says how long the run is. Remove one.")
+    overridden = lengths - given if given else set()
+    return {name: value for name, value in (stored | stated).items() if name not in overridden}
+
+
 def main(arguments: Sequence[str]) -> int:
     if "-h" in arguments or "--help" in arguments:
         show_grouped_help(Options, "train", _GROUPS)
     defaults = file_settings(TrainConfig, arguments)
-    out = peek(arguments, "--out")[0] or defaults.get("out")
+    out = resumed_folder(arguments, defaults)
     stored: dict[str, Any] = {}
     flags = set(typed_names(arguments))
-    if (
-        any(name in flags or defaults.get(name) for name in ("resume", "resume_if_exists"))
-        and out
-        and RunFolder(out).exists()
-    ):
+    if out and RunFolder(out).exists():
         stored = stored_settings(RunFolder(out))
         if code := code_flags({name: stored[name] for name in stored.keys() - flags - defaults.keys()}):
             say(f"Resuming runs the code that the run names: {code}")
-    options = parse(Options, "train", arguments, stored | defaults)
+    options = parse(Options, "train", arguments, _with_one_length(stored, defaults, flags))
     config = fields_for(TrainConfig, options)
     if stored and not config.allow_changes:
         # Here the run's own values are the defaults, so one that differs was typed, and must not give way to them.

@@ -51,6 +51,7 @@ class ProfileConfig(TrainConfig):
         if self.against != "none":
             dataclasses.replace(self, recipe=self.against, against="none", exact=False)
         require_setting(self, "prepare", self.prepare == "none", "be none in a profile")
+        require_setting(self, "epochs", self.epochs is None, "be left out in a profile, which times --steps")
         for field in ("out", "resume", "resample_rounds", "kl_weight"):
             require_setting(self, field, not getattr(self, field), "be left out of a profile")
 

@@ -62,6 +62,7 @@ class RunFolder:
         self.model = self.path / "model"
         self.prepared = self.path / "prepared"
         """The start of a run that prepares its own model."""
+        self.best = self.path / "best"
         self._lock: BaseFileLock | None = None
 
     def result(self, has_adapters: bool) -> Path:

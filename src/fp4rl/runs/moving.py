@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 _PATHS = ("data", "eval_data", "model", "adapter", "teacher")
-_CODE = ("reward", "tools", "environment")
+_CODE = ("reward", "tools", "environment", "loss")
 
 
 def _exists(place: Path) -> bool:

@@ -25,19 +25,24 @@ class Progress:
     optimizer_updates: int = 0
     skipped_steps: int = 0
     log_bytes: dict[str, int] = field(default_factory=dict)
+    data_mix: dict[str, Any] = field(default_factory=dict)
+    """Where the position alone does not decide the next prompts, all that does. Otherwise it is not stored."""
 
 
-_FIELDS = [entry.name for entry in dataclasses.fields(Progress)]
+_FIELDS = [entry.name for entry in dataclasses.fields(Progress) if entry.name != "data_mix"]
 
 
 def _own_sum(record: dict[str, Any]) -> str:
-    text = json.dumps([record.get(name) for name in [*_FIELDS, "sha256"]], sort_keys=True)
+    names = [*_FIELDS, "sha256", "data_mix"] if "data_mix" in record else [*_FIELDS, "sha256"]
+    text = json.dumps([record.get(name) for name in names], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def write_progress(checkpoint: Path, progress: Progress) -> None:
     """Call it last, since it records the checksums of the other files."""
     record = dataclasses.asdict(progress)
+    if not progress.data_mix:
+        del record["data_mix"]
     # A drafter changes no result, so a checkpoint is whole without it.
     files = sorted(path for path in checkpoint.rglob("*") if path.name != DRAFTER_FILE)
     record["sha256"] = checksums(checkpoint, files)
@@ -53,7 +58,7 @@ def read_progress(checkpoint: Path) -> Progress:
     sizes = stored.get("log_bytes")
     if not isinstance(sizes, dict) or not all(map(_is_count, [*counts, *sizes.values()])):
         raise UsageError(f"{path} is damaged. Delete {checkpoint} to resume from the checkpoint before it.")
-    return Progress(**{name: stored[name] for name in _FIELDS})
+    return Progress(**{name: stored[name] for name in _FIELDS}, data_mix=stored.get("data_mix", {}))
 
 
 def progress_towards(steps: int, checkpoint: Path | None) -> Progress:

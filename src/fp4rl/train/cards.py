@@ -59,7 +59,13 @@ def describe_adapters(policy: Policy) -> str:
 
 
 def run_stage(
-    config: TrainConfig, origin: Origin, policy: Policy, rewards: Sequence[str], step: int, rows: Rows
+    config: TrainConfig,
+    origin: Origin,
+    rewards: Sequence[str],
+    policy: Policy,
+    step: int,
+    rows: Rows,
+    is_best: bool,
 ) -> Stage:
     """`rows` end with `step`."""
     by_reward = any(name.startswith("reward/") for row in rows[-1:] for name in row)
@@ -68,6 +74,8 @@ def run_stage(
         "Adapters": describe_adapters(policy),
         "Preparation": "" if config.prepare == "none" else config.prepare,
         "Steps": f"{step:,}, each with {config.group_size} responses to {config.prompts_per_step} prompts",
+        "Chosen": "as the step with the best held-out score, so that score is optimistic" if is_best else "",
+        "Loss": code(config.loss.rpartition(":")[2]),
         "Learning rate": f"{config.lr:g}",
         "Reward": ", ".join(code(name.rpartition(":")[2]) for name in rewards),
         "Teacher": model_name(config.teacher) if config.teacher else "",

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from fp4rl.arguments import TextOrObject, TextsOrObjects, named_rows, named_sets
+from fp4rl.arguments import TextOrObject, TextsOrObjects, named_data, named_sets
 from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.models import ModelConfig
 from fp4rl.objectives.advantages import Baseline
@@ -16,6 +16,7 @@ from fp4rl.policy.settings import settings_from
 from fp4rl.preparation.automatic import PrepareChoice
 from fp4rl.runs.sinks import SinkName
 from fp4rl.tasks import PromptSettings
+from fp4rl.tasks.data.sources import source_list
 from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.rewards.settings import RewardSettings
 
@@ -68,8 +69,15 @@ def default_decay_steps(steps: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class _RunSettings:
-    data: TextOrObject | None = None
-    """A file of problems, `arithmetic`, gym:NAME or hub:OWNER/NAME."""
+    data: TextOrObject | TextsOrObjects | None = None
+    """One source of problems or several: a file, a folder or a quoted pattern of shards, `arithmetic`, gym:NAME or
+    hub:OWNER/NAME."""
+    data_weights: tuple[float, ...] = ()
+    """Each source's share of the prompts, whatever its size. By default the sources are one pool."""
+    epochs: float | None = None
+    """In place of --steps: as many steps as it takes to draw this many times the number of prompts."""
+    skip_solved: bool = False
+    """A prompt whose whole group was right sits out its next 1, 3 and then 7 turns, until it is failed again."""
     out: TextOrObject | None = None
     """The run's folder."""
     steps: int = 100
@@ -114,6 +122,8 @@ class _RunSettings:
     """Responses for each evaluation problem."""
     eval_temperature: float = 0.0
     """0 is greedy."""
+    keep_best: bool = False
+    """Keep the weights with the best held-out score in best/. Without --eval-every, each checkpoint is evaluated."""
     save_every: int = 50
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: int = 2
@@ -140,10 +150,9 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
     def __post_init__(self) -> None:
         for part in (PolicySettings, PromptSettings, RewardSettings):
             part.__post_init__(self)
-        if self.data is not None:
-            object.__setattr__(self, "data", named_rows("data", self.data, "train"))
+        object.__setattr__(self, "data", named_data(self.data))
         object.__setattr__(self, "eval_data", named_sets("eval_data", self.eval_data))
-        self.choose_reward(*filter(None, [self.data, *self.eval_data]))
+        self.choose_reward(*source_list(self.data), *self.eval_data)
         require_at_least(self, 1, "steps", "prompts_per_step", "max_new_tokens", "updates_per_rollout")
         require_at_least(self, 1, "eval_samples", "keep_checkpoints", "rank_timeout")
         require_at_least(self, 0, "lr", "warmup_steps", "decay_steps", "resample_rounds")
@@ -160,8 +169,28 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
         rule = f"be at most prompts_per_step ({self.prompts_per_step})"
         require_setting(self, "updates_per_rollout", self.updates_per_rollout <= self.prompts_per_step, rule)
         require_setting(self, "eval_every", not self.eval_every or self.eval_data, "come with --eval-data")
+        require_setting(self, "keep_best", not self.keep_best or self.eval_data, "come with --eval-data")
+        rule = "come with --eval-every or --save-every, or only the last step would be evaluated"
+        require_setting(self, "keep_best", not self.keep_best or self.steps_between_evaluations, rule)
+        self._check_data()
         self._check_sampling()
         self._check_options_of_losses()
+
+    def _check_data(self) -> None:
+        if self.data_weights != ():
+            sources = source_list(self.data)
+            are_positive = isinstance(self.data_weights, tuple) and all(
+                isinstance(weight, int | float) and 0 < weight < math.inf for weight in self.data_weights
+            )
+            require_setting(self, "data_weights", are_positive, "be a list of numbers above 0")
+            require_setting(self, "data_weights", len(sources) > 1, "come with several sources in --data")
+            rule = f"be one for each of the {len(sources)} sources. A pattern is one source only in quotes"
+            require_setting(self, "data_weights", len(self.data_weights) == len(sources), rule)
+        if self.epochs is not None:
+            require_setting(self, "epochs", 0 < self.epochs < math.inf, "be above 0")
+            require_setting(self, "epochs", self.steps == type(self).steps, "be left out beside --steps")
+        for field in ("epochs", "skip_solved"):
+            require_setting(self, field, self.data or not getattr(self, field), "come with --data")
 
     def _check_options_of_losses(self) -> None:
         """A run has one loss, so an option of another would be ignored."""
@@ -194,8 +223,13 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
     def check_without_reward(self) -> None:
         rule = "come with --teacher and a --teacher-weight above 0, or there is nothing to learn from"
         require_setting(self, "reward", self.teacher and self.teacher_weight, rule)
-        for field in ("resample_rounds", "overlong_penalty"):
+        for field in ("resample_rounds", "overlong_penalty", "skip_solved"):
             require_setting(self, field, not getattr(self, field), "be left out without a reward")
+
+    @property
+    def steps_between_evaluations(self) -> int:
+        """0 if only the start and the end are evaluated."""
+        return self.eval_every or (self.save_every if self.keep_best else 0)
 
     @property
     def length_limit(self) -> int:

@@ -41,7 +41,7 @@ PER_INVOCATION = {"resume", "resume_if_exists", "allow_changes"}
 _OF_INPUTS = {"data", "other_columns", "reward_timeout", "tool_timeout", "reward_process", "allow_other_base"}
 _OF_OUTPUTS = {"out", "save_every", "keep_checkpoints", "save_rollouts", "layer_stats_every", "sinks"}
 _OF_HARDWARE = {"rank_timeout"} | HARDWARE_SETTINGS
-_OF_EVALUATION = {"eval_data", "eval_every", "eval_samples", "eval_temperature"}
+_OF_EVALUATION = {"eval_data", "eval_every", "eval_samples", "eval_temperature", "keep_best"}
 FREE_TO_CHANGE = {"steps"} | PER_INVOCATION | _OF_INPUTS | _OF_OUTPUTS | _OF_HARDWARE | _OF_EVALUATION
 
 
@@ -127,6 +127,7 @@ def _compare_contents(run: RunFolder, record: dict[str, Any]) -> tuple[set[str],
     phrases = {
         "start": "the model that the run began with, which it still reads, has other files than before",
         "model": "the model has other files than before",
+        "sources": "the problems are divided otherwise among the sources that have weights",
         "teacher": f"the teacher ({record['teacher']}) has other files than before",
     }
     return same, [phrases.get(name) or f"the code of {name} ({record[name]}) was edited" for name in changed]

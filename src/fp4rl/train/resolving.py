@@ -1,6 +1,8 @@
 """From the settings that a user gave to those that a run stores: every automatic choice made, and paths absolute."""
 
 import dataclasses
+import math
+from fractions import Fraction
 from typing import Any, TypeVar
 
 from fp4rl.errors import required
@@ -9,6 +11,7 @@ from fp4rl.models.settings import absolute
 from fp4rl.policy.objective import try_loss
 from fp4rl.policy.ranks.world import rank_device
 from fp4rl.runs import RunFolder
+from fp4rl.tasks.data.sources import absolute_data
 from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS, TrainConfig, default_decay_steps, default_rate
 from fp4rl.train.preparing import chosen_level
 from fp4rl.train.record import has_default_decay, stored_settings
@@ -38,7 +41,8 @@ def with_stored_choices(config: Config, run: RunFolder) -> Config:
     if same_recipes and config.kv_cache is None:
         config = dataclasses.replace(config, kv_cache=stored["kv_cache"])
     if (
-        has_default_decay(stored["steps"], stored["decay_steps"])
+        config.epochs is None
+        and has_default_decay(stored["steps"], stored["decay_steps"])
         and config.decay_steps == stored["decay_steps"]
     ):
         # A run that is made longer decays at its new end.
@@ -47,7 +51,10 @@ def with_stored_choices(config: Config, run: RunFolder) -> Config:
 
 
 def resolved(config: Config, weights: bool = True) -> Config:
-    """All but max_new_tokens, which takes the model's samples. Without `weights`, none are downloaded."""
+    """All but max_new_tokens, which takes the model's samples. Without `weights`, none are downloaded.
+
+    With `epochs`, what follows from the number of steps is left to with_steps_of_epochs().
+    """
     required("model", config.model or config.adapter)
     run = RunFolder(config.out or "")
     device, backend = dataclasses.replace(config, device=rank_device(config.device)).hardware()
@@ -56,8 +63,8 @@ def resolved(config: Config, weights: bool = True) -> Config:
         "model": absolute(config.model),
         "adapter": absolute(config.adapter),
         "teacher": absolute(config.teacher),
-        "data": absolute(config.data),
-        "eval_data": tuple(map(absolute, config.eval_data)),
+        "data": absolute_data(config.data),
+        "eval_data": absolute_data(config.eval_data),
         "reward": rewards[0] if len(rewards) == 1 else rewards,
         "tools": tuple(map(_absolute_code, config.tools)),
         "environment": config.environment and _absolute_code(config.environment),
@@ -76,10 +83,19 @@ def resolved(config: Config, weights: bool = True) -> Config:
         source = config.origin(weights=False)
         rate = default_rate(read_config(source.base), has_adapters=bool(config.lora_rank or source.adapter))
         config = dataclasses.replace(config, lr=rate)
+    level = config.prepare if is_resumed and run.checkpoints() else chosen_level(config)
+    if config.epochs is not None:
+        return dataclasses.replace(config, prepare="none") if level == "none" else config
     schedule = config.schedule()
     return dataclasses.replace(
-        config,
-        warmup_steps=schedule.warmup_steps,
-        decay_steps=schedule.decay_steps,
-        prepare=config.prepare if is_resumed and run.checkpoints() else chosen_level(config),
+        config, warmup_steps=schedule.warmup_steps, decay_steps=schedule.decay_steps, prepare=level
     )
+
+
+def with_steps_of_epochs(config: Config, prompts: int, weights: bool = True) -> Config:
+    """A run stores its steps alone, so that it resumes with either flag."""
+    if config.epochs is None:
+        return config
+    # As it was typed: in floating point, 1.1 times 100 is above 110.
+    steps = math.ceil(Fraction(str(config.epochs)) * prompts / config.prompts_per_step)
+    return resolved(dataclasses.replace(config, steps=steps, epochs=None), weights)

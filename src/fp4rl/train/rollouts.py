@@ -19,18 +19,14 @@ from fp4rl.runs.interrupts import Abandoned, OutOfTime, time_limit
 from fp4rl.runs.reproducibility import seeded
 from fp4rl.sampler import Request, Sampling
 from fp4rl.tasks import Prompt, RewardError
-from fp4rl.tasks.data.order import DataOrder
 from fp4rl.tasks.rewards.attempts import Attempt, Rewards
 from fp4rl.tasks.rewards.functions import out_of_time
 from fp4rl.tasks.rewards.weighted_sum import mean_of_known
 from fp4rl.train.config import TrainConfig
+from fp4rl.train.drawing import Drawing, has_signal
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.shared_dialogues import play_on_all_ranks
 from fp4rl.train.step import Sample
-
-
-def _has_signal(group: Sequence[Sample]) -> bool:
-    return any(sample.advantage for sample in group)
 
 
 def training_sampling(policy: Policy, config: TrainConfig, max_new_tokens: int) -> Sampling:
@@ -47,7 +43,7 @@ class Collector:
         self.prompts = inputs.prompts
         self.reward = inputs.reward
         self.dialogues = inputs.dialogues
-        self.order = DataOrder(len(self.prompts), config.seed, inputs.progress.data_position)
+        self.drawing = Drawing(config, inputs)
         self.stop_requests: Sequence[int] = ()
         """Once this holds anything, slow rewards and tools are abandoned."""
 
@@ -58,17 +54,19 @@ class Collector:
         logged: list[dict[str, float]] = []
         counts = Counter[str]()
         for _ in range(1 + config.resample_rounds):
-            prompts = [self.prompts[index] for index in self.order.take(config.prompts_per_step)]
-            episodes = self._rollout(prompts, step, clock)
+            drawn = self.drawing.order.take(config.prompts_per_step)
+            episodes = self._rollout([self.prompts[index] for index in drawn], step, clock)
             with clock.phase("reward"):
                 rewards = self.rewards([episode.attempt for episode in episodes], step)
-                groups += self._groups(episodes, rewards)
+                new_groups = self._groups(episodes, rewards)
+                self.drawing.observe(drawn, new_groups)
+                groups += new_groups
                 logged.append(rewards.metrics)
             for episode in episodes:
                 counts.update(episode.counts)
-            if sum(map(_has_signal, groups)) >= config.prompts_per_step:
+            if sum(map(has_signal, groups)) >= config.prompts_per_step:
                 break
-        informative = list(filter(_has_signal, groups))
+        informative = list(filter(has_signal, groups))
         # If no group has signal, the first round is still scored, so that its gap is measured.
         kept = informative if config.resample_rounds and informative else groups
         everything = list(itertools.chain(*groups))
@@ -79,6 +77,7 @@ class Collector:
             "groups_sampled": len(groups),
             "groups_with_signal": len(informative),
             "tokens_per_pass": self.policy.sampler.tokens_per_pass,
+            **self.drawing.take_metrics(),
         }
         for name in itertools.chain(*logged):
             metrics[name] = mean_of_known([row.get(name, math.nan) for row in logged])

@@ -20,6 +20,7 @@ from fp4rl.tasks.data.files import MOST_NESTING
 
 _MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
 _RECIPE_FIELDS = ("recipe", "sampler_recipe")
+_TEXTS = str | tuple[str, ...]
 _TYPE_NAMES = {"bool": "true or false", "int": "a whole number", "float": "a number", "string": "text"}
 
 
@@ -93,7 +94,7 @@ def typed_settings(kind: type, values: Mapping[str, Any], source: str) -> dict[s
             if name in _RECIPE_FIELDS and isinstance(value, Mapping):
                 value = register_recipe(value).name
             hint = hints[name]
-            if hint == str | tuple[str, ...]:
+            if hint in (_TEXTS, _TEXTS | None) and value is not None:
                 hint = tuple[str, ...] if isinstance(value, list | tuple) else str
             settings[name] = _converted(name, value, hint)
         except UsageError as error:

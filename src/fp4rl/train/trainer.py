@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from fp4rl.runs.progress import Progress
 from fp4rl.runs.reproducibility import seeded
 from fp4rl.runs.sinks import open_sinks
 from fp4rl.tasks import RewardError
+from fp4rl.train.best import BestModel, finish_move, held_out_mean, measure_of
 from fp4rl.train.callbacks import CallbackLike, as_callbacks
 from fp4rl.train.cards import run_stage
 from fp4rl.train.config import TrainConfig
@@ -68,7 +70,7 @@ class Trainer:
         self._holds_folder = False
         required("model", config.model or config.adapter)
         self.folder = RunFolder(required("out", config.out))
-        self.config = config = resolved(config)
+        config = resolved(config)
         self.world = World(torch.device(config.device), config.rank_timeout)
         self.notify = notify if self.world.is_writer else lambda _: None
         self.stop_signal: int | None = None
@@ -77,6 +79,7 @@ class Trainer:
         if not config.resume:
             self.folder.require_new()
         self.inputs = inputs = Inputs(config, self.notify)
+        self.config = config = inputs.config
         self.tokenizer = inputs.tokenizer
         self.progress = inputs.progress
         self.result = self.folder.result(inputs.has_adapters)
@@ -94,10 +97,18 @@ class Trainer:
         except BaseException:
             self._release_folder()
             raise
+        self.best = BestModel(self.folder, measure_of(self.config, inputs)) if config.keep_best else None
+        if self.best and inputs.checkpoint:
+            self.best.resume(config.allow_changes)
         self.collector = Collector(self.policy, self.config, inputs)
         self._drift = DriftWatch()
         self._signal = SignalWatch(inputs.record)
+        self._lacks_evaluation = False
+        """Whether the evaluation of the checkpoint's own step was broken off."""
         for row in itertools.islice(self.folder.rows(METRICS), self.progress.step):
+            self._lacks_evaluation = self._is_evaluated(row["step"]) and not any(
+                n.startswith("accuracy/") for n in row
+            )
             self._drift.observe(row)
             self._signal.observe(row, is_earlier=True)
         self._saved_step = self.progress.step
@@ -155,7 +166,7 @@ class Trainer:
         if sampler_model is not model:
             lines += banner.describe_recipe(sampler_model, "Sampler's recipe")
         lines.append(
-            f"{banner.describe_exactness(model, sampler_model)}; correction {self.config.correction}"
+            f"{banner.describe_exactness(model, sampler_model)}; {banner.describe_loss(self.config)}"
         )
         if self.config.teacher:
             lines.append(banner.describe_teacher(self.policy.settings))
@@ -177,6 +188,7 @@ class Trainer:
             place = kept(locate(self.folder.model).identified()).folder
             self.notify(f"The model so far is kept in {place}. Delete that if no adapter was trained on it.")
         self.folder.begin(self.inputs.record, self.progress.log_bytes, self.notify)
+        finish_move(self.folder)
         if self.inputs.checkpoint and self.progress.step < self.config.steps:
             # It is about to be outdated, and the last checkpoint holds the same weights.
             discard(self.result)
@@ -219,15 +231,21 @@ class Trainer:
             self.world.wait()
             self._call_back("on_end")
 
-    def _write_card(self, folder: Path) -> None:
-        inputs = self.inputs
+    def _write_card(self, folder: Path, scores: Mapping[str, float] | None = None) -> None:
+        """The `scores` by which the best weights were chosen may be missing from the log."""
         rows = list(self.folder.rows(METRICS))
-        write_card(
-            folder,
-            run_stage(
-                self.config, inputs.card_origin, self.policy, inputs.reward.names, self.progress.step, rows
-            ),
+        if scores:
+            rows = [*rows[:-1], *(row | dict(scores) for row in rows[-1:])]
+        stage = run_stage(
+            self.config,
+            self.inputs.card_origin,
+            self.inputs.reward.names,
+            self.policy,
+            self.progress.step,
+            rows,
+            is_best=bool(scores),
         )
+        write_card(folder, stage)
 
     def stop(self) -> None:
         """Ends the run after the present step, with a checkpoint and its result, as if that were the last."""
@@ -249,6 +267,11 @@ class Trainer:
 
     def _steps(self, stop_requests: Sequence[int]) -> Iterator[dict[str, Any]]:
         config = self.config
+        if self.best and self._lacks_evaluation:
+            try:
+                self._offer_best(self._evaluate("", self.progress.step + 1))
+            except Abandoned:
+                return
         while self.progress.step < config.steps:
             if self.world.any(bool(stop_requests) or self._is_told_to_stop):
                 return
@@ -302,17 +325,33 @@ class Trainer:
             row.setdefault("warnings", []).append(kind)
             self.notify(f"Warning at step {step}: {message}")
         interruption = None
-        if step == config.steps or (config.eval_every and step % config.eval_every == 0):
+        scores = {}
+        if self._is_evaluated(step):
             try:
-                row |= self._evaluate("", step + 1)
+                scores = self._evaluate("", step + 1)
+                row |= scores
             except (RewardError, Abandoned) as error:
                 # The weights have moved, so the step must be counted before they are saved.
                 interruption = error
         self._log(step, row, samples, update)
-        self.progress = Progress(step, self.collector.order.position, skipped_steps=skipped)
+        drawing = self.collector.drawing
+        self.progress = Progress(
+            step, drawing.order.position, skipped_steps=skipped, data_mix=drawing.state()
+        )
         if interruption:
             raise interruption
+        # Before the step's checkpoint, from which a resumed run would not come back to it.
+        self._offer_best(scores)
         return row
+
+    def _is_evaluated(self, step: int) -> bool:
+        every = self.config.steps_between_evaluations
+        return step == self.config.steps or bool(every and step % every == 0)
+
+    def _offer_best(self, scores: Mapping[str, float]) -> None:
+        if self.best and scores:
+            add_card = functools.partial(self._write_card, scores=scores)
+            self.best.offer(self.progress.step, held_out_mean(scores), self.policy, add_card)
 
     def _collect(self, step: int, clock: Clock) -> tuple[list[Sample], dict[str, Any]]:
         samples, metrics = self.collector.collect(step, clock)

@@ -18,6 +18,7 @@ _MAIN_SETTINGS = (
     "environment",
     "teacher",
     "lr",
+    "loss",
     "correction",
     "hardware",
 )
@@ -25,7 +26,7 @@ _MAIN_SETTINGS = (
 _NOT_COMPARED = (
     *("recipe", "recipes", "sampler_recipe", "exact", "steps", "out", "folder", "started", "versions"),
     *("data_fingerprint", "column_fingerprints", "sinks", "save_every", "save_rollouts", "keep_checkpoints"),
-    *("eval_every", "layer_stats_every", "origin"),
+    *("eval_every", "layer_stats_every", "origin", "keep_best"),
 )
 _WARNINGS = {
     "tail": "the gap's lower tail has deepened",

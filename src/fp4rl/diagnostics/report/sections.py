@@ -40,6 +40,7 @@ _UPDATES: Curves = {
     "Response length": "response_length",
     "Share of responses": {"truncated_share": "cut off", "answer_missing_share": "without an answer"},
     "Groups whose rewards differ": "groups_with_signal",
+    "Solved prompts that sat out": "prompts_skipped",
     "Entropy": "entropy",
     "KL to the start": "kl_to_start",
     "Gradient norm": "grad_norm",
@@ -100,6 +101,13 @@ def _learning(runs: Sequence[LoggedRun]) -> Section:
         section.add({title: "score"}, [own.get(title, []) for own in scores], smooth=False)
     section.add(
         {f"Reward from {name}": f"rewards/{name}" for r in runs for name in r.names_after("rewards/")}
+    )
+    section.add(
+        {
+            f"Reward on {name}": f"source_reward/{name}"
+            for r in runs
+            for name in r.names_after("source_reward/")
+        }
     )
     section.add({f"Logged: {name}": f"reward_{name}" for r in runs for name in r.names_after("reward_")})
     section.add({"KL to the teacher": "kl_to_teacher"})

@@ -95,6 +95,8 @@ def _arm(
     settings = typed_settings(TrainConfig, of_training, f"{path}, arm {name},")
     for key in _SET_BY_THE_STUDY:
         require(key not in settings, f"{key} of arm {name}", settings.get(key), "be left to the study")
+    is_kept = (base | settings).get("keep_best")
+    require(not is_kept, f"keep_best of arm {name}", is_kept, "be left out: a study compares final models")
     # An arm that does not ask for a preparation may be the control of those that do.
     settings = {"prepare": "none"} | base | settings
     if has_first_defaults:

@@ -18,6 +18,7 @@ from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import DataSet, PromptSettings, load_prompts
 from fp4rl.tasks.data.fingerprints import data_fingerprint
 from fp4rl.tasks.data.order import DataOrder
+from fp4rl.tasks.data.sources import DataSources, source_list
 from fp4rl.tasks.rewards.settings import RewardSettings
 from fp4rl.train import TrainConfig
 
@@ -30,7 +31,7 @@ def _quiet(_: str) -> None:
     pass
 
 
-def _data(config: TrainConfig, source: str, needs_labels: bool) -> DataSet:
+def _data(config: TrainConfig, source: DataSources, needs_labels: bool) -> DataSet:
     has_environment = bool(config.environment)
     return config.load(source, needs_labels, _quiet, has_environment, has_environment)
 
@@ -105,7 +106,7 @@ def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_afte
             name: getattr(config, name)
             for name in (*shared, "model", "max_new_tokens", "max_batch", "speculate", "stop")
         },
-        data=config.eval_data or (required("data", config.data),),
+        data=config.eval_data or source_list(config.data),
         max_problems=None if config.eval_data else _MOST_RECALLED_PROBLEMS,
         samples=config.eval_samples,
         temperature=config.eval_temperature,

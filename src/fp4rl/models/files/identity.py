@@ -45,7 +45,7 @@ def digest_of(contents: object) -> str:
 def contents_of(folder: Path) -> dict[str, str]:
     """Checksums of all that a model or an adapter computes and tokenizes with, without the records of its making."""
     records = ("fp4rl_adapter.json", "fp4rl_export.json", "fp4rl_lineage.json", "fp4rl_preparation.json")
-    left_out = (*TRAINING_STATE, *records)
+    left_out = (*TRAINING_STATE, *records, "fp4rl_best.json")
     paths = [path for path in folder.iterdir() if is_model_file(path.name)]
     return checksums(folder, (path for path in paths if not path.name.startswith(left_out)))
 

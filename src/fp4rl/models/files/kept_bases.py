@@ -1,13 +1,12 @@
 """RUN/bases: the versions of a run's model that adapters were trained on, which outlive resumes and pruning."""
 
-import os
 import shutil
 import warnings
 from pathlib import Path
 
 from fp4rl.errors import UsageError
 from fp4rl.models.files.identity import TRAINING_STATE, Base, digest_of
-from fp4rl.publishing import is_model_file, publishing
+from fp4rl.publishing import is_model_file, link_or_copy, publishing
 
 BASES = "bases"
 WARM_START_RUN = "run"
@@ -20,7 +19,7 @@ def _run_of(folder: Path) -> Path | None:
         return folder.parents[1]
     if (folder / WARM_START_RUN / "checkpoints").is_dir():
         return folder / WARM_START_RUN
-    return folder.parent if folder.name in ("model", "prepared") else None
+    return folder.parent if folder.name in ("model", "prepared", "best") else None
 
 
 def _is_replaced_by_its_run(folder: Path) -> bool:
@@ -39,11 +38,7 @@ def _link_files(folder: Path, place: Path) -> None:
         if not is_model_file(path.name) or path.name.startswith(TRAINING_STATE):
             continue
         if path.suffix == ".safetensors":
-            try:
-                os.link(path, place / path.name)
-            except OSError:
-                # Buckets and some network file systems have no hard links.
-                shutil.copyfile(path, place / path.name)
+            link_or_copy(path, place / path.name)
         else:
             shutil.copyfile(path, place / path.name)
 
