@@ -100,7 +100,11 @@ def test_the_file_reads_back_as_the_w4a16_model(tmp_path, tokenizer, architectur
 
 def test_the_command_writes_the_tokenizer_and_measures_w4a16(tiny_model, tmp_path, capsys):
     record = results(tmp_path, "export", tiny_model, "--out", tmp_path / "out", *FEW)
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"model.gguf", "fp4rl_export.json"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "model.gguf",
+        "fp4rl_export.json",
+        "README.md",
+    }
     assert [way["computes"] for way in record["served"]] == ["W4A16"] and "8 bits" in capsys.readouterr().out
     assert record["gap_mean_abs"] > 0 and not record["calibration_tokens"]
     fields, ours = gguf.GGUFReader(tmp_path / "out/model.gguf").fields, Tokenizer.load(tiny_model).inner

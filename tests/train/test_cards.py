@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from fp4rl.diagnostics.cards import Origin, code, data_name
 from fp4rl.models import locate
 from fp4rl.publishing import own_card
-from tests.support.commands import status, write_rows
+from tests.support.commands import results, status, write_rows
 
 LICENCE = "---\nlicense: other\nlicense_name: mine-1.0\nlicense_link: https://example.org/terms\n---\nText"
 
@@ -70,6 +70,33 @@ def test_an_adapters_card_names_its_base(published, make):
     card = card_of(trainer.result)
     assert (card.data.library_name, card.data.base_model_relation) == ("peft", "adapter")
     run_its_command(card, BASE="owner/tiny", ADAPTER=trainer.result)
+
+
+@pytest.mark.parametrize(
+    ("is_trained", "flags", "library", "relation", "loads"),
+    [
+        (False, ("--recipe", "nvfp4-w4a16"), None, "quantized", "vllm serve MODEL\n"),
+        (True, (), None, "finetune", "--lora-modules trained=MODEL/adapter"),
+        (True, ("--merge", "--allow-lossy-merge"), "transformers", "finetune", "from_pretrained"),
+    ],
+)
+def test_an_exports_card_suits_its_files(
+    published, make, tmp_path, is_trained, flags, library, relation, loads
+):
+    source = "owner/tiny"
+    if is_trained:
+        (trainer := make(model=source, lora_rank=2, steps=1)).train()
+        source = trainer.folder.path
+    small = ("--prompts", 2, "--max-new-tokens", 2, "--device", "cpu")
+    record = results(tmp_path, "export", source, "--out", tmp_path / "export", *flags, *small)
+    card = card_of(tmp_path / "export")
+    assert (card.data.library_name, card.data.base_model_relation, card.data.license) == (
+        library,
+        relation,
+        "other",
+    )
+    assert loads in card.text and f"tokens: {record['served'][0]['gap_mean_abs']:.4g} in" in card.text
+    assert ("### Reinforcement learning" in card.text) == is_trained and str(tmp_path) not in card.content
 
 
 def test_an_edited_card_stays_and_none_changes_a_fingerprint(make):

@@ -59,7 +59,9 @@ def main(arguments: Sequence[str]) -> None:
     source = options.source or options.model
     inherited = {} if options.data else settings_of_run(source, {"data", *PromptSettings.__annotations__})
     data = inherited.pop("data", options.data)
-    options = dataclasses.replace(parse(Options, "export", arguments, inherited | {"model": source}), data=data)
+    options = dataclasses.replace(
+        parse(Options, "export", arguments, inherited | {"model": source}), data=data
+    )
     check_writable(options, "json")
     record = export_model(fields_for(ExportConfig, options), say)
     write_json(options.json, record)

@@ -30,7 +30,7 @@ class ExportConfig(PromptSettings, ModelSettings):
     """`auto` is the recipe that the model was trained to sample in, or else nvfp4 (bf16 for a BF16 export)."""
     prepare: PrepareChoice = "auto"
     """As in train: `auto` prepares a model that is new to four bits, if there is --data."""
-    data: str | None = None
+    data: str | tuple[str, ...] | None = None
     """Prompts for calibrating and checking. A run's own are the default.
     W4A4 needs some, unless it was trained with --static-scales."""
     prompts: int = 32

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from fp4rl.diagnostics.cards import write_card
 from fp4rl.diagnostics.served import EXPERTS_IN_W4A16, load_export
 from fp4rl.errors import required
 from fp4rl.export.calibration import Calibration, calibrate
+from fp4rl.export.card import export_stage
 from fp4rl.export.config import ExportConfig
 from fp4rl.export.gguf_file import read_gguf, write_gguf
 from fp4rl.export.merging import Merger, refuse_lossy_merge
@@ -205,4 +207,5 @@ def export_model(config: ExportConfig, notify: Notify = print) -> dict[str, Any]
     with publishing(out) as folder:
         record = _export(folder, config, plan, prompts, notify)
         write_json(folder / EXPORT_FILE, record)
+        write_card(folder, export_stage(config, plan, record))
     return record

@@ -45,7 +45,7 @@ model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("BASE"), 
 ```
 
 `BASE` is the model that it was trained on: {base}."""
-_NVFP4 = """`MODEL` stands for this folder, or for its id on the hub. Its weights are stored in NVFP4.
+_NVFP4 = """`MODEL` stands for this folder, or for its id on the hub. Its weights are stored quantized.
 
 ```bash
 vllm serve MODEL
@@ -82,6 +82,8 @@ class Stage:
     facts: Mapping[str, str]
     """In Markdown, with users' text in code(). Empty ones are left out."""
     is_export: bool = False
+    only_rounds: bool = False
+    """Whether the result is its base in fewer bits."""
 
 
 def _loading(folder: Path, stage: Stage) -> tuple[str | None, str]:
@@ -103,7 +105,7 @@ def _relation(stage: Stage, library: str | None) -> str:
     origin = stage.origin
     if origin.is_on_hub and library == "peft":
         return "adapter"
-    if origin.is_on_hub and stage.is_export and not origin.history:
+    if origin.is_on_hub and stage.only_rounds:
         return "quantized"
     return "finetune"
 
