@@ -138,7 +138,7 @@ def test_a_trainers_spelling_of_the_keys_changes_no_weight(adapter, saved, spell
             [("base_model.", "vision_tower.")],
             r"vision_tower.*keys look like base_model\.model\.model\.layers",
         ),
-        ([("mlp.up_proj", "mlp.gate")], "routers cannot have adapters"),
+        ([("mlp.up_proj", "mlp.gate")], "routers, gates and vision towers take no adapter"),
     ],
 )
 def test_keys_that_are_no_single_adapter_of_this_model_are_named(adapter, spellings, message):

@@ -177,7 +177,7 @@ def _full_pass_kernel(
     skip, positions = start - prefix_start - prefix_length, prefix_length + within
     visible_to_all = (prefix_length + offset + 1) // KEY_TILE * KEY_TILE
     end = prefix_length + tl.minimum(offset + block, length)
-    # A tile or a span of which a query sees nothing leaves its sums as they are, so those behind the window are skipped.
+    # A tile or a span of which a query sees nothing leaves its sums as they are, so those behind a window can go.
     oldest = first_key(prefix_length + offset, heads) // KEY_TILE * KEY_TILE
     second_span = (oldest // KEY_SPAN + 1) * KEY_SPAN
     if heads.window > 0:
