@@ -1,14 +1,17 @@
 """The choice of loss, in a Policy and in a run."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from fp4rl import Policy
 from fp4rl.errors import UsageError
+from fp4rl.experiments.demo import DemoConfig, reward_gain
 from fp4rl.nn import divergence
 from fp4rl.objectives import LossSettings, Tokens, policy_loss
 from fp4rl.runs import RunFolder
-from fp4rl.train import TrainConfig
+from fp4rl.train import TrainConfig, Trainer, WarmStart
 from tests.support.commands import status
 from tests.support.compare import BF16_ROUNDING, assert_same, relative_error
 from tests.support.models import random_decoder
@@ -165,3 +168,34 @@ def test_a_policy_takes_its_loss_as_a_setting_or_for_one_call(tiny_model):
     assert policy.forward_backward(responses, [2, 0], "tis")["loss"] == pytest.approx(
         -2 * len(responses[0]) / 20
     )
+
+
+SEVERAL_UPDATES = {"updates_per_rollout": 2}
+METHODS = {
+    "gspo": SEVERAL_UPDATES | {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": SEVERAL_UPDATES | {"loss": "cispo", "reduction": "token"},
+    "dr. grpo": {"reduction": "constant", "scale_advantages": False},
+    "leave-one-out": {"baseline": "leave-one-out", "scale_advantages": False},
+    "entropy bonus": {"entropy_weight": 0.01},
+    "a function": {"loss": reinforce},
+    "top-p and top-k": {"top_p": 0.95, "top_k": 8},
+}
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The demo's settings, once its warm start is made."""
+    config = DemoConfig(out=str(tmp_path_factory.mktemp("demo")))
+    list(WarmStart(config.warm_start()).run())
+    return config
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_learns_the_demos_task(demo, tmp_path, method):
+    rows = Trainer(dataclasses.replace(demo.training(), out=str(tmp_path / "run"), **METHODS[method])).train()
+    first, last = reward_gain(rows)
+    print(f"{method}: reward {first:.2f} to {last:.2f}, last entropy {rows[-1]['entropy']:.2f}")
+    # The gain that the demo itself must show.
+    assert last - first >= 0.2
+    assert max(row["gap_max_abs"] for row in rows) == 0
