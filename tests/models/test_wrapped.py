@@ -12,12 +12,14 @@ from fp4rl.learner import Learner
 from fp4rl.models import Decoder, LoRA, ModelConfig, load_model, save_model
 from fp4rl.models.architecture.presets import QWEN3_5_4B, QWEN3_5_35B_A3B
 from fp4rl.models.files.carried import is_carried
+from fp4rl.models.files.layouts import write_layout
 from fp4rl.models.files.naming import pieces
 from fp4rl.models.files.tensors import TensorReader
 from fp4rl.models.initialization import train_tokenizer
 from fp4rl.policy import Policy
 from tests.models.test_against_transformers import their_logprobs
 from tests.support.adapters import with_random_b
+from tests.support.commands import results, status
 from tests.support.compare import assert_same
 from tests.support.models import CPU
 from tests.support.responses import random_responses
@@ -135,3 +137,66 @@ def test_every_tensor_at_the_published_size_is_read_or_carried(kind, text, weigh
     }
     assert ours == shapes
     assert config.matrix_weights == pytest.approx(weights, rel=0.01)
+
+
+@pytest.mark.slow
+def test_every_command_takes_it(published, tmp_path, make):
+    folder, _ = published
+    small = ("--data", "arithmetic:0-9", "--max-new-tokens", 20, "--device", "cpu")
+    assert results(tmp_path, "align", "--model", folder, *small)["aligned"]
+    other = results(tmp_path, "align", "--model", folder, *small, "--sampler-recipe", "bf16", expected=1)
+    assert other["first_difference"]["layer"] == "layers.0"
+    for command in (("mismatch", "--prompts", 2), ("eval",), ("train", "--dry-run")):
+        assert results(tmp_path, *command, "--model", folder, *small)
+    assert status("generate", "--model", folder, "--prompt", "What is 1 + 2?", *small[2:]) == 0
+    warm = tmp_path / "warm"
+    assert (
+        status(
+            "warmstart",
+            "--model",
+            folder,
+            *small[:2],
+            *small[4:],
+            "--steps",
+            2,
+            "--batch-size",
+            2,
+            "--out",
+            warm,
+        )
+        == 0
+    )
+    assert_carries_the_other_parts(warm, folder)
+    runs = {
+        "full": {"prepare": "quick", "save_every": 1, "keep_checkpoints": 1, "layer_stats_every": 1},
+        "adapters": {"prepare": "quick", "lora_rank": 2, "kl_weight": 0.1},
+        "static": {"recipe": "nvfp4-mixed", "static_scales": True, "prepare": "full"},
+        "dialogue": {
+            "environment": "tests.support.tools:Game",
+            "reward": "auto",
+            "max_turns": 2,
+            "top_p": 0.9,
+        },
+    }
+    for name, settings in runs.items():
+        run = make(name, model=str(folder), **settings)
+        assert [row["gap_max_abs"] for row in run.train()] == [0, 0]
+        out = tmp_path / f"{name}-export"
+        results(tmp_path, "export", run.result, "--out", out, *small, "--prompts", 4)
+        assert_carries_the_other_parts(out / "base" if name == "adapters" else out, folder)
+
+
+def test_quantized_parts_that_are_only_carried_are_decoded(tmp_path):
+    save_wrapped("qwen3.5", tmp_path / "source")
+    model = load_model(tmp_path / "source", "nvfp4-w4a16", CPU)
+    out = tmp_path / "vendor"
+    out.mkdir()
+    write_layout(out, model, "modelopt", {})
+    tensors, ours = load_file(out / "model.safetensors"), "model.language_model.layers.1.mlp.up_proj."
+    theirs = "mtp.layers.0.mlp.up_proj."
+    tensors |= {
+        theirs + name.removeprefix(ours): tensors[name].clone() for name in tensors if name.startswith(ours)
+    }
+    save_file(tensors, out / "model.safetensors")
+    expected = model.backend.dequantize(model.layers[1].mlp.gate_up_proj.quantized_weight()).chunk(2)[1]
+    assert_same(load_model(out, "bf16", CPU).carried.tensors[f"{theirs}weight"], expected)

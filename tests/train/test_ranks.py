@@ -19,6 +19,7 @@ from tests.support.calibration import calibrated_copy
 from tests.support.models import CPU
 from tests.support.ranks import comparable, observed_run
 from tests.support.runs import REWARDS
+from tests.support.wrapped import save_wrapped
 
 BASE = {
     "data": "arithmetic:0-9",
@@ -59,6 +60,7 @@ JOBS = {
     "dialogues": {"environment": "tests.support.tools:Game", "reward": "auto", "max_turns": 2, "top_p": 0.95},
     "moe-static": {"static_scales": True, "prompts_per_step": 2},
     "lora-static": {"static_scales": True, "prompts_per_step": 2, "lora_rank": 2},
+    "hybrid": {"prompts_per_step": 3},
     "tiles": {"recipe": "nvfp4-block", "exact": False},
     "counted": {"save_every": 100},
 }
@@ -99,6 +101,9 @@ def jobs_for(dense, moe, folder, **shared):
         calibrated_copy(source, folder / f"{name}-start")
         jobs[name]["model"] = str(folder / f"{name}-start")
     jobs["empty-share"]["teacher"] = str(dense)
+    torch.manual_seed(0)
+    save_wrapped("qwen3.5-moe", folder / "hybrid-start")
+    jobs["hybrid"]["model"] = str(folder / "hybrid-start")
     return jobs
 
 
