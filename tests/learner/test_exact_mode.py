@@ -62,20 +62,22 @@ def test_a_recipe_with_layers_in_bf16_has_a_zero_gap(device):
     assert_zero_gap(random_decoder(recipe, "qwen3", device))
 
 
-@pytest.mark.parametrize("architecture", [pytest.param("qwen3", marks=pytest.mark.slow), "qwen3-moe"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "qwen3-moe",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3", "qwen3.5-moe", "gemma3", "olmo3")),
+    ],
+)
 def test_the_kernels_agree_with_each_other_and_with_the_reference(hopper, device, architecture):
-    model = random_decoder(
-        "fp8",
-        architecture,
-        device,
-        type("Unchecked", (type(hopper),), {"check_attention": print})(),
-        num_hidden_layers=1,
-    )
+    unchecked = type("Unchecked", (type(hopper),), {"check_attention": print, "check_delta_rule": print})()
+    layers = len(ARCHITECTURES[architecture].get("layer_types", [None]))
+    model = random_decoder("fp8", architecture, device, unchecked, num_hidden_layers=layers)
     responses = sample(model, [(3, 4, 5)], group_size=2, max_new_tokens=2, stop_ids=())
     scores = Learner(model, 0.9).run(responses, total)
     assert_same(scores.logprobs, sampler_logprobs(responses))
     reference = random_decoder(
-        "fp8", architecture, device, get_backend("reference", device), num_hidden_layers=1
+        "fp8", architecture, device, get_backend("reference", device), num_hidden_layers=layers
     )
     assert relative_error(scores.logprobs, Learner(reference, 0.9).run(responses, total).logprobs) < 0.02
     # A last-bit difference flips an FP8 rounding, which is worth a few percent of that element.

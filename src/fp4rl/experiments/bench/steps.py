@@ -1,7 +1,7 @@
 """Rows that time rollouts, updates and whole steps."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,10 +24,12 @@ from fp4rl.policy.ranks.world import is_launched_by_torchrun
 _MOE_UPDATE_LAYERS = 4
 
 
-def with_controls(session: Session, measure: Callable[[Arm], Timing]) -> dict[str, Any]:
+def with_controls(
+    session: Session, measure: Callable[[Arm], Timing], controls: Sequence[Arm] = CONTROLS
+) -> dict[str, Any]:
     ours = measure(Arm(session.recipe()))
     baseline = measure(BF16_ARM)
-    return speedup(ours, baseline, [measure(arm) for arm in CONTROLS if session.config.controls])
+    return speedup(ours, baseline, [measure(arm) for arm in controls if session.config.controls])
 
 
 def _step_phases(session: Session, arm: Arm, shape: ModelConfig | None = None) -> dict[str, Timing]:
