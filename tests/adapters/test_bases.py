@@ -61,7 +61,7 @@ def test_an_export_keeps_base_and_adapter_apart_and_can_move(adapter, tmp_path):
     record = results(tmp_path, "export", adapter, *SMALL, "--format", "modelopt", "--out", tmp_path / "out")
     assert (record["adapter"], record["gap_max_abs"]) == ("apart", 0)
     moved = (tmp_path / "out").rename(tmp_path / "moved")
-    assert {path.name for path in moved.iterdir()} == {"base", "adapter", "fp4rl_export.json"}
+    assert {path.name for path in moved.iterdir()} == {"base", "adapter", "fp4rl_export.json", "README.md"}
     exported, trained, bare = (
         Learner(load_model(folder, "nvfp4-w4a16", CPU)).run(RESPONSES).logprobs
         for folder in (moved, adapter, moved / "base")

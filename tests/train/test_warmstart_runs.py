@@ -10,7 +10,7 @@ import torch
 from fp4rl.errors import Fp4rlError, UsageError
 from fp4rl.models import locate
 from fp4rl.runs import RunFolder
-from fp4rl.train import WarmStart, WarmStartConfig
+from fp4rl.train import TrainConfig, Trainer, WarmStart, WarmStartConfig
 from tests.support.commands import status, write_rows
 
 FRESH = {"layers": 1, "width": 64}
@@ -83,6 +83,8 @@ def test_a_change_or_a_second_start_is_refused(tiny_model, tmp_path):
             make(out, **settings | {"resume": True} | changes)
     with pytest.raises(UsageError, match="holds no warm start"):
         make(tmp_path / "new", **settings, resume=True)
+    with pytest.raises(UsageError, match="Resume it with `fp4rl warmstart`"):
+        Trainer(TrainConfig(model=start, data=other, out=out, resume=True, device="cpu"))
     shutil.rmtree(start)
     assert status("warmstart", "--out", out, "--resume", "--steps", 3, "--lr", 0.1, "--allow-changes") == 0
 

@@ -10,6 +10,7 @@ from typing import Any
 from fp4rl.backends import default_device
 from fp4rl.errors import UsageError, require
 from fp4rl.models.files.hub import holds_adapter
+from fp4rl.models.files.kept_bases import WARM_START_RUN
 from fp4rl.models.settings import ModelSettings
 from fp4rl.policy.settings import HARDWARE_SETTINGS
 from fp4rl.recipes import get_recipe, recipe_names, register_recipe
@@ -87,7 +88,9 @@ def recorded_settings(run: RunFolder) -> dict[str, Any]:
 
 def stored_settings(run: RunFolder) -> dict[str, Any]:
     """A run's settings as arguments for TrainConfig."""
-    if run.holds_warm_start():
+    # A finished warm start has its model's config.json where a run has its settings.
+    record_holder = run if run.has_steps() else RunFolder(run.path / WARM_START_RUN)
+    if record_holder.holds_warm_start():
         raise UsageError(f"{run.path} holds a warm start, and no RL run. Resume it with `fp4rl warmstart`.")
     settings = recorded_settings(run)
     # Runs from before this setting read the prompt and the label alone.

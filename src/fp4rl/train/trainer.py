@@ -103,14 +103,13 @@ class Trainer:
         self.collector = Collector(self.policy, self.config, inputs)
         self._drift = DriftWatch()
         self._signal = SignalWatch(inputs.record)
-        self._lacks_evaluation = False
-        """Whether the evaluation of the checkpoint's own step was broken off."""
-        for row in itertools.islice(self.folder.rows(METRICS), self.progress.step):
-            self._lacks_evaluation = self._is_evaluated(row["step"]) and not any(
-                n.startswith("accuracy/") for n in row
-            )
+        earlier = list(itertools.islice(self.folder.rows(METRICS), self.progress.step))
+        for row in earlier:
             self._drift.observe(row)
             self._signal.observe(row, is_earlier=True)
+        has_scores = not earlier or any(name.startswith("accuracy/") for name in earlier[-1])
+        self._lacks_evaluation = self._is_evaluated(self.progress.step) and not has_scores
+        """Whether the evaluation of the checkpoint's own step was broken off."""
         self._saved_step = self.progress.step
         self._skips_in_a_row = 0
 
