@@ -7,6 +7,7 @@ from fp4rl.errors import UsageError
 from fp4rl.models import load_model
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.sampler.drafts.prediction_head import DEPTH
+from tests.sampler.test_states_and_windows import assert_learner_agrees
 from tests.sampler.test_turns import contents, play
 from tests.support.compare import relative_error
 from tests.support.drafts import force_drafts
@@ -79,3 +80,14 @@ def test_with_experts_it_changes_no_token_and_adds_no_route(tmp_path, device):
         UsageError, match=r"mtp.layers.0.self_attn.o_proj.weight is missing.*--speculate copy"
     ):
         Sampler(model)
+
+
+@pytest.mark.slow
+def test_the_kernels_run_a_drafted_dialogue_across_a_chunks_end(hopper, device, tmp_path):
+    save_wrapped("qwen3.5", tmp_path, num_attention_heads=1, linear_num_key_heads=1, linear_num_value_heads=1)
+    unchecked = type("Unchecked", (type(hopper),), {"check_attention": print, "check_delta_rule": print})()
+    model = load_model(tmp_path, "nvfp4-hopper-w4a8", device, unchecked, trainable=False)
+    sampler = Sampler(model)
+    force_drafts(sampler)
+    requests = group_requests([tuple(range(5, 19))], 2, 0, 0)
+    assert_learner_agrees(model, play(sampler, None, requests, Sampling(4), [[40, 41, 42]]))

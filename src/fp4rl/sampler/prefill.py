@@ -135,7 +135,8 @@ class Prefiller:
             self._append(continued)
 
     def _upload(self, array: NDArray[np.integer]) -> Tensor:
-        return to_device(torch.from_numpy(array), self._model.device)
+        # Kernels take each row as contiguous, and NumPy may stack into another order.
+        return to_device(torch.from_numpy(np.ascontiguousarray(array)), self._model.device)
 
     def _pass(self, tokens: Tensor, following: Tensor, step: Pass) -> NDArray[np.int16] | None:
         """Returns the rows' routes, if they are recorded."""
