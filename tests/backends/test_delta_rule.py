@@ -7,16 +7,12 @@ import torch.nn.functional as F
 from fp4rl.backends import PAGE_TOKENS, DecodeBatch, DeltaHeads, DeltaInputs, PackedLayout, RowRuns
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.backends.self_check import DELTA_RULE_ERROR, delta_rule_fault, random_delta_inputs
-from fp4rl.backends.states import decoding_plan, family_cache, family_plan, prefill_plan, single_state_cache
+from fp4rl.backends.states import decoding_plan, prefill_plan, single_state_cache
 from tests.support.compare import BF16_ROUNDING, assert_same, on_cpu, relative_error
 
 REFERENCE = ReferenceBackend()
 HEADS = DeltaHeads(key_heads=1, value_heads=2, key_dim=32, value_dim=32, taps=4)
 CPU = torch.device("cpu")
-
-
-def whole(backend, inputs, layout, heads=HEADS):
-    return backend.delta_rule(inputs, family_cache(layout, heads), family_plan(layout))
 
 
 def some(inputs, rows):
@@ -52,7 +48,7 @@ def test_the_reference_and_its_gradient_are_the_recurrence():
     leaves = DeltaInputs(*(part.double().requires_grad_() for part in inputs))
     expected = token_by_token(some(leaves, rows), heads)
     # The reference rounds after the convolution and at the end.
-    assert relative_error(whole(REFERENCE, inputs, layout, heads)[rows], expected) < 2 * BF16_ROUNDING
+    assert relative_error(REFERENCE.delta_rule(inputs, heads, layout)[rows], expected) < 2 * BF16_ROUNDING
     gradient = (
         torch.zeros(layout.rows, heads.outputs).index_copy(0, rows, torch.randn(expected.shape)).bfloat16()
     )
@@ -66,7 +62,7 @@ def test_the_reference_and_its_gradient_are_the_recurrence():
     [
         (HEADS, [(37, [1, 35]), (0, [5]), (2, [3, 2])], False),
         # One token again and again, at full strength and with no decay, is the hardest system to solve.
-        (HEADS._replace(value_heads=1), [(0, [40])], True),
+        (HEADS._replace(value_heads=1), [(0, [70])], True),
         (DeltaHeads(1, 1, 128, 128, 4), [(3, [4])], False),
     ],
     ids=["families", "repeats", "split heads"],
@@ -79,8 +75,10 @@ def test_the_kernels_and_their_gradients(kernels, device, heads, families, repea
         inputs = inputs._replace(qkv=qkv, gates=inputs.gates + 3, log_rate=inputs.log_rate - 3)
     # As in the model, the rows lie apart.
     inputs = inputs._replace(qkv=inputs.qkv.repeat(1, 2)[:, : heads.channels])
-    expected = whole(REFERENCE, on_cpu(inputs), cpu_layout, heads)
-    assert relative_error(whole(kernels, inputs, layout, heads), expected) < DELTA_RULE_ERROR
+    expected = REFERENCE.delta_rule(on_cpu(inputs), heads, cpu_layout)
+    for exact in (True, False):
+        kernels.exact = exact
+        assert relative_error(kernels.delta_rule(inputs, heads, layout), expected) < DELTA_RULE_ERROR
     gradient = torch.randn(expected.shape).bfloat16()
     ours = kernels.delta_rule_backward(gradient.to(device), inputs, heads, layout)
     theirs = REFERENCE.delta_rule_backward(gradient, on_cpu(inputs), heads, cpu_layout)
@@ -93,15 +91,15 @@ def test_prefill_and_decoding_with_wrong_drafts_have_the_bits_of_the_full_pass(k
     heads, prompt, tokens = HEADS._replace(value_heads=1), 19, 58
     for backend, place in ((kernels, device), (REFERENCE, CPU)):
         inputs = random_delta_inputs(heads, tokens + 8, place)
-        expected = whole(
-            backend, some(inputs, slice(tokens)), PackedLayout([(30, [tokens - 30])], place), heads
+        expected = backend.delta_rule(
+            some(inputs, slice(tokens)), heads, PackedLayout([(30, [tokens - 30])], place)
         )
         cache = single_state_cache(heads, 3, place)
         for memory in cache.tensors:
             memory.view(torch.uint8).fill_(0xFF)
         slots = torch.full([tokens], 2 * PAGE_TOKENS, device=place)
         plan = prefill_plan(PackedLayout([(0, [prompt])], place), slots)
-        assert_same(backend.delta_rule(some(inputs, slice(prompt)), cache, plan), expected[:prompt])
+        assert_same(backend.delta_rule_cached(some(inputs, slice(prompt)), cache, plan), expected[:prompt])
         position = prompt
         for right in (8, 2, 2, 1, 8, 6, 8):
             # A sequence without rows, one with eight, and one whose row only pads.
@@ -109,7 +107,7 @@ def test_prefill_and_decoding_with_wrong_drafts_have_the_bits_of_the_full_pass(k
             rows = torch.where(torch.arange(9, device=place) < right, positions, tokens)
             batch = DecodeBatch(None, None, positions, RowRuns(torch.tensor([0, 0, 8, 9], device=place), 8))
             plan = decoding_plan(batch, F.pad(slots[:8], (0, 1)), torch.full([3], tokens, device=place))
-            out = backend.delta_rule(some(inputs, rows), cache, plan)
+            out = backend.delta_rule_cached(some(inputs, rows), cache, plan)
             assert_same(out[:right], expected[position : position + right])
             assert not out[8].any()
             position += right
@@ -118,8 +116,8 @@ def test_prefill_and_decoding_with_wrong_drafts_have_the_bits_of_the_full_pass(k
 
 def test_the_check_at_start_finds_a_decoding_that_differs():
     class Forgetful(ReferenceBackend):
-        def delta_rule(self, inputs, cache, plan):
-            out = super().delta_rule(inputs, cache, plan)
+        def delta_rule_cached(self, inputs, cache, plan):
+            out = super().delta_rule_cached(inputs, cache, plan)
             if len(out) == 1:
                 cache.states[:, -1] = 0
             return out

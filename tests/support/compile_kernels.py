@@ -32,10 +32,11 @@ from fp4rl.backends import (
 from fp4rl.backends.blackwell import BlackwellBackend
 from fp4rl.backends.cache import single_kv_cache
 from fp4rl.backends.hopper import HopperBackend
+from fp4rl.backends.kernels import delta_chunks
 from fp4rl.backends.portable import PortableBackend
 from fp4rl.backends.self_check import random_delta_inputs
 from fp4rl.backends.start_check import CHECKS, Noise
-from fp4rl.backends.states import decoding_plan, family_cache, family_plan
+from fp4rl.backends.states import decoding_plan, family_cache
 from fp4rl.models import ModelConfig
 from fp4rl.recipes import get_recipe
 from tests.support.published import PUBLISHED
@@ -127,9 +128,10 @@ def launch_attention_kernels(backend, cache_format, heads=QWEN3_HEADS, head_norm
 def launch_delta_kernels(backend, heads):
     layout = PackedLayout([(3, [5])], CPU)
     inputs, cache = random_delta_inputs(heads, 8, CPU), family_cache(layout, heads)
-    out = backend.delta_rule(inputs, cache, family_plan(layout))
+    out = backend.delta_rule(inputs, heads, layout)
+    delta_chunks.delta_rule(inputs, heads, layout, backend.target)
     batch = DecodeBatch(None, None, layout.positions)
-    backend.delta_rule(inputs, cache, decoding_plan(batch, layout.positions, layout.positions))
+    backend.delta_rule_cached(inputs, cache, decoding_plan(batch, layout.positions, layout.positions))
     backend.delta_rule_backward(out, inputs, heads, layout)
 
 

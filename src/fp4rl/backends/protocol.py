@@ -164,8 +164,11 @@ class Backend(Protocol):
     def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
         """Attention of each sequence's new tokens over the cache, which already holds them."""
 
-    def delta_rule(self, inputs: DeltaInputs, cache: StateCache, plan: StatePlan) -> Tensor:
-        """Gated DeltaNet's convolution and recurrence: BF16 [tokens, heads.outputs], with zeros outside all runs."""
+    def delta_rule(self, inputs: DeltaInputs, heads: DeltaHeads, layout: PackedLayout) -> Tensor:
+        """Gated DeltaNet's convolution and recurrence: BF16 [tokens, heads.outputs]."""
+
+    def delta_rule_cached(self, inputs: DeltaInputs, cache: StateCache, plan: StatePlan) -> Tensor:
+        """The same for runs that go on from the cache, and advance it. Rows outside all runs get zeros."""
 
     def delta_rule_backward(
         self, gradient: Tensor, inputs: DeltaInputs, heads: DeltaHeads, layout: PackedLayout

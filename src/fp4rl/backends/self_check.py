@@ -16,7 +16,7 @@ from fp4rl.backends.records import (
 )
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.backends.reference.quantizers import quantize
-from fp4rl.backends.states import decoding_plan, family_cache, family_plan, single_state_cache
+from fp4rl.backends.states import decoding_plan, single_state_cache
 from fp4rl.recipes import CacheFormat, Recipe
 
 TESTED_TRITON = "3.6"
@@ -102,7 +102,7 @@ def _delta_rule_results(
     """The full pass's output, and the gradient of each input."""
     layout = PackedLayout([(prefix, [length])], device)
     inputs = random_delta_inputs(heads, layout.rows, device)
-    out = backend.delta_rule(inputs, family_cache(layout, heads), family_plan(layout))
+    out = backend.delta_rule(inputs, heads, layout)
     return [out, *backend.delta_rule_backward(inputs.qkv[:, : heads.outputs], inputs, heads, layout)]
 
 
@@ -123,7 +123,9 @@ def delta_rule_fault(
         token = inputs._replace(qkv=inputs.qkv[position], gates=inputs.gates[position])
         batch = DecodeBatch(position[None], position, position)
         plan = decoding_plan(batch, torch.full_like(position, PAGE_TOKENS), None)
-        if backend.exact and not torch.equal(backend.delta_rule(token, cache, plan), ours[0][position]):
+        if backend.exact and not torch.equal(
+            backend.delta_rule_cached(token, cache, plan), ours[0][position]
+        ):
             return f"DeltaNet's decoding differs from its full pass at position {int(position)}"
     return None
 

@@ -7,7 +7,6 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from fp4rl.backends import Backend, DeltaHeads, DeltaInputs, PackedLayout
-from fp4rl.backends.states import family_cache, family_plan
 
 
 class _DeltaRule(Function):
@@ -17,8 +16,7 @@ class _DeltaRule(Function):
     ) -> Tensor:
         ctx.setting = (heads, layout, backend)
         ctx.save_for_backward(*inputs)
-        cache = layout.derived(family_cache, heads)
-        return backend.delta_rule(DeltaInputs(*inputs), cache, layout.derived(family_plan))
+        return backend.delta_rule(DeltaInputs(*inputs), heads, layout)
 
     @staticmethod
     @once_differentiable

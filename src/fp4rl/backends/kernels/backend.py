@@ -14,6 +14,7 @@ from fp4rl.backends.kernels import (
     attention_backward,
     copying,
     decoding,
+    delta_chunks,
     delta_rule,
     delta_rule_backward,
     experts,
@@ -29,8 +30,9 @@ from fp4rl.backends.kernels import (
 from fp4rl.backends.kernels.encoding import has_kernel
 from fp4rl.backends.kernels.target import Target
 from fp4rl.backends.layout import PackedLayout
-from fp4rl.backends.records import HOPPER_HEAD_SIZES, DeltaHeads, Dispatch, Heads, Quantized
+from fp4rl.backends.records import HOPPER_HEAD_SIZES, DeltaHeads, DeltaInputs, Dispatch, Heads, Quantized
 from fp4rl.backends.self_check import TESTED_TORCH, decoding_differences, delta_rule_fault
+from fp4rl.backends.states import family_cache, family_plan
 from fp4rl.errors import UsageError, require
 from fp4rl.formats.elements import E4M3
 from fp4rl.recipes import Recipe
@@ -70,7 +72,7 @@ class KernelBackend:
     rotate = _ForTarget(rotary.rotate)
     rotate_backward = staticmethod(rotary.rotate_backward)
     attend_backward = _ForTarget(attention_backward.attend_backward)
-    delta_rule = _ForTarget(delta_rule.delta_rule)
+    delta_rule_cached = _ForTarget(delta_rule.delta_rule_cached)
     delta_rule_backward = _ForTarget(delta_rule_backward.delta_rule_backward)
     score = staticmethod(logprobs.score)
     sample = staticmethod(logprobs.sample)
@@ -158,3 +160,10 @@ class KernelBackend:
         else:
             out, log_totals = library_attention.attend(rotated, heads, layout)
         return out, (out, log_totals)
+
+    def delta_rule(self, inputs: DeltaInputs, heads: DeltaHeads, layout: PackedLayout) -> Tensor:
+        if not self.exact:
+            return delta_chunks.delta_rule(inputs, heads, layout, self.target)
+        return self.delta_rule_cached(
+            inputs, layout.derived(family_cache, heads), layout.derived(family_plan)
+        )

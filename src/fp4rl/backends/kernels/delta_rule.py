@@ -241,7 +241,9 @@ def _remember_kernel(
         tl.store(header, settled // CHUNK * CHUNK)
 
 
-def delta_rule(inputs: DeltaInputs, cache: StateCache, plan: StatePlan, target: Target = HOPPER) -> Tensor:
+def delta_rule_cached(
+    inputs: DeltaInputs, cache: StateCache, plan: StatePlan, target: Target = HOPPER
+) -> Tensor:
     heads = cache.heads
     sizes = Sizes.of(heads)
     mixed = mix(inputs, plan.sources, heads, cache, target)

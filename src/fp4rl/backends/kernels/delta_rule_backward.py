@@ -1,30 +1,28 @@
 """Gradients of Gated DeltaNet over packed families. Sums have a fixed order, so they repeat bit for bit.
 
-A first kernel makes the state at the start of each chunk again. A second walks the chunks backwards, carrying the
-state's gradient. These chunks count from a segment's start, so a continuation goes on from its prefix's last token.
+delta_chunks.py makes the state at the start of each chunk again. Then the chunks are walked backwards, carrying the
+state's gradient.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp4rl.backends.kernels.attention import read_tile
 from fp4rl.backends.kernels.convolution import mix, mix_backward
+from fp4rl.backends.kernels.delta_chunks import LAUNCH, Tensors, read_chunk, run_chunks, segments, state_at
 from fp4rl.backends.kernels.delta_rule import (
     Sizes,
-    advanced,
     own_channels,
     pair_decays,
     product,
-    state_offsets,
     unit_inverse,
 )
 from fp4rl.backends.kernels.launcher import Launcher
-from fp4rl.backends.kernels.primitives import cdiv, zeros
+from fp4rl.backends.kernels.primitives import zeros
 from fp4rl.backends.kernels.target import HOPPER, Target
-from fp4rl.backends.layout import PackedLayout, to_device
+from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.records import DeltaHeads, DeltaInputs
 from fp4rl.backends.reference.delta_rule import gate_values
 from fp4rl.backends.states import family_plan
@@ -32,87 +30,10 @@ from fp4rl.backends.states import family_plan
 CHUNK = tl.constexpr(32)
 
 
-class _Segments(NamedTuple):
-    table: Tensor
-    """int32 [prefixes then continuations, 6]: first row, rows, first chunk, parent or -1, first child, children."""
-    chunks: int
-
-
-def _segments(layout: PackedLayout) -> _Segments:
-    parents = [-1] * len(layout.prefixes) + layout.parents()
-    table = []
-    chunks = 0
-    for index, segment in enumerate(layout.prefixes + layout.continuations):
-        children = parents.count(index) if index < len(layout.prefixes) else 0
-        first_child = parents.index(index) if children else 0
-        table.append((segment.start, segment.length, chunks, parents[index], first_child, children))
-        chunks += cdiv(segment.length, CHUNK.value)
-    return _Segments(to_device(torch.tensor(table, dtype=torch.int32), layout.device), chunks)
-
-
-class _Tensors(NamedTuple):
-    mixed: Tensor
-    strengths: Tensor
-    log_decays: Tensor
-    table: Tensor
-    states: Tensor
-    """BF16, at the start of each chunk."""
-    carries: Tensor
-    """FP32, for each segment: a prefix's last state, or the gradient of a continuation's first."""
-
-
-@triton.jit
-def _chunk(
-    tensors: _Tensors, rows: tl.tensor, present: tl.tensor, sizes: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Its keys, values, strengths and summed log-decays."""
-    keys: tl.constexpr = sizes.key_heads * sizes.dim
-    head, key_channels, value_channels = own_channels(sizes)
-    at = (tensors.mixed + rows * sizes.channels)[:, None]
-    k = tl.load(at + keys + key_channels, present[:, None], 0.0)
-    v = tl.load(at + 2 * keys + value_channels, present[:, None], 0.0).to(tl.float32)
-    strengths = tl.load(tensors.strengths + rows * sizes.value_heads + head, present, 0.0)[:, None]
-    return (
-        k,
-        v,
-        strengths,
-        tl.cumsum(tl.load(tensors.log_decays + rows * sizes.value_heads + head, present, 0.0), 0),
-    )
-
-
-@triton.jit
-def _state_at(states: tl.tensor, index: tl.tensor, sizes: tl.constexpr) -> tl.tensor:
-    return (
-        states + tl.cast(index, tl.int64) * (sizes.value_heads * sizes.dim * sizes.dim) + state_offsets(sizes)
-    )
-
-
-@Launcher
-@triton.jit(do_not_specialize=["first_segment"])
-def _states_kernel(tensors: _Tensors, first_segment: tl.tensor, sizes: tl.constexpr) -> None:
-    segment = first_segment + tl.program_id(0)
-    at = tensors.table + segment * 6
-    start, length, first_chunk, parent = (
-        tl.load(at).to(tl.int64),
-        tl.load(at + 1),
-        tl.load(at + 2),
-        tl.load(at + 3),
-    )
-    state = tl.load(_state_at(tensors.carries, parent, sizes), parent >= 0, 0.0)
-    for chunk in range(tl.cdiv(length, CHUNK)):
-        tl.store(_state_at(tensors.states, first_chunk + chunk, sizes), state)
-        offsets = chunk * CHUNK + tl.arange(0, CHUNK)
-        k, v, strengths, logs = _chunk(tensors, start + offsets, offsets < length, sizes)
-        inverse = unit_inverse(strengths * pair_decays(logs) * tl.dot(k, k.T))
-        updates = tl.dot(inverse, strengths * (v - tl.exp(logs)[:, None] * product(k, state)))
-        state = advanced(state, k, updates, logs)
-    tl.store(_state_at(tensors.carries, segment, sizes), state, tl.load(at + 5) > 0)
-
-
 @Launcher
 @triton.jit(do_not_specialize=["first_segment"])
 def _gradients_kernel(
-    tensors: _Tensors,
+    tensors: Tensors,
     gradient: tl.tensor,
     mixed_gradient: tl.tensor,
     paired_partials: tl.tensor,
@@ -123,28 +44,21 @@ def _gradients_kernel(
     """Writes the values' gradient, and this program's part of the queries', the keys' and the gates'."""
     programs: tl.constexpr = sizes.value_heads * sizes.dim // sizes.block
     segment = first_segment + tl.program_id(0)
-    at = tensors.table + segment * 6
-    start, length, first_chunk, first_child = (
-        tl.load(at).to(tl.int64),
-        tl.load(at + 1),
-        tl.load(at + 2),
-        tl.load(at + 4),
-    )
-    _, key_channels, value_channels = own_channels(sizes)
+    start, length, first_chunk, parent, first_child, children = read_tile(tensors.table, segment)
+    start, value_channels = start.to(tl.int64), own_channels(sizes)[2]
     order = tl.arange(0, CHUNK)
     d_state = zeros(sizes.dim, sizes.block)
-    for child in range(first_child, first_child + tl.load(at + 5)):
-        d_state += tl.load(_state_at(tensors.carries, child, sizes))
+    for child in range(first_child, first_child + children):
+        d_state += tl.load(state_at(tensors.carries, child, sizes))
     chunks = tl.cdiv(length, CHUNK)
     for done in range(chunks):
         chunk = chunks - 1 - done
         rows, present = start + chunk * CHUNK + order, chunk * CHUNK + order < length
-        k, v, strengths, logs = _chunk(tensors, rows, present, sizes)
-        q = tl.load(tensors.mixed + rows[:, None] * sizes.channels + key_channels, present[:, None], 0.0)
+        q, k, v, strengths, logs = read_chunk(tensors, rows, present, sizes)
         d_out = tl.load(
             gradient + rows[:, None] * (sizes.value_heads * sizes.dim) + value_channels, present[:, None], 0.0
         )
-        state = tl.load(_state_at(tensors.states, first_chunk + chunk, sizes))
+        state = tl.load(state_at(tensors.states, first_chunk + chunk, sizes))
 
         # The forward pass again.
         last = tl.min(logs)
@@ -181,7 +95,7 @@ def _gradients_kernel(
         d_k += product(left * updates, d_state.T) - product(kept * d_v, state.T)
         tl.store(partials + sizes.dim, d_k, present[:, None])
         d_state = d_state * tl.exp(last) + product(q.T, d_read) - product(k.T, kept * d_v)
-    tl.store(_state_at(tensors.carries, segment, sizes), d_state, tl.load(at + 3) >= 0)
+    tl.store(state_at(tensors.carries, segment, sizes), d_state, parent >= 0)
 
 
 def _recurrence_backward(
@@ -193,23 +107,23 @@ def _recurrence_backward(
     target: Target,
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `mixed`, and FP32 [tokens, value heads, 2] for the strengths and the log-decays."""
-    table, chunks = layout.derived(_segments)
-    state_size = sizes.value_heads * sizes.dim * sizes.dim
-    carries = mixed.new_empty(len(table), state_size, dtype=torch.float32)
-    tensors = _Tensors(mixed, *gates, table, mixed.new_empty(chunks, state_size), carries)
-    prefixes = len(layout.prefixes)
-    stages = [stage for stage in (range(prefixes), range(prefixes, len(table))) if stage]
-    launch = target.options() | {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
-    for stage in stages:
-        _states_kernel[(len(stage), sizes.programs)](tensors, stage.start, sizes, **launch)
+    tensors = run_chunks(mixed, gates, sizes, layout, CHUNK.value, None, target)
     mixed_gradient = torch.empty_like(mixed)
     paired = mixed.new_empty(len(mixed), sizes.key_heads, sizes.programs // sizes.key_heads, 2, sizes.dim)
     by_program = mixed.new_empty(
         len(mixed), sizes.value_heads, sizes.dim // sizes.block, 2, dtype=torch.float32
     )
-    for stage in reversed(stages):
+    for stage in reversed(layout.derived(segments, CHUNK.value).stages):
         _gradients_kernel[(len(stage), sizes.programs)](
-            tensors, gradient, mixed_gradient, paired, by_program, stage.start, sizes, **launch
+            tensors,
+            gradient,
+            mixed_gradient,
+            paired,
+            by_program,
+            stage.start,
+            sizes,
+            **LAUNCH,
+            **target.options(),
         )
     queries_and_keys = mixed_gradient[:, : 2 * sizes.key_heads * sizes.dim].unflatten(
         1, (2, sizes.key_heads, sizes.dim)
@@ -227,10 +141,9 @@ def delta_rule_backward(
         parts = (inputs.gates, inputs.log_rate, inputs.decay_bias.bfloat16())
         leaves = [part.detach().float().requires_grad_() for part in parts]
         strengths, log_decays = gate_values(*leaves)
-    gates = (strengths.detach().contiguous(), log_decays.detach().contiguous())
     mixed = mix(inputs, sources, heads, None, target)
     mixed_gradient, by_gate = _recurrence_backward(
-        gradient.contiguous(), mixed, gates, Sizes.of(heads), layout, target
+        gradient.contiguous(), mixed, (strengths, log_decays), Sizes.of(heads), layout, target
     )
     qkv, kernel = mix_backward(mixed_gradient, inputs, sources, heads, layout, target)
     logits, log_rate, decay_bias = torch.autograd.grad((strengths, log_decays), leaves, by_gate.unbind(2))

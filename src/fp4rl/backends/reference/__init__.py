@@ -21,7 +21,7 @@ from fp4rl.backends.reference import (
     quantizers,
     rotary,
 )
-from fp4rl.backends.states import StateCache, StatePlan
+from fp4rl.backends.states import StateCache, StatePlan, family_cache, family_plan
 from fp4rl.errors import require
 from fp4rl.formats.scale_rules import BLOCK
 from fp4rl.recipes import Recipe
@@ -108,5 +108,12 @@ class ReferenceBackend:
     def attend_cached(self, rotated: Tensor, cache: KVCache, batch: DecodeBatch) -> Tensor:
         return attention.attend_cached(rotated, cache, batch, self._attention_dtype)
 
-    def delta_rule(self, inputs: DeltaInputs, cache: StateCache, plan: StatePlan) -> Tensor:
-        return delta_rule.delta_rule(inputs, cache, plan, torch.float64 if self.exact else torch.float32)
+    def delta_rule(self, inputs: DeltaInputs, heads: DeltaHeads, layout: PackedLayout) -> Tensor:
+        return self.delta_rule_cached(
+            inputs, layout.derived(family_cache, heads), layout.derived(family_plan)
+        )
+
+    def delta_rule_cached(self, inputs: DeltaInputs, cache: StateCache, plan: StatePlan) -> Tensor:
+        return delta_rule.delta_rule_cached(
+            inputs, cache, plan, torch.float64 if self.exact else torch.float32
+        )

@@ -140,7 +140,7 @@ def _run_stage(
     cache.recent[places] = kept[rows[stays]]
 
 
-def delta_rule(inputs: DeltaInputs, cache: StateCache, plan: StatePlan, dtype: torch.dtype) -> Tensor:
+def delta_rule_cached(inputs: DeltaInputs, cache: StateCache, plan: StatePlan, dtype: torch.dtype) -> Tensor:
     heads = cache.heads
     taps = _taps(inputs.qkv, plan.sources, heads, cache.recent)
     mixed = narrowed(_mix(taps.to(dtype), inputs.kernel.bfloat16().to(dtype), heads), torch.bfloat16)

@@ -61,4 +61,4 @@ class DeltaNet(torch.nn.Module):
             return delta_rule(inputs, self.heads, step.batch, self.backend)
         cache = step.cache.layers[self.index]
         assert isinstance(cache, StateCache)
-        return self.backend.delta_rule(inputs, cache, step.state_plan(step.cache.pool_of(cache)))
+        return self.backend.delta_rule_cached(inputs, cache, step.state_plan(step.cache.pool_of(cache)))

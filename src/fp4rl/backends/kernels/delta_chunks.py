@@ -1,0 +1,148 @@
+"""Gated DeltaNet over packed families, in long chunks that count from each segment's start.
+
+A continuation goes on from its prefix's last token. That gives other bits than decoding does, so it serves only the
+backward pass, and the forward pass of runs that are not exact.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp4rl.backends.kernels.attention import read_tile
+from fp4rl.backends.kernels.convolution import mix
+from fp4rl.backends.kernels.delta_rule import (
+    Sizes,
+    advanced,
+    own_channels,
+    pair_decays,
+    product,
+    state_offsets,
+    unit_inverse,
+)
+from fp4rl.backends.kernels.launcher import Launcher
+from fp4rl.backends.kernels.primitives import cdiv
+from fp4rl.backends.kernels.target import HOPPER, Target
+from fp4rl.backends.layout import PackedLayout, to_device
+from fp4rl.backends.records import DeltaHeads, DeltaInputs
+from fp4rl.backends.reference.delta_rule import gate_values
+from fp4rl.backends.states import family_plan
+
+_FORWARD_CHUNK = 64
+# Unless it is told that it may take them all, ptxas gives up on registers here and spills nearly everything.
+LAUNCH = {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
+
+
+class Segments(NamedTuple):
+    table: Tensor
+    """int32 [prefixes then continuations, 6]: first row, rows, first chunk, parent or -1, first child, children."""
+    chunks: int
+    stages: list[range]
+    """The table's prefixes and its continuations, where it has any."""
+
+
+def segments(layout: PackedLayout, chunk: int) -> Segments:
+    prefixes = len(layout.prefixes)
+    parents = [-1] * prefixes + layout.parents()
+    table = []
+    chunks = 0
+    for index, segment in enumerate(layout.prefixes + layout.continuations):
+        children = parents.count(index) if index < prefixes else 0
+        first_child = parents.index(index) if children else 0
+        table.append((segment.start, segment.length, chunks, parents[index], first_child, children))
+        chunks += cdiv(segment.length, chunk)
+    stages = [stage for stage in (range(prefixes), range(prefixes, len(table))) if stage]
+    return Segments(to_device(torch.tensor(table, dtype=torch.int32), layout.device), chunks, stages)
+
+
+class Tensors(NamedTuple):
+    mixed: Tensor
+    strengths: Tensor
+    log_decays: Tensor
+    table: Tensor
+    states: Tensor | None
+    """BF16, at the start of each chunk."""
+    carries: Tensor
+    """FP32, for each segment: a prefix's last state, or the gradient of a continuation's first."""
+
+
+@triton.jit
+def read_chunk(
+    tensors: Tensors, rows: tl.tensor, present: tl.tensor, sizes: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Its queries, keys, values, strengths and summed log-decays."""
+    keys: tl.constexpr = sizes.key_heads * sizes.dim
+    head, key_channels, value_channels = own_channels(sizes)
+    at = (tensors.mixed + rows * sizes.channels)[:, None]
+    q = tl.load(at + key_channels, present[:, None], 0.0)
+    k = tl.load(at + keys + key_channels, present[:, None], 0.0)
+    v = tl.load(at + 2 * keys + value_channels, present[:, None], 0.0).to(tl.float32)
+    strengths = tl.load(tensors.strengths + rows * sizes.value_heads + head, present, 0.0)[:, None]
+    log_decays = tl.load(tensors.log_decays + rows * sizes.value_heads + head, present, 0.0)
+    return q, k, v, strengths, tl.cumsum(log_decays, 0)
+
+
+@triton.jit
+def state_at(states: tl.tensor, index: tl.tensor, sizes: tl.constexpr) -> tl.tensor:
+    size: tl.constexpr = sizes.value_heads * sizes.dim * sizes.dim
+    return states + tl.cast(index, tl.int64) * size + state_offsets(sizes)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["first_segment"])
+def _chunks_kernel(
+    tensors: Tensors, out: tl.tensor, first_segment: tl.tensor, sizes: tl.constexpr, chunk: tl.constexpr
+) -> None:
+    segment = first_segment + tl.program_id(0)
+    start, length, first_chunk, parent, _, children = read_tile(tensors.table, segment)
+    state = tl.load(state_at(tensors.carries, parent, sizes), parent >= 0, 0.0)
+    for index in range(tl.cdiv(length, chunk)):
+        if tensors.states is not None:
+            tl.store(state_at(tensors.states, first_chunk + index, sizes), state)
+        offsets = index * chunk + tl.arange(0, chunk)
+        rows, present = start.to(tl.int64) + offsets, offsets < length
+        q, k, v, strengths, logs = read_chunk(tensors, rows, present, sizes)
+        decays, kept = pair_decays(logs), tl.exp(logs)[:, None]
+        inverse = unit_inverse(strengths * decays * tl.dot(k, k.T))
+        updates = tl.dot(inverse, strengths * (v - kept * product(k, state)))
+        if out is not None:
+            result = kept * product(q, state) + product(decays * tl.dot(q, k.T), updates)
+            own = rows[:, None] * (sizes.value_heads * sizes.dim) + own_channels(sizes)[2]
+            tl.store(out + own, result, present[:, None])
+        state = advanced(state, k, updates, logs)
+    tl.store(state_at(tensors.carries, segment, sizes), state, children > 0)
+
+
+def run_chunks(
+    mixed: Tensor,
+    gates: tuple[Tensor, Tensor],
+    sizes: Sizes,
+    layout: PackedLayout,
+    chunk: int,
+    out: Tensor | None,
+    target: Target,
+) -> Tensors:
+    """Writes the results to `out`, or else keeps each chunk's state. `gates` are the strengths and the log-decays."""
+    table, chunks, stages = layout.derived(segments, chunk)
+    state_size = sizes.value_heads * sizes.dim * sizes.dim
+    states = mixed.new_empty(chunks, state_size) if out is None else None
+    carries = mixed.new_empty(len(table), state_size, dtype=torch.float32)
+    strengths, log_decays = (part.detach().contiguous() for part in gates)
+    tensors = Tensors(mixed, strengths, log_decays, table, states, carries)
+    for stage in stages:
+        _chunks_kernel[(len(stage), sizes.programs)](
+            tensors, out, stage.start, sizes, chunk, **LAUNCH, **target.options()
+        )
+    return tensors
+
+
+def delta_rule(
+    inputs: DeltaInputs, heads: DeltaHeads, layout: PackedLayout, target: Target = HOPPER
+) -> Tensor:
+    mixed = mix(inputs, layout.derived(family_plan).sources, heads, None, target)
+    gates = gate_values(inputs.gates.float(), inputs.log_rate, inputs.decay_bias.bfloat16().float())
+    out = mixed.new_empty(len(mixed), heads.outputs)
+    run_chunks(mixed, gates, Sizes.of(heads), layout, _FORWARD_CHUNK, out, target)
+    return out
