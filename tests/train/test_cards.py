@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 
 from fp4rl.diagnostics.cards import Origin, code, data_name
 from fp4rl.models import locate
+from fp4rl.preparation.stages import is_as_prepared
 from fp4rl.publishing import own_card
 from tests.support.commands import results, status, write_rows
 
@@ -97,6 +98,15 @@ def test_an_exports_card_suits_its_files(
     )
     assert loads in card.text and f"tokens: {record['served'][0]['gap_mean_abs']:.4g} in" in card.text
     assert ("### Reinforcement learning" in card.text) == is_trained and str(tmp_path) not in card.content
+
+
+def test_a_preparations_card_has_its_result(published, tmp_path):
+    flags = ("--data", "arithmetic:0-3", "--distill-steps", 1, "--max-new-tokens", 2, "--device", "cpu")
+    report = results(tmp_path, "prepare", "--model", "owner/tiny", *flags, "--out", tmp_path / "out")
+    card = card_of(tmp_path / "out")
+    assert (card.data.base_model, card.data.license) == ("owner/tiny", "other")
+    assert f"{report['kl_distilled']:.4g} a token" in card.text and "`arithmetic:0-3`" in card.text
+    assert is_as_prepared(tmp_path / "out") and str(tmp_path) not in card.content
 
 
 def test_an_edited_card_stays_and_none_changes_a_fingerprint(make):

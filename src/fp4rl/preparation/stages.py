@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp4rl.diagnostics.cards import write_card
 from fp4rl.diagnostics.kl import mean_kl
 from fp4rl.errors import Fp4rlError, UsageError, require
 from fp4rl.json_files import read_json, write_json
@@ -16,10 +17,11 @@ from fp4rl.models.files.identity import contents_of, digest_of
 from fp4rl.models.files.lineage import write_lineage
 from fp4rl.models.files.static_scales import read_static_scales
 from fp4rl.policy import Models, NotFiniteError, Policy
-from fp4rl.policy.checkpoints import add_checkpoint
+from fp4rl.policy.checkpoints import add_checkpoint, resync
 from fp4rl.policy.masters import MasterWeights
 from fp4rl.policy.ranks.world import World, is_launched_by_torchrun
 from fp4rl.policy.static_scales import SCALING_PROMPTS, StaticScales
+from fp4rl.preparation.card import preparation_stage
 from fp4rl.preparation.compensation import COMPENSATION_PROBLEMS
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.inputs import Inputs
@@ -268,9 +270,7 @@ class Preparation:
         models = Models(MasterWeights(self.student), self.inputs.tokenizer, teacher=teacher)
         policy = Policy(models, self.config.distillation(), resume=self.checkpoint)
         if self.checkpoint:
-            # Loading has quantized the weights already, but not with the random numbers of this step's sync.
-            with seeded(self.config.seed, self.progress.step, "sync"):
-                policy.masters.sync()
+            resync(policy, self.config.seed, self.progress.step)
         return policy
 
     def _distillation_step(self, policy: Policy, step: int, responses: list[Response]) -> dict[str, Any]:
@@ -346,3 +346,4 @@ class Preparation:
             self.report["model_fingerprint"] = self.inputs.model_fingerprint.result()
             self.report["fingerprint"] = _fingerprint(folder)
         write_json(folder / REPORT_FILE, self.report)
+        write_card(folder, preparation_stage(self.config, self.inputs.start, self.report))
