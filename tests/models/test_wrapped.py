@@ -181,6 +181,9 @@ def test_every_command_takes_it(published, tmp_path, make):
     for name, settings in runs.items():
         run = make(name, model=str(folder), **settings)
         assert [row["gap_max_abs"] for row in run.train()] == [0, 0]
+        assert ("AutoModelForImageTextToText" in (run.result / "README.md").read_text()) == (
+            name == "adapters"
+        )
         out = tmp_path / f"{name}-export"
         results(tmp_path, "export", run.result, "--out", out, *small, "--prompts", 4)
         assert_carries_the_other_parts(out / "base" if name == "adapters" else out, folder)

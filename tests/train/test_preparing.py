@@ -15,13 +15,15 @@ from fp4rl.diagnostics.kl import mean_kl
 from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
 from fp4rl.models import LoRA, load_model, locate, save_model
+from fp4rl.models.network.hooks import observing_projections
 from fp4rl.preparation import Preparation, PrepareConfig, compensation, read_report, stages
 from fp4rl.response import Response
+from fp4rl.tasks.data.arithmetic import arithmetic_problems
 from fp4rl.train import TrainConfig, Trainer
 from fp4rl.train.preparing import PreparationStoppedError
 from tests.support.adapters import with_random_b
 from tests.support.commands import results, status
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, relative_error
 from tests.support.models import CPU
 from tests.support.responses import random_responses, sample
 from tests.support.runs import stored
@@ -189,8 +191,9 @@ def test_a_dry_preparation_writes_nothing_and_says_what_fits(plain, tmp_path, ca
 
 
 @pytest.mark.parametrize("choice", ["auto", "full"])
-def test_an_export_with_data_prepares_a_plain_model(plain, tmp_path, device, choice):
-    def kl_of_export(out, *flags):
+def test_an_export_with_data_prepares_a_plain_model(plain, tmp_path, device, choice, every_stage_helps):
+    def error_of_export(out, *flags):
+        """Of its projections' outputs. This model's KL is so small that BF16's own rounding decides it."""
         small = (
             "--recipe",
             "nvfp4-w4a16",
@@ -203,14 +206,22 @@ def test_an_export_with_data_prepares_a_plain_model(plain, tmp_path, device, cho
         )
         record = results(tmp_path, "export", plain, "--data", "arithmetic:0-9", *small, *flags)
         exported = load_model(tmp_path / out, "nvfp4-w4a16", device, trainable=False)
-        return mean_kl(published, exported, responses), record["preparation"]
+        errors = []
+
+        def compare(name, _, x, dispatch, output):
+            errors.append(relative_error(exported.get_submodule(name)(x), output))
+
+        with observing_projections(published, compare):
+            Learner(published).run(responses)
+        return sum(errors), record["preparation"]
 
     published = load_model(plain, "bf16", device, trainable=False)
-    prompts = Tokenizer.load(plain).encode_prompts(
-        [[{"role": "user", "content": f"{n}+{9 - n}="}] for n in range(9)]
-    )
-    responses = sample(published, prompts, 4, 4)
-    rounded, nothing = kl_of_export("rounded", "--prepare", "none")
-    prepared, stages_run = kl_of_export("prepared", "--prepare", choice)
+    held_out = arithmetic_problems("arithmetic:0-9:test")
+    prompts = Tokenizer.load(plain).encode_prompts([problem.messages for problem in held_out])
+    responses = sample(published, prompts, 4, 4, stop_ids=Tokenizer.load(plain).stop_ids)
+    rounded, nothing = error_of_export("rounded", "--prepare", "none")
+    prepared, stages_run = error_of_export("prepared", "--prepare", choice)
     assert nothing is None and prepared < rounded
-    assert stages_run["kl_compensated"] and (stages_run["kl_distilled"] is None) == (choice == "auto")
+    assert stages_run["kl_compensated"] is not None and (stages_run["kl_distilled"] is None) == (
+        choice == "auto"
+    )

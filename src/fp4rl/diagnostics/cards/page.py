@@ -9,6 +9,7 @@ import yaml
 
 from fp4rl.diagnostics.cards.names import code, data_names, hub_data_sets
 from fp4rl.diagnostics.cards.origin import HISTORY_HEADING, Origin
+from fp4rl.models.adapters.peft_files import adapts_wrapped_model
 from fp4rl.models.files.hub import holds_adapter
 from fp4rl.models.files.nvfp4 import is_nvfp4_checkpoint
 from fp4rl.publishing import write_own_card
@@ -39,9 +40,9 @@ PEFT puts it over a base that is not rounded to that recipe:
 
 ```python
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import {auto_class}
 
-model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("BASE"), "ADAPTER")
+model = PeftModel.from_pretrained({auto_class}.from_pretrained("BASE"), "ADAPTER")
 ```
 
 `BASE` is the model that it was trained on: {base}."""
@@ -90,7 +91,8 @@ def _loading(folder: Path, stage: Stage) -> tuple[str | None, str]:
     """The library that the hub should offer for the folder's files, and how to load them."""
     if holds_adapter(folder):
         base_flag = "" if (folder / "base").is_dir() else "--model BASE "
-        return "peft", _ADAPTER.format(base_flag=base_flag, base=stage.origin.name)
+        auto_class = "AutoModelForImageTextToText" if adapts_wrapped_model(folder) else "AutoModelForCausalLM"
+        return "peft", _ADAPTER.format(base_flag=base_flag, base=stage.origin.name, auto_class=auto_class)
     if holds_adapter(folder / "adapter"):
         return None, _APART
     if any(folder.glob("*.gguf")):

@@ -60,6 +60,11 @@ def _as_peft_saves(tensors: TensorReader, config: ModelConfig) -> dict[str, str]
     return stored
 
 
+def adapts_wrapped_model(folder: Path) -> bool:
+    """Whether its names are those of a text model beside a vision tower."""
+    return any(".language_model." in key for key in TensorReader(folder, _STEM).files)
+
+
 def _stray_key_fault(key: str, config: ModelConfig) -> str:
     if _NOT_ADAPTED.search(key):
         return f"{key}. Embeddings, heads, routers, gates and vision towers take no adapter, so merge it with PEFT"
