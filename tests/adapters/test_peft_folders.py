@@ -135,8 +135,8 @@ def test_a_trainers_spelling_of_the_keys_changes_no_weight(adapter, saved, spell
         ([(".weight", ".first.weight"), (".weight", ".second.weight")], "several adapters"),
         ([("", ""), ("base_model.model.", "")], "several adapters"),
         (
-            [("base_model.", "vision_tower.")],
-            r"vision_tower.*keys look like base_model\.model\.model\.layers",
+            [("base_model.", "audio_tower.")],
+            r"audio_tower.*keys look like base_model\.model\.model\.layers",
         ),
         ([("mlp.up_proj", "mlp.gate")], "routers, gates and vision towers take no adapter"),
     ],

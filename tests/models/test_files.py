@@ -104,7 +104,7 @@ def test_an_unsupported_feature_is_refused_by_name(changes, message):
             "does not have, such as model.layers.1",
         ),
         (
-            lambda folder: edit_json(folder / "config.json", num_hidden_layers=3),
+            lambda folder: edit_json(folder / "config.json", num_hidden_layers=3, layer_types=None),
             "lacks the tensor model.layers.2",
         ),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "damaged"),

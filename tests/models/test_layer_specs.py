@@ -153,6 +153,9 @@ def assert_states_what_it_saves(config, layer):
         return (saved_bytes(model, 128) - saved_bytes(model, 64)) / 64
 
     measured = saved_per_token((layer, layer)) - saved_per_token((layer,))
+    if getattr(layer.mixer, "is_gated", False):
+        # The kernels keep attention's output, and the reference computes it again.
+        measured += 2 * layer.mixer.query_heads * layer.mixer.head_dim
     assert layer.saved_bytes(bf16_inputs=True, recomputes_mlp=False) == pytest.approx(measured, rel=0.1)
 
 
