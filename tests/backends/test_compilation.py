@@ -80,5 +80,6 @@ def test_the_portable_kernels_need_nothing_of_hoppers(capabilities, scope):
 def test_deltanet_windows_and_wide_heads_compile_for_the_portable_backends_cards(capability):
     kernels = compiled("portable", capability, "hybrid")
     assert [kernel for kernel in kernels if kernel["needs_hopper"] or kernel["shared"] > 99 * 1024] == []
-    # Exactness rests on decoding and the full pass being one kernel.
-    assert [kernel["name"] for kernel in kernels].count("_recurrence_kernel") == 1
+    # Exactness rests on decoding and the full pass sharing these.
+    names = [kernel["name"] for kernel in kernels]
+    assert names.count("_systems_kernel") == names.count("_recurrence_kernel") == 1

@@ -13,15 +13,7 @@ from torch import Tensor
 
 from fp4rl.backends.kernels.attention import read_tile
 from fp4rl.backends.kernels.convolution import mix
-from fp4rl.backends.kernels.delta_rule import (
-    Sizes,
-    advanced,
-    own_channels,
-    pair_decays,
-    product,
-    state_offsets,
-    unit_inverse,
-)
+from fp4rl.backends.kernels.delta_rule import Sizes, pair_decays, unit_inverse
 from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import cdiv
 from fp4rl.backends.kernels.target import HOPPER, Target
@@ -66,6 +58,35 @@ class Tensors(NamedTuple):
     """BF16, at the start of each chunk."""
     carries: Tensor
     """FP32, for each segment: a prefix's last state, or the gradient of a continuation's first."""
+
+
+@triton.jit
+def own_channels(sizes: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A program's value head, that head's channels among the keys, and its own among the values."""
+    head = tl.program_id(1) * sizes.block // sizes.dim
+    keys = head // (sizes.value_heads // sizes.key_heads) * sizes.dim + tl.arange(0, sizes.dim)[None, :]
+    return head, keys, tl.program_id(1) * sizes.block + tl.arange(0, sizes.block)[None, :]
+
+
+@triton.jit
+def state_offsets(sizes: tl.constexpr) -> tl.tensor:
+    """A program's part of a state, [key channels, value channels], lies in one piece."""
+    within = tl.arange(0, sizes.dim)[:, None] * sizes.block + tl.arange(0, sizes.block)[None, :]
+    return tl.program_id(1) * (sizes.dim * sizes.block) + within
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
+
+
+@triton.jit
+def advanced(state: tl.tensor, k: tl.tensor, updates: tl.tensor, logs: tl.tensor) -> tl.tensor:
+    """The state after a chunk."""
+    # No log-decay is above 0, so the last sum is the least.
+    last = tl.min(logs)
+    written = (tl.exp(last - logs)[:, None] * updates).to(tl.bfloat16)
+    return tl.dot(k.T, written, state * tl.exp(last))
 
 
 @triton.jit

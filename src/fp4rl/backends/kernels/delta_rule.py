@@ -1,6 +1,6 @@
 """Gated DeltaNet's recurrence. backends/states.py describes its chunks, and the reference has the formulas.
 
-Decoding, prefill and the learner launch one compiled kernel, with tiles of one shape. A token that is not there yet
+Decoding, prefill and the learner launch the same compiled kernels, with tiles of one shape. A token that is not there yet
 is a row of zeros, and no row's result depends on a later one. So all three give the same bits.
 
 A page holds each FP32 state as two planes of 16 bits. The first is the state rounded to BF16, which is all that the
@@ -17,7 +17,7 @@ from torch import Tensor
 from fp4rl.backends import states
 from fp4rl.backends.kernels.convolution import mix
 from fp4rl.backends.kernels.launcher import Launcher
-from fp4rl.backends.kernels.primitives import STABLE, as_bits, as_float, cache_pointer, cdiv
+from fp4rl.backends.kernels.primitives import STABLE, as_bits, as_float, cache_pointer, cdiv, zeros
 from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import DeltaHeads, DeltaInputs
 from fp4rl.backends.states import StateCache, StatePlan, recent_width
@@ -26,6 +26,7 @@ HEAD_SIZES = (32, 64, 128)
 CHUNK = tl.constexpr(states.CHUNK)
 RECENT = tl.constexpr(states.RECENT)
 HEADER_WORDS = tl.constexpr(states.HEADER_WORDS)
+_SPARE_CHUNKS = tl.constexpr(states.RECENT // states.CHUNK + 1)
 _MOST_VALUE_CHANNELS = 64
 _COPIED_CHANNELS = 2048
 
@@ -55,26 +56,6 @@ class Sizes(NamedTuple):
 
 
 @triton.jit
-def own_channels(sizes: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A program's value head, that head's channels among the keys, and its own among the values."""
-    head = tl.program_id(1) * sizes.block // sizes.dim
-    keys = head // (sizes.value_heads // sizes.key_heads) * sizes.dim + tl.arange(0, sizes.dim)[None, :]
-    return head, keys, tl.program_id(1) * sizes.block + tl.arange(0, sizes.block)[None, :]
-
-
-@triton.jit
-def state_offsets(sizes: tl.constexpr) -> tl.tensor:
-    """A program's part of a state, [key channels, value channels], lies in one piece."""
-    within = tl.arange(0, sizes.dim)[:, None] * sizes.block + tl.arange(0, sizes.block)[None, :]
-    return tl.program_id(1) * (sizes.dim * sizes.block) + within
-
-
-@triton.jit
-def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
-
-
-@triton.jit
 def pair_decays(logs: tl.tensor) -> tl.tensor:
     """[later, earlier]: what is left of a token at each later one, from the chunk's summed log-decays."""
     order = tl.arange(0, logs.shape[0])
@@ -99,111 +80,155 @@ def unit_inverse(couplings: tl.tensor) -> tl.tensor:
     return inverse
 
 
-@triton.jit
-def advanced(state: tl.tensor, k: tl.tensor, updates: tl.tensor, logs: tl.tensor) -> tl.tensor:
-    """The state after a chunk."""
-    # No log-decay is above 0, so the last sum is the least.
-    last = tl.min(logs)
-    written = (tl.exp(last - logs)[:, None] * updates).to(tl.bfloat16)
-    return tl.dot(k.T, written, state * tl.exp(last))
+class _Run(NamedTuple):
+    """A row of StateRuns.table, and where its page lies."""
+
+    start: tl.tensor
+    length: tl.tensor
+    position: tl.tensor
+    settled: tl.tensor
+    header: tl.tensor
+    recent: tl.tensor
 
 
 @triton.jit
-def _high_plane(state: tl.tensor) -> tl.tensor:
-    return ((as_bits(state) + 0x8000) >> 16).to(tl.int16)
-
-
-@triton.jit
-def _either(new: tl.tensor, cached: tl.tensor, is_new: tl.tensor, is_cached: tl.tensor) -> tl.tensor:
-    return tl.where(is_new, tl.load(new, is_new, 0.0), tl.load(cached, is_cached, 0.0))
-
-
-@triton.jit
-def _read_run(table: tl.tensor) -> tuple[tl.tensor, ...]:
+def _read_run(table: tl.tensor, addresses: tl.tensor, sizes: tl.constexpr) -> _Run:
     at = table + tl.program_id(0) * 5
-    return (
-        tl.load(at).to(tl.int64),
-        tl.load(at + 1),
-        tl.load(at + 2),
-        tl.load(at + 3).to(tl.int64),
-        tl.load(at + 4),
-    )
+    page = tl.load(at + 3).to(tl.int64)
+    words: tl.constexpr = HEADER_WORDS + sizes.value_heads * sizes.dim * sizes.dim
+    header = cache_pointer(addresses, tl.int32) + page * words
+    recent = cache_pointer(addresses + 1, tl.bfloat16) + page * (RECENT * sizes.recent_width)
+    return _Run(tl.load(at).to(tl.int64), tl.load(at + 1), tl.load(at + 2), tl.load(at + 4), header, recent)
 
 
 @triton.jit
-def _own_page(addresses: tl.tensor, page: tl.tensor, sizes: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Its header and its recent tokens."""
-    header = cache_pointer(addresses, tl.int32) + page * (
-        HEADER_WORDS + sizes.value_heads * sizes.dim * sizes.dim
-    )
-    return header, cache_pointer(addresses + 1, tl.bfloat16) + page * (RECENT * sizes.recent_width)
+def _chunk_tokens(
+    run: _Run, first: tl.tensor, mixed: tl.tensor, sizes: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Each token's row, whether it exists, whether it is new, and where its keys lie. Its values follow those."""
+    positions = first + tl.arange(0, CHUNK)
+    rows, present = run.start + positions - run.position, positions < run.position + run.length
+    new = mixed + rows * sizes.channels + sizes.key_heads * sizes.dim
+    cached = run.recent + positions % RECENT * sizes.recent_width + sizes.channels
+    keys = tl.multiple_of(tl.where(positions < run.position, cached, new), 16)
+    return rows, present, present & (positions >= run.position), keys
+
+
+@triton.jit
+def _system_index(run: _Run, chunk: tl.tensor, head: tl.tensor, sizes: tl.constexpr) -> tl.tensor:
+    """Runs start at rising rows, and each has at most so many more chunks than its rows fill."""
+    return (run.start // CHUNK + _SPARE_CHUNKS * tl.program_id(0) + chunk) * sizes.value_heads + head
 
 
 @Launcher
 @triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["table", "log_rate", "decay_bias"])
-def _recurrence_kernel(
+def _systems_kernel(
     mixed: tl.tensor,
     gates: tl.tensor,
     log_rate: tl.tensor,
     decay_bias: tl.tensor,
+    matrices: tl.tensor,
+    factors: tl.tensor,
+    table: tl.tensor,
+    addresses: tl.tensor,
+    layer: tl.tensor,
+    sizes: tl.constexpr,
+) -> None:
+    """All that a chunk needs but the state and the values, for one key head's value heads.
+
+    Its two matrices turn the errors into the updates, and those into the outputs. Its two factors are what is left
+    of the state at each token, and of each token at the chunk's end.
+    """
+    run = _read_run(table, addresses + 2 * layer, sizes)
+    if run.length == 0:
+        return
+    first = tl.load(run.header, run.position > 0, 0) + tl.program_id(1) * CHUNK
+    if first >= run.position + run.length:
+        return
+    rows, present, is_new, keys = _chunk_tokens(run, first, mixed, sizes)
+    channels = tl.program_id(2) * sizes.dim + tl.arange(0, sizes.dim)[None, :]
+    k = tl.load(keys[:, None] + channels, present[:, None], 0.0)
+    overlaps = tl.dot(k, k.T)
+    scores = tl.dot(tl.load(mixed + rows[:, None] * sizes.channels + channels, is_new[:, None], 0.0), k.T)
+    cached_gates = keys + (sizes.key_heads + sizes.value_heads) * sizes.dim
+    own_gates = tl.where(is_new, gates + rows * (2 * sizes.value_heads), cached_gates)
+    order = tl.arange(0, CHUNK)
+    group: tl.constexpr = sizes.value_heads // sizes.key_heads
+    for head in range(tl.program_id(2) * group, (tl.program_id(2) + 1) * group):
+        strengths = tl.sigmoid(tl.load(own_gates + head, present, 0.0).to(tl.float32))
+        logits = tl.load(own_gates + sizes.value_heads + head, present, 0.0).to(tl.float32)
+        logits += tl.load(decay_bias + head).to(tl.bfloat16).to(tl.float32)
+        softplus = tl.maximum(logits, 0.0) + tl.log(1 + tl.exp(-tl.abs(logits)))
+        logs = tl.cumsum(-tl.exp(tl.load(log_rate + head)) * softplus, 0)
+        decays = pair_decays(logs)
+        inverse = unit_inverse(strengths[:, None] * decays * overlaps)
+        index = _system_index(run, tl.program_id(1), head, sizes)
+        at = matrices + index * (2 * CHUNK * CHUNK) + order[:, None] * CHUNK + order[None, :]
+        tl.store(at, inverse * strengths[None, :])
+        tl.store(at + CHUNK * CHUNK, decays * scores)
+        tl.store(factors + index * (2 * CHUNK) + order, tl.exp(logs))
+        # No log-decay is above 0, so the last sum is the least.
+        tl.store(factors + index * (2 * CHUNK) + CHUNK + order, tl.exp(tl.min(logs) - logs))
+
+
+@triton.jit
+def _rounded(state: tl.tensor) -> tl.tensor:
+    """Half-way cases go up, so that the low 16 bits, read as a signed number, are always what is missing."""
+    return ((as_bits(state) + 0x8000) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["table"])
+def _recurrence_kernel(
+    mixed: tl.tensor,
+    matrices: tl.tensor,
+    factors: tl.tensor,
     out: tl.tensor,
     table: tl.tensor,
     addresses: tl.tensor,
     layer: tl.tensor,
     sizes: tl.constexpr,
 ) -> None:
-    start, length, position, page, settled = _read_run(table)
-    if length == 0:
+    """Tiles are [value channels, tokens or key channels], so that each product's result is the next one's left side."""
+    run = _read_run(table, addresses + 2 * layer, sizes)
+    if run.length == 0:
         return
-    keys: tl.constexpr = sizes.key_heads * sizes.dim
-    plane: tl.constexpr = sizes.value_heads * sizes.dim * sizes.dim
-    head, key_channels, value_channels = own_channels(sizes)
-    header, recent = _own_page(addresses + 2 * layer, page, sizes)
-    reached = tl.load(header, position > 0, 0)
-    end, boundary = position + length, settled // CHUNK * CHUNK
-    stored = (header + HEADER_WORDS).to(tl.pointer_type(tl.int16)) + state_offsets(sizes)
-    advances = (end > reached + CHUNK) | (boundary > reached)
-    high = tl.load(stored, reached > 0, 0).to(tl.int32)
-    state = as_float((high << 16) + tl.load(stored + plane, (reached > 0) & advances, 0).to(tl.int32))
-    rate = tl.exp(tl.load(log_rate + head))
-    bias = tl.load(decay_bias + head).to(tl.bfloat16).to(tl.float32)
+    head = tl.program_id(1) * sizes.block // sizes.dim
+    order, within = tl.arange(0, CHUNK), tl.arange(0, sizes.dim)[None, :]
+    key_channels = head // (sizes.value_heads // sizes.key_heads) * sizes.dim + within
+    value_channels = (tl.program_id(1) * sizes.block + tl.arange(0, sizes.block))[:, None]
+    high = (run.header + HEADER_WORDS).to(tl.pointer_type(tl.bfloat16)) + value_channels * sizes.dim + within
+    low = high + sizes.value_heads * sizes.dim * sizes.dim
+    reached = tl.load(run.header, run.position > 0, 0)
+    end, boundary = run.position + run.length, run.settled // CHUNK * CHUNK
+    rounded = tl.load(high, reached > 0, 0.0)
+    state = zeros(sizes.block, sizes.dim)
+    if (end > reached + CHUNK) | (boundary > reached):
+        missing = tl.load(low, reached > 0, 0.0).to(tl.int16, bitcast=True).to(tl.int32)
+        state = as_float(as_bits(rounded.to(tl.float32)) + missing)
     for first in range(reached, end, CHUNK):
-        positions = first + tl.arange(0, CHUNK)
-        is_cached, is_new = positions < position, (positions >= position) & (positions < end)
-        rows = start + positions - position
-        cached = recent + positions % RECENT * sizes.recent_width + sizes.channels
-        own_gates, cached_gates = (
-            gates + rows * (2 * sizes.value_heads) + head,
-            cached + (sizes.channels - keys) + head,
-        )
-        strengths = tl.sigmoid(_either(own_gates, cached_gates, is_new, is_cached).to(tl.float32))
-        logits = (
-            _either(own_gates + sizes.value_heads, cached_gates + sizes.value_heads, is_new, is_cached).to(
-                tl.float32
-            )
-            + bias
-        )
-        softplus = tl.maximum(logits, 0.0) + tl.log(1 + tl.exp(-tl.abs(logits)))
-        logs = tl.cumsum(tl.where(positions < end, -rate * softplus, 0.0), 0)
-        new, old = (mixed + rows * sizes.channels)[:, None], cached[:, None]
-        q = tl.load(new + key_channels, is_new[:, None], 0.0)
-        k = _either(new + keys + key_channels, old + key_channels, is_new[:, None], is_cached[:, None])
-        v = _either(
-            new + 2 * keys + value_channels, old + keys + value_channels, is_new[:, None], is_cached[:, None]
-        )
-        rounded = _high_plane(state).to(tl.bfloat16, bitcast=True)
-        decays, kept = pair_decays(logs), tl.exp(logs)[:, None]
-        inverse = unit_inverse(strengths[:, None] * decays * tl.dot(k, k.T))
-        updates = tl.dot(inverse, strengths[:, None] * (v.to(tl.float32) - kept * tl.dot(k, rounded)))
-        result = kept * tl.dot(q, rounded) + product(decays * tl.dot(q, k.T), updates)
+        rows, present, is_new, keys = _chunk_tokens(run, first, mixed, sizes)
+        q = tl.load(mixed + rows[:, None] * sizes.channels + key_channels, is_new[:, None], 0.0)
+        k = tl.load(keys[:, None] + key_channels, present[:, None], 0.0)
+        v = tl.load(keys[None, :] + sizes.key_heads * sizes.dim + value_channels, present[None, :], 0.0)
+        index = _system_index(run, (first - reached) // CHUNK, head, sizes)
+        transposed = matrices + index * (2 * CHUNK * CHUNK) + order[None, :] * CHUNK + order[:, None]
+        own_factors = factors + index * (2 * CHUNK)
+        to_updates, to_outputs = tl.load(transposed), tl.load(transposed + CHUNK * CHUNK)
+        kept = tl.load(own_factors + order)[None, :]
+        errors = v.to(tl.float32) - kept * tl.dot(rounded, k.T)
+        updates = tl.dot(errors.to(tl.bfloat16), to_updates)
+        result = tl.dot(updates.to(tl.bfloat16), to_outputs, kept * tl.dot(rounded, q.T))
         tl.store(
-            out + rows[:, None] * (sizes.value_heads * sizes.dim) + value_channels, result, is_new[:, None]
+            out + rows[None, :] * (sizes.value_heads * sizes.dim) + value_channels, result, is_new[None, :]
         )
         if (first + CHUNK < end) | (first + CHUNK == boundary):
-            state = advanced(state, k, updates, logs)
+            written = (updates * tl.load(own_factors + CHUNK + order)[None, :]).to(tl.bfloat16)
+            state = tl.dot(written, k, state * tl.load(own_factors + CHUNK - 1))
+            rounded = _rounded(state)
             if first + CHUNK == boundary:
-                tl.store(stored, _high_plane(state))
-                tl.store(stored + plane, as_bits(state).to(tl.int16))
+                tl.store(high, rounded)
+                tl.store(low, as_bits(state).to(tl.int16).to(tl.bfloat16, bitcast=True))
 
 
 @Launcher
@@ -220,25 +245,23 @@ def _remember_kernel(
     span: tl.constexpr,
 ) -> None:
     """Writes a run's last tokens to its page. It is a launch of its own, since many programs read what it replaces."""
-    start, length, position, page, settled = _read_run(table)
-    offset = length - 1 - tl.program_id(1)
-    if (offset < 0) | (settled == 0):
+    run = _read_run(table, addresses + 2 * layer, sizes)
+    offset = run.length - 1 - tl.program_id(1)
+    if (offset < 0) | (run.settled == 0):
         return
     keys: tl.constexpr = sizes.key_heads * sizes.dim
-    header, recent = _own_page(addresses + 2 * layer, page, sizes)
-    row, channels = start + offset, tl.program_id(2) * span + tl.arange(0, span)
-    place = recent + (position + offset) % RECENT * sizes.recent_width + channels
+    row, channels = run.start + offset, tl.program_id(2) * span + tl.arange(0, span)
+    place = run.recent + (run.position + offset) % RECENT * sizes.recent_width + channels
     present = channels < sizes.channels
     tl.store(place, tl.load(qkv + row * stride + channels, present), present)
     present = channels < sizes.channels - keys
-    tl.store(
-        place + sizes.channels, tl.load(mixed + row * sizes.channels + keys + channels, present), present
-    )
+    keys_and_values = tl.load(mixed + row * sizes.channels + keys + channels, present)
+    tl.store(place + sizes.channels, keys_and_values, present)
     present = channels < 2 * sizes.value_heads
     own_gates = tl.load(gates + row * (2 * sizes.value_heads) + channels, present)
     tl.store(place + (2 * sizes.channels - keys), own_gates, present)
     if (tl.program_id(1) == 0) & (tl.program_id(2) == 0):
-        tl.store(header, settled // CHUNK * CHUNK)
+        tl.store(run.header, run.settled // CHUNK * CHUNK)
 
 
 def delta_rule_cached(
@@ -248,31 +271,22 @@ def delta_rule_cached(
     sizes = Sizes.of(heads)
     mixed = mix(inputs, plan.sources, heads, cache, target)
     gates = inputs.gates.contiguous()
-    out = torch.zeros_like(mixed[:, : heads.outputs], memory_format=torch.contiguous_format)
+    out = mixed.new_zeros(len(mixed), heads.outputs)
+    launch = STABLE | target.options() | {"num_stages": 1}
     for table, longest in plan.stages:
         pages = (table, cache.table.addresses, cache.layer)
-        _recurrence_kernel[(len(table), sizes.programs)](
-            mixed,
-            gates,
-            inputs.log_rate,
-            inputs.decay_bias,
-            out,
-            *pages,
-            sizes,
-            num_warps=8,
-            num_stages=1,
-            **STABLE,
-            **target.options(),
+        shape = (
+            len(mixed) // states.CHUNK + _SPARE_CHUNKS.value * len(table),
+            heads.value_heads,
+            2,
+            states.CHUNK,
         )
+        systems = (mixed.new_empty(*shape, states.CHUNK), mixed.new_empty(shape, dtype=torch.float32))
+        grid = (len(table), cdiv(longest + states.RECENT - 1, states.CHUNK), heads.key_heads)
+        parameters = (inputs.log_rate, inputs.decay_bias)
+        _systems_kernel[grid](mixed, gates, *parameters, *systems, *pages, sizes, num_warps=1, **launch)
+        _recurrence_kernel[(len(table), sizes.programs)](mixed, *systems, out, *pages, sizes, **launch)
         grid = (len(table), min(longest, states.RECENT), cdiv(heads.channels, _COPIED_CHANNELS))
-        _remember_kernel[grid](
-            inputs.qkv,
-            mixed,
-            gates,
-            *pages,
-            inputs.qkv.stride(0),
-            sizes,
-            _COPIED_CHANNELS,
-            **target.options(),
-        )
+        constants = (inputs.qkv.stride(0), sizes, _COPIED_CHANNELS)
+        _remember_kernel[grid](inputs.qkv, mixed, gates, *pages, *constants, **launch)
     return out

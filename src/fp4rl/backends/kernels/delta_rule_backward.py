@@ -11,14 +11,17 @@ from torch import Tensor
 
 from fp4rl.backends.kernels.attention import read_tile
 from fp4rl.backends.kernels.convolution import mix, mix_backward
-from fp4rl.backends.kernels.delta_chunks import LAUNCH, Tensors, read_chunk, run_chunks, segments, state_at
-from fp4rl.backends.kernels.delta_rule import (
-    Sizes,
+from fp4rl.backends.kernels.delta_chunks import (
+    LAUNCH,
+    Tensors,
     own_channels,
-    pair_decays,
     product,
-    unit_inverse,
+    read_chunk,
+    run_chunks,
+    segments,
+    state_at,
 )
+from fp4rl.backends.kernels.delta_rule import Sizes, pair_decays, unit_inverse
 from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import zeros
 from fp4rl.backends.kernels.target import HOPPER, Target
