@@ -83,6 +83,22 @@ def test_the_pattern_of_layers_and_all_rotary_settings_are_the_same_in_both_spel
     )
 
 
+def test_olmos_flat_rope_parameters_are_its_full_layers_and_give_all_their_theta(tmp_path):
+    older = ARCHITECTURES["olmo3"] | {"rope_theta": 700.0}
+    flat = ARCHITECTURES["olmo3"] | {
+        "rope_scaling": None,
+        "rope_parameters": older["rope_scaling"] | {"rope_theta": 700.0},
+    }
+    config = ModelConfig.from_dict(flat)
+    assert config.layers == ModelConfig.from_dict(older).layers
+    write_config(tmp_path, config)
+    by_kind = AutoConfig.from_pretrained(tmp_path).rope_parameters
+    assert [(own["rope_type"], own["rope_theta"]) for own in by_kind.values()] == [
+        ("yarn", 700),
+        ("default", 700),
+    ]
+
+
 @pytest.mark.parametrize(
     ("stated", "missing"),
     [

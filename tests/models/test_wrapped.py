@@ -5,13 +5,15 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from fp4rl.errors import UsageError
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.learner import Learner
 from fp4rl.models import Decoder, LoRA, ModelConfig, load_model, save_model
 from fp4rl.models.architecture.presets import QWEN3_5_4B, QWEN3_5_35B_A3B
 from fp4rl.models.files.carried import is_carried
+from fp4rl.models.files.identity import contents_of
 from fp4rl.models.files.layouts import write_layout
 from fp4rl.models.files.naming import pieces
 from fp4rl.models.files.tensors import TensorReader
@@ -21,7 +23,7 @@ from tests.models.test_against_transformers import their_logprobs
 from tests.support.adapters import with_random_b
 from tests.support.commands import results, status
 from tests.support.compare import assert_same
-from tests.support.models import CPU
+from tests.support.models import CPU, randomized
 from tests.support.responses import random_responses
 from tests.support.wrapped import PROCESSOR, save_wrapped
 
@@ -80,6 +82,44 @@ def test_an_export_has_the_other_parts_and_the_bits_that_were_trained(published,
         )
     else:
         assert record["gap_max_abs"] == 0
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4-w4a16", "nvfp4-mixed"])
+@pytest.mark.parametrize("architecture", ["qwen3.5", "gemma3"])
+def test_transformers_finds_every_weight_of_a_quantized_export_under_either_class(
+    tmp_path, architecture, recipe
+):
+    save_wrapped(architecture, tmp_path / "source")
+    sizes = {"prompts": 2, "max_new_tokens": 4, "device": "cpu", "data": "arithmetic:0-3", "prepare": "none"}
+    export_model(
+        ExportConfig(model=str(tmp_path / "source"), out=str(tmp_path / "out"), recipe=recipe, **sizes)
+    )
+    for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText):
+        assert not auto_class.from_pretrained(tmp_path / "out", output_loading_info=True)[1]["missing_keys"]
+
+
+def test_shards_of_any_name_are_read_and_fingerprinted_if_the_index_lists_them(tmp_path):
+    save_wrapped("qwen3.5", tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    shards = {name: "head.safetensors" if name.startswith("mtp") else "model.safetensors" for name in tensors}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    for shard in set(shards.values()):
+        save_file({name: tensors[name] for name in tensors if shards[name] == shard}, tmp_path / shard)
+    assert load_model(tmp_path, "bf16", CPU).carried.parts() == ["mtp", "visual"]
+    assert set(shards.values()) < contents_of(tmp_path).keys()
+
+
+def test_a_towers_adapters_are_skipped_only_while_they_are_zero(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    theirs, _ = save_wrapped("gemma3", tmp_path / "base")
+    adapted = get_peft_model(theirs, LoraConfig(r=2, target_modules=["q_proj"]))
+    adapted.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
+    adapted.save_pretrained(tmp_path / "zero")
+    assert len(load_model(tmp_path / "zero", "bf16", CPU).adapters()) == 2
+    randomized(adapted).save_pretrained(tmp_path / "trained")
+    with pytest.raises(UsageError, match="vision towers take no adapter"):
+        load_model(tmp_path / "trained", "bf16", CPU)
 
 
 # Gemma's vision tower has projections of the same names, whose adapters stay zero.

@@ -186,3 +186,9 @@ def test_the_manuals_example_trains(capsys):
         float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("loss")
     ]
     assert losses[-1] < 0.8 * losses[0]
+
+
+def test_deltanets_gates_are_left_alone_and_its_inputs_share_a_scale_as_in_our_decoder():
+    mixer = convert(transformers_model("qwen3.5"), quiet=True).model.layers[0].linear_attn
+    assert type(mixer.in_proj_a) is type(mixer.in_proj_b) is torch.nn.Linear
+    assert list(mixer.in_proj_qkv.store.siblings.layers) == [mixer.in_proj_qkv, mixer.in_proj_z]

@@ -85,19 +85,36 @@ def test_a_response_holds_no_pages_behind_its_window():
     assert_learner_agrees(model, [response])
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_pools_that_grow_in_any_order_stay_within_the_memory_and_leave_room_for_one_response(seed):
+def test_a_tight_memory_is_shared_so_that_states_and_pages_run_out_at_about_the_same_time():
     cache = random_decoder("bf16", "qwen3.5").new_cache()
-    memory, chance = 4 << 20, random.Random(seed)
-    budget, pages = CacheBudget(cache, memory, None), [1, 1]
-    for pool in chance.choices(range(2), k=6):
-        pages[pool] = max(pages[pool], min(chance.randint(1, 2000), budget.limit(pool, pages)))
-        assert sum(count * own.page_bytes for count, own in zip(pages, cache.pools, strict=True)) <= memory
-    longest = (memory // 2 // cache.pools[1].page_bytes - 2) * PAGE_TOKENS
-    budget.require_room(1, longest)
-    assert budget.limit(0, pages) >= 3
-    assert budget.limit(1, pages) >= 2 + longest // PAGE_TOKENS
+    state, page = (pool.page_bytes for pool in cache.pools)
+    memory, wanted = 50 * (state + 4 * page), [201, 1601]
+    budget = CacheBudget(cache, memory, None)
+    budget.admit(0, 8 * PAGE_TOKENS)
+    states, pages = budget.sizes(wanted, [1, 1])
+    assert memory - page < states * state + pages * page <= memory
+    assert states == pytest.approx(50, abs=1)
+    assert CacheBudget(cache, 10 * memory, None).sizes(wanted, [1, 1]) == wanted
+    # A number of tokens says nothing of the states' memory.
+    states, pages = CacheBudget(cache, memory, 300 * PAGE_TOKENS).sizes(wanted, [1, 1])
+    assert pages == 301 and memory - state < states * state + pages * page <= memory
     with pytest.raises(UsageError, match="free memory holds a cache of"):
-        budget.require_room(1, longest + 1)
-    with pytest.raises(UsageError, match="recurrent states"):
-        CacheBudget(cache, 4 * cache.pools[0].page_bytes, None).require_room(1, 1)
+        budget.admit(0, memory // page * PAGE_TOKENS)
+
+
+def test_a_long_request_runs_after_short_ones_have_filled_the_memory_with_states(monkeypatch):
+    model = random_decoder("bf16", "qwen3.5")
+    state, page = (pool.page_bytes for pool in model.new_cache().pools)
+    memory = 6 * (state + page)
+    monkeypatch.setattr("fp4rl.sampler.sampler.free_bytes", lambda _: 2 * memory)
+    short, (long,) = group_requests([(7,)], 9, 0, 0), group_requests([tuple(range(200))], 1, 0, 0)
+    sampler = Sampler(model, speculate="off")
+    tickets = [sampler.add(request, Sampling(4)) for request in short]
+    sampler.step()
+    assert sampler.cache.held_bytes + 13 * page > memory
+    tickets.append(sampler.add(long, Sampling(4)))
+    ended = {}
+    while sampler.busy:
+        ended |= sampler.step()
+        assert sampler.cache.held_bytes <= memory
+    assert_learner_agrees(model, [ended[ticket] for ticket in tickets])

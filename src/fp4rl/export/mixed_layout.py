@@ -129,7 +129,10 @@ def _targets(model: Decoder, form: str, by_layer: Mapping[str, str]) -> dict[str
 def _quantization_config(model: Decoder, form: str) -> dict[str, Any]:
     targets = _targets(model, form, algorithms(model, form))
     groups = {
-        f"group_{index}": {"targets": modules, **_GROUPS[algorithm]._asdict()}
+        f"group_{index}": {
+            "targets": layouts.matched_as(model, form, modules),
+            **_GROUPS[algorithm]._asdict(),
+        }
         for index, (algorithm, modules) in enumerate(targets.items())
     }
     ignored = layouts.ignored_modules(model, form)

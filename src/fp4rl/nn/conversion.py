@@ -18,9 +18,11 @@ from fp4rl.recipes.assignment import matches, require_match
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _HEADS = ("lm_head", "head", "classifier", "score", "embed_out")
+_DELTANET_GATES = ("in_proj_a", "in_proj_b")
 _SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z"),
     ("query", "key", "value"),
     ("wq", "wk", "wv"),
     ("w1", "w3"),
@@ -34,7 +36,7 @@ class _Target(NamedTuple):
 
 
 def _never_quantized(model: torch.nn.Module) -> set[str]:
-    """The names of heads and routers."""
+    """The names of heads, routers and DeltaNet's gates."""
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     names = set()
@@ -42,7 +44,12 @@ def _never_quantized(model: torch.nn.Module) -> set[str]:
         parent, _, leaf = name.rpartition(".")
         beside_experts = any("expert" in child for child, _ in model.get_submodule(parent).named_children())
         is_router = "router" in name.split(".") or (beside_experts and leaf.endswith("gate"))
-        if is_router or leaf in _HEADS or module is head or id(getattr(module, "weight", None)) in embeddings:
+        if (
+            is_router
+            or leaf in (*_HEADS, *_DELTANET_GATES)
+            or module is head
+            or id(getattr(module, "weight", None)) in embeddings
+        ):
             names.add(name)
     return names
 

@@ -143,7 +143,13 @@ def estimate_memory(
     prompt_cache = empty_cache.bytes_for(step.prompt_tokens)
     response_cache = empty_cache.bytes_for(step.response_tokens)
     cached_share = min((settings.cache_tokens or step_tokens) / step_tokens, 1)
-    cache = cached_share * groups * (prompt_cache + step.group_size * response_cache)
+    states = (
+        groups
+        * (1 + step.group_size)
+        * sum(pool.page_bytes for pool in empty_cache.pools if pool.use.holds_states)
+    )
+    pages = groups * (prompt_cache + step.group_size * response_cache) - states
+    cache = states + cached_share * pages
 
     # The cache and the update take turns in the same memory.
     resident = masters + adam + replicas

@@ -195,7 +195,7 @@ class Sampler:
             rule = f"be an id below {config.vocabulary}"
             require(0 <= token < config.vocabulary, "a prompt's token", token, rule)
         require(0 <= request.stream < 2**64, "a request's stream", request.stream, "be from 0 to 2^64 - 1")
-        self._budget.require_room(len(request.prompt_ids) - 1, len(earlier) + sampling.max_new_tokens)
+        self._budget.admit(len(request.prompt_ids) - 1, len(earlier) + sampling.max_new_tokens)
 
     def _follow_weights(self) -> None:
         """No response mixes two versions of the weights: those under way start over with the new ones."""
@@ -212,14 +212,23 @@ class Sampler:
 
     def _grow_cache(self) -> None:
         scheduler = self._scheduler
+        if self._budget.must_start_over(scheduler.pages):
+            self._forget_cache()
+        wanted = []
         for pool, held in enumerate(scheduler.pages):
-            limit = self._budget.limit(pool, scheduler.pages)
-            wanted = min(scheduler.most_pages(pool), limit)
-            if wanted > held:
-                # By half at least, because growing copies the cache.
-                pages = min(max(wanted, held * 3 // 2), limit)
+            most = scheduler.most_pages(pool)
+            # By half at least, because growing copies the cache.
+            wanted.append(max(most, held * 3 // 2) if most > held else held)
+        for pool, pages in enumerate(self._budget.sizes(wanted, scheduler.pages)):
+            if pages > scheduler.pages[pool]:
                 self.cache.grow(pages, pool)
                 scheduler.give_pages(pages, pool)
+
+    def _forget_cache(self) -> None:
+        """The next burst fills a new one from the tokens so far."""
+        self._scheduler.forget_cache()
+        self._has_newcomers = True
+        self.cache.release()
 
     @torch.no_grad()
     def _decode(self) -> list[int]:
@@ -228,10 +237,8 @@ class Sampler:
         try:
             passes, decoded = self._run_burst()
         except BaseException:
-            # The cache may be half written or half moved. Another step() fills a new one from the tokens so far.
-            self._scheduler.forget_cache()
-            self._has_newcomers = True
-            self.cache.release()
+            # The cache may be half written or half moved.
+            self._forget_cache()
             raise
         self.preemptions = self._scheduler.preemptions
         ended = self._extend_sequences(passes, decoded)

@@ -11,6 +11,7 @@ from fp4rl.backends.layout import PackedLayout, runs, to_device
 from fp4rl.backends.records import Heads
 
 _LONG_SEQUENCE = 1024
+_WIDEST_CUDNN_HEAD = 128
 
 
 class _Sequences(NamedTuple):
@@ -95,7 +96,8 @@ def _cudnn(
 
 def attend(rotated: Tensor, heads: Heads, layout: PackedLayout) -> tuple[Tensor, Tensor]:
     """The output, and log2 of each softmax's denominator [heads, tokens]."""
-    rectangle = layout.derived(_rectangle)
+    # Only some versions of cuDNN take wider heads, and only on some cards.
+    rectangle = layout.derived(_rectangle) if heads.dim <= _WIDEST_CUDNN_HEAD else None
     out, log_totals = (
         _flash(rotated, heads, layout) if rectangle is None else _cudnn(rotated, heads, layout, rectangle)
     )

@@ -13,6 +13,7 @@ from fp4rl.json_files import write_json
 from fp4rl.models.adapters.lora import ExpertAdapters, LoRA, adapted_spans, empty_adapters
 from fp4rl.models.adapters.peft_config import PeftConfig
 from fp4rl.models.architecture.config import ModelConfig
+from fp4rl.models.files.carried import is_carried
 from fp4rl.models.files.download import split_revision
 from fp4rl.models.files.hub import PEFT_CONFIG
 from fp4rl.models.files.naming import experts_module, module_root
@@ -146,6 +147,14 @@ class _Reader:
         b = torch.stack([one.b for one in each])
         return _Factors(a, b, each[0].scale)
 
+    def skip_untrained(self) -> None:
+        """PEFT also gives adapters to a vision tower. Training on text leaves them at zero."""
+        for key in [
+            key for key in self.unread if is_carried(key.removeprefix(_PREFIX)) and ".lora_B." in key
+        ]:
+            if not self.tensors.read(key).any():
+                self.unread -= {key, key.replace(".lora_B.", ".lora_A.")}
+
     def factors(self, name: str, part: str, span: range) -> _Factors | None:
         linear = self.config.projections[name]
         if not linear.experts:
@@ -174,6 +183,7 @@ def _read_factors(
                 at_stream = factors.b if linear.writes_stream else factors.a
                 if at_stream.dim() == 3:
                     experts = "separate"
+    reader.skip_untrained()
     if reader.unread or not found:
         stray = _stray_key_fault(min(reader.unread), config) if reader.unread else "no tensors"
         raise UsageError(f"the adapter in {folder} holds {stray}.")

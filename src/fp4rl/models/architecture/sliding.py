@@ -103,6 +103,18 @@ class Olmo3(_MostlySliding):
     defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096, "rope_theta": 5e5, "rms_norm_eps": 1e-5}
     local_theta_key = "rope_theta"
 
+    def __init__(self, stated: Mapping[str, Any]) -> None:
+        rope = stated.get("rope_parameters")
+        if isinstance(rope, Mapping) and "rope_type" in rope:
+            # Early versions of transformers 5 wrote the full layers' settings alone.
+            theta = {key: rope[key] for key in ("rope_theta",) if key in rope}
+            stated = {**stated, **theta, "rope_parameters": {FULL: rope}}
+        super().__init__(stated)
+
+    def older_spellings(self) -> dict[str, Any]:
+        by_kind = {FULL: dict(self.rotary.settings), SLIDING: dict(self.local_rotary.settings)}
+        return super().older_spellings() | {"rope_parameters": by_kind}
+
     def default_layer_type(self, index: int) -> str:
         return SLIDING if (index + 1) % 4 else FULL
 

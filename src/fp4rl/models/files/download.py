@@ -1,6 +1,7 @@
 """A hub model's files, from the hub or else from its client's cache."""
 
 import contextlib
+import glob
 import sys
 import warnings
 from collections.abc import Iterator
@@ -9,9 +10,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from fp4rl.errors import UsageError
-from fp4rl.json_files import read_json
 from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.models.files.drafter import DRAFTER_FILE
+from fp4rl.models.files.tensors import shard_paths
 
 _TOKENIZER_FILES = [
     "*token*.json",
@@ -22,7 +23,7 @@ _TOKENIZER_FILES = [
     "*.jinja",
 ]
 _SMALL_FILES = ["*config.json", "*.index.json", "fp4rl_*.json", "README.md", *_TOKENIZER_FILES]
-_ALL_FILES = [*_SMALL_FILES, "model*.safetensors", CALIBRATION_FILE, DRAFTER_FILE]
+_WEIGHT_FILES = ["model*.safetensors", CALIBRATION_FILE, DRAFTER_FILE]
 # How long the hub has to answer when the cache could stand in for it.
 _PATIENCE_SECONDS = 10
 
@@ -39,11 +40,8 @@ def split_revision(name: str) -> tuple[str, str | None]:
 
 
 def _has_all_weights(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists():
-        return True
-    shards = read_json(index).get("weight_map") if index.exists() else None
-    return isinstance(shards, dict) and all((folder / str(shard)).exists() for shard in shards.values())
+    shards = shard_paths(folder)
+    return bool(shards) and all(shard.exists() for shard in shards)
 
 
 @contextlib.contextmanager
@@ -80,11 +78,16 @@ def _fetch_listed(repository: str, revision: str | None, names: list[str], weigh
     if "adapter_config.json" in names and "config.json" not in names:
         raise UsageError("it is an adapter. Fetch it with `hf download --local-dir`, and give that folder")
     folder = Path(hf_hub_download(repository, "config.json", revision=revision)).parent
-    patterns = _ALL_FILES if weights else _SMALL_FILES
-    wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
-    with ThreadPoolExecutor(8) as pool:
-        # The folder is named for its commit, which keeps all files to one version.
-        list(pool.map(lambda name: hf_hub_download(repository, name, revision=folder.name), wanted))
+
+    def fetch(patterns: list[str]) -> None:
+        wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+        with ThreadPoolExecutor(8) as pool:
+            # The folder is named for its commit, which keeps all files to one version.
+            list(pool.map(lambda name: hf_hub_download(repository, name, revision=folder.name), wanted))
+
+    fetch(_SMALL_FILES)
+    if weights:
+        fetch([*_WEIGHT_FILES, *(glob.escape(shard.name) for shard in shard_paths(folder))])
     return folder
 
 

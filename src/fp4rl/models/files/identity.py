@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fp4rl.json_files import read_json
 from fp4rl.models.files.drafter import DRAFTER_FILE
+from fp4rl.models.files.tensors import shard_paths
 from fp4rl.publishing import is_model_file
 
 ORIGINAL_KEY = "fp4rl_original"
@@ -46,7 +47,8 @@ def contents_of(folder: Path) -> dict[str, str]:
     """Checksums of all that a model or an adapter computes and tokenizes with, without the records of its making."""
     records = ("fp4rl_adapter.json", "fp4rl_export.json", "fp4rl_lineage.json", "fp4rl_preparation.json")
     left_out = (*TRAINING_STATE, *records, "fp4rl_best.json")
-    paths = [path for path in folder.iterdir() if is_model_file(path.name)]
+    shards = shard_paths(folder)
+    paths = [path for path in folder.iterdir() if is_model_file(path.name) or path in shards]
     return checksums(folder, (path for path in paths if not path.name.startswith(left_out)))
 
 

@@ -1,5 +1,6 @@
 """A decoder's tensors and settings as other programs expect to find them."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def _stored(layer: QuantizedLayer, held: Quantized, place: tuple[int | slice, ..
     matrix = place[: layer.weight.dim() - 2]
     if held.codes is None or held.block_scales is None or held.amax is None:
         raise UsageError(
-            "the model's fused projections have unequal outer scales, which engines would misread."
+            "the model's fused projections have unequal outer scales, which engines would misread. Use --format bf16."
         )
     return NVFP4Tensor(held.codes[place], held.block_scales[place], held.amax[matrix], peak)
 
@@ -114,11 +115,22 @@ def _unquantized_experts(model: Decoder) -> list[str]:
     return names
 
 
+def matched_as(model: Decoder, form: str, modules: Iterable[str]) -> list[str]:
+    """Readers hold a wrapped model's layers under other names than its files do.
+
+    compressed-tensors compares with the reader's own names, so there each becomes a pattern that fits them all.
+    """
+    if form == "modelopt" or not model.config.is_wrapped:
+        return list(modules)
+    splits = (module.partition(".layers.") for module in modules)
+    return [rf"re:.*model\.layers\.{re.escape(rest)}$" if rest else start for start, _, rest in splits]
+
+
 def ignored_modules(model: Decoder, form: str) -> list[str]:
     """Those that a quantized checkpoint leaves in BF16. Engines rename the carried parts, so those are patterns."""
     pattern = "*{}*" if form == "modelopt" else r"re:(.*\.)?{}\..*"
     carried = [pattern.format(part) for part in model.carried.parts()]
-    return _unquantized_linears(model) + _unquantized_experts(model) + carried
+    return matched_as(model, form, _unquantized_linears(model) + _unquantized_experts(model)) + carried
 
 
 def _quantization_config(form: str, has_inputs: bool, ignored: list[str]) -> dict[str, Any]:

@@ -22,6 +22,19 @@ def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
 
 
+def shard_paths(folder: Path, stem: str = "model") -> list[Path]:
+    """Those that the index lists. A single file wins over an index that does not list it, which is left over."""
+    single = folder / f"{stem}.safetensors"
+    index = folder / f"{stem}.safetensors.index.json"
+    listed = []
+    if index.exists():
+        names = read_json(index).get("weight_map")
+        if not isinstance(names, dict) or not all(map(_is_file_name, names.values())):
+            raise UsageError(f"{index} must have a weight_map from tensors to files in the same folder.")
+        listed = [folder / name for name in sorted(set(names.values()))]
+    return [single] if single.exists() and single not in listed else listed
+
+
 class TensorReader:
     """The tensors of `stem`.safetensors, or of the shards that its index lists."""
 
@@ -30,24 +43,14 @@ class TensorReader:
         self.files: dict[str, Path] = {}
         # A shard of experts lists thousands of tensors, which each opening would parse again.
         self._last_opened = functools.lru_cache(1)(self._open)
-        for path in self._shards(stem):
-            with self._open(path) as shard:
-                self.files.update(dict.fromkeys(shard.keys(), path))
-
-    def _shards(self, stem: str) -> list[Path]:
-        single = self.folder / f"{stem}.safetensors"
-        index = self.folder / f"{stem}.safetensors.index.json"
-        if single.exists():
-            return [single]
-        if not index.exists():
+        if not (shards := shard_paths(folder, stem)):
             raise UsageError(
-                f"{self.folder} holds no {single.name}. Pickled weights (.bin, .pt) are never loaded: "
+                f"{folder} holds no {stem}.safetensors. Pickled weights (.bin, .pt) are never loaded: "
                 "save the model with safetensors."
             )
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict) or not all(map(_is_file_name, names.values())):
-            raise UsageError(f"{index} must have a weight_map from tensors to files in the same folder.")
-        return [self.folder / name for name in sorted(set(names.values()))]
+        for path in shards:
+            with self._open(path) as shard:
+                self.files.update(dict.fromkeys(shard.keys(), path))
 
     @staticmethod
     def _open(path: Path) -> Any:
