@@ -224,6 +224,8 @@ def _is_structured(label: Any) -> bool:
 
 
 def _label_text(label: Any) -> str:
+    if isinstance(label, str):
+        return checked_text(label.strip())
     if _is_structured(label):
         return json.dumps(label, sort_keys=True, default=str)
     if isinstance(label, list) and len(label) > 1 and all(isinstance(entry, str) for entry in label):
@@ -232,13 +234,13 @@ def _label_text(label: Any) -> str:
         return ", ".join(map(_label_text, label))
     if isinstance(label, float) and math.isnan(label):
         return "NaN"
-    if not isinstance(label, str | int | float | Decimal) or label in (math.inf, -math.inf):
+    if not isinstance(label, int | float | Decimal) or label in (math.inf, -math.inf):
         raise UsageError(f"its label is {label!r:.60}, but must be text or a number")
     is_small_whole = isinstance(label, float) and label.is_integer() and abs(label) < 2**53
     if is_small_whole and Decimal(str(label)) == int(label):
         # A column of whole numbers often turns into floats when it is saved.
         return str(int(label))
-    return checked_text(str(label).strip())
+    return checked_text(str(label))
 
 
 def _final_part(text: str) -> str:
@@ -361,8 +363,8 @@ def _letters_of(label: str, options: dict[str, str]) -> tuple[str, ...]:
 
 
 def _refuse_option_numbers(label: str, options: dict[str, str]) -> None:
-    is_place = re.fullmatch(r"\d{1,2}", label) and int(label) <= len(options)
-    if options and is_place and label not in (*options, *options.values()):
+    is_place = options and re.fullmatch(r"\d{1,2}", label) and int(label) <= len(options)
+    if is_place and label not in (*options, *options.values()):
         raise UsageError(
             f"its label {label} is none of its options, and may count them from 0 or from 1. Write the option's letter"
         )

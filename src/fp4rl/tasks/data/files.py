@@ -24,6 +24,8 @@ MOST_NESTING = 32
 TABLE_SUFFIXES = (".csv", ".tsv")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", *TABLE_SUFFIXES)
 
+# json.loads() would build a new one for each row.
+_DECODER_OF_DIGITS = json.JSONDecoder(parse_float=WrittenNumber.of)
 _STRING = re.compile(r'"[^"\\]*+(?>(?:\\.[^"\\]*+)*)"?', re.DOTALL)
 _BRACKET = re.compile(r"[\[\]{}]")
 _DELIMITERS = ",;\t|"
@@ -106,7 +108,7 @@ def _require_shallow(text: str, where: str) -> None:
 def _parsed(text: str, where: str, advice: str, keep_digits: bool) -> Any:
     _require_shallow(text, where)
     try:
-        return json.loads(text, parse_float=WrittenNumber.of if keep_digits else None)
+        return _DECODER_OF_DIGITS.decode(text) if keep_digits else json.loads(text)
     except ValueError as error:
         raise UsageError(f"{where}, is not valid JSON: {error}. {advice}") from None
 
