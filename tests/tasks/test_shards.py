@@ -6,9 +6,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from fp4rl.diagnostics.cards import data_name
 from fp4rl.errors import UsageError
 from fp4rl.tasks import load_data
-from fp4rl.tasks.data.fingerprints import data_fingerprint
+from fp4rl.tasks.data.fingerprints import data_fingerprint, set_names
 from fp4rl.tasks.data.sources import absolute_source
 from tests.support.commands import results, status, write_rows
 
@@ -38,9 +39,9 @@ def test_shards_read_as_the_file_that_they_were_cut_from(tmp_path, suffix, write
     wanted = data_fingerprint(load_data(write_rows(tmp_path / "whole.jsonl", ROWS)).problems)
     folder = sharded(tmp_path / "shards", suffix, write)
     files = sorted(map(str, folder.iterdir()))
-    for name in (".DS_Store", "_SUCCESS", "README.md", f"._train-00000-of-00003.{suffix}"):
+    for name in (".DS_Store", "_SUCCESS", "_metadata", "README.md", f"._train-00000-of-00003.{suffix}"):
         (folder / name).write_bytes(b"\xff")
-    for source in (str(folder), f"{folder}/*", f"{tmp_path}/**/train-*.{suffix}", files):
+    for source in (str(folder), f"{folder}/*", f"{folder}/**", f"{tmp_path}/**/train-*.{suffix}", files):
         assert data_fingerprint(load_data(source).problems) == wanted
 
 
@@ -65,6 +66,7 @@ def test_brackets_in_a_real_name_are_no_pattern(tmp_path, monkeypatch):
         ),
         ("z.jsonl", '{"text": "a"}', "row 1 of z.jsonl: .*prompt"),
         ("notes.txt", "a", "notes.txt there is no data file"),
+        ("z.jsonl.gz", "a", "Unpack it"),
         ("dataset_info.json", "{}", "dataset_info.json and train-00000.* differ in format"),
         ("test-00000-of-00001.jsonl", json.dumps(ROWS[0]), "named for different splits"),
         ("more-00000-of-00002.jsonl", json.dumps(ROWS[0]), "holds 1 of the 2 shards named more-"),
@@ -74,6 +76,19 @@ def test_a_bad_shard_is_named(tmp_path, name, text, message):
     (sharded(tmp_path / "shards") / name).write_text(text)
     with pytest.raises(UsageError, match=message):
         load_data(str(tmp_path / "shards"))
+
+
+def test_a_pattern_tells_of_shards_that_it_misses(tmp_path):
+    folder = sharded(tmp_path / "shards")
+    assert load_data(f"{folder}/train-*").notices == []
+    (folder / "train-00001-of-00003.jsonl").unlink()
+    assert "only 2 of the 3 shards" in load_data(f"{folder}/train-*").notices[0]
+
+
+def test_a_pattern_is_named_with_its_folder():
+    names = set_names(["/data/math/*.jsonl", "/data/code/**/*.parquet", "/data/sums.csv"])
+    assert list(names.values()) == ["math/*.jsonl", "code/**/*.parquet", "sums.csv"]
+    assert list(map(data_name, names)) == ["`math`", "`code`", "`sums.csv`"]
 
 
 def test_a_column_that_only_some_rows_have_or_a_headers_case_is_no_fault(tmp_path):

@@ -59,7 +59,7 @@ def test_a_mix_shows_each_sources_reward_and_resumes_bit_for_bit(make, tmp_path)
     rows = (whole := make("whole", **settings, steps=5)).train()
     for row in rows:
         assert row["source_reward/easy.jsonl"] == 1
-        assert row["reward"] == pytest.approx((1 + 3 * row["source_reward/*.jsonl"]) / 4)
+        assert row["reward"] == pytest.approx((1 + 3 * row["source_reward/hard/*.jsonl"]) / 4)
     assert [row["prompts_skipped"] for row in rows[:4]] == [0, 0, 0, 3]
     make("parts", **settings, steps=2).train()
     assert status("train", "--out", tmp_path / "parts", "--resume", "--steps", 5) == 0

@@ -32,8 +32,9 @@ def _names_the_user(name: str) -> bool:
 
 
 def _last_part(path: str, otherwise: str) -> str:
-    name = Path(path).name
-    is_telling = name.strip(".~*") and not _PART_OF_A_RUN.fullmatch(name)
+    # A pattern such as *.jsonl says less than its folder.
+    name = next((part for part in reversed(Path(path).parts) if not part.startswith("*")), "")
+    is_telling = name.strip(".~/") and not _PART_OF_A_RUN.fullmatch(name)
     return code(name) if is_telling and not _names_the_user(name) else otherwise
 
 

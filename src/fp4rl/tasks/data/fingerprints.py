@@ -1,6 +1,7 @@
 """What identifies a set of problems in stored results: digests of its contents, and a short name."""
 
 import hashlib
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -36,7 +37,9 @@ def _short_name(source: str, depth: int) -> str:
     if not path.is_absolute():
         return source.removeprefix(ROWS)
     below_root = path.parts[1:]
-    return "/".join(below_root[-depth:])
+    # A pattern such as *.jsonl says nothing without its folder.
+    in_pattern = itertools.dropwhile(lambda part: "*" not in part, below_root)
+    return "/".join(below_root[-depth - len(list(in_pattern)) :])
 
 
 def set_names(sources: Sequence[str]) -> dict[str, str]:

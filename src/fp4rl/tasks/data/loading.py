@@ -16,7 +16,7 @@ from fp4rl.tasks.data.class_labels import dataset_rows
 from fp4rl.tasks.data.columns import Columns, LabelError, ParsedRow
 from fp4rl.tasks.data.files import TABLE_SUFFIXES, Row, file_rows, hub_rows, is_hub_name
 from fp4rl.tasks.data.gym import gym_problems, is_gym
-from fp4rl.tasks.data.shards import RowNumber, SourceRow, is_sharded, shard_rows
+from fp4rl.tasks.data.shards import RowNumber, SourceRow, is_sharded, missing_shards, shard_rows
 from fp4rl.tasks.data.sources import DataSources, files_of, require_distinct_sources
 from fp4rl.tasks.grading.grader import same_label
 from fp4rl.tasks.problem import Problem
@@ -197,7 +197,10 @@ def _distinct(source: str | Path, columns: Columns, needs_labels: bool, compares
             raise type(error)(f"{source}, row {number}: {error}.") from None
         if row_filter.keeps(number, row, parsed):
             first.add(number, parsed.problem)
-    return first.data_set(row_filter.rows, row_filter.skipped, row_filter.notices())
+    notices = row_filter.notices()
+    if is_sharded(str(source)) and (some := missing_shards(files_of(str(source)))):
+        notices.append(f"{source}: It matches only {some}.")
+    return first.data_set(row_filter.rows, row_filter.skipped, notices)
 
 
 def _one_source(source: str | Path, columns: Columns, needs_labels: bool, compares_columns: bool) -> DataSet:

@@ -15,8 +15,11 @@ RowNumber = int | str
 """Counted from 1. Among several files it is a text, such as "3 of b.jsonl"."""
 SourceRow = tuple[RowNumber, dict[str, Any]]
 
-# What file managers, Spark and authors leave beside data.
-_NO_SHARD = re.compile(r"(?i)\..*|_success|thumbs\.db|desktop\.ini|(?:readme|licen[sc]e)(?:\.md|\.txt)?")
+# What file managers, Spark, Dask and authors leave beside data.
+_NO_SHARD = re.compile(
+    r"(?i)\..*|_success|_(?:common_)?metadata|thumbs\.db|desktop\.ini|(?:readme|licen[sc]e)(?:\.md|\.txt)?"
+)
+_PACKED = (".gz", ".zst", ".bz2", ".xz", ".zip")
 _HELD_OUT_WORDS = {"test", "val", "valid", "validation", "dev", "eval"}
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)\b.*")
 
@@ -34,7 +37,9 @@ def matches(source: str) -> list[Path]:
     """What a folder holds or a pattern matches, in the order of the names, and unchecked."""
     path = Path(source).expanduser()
     found = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    return sorted(entry for entry in found if not _NO_SHARD.fullmatch(entry.name))
+    entries = [entry for entry in found if not _NO_SHARD.fullmatch(entry.name)]
+    # `**` also matches the folders that it reaches into.
+    return sorted(set(entries) - {entry.parent for entry in entries})
 
 
 def shards_of(source: str) -> dict[str, Path]:
@@ -47,8 +52,10 @@ def shards_of(source: str) -> dict[str, Path]:
     shards = {str(path.relative_to(shared)): path for path in paths}
     _require_one_format(source, shards)
     _require_one_split(source, list(shards))
-    if not is_pattern(source):
-        _require_all_numbers(source, list(shards))
+    if not is_pattern(source) and (some := missing_shards(paths)):
+        raise UsageError(
+            f"data is {source!r}, but that holds {some}. Fetch the others, or name these by a pattern in quotes."
+        )
     require_distinct_files([(source, path) for path in paths])
     return shards
 
@@ -57,8 +64,16 @@ def _require_one_format(source: str, shards: dict[str, Path]) -> None:
     remedy = "Move it away, or name the shards by a pattern in quotes, such as 'FOLDER/*.parquet'."
     first = next(iter(shards))
     for name, path in shards.items():
+        if path.is_dir():
+            raise UsageError(
+                f"data is {source!r}, but {name} there is a folder. Name that, or the shards by a pattern in quotes, "
+                "such as 'FOLDER/**/train-*.parquet'."
+            )
         if not path.is_file() or path.suffix.lower() not in SUFFIXES:
-            raise UsageError(f"data is {source!r}, but {name} there is no data file. {remedy}")
+            raise UsageError(
+                f"data is {source!r}, but {name} there is no data file, whose name ends in one of: "
+                f"{', '.join(SUFFIXES)}. {'Unpack it.' if path.suffix in _PACKED else remedy}"
+            )
         if path.suffix.lower() != shards[first].suffix.lower():
             raise UsageError(
                 f"data is {source!r}, but {first} and {name} there differ in format, so one is no shard. {remedy}"
@@ -76,17 +91,15 @@ def _require_one_split(source: str, names: Sequence[str]) -> None:
             )
 
 
-def _require_all_numbers(source: str, names: Sequence[str]) -> None:
+def missing_shards(paths: Sequence[Path]) -> str | None:
     """Names such as train-00001-of-00004 show a download that broke off."""
     series: dict[tuple[str, int], set[str]] = {}
-    for found in filter(None, map(_NUMBERED.fullmatch, names)):
+    for found in filter(None, (_NUMBERED.fullmatch(path.name) for path in paths)):
         series.setdefault((found[1], int(found[3])), set()).add(found[2])
     for (stem, total), numbers in series.items():
         if len(numbers) < total:
-            raise UsageError(
-                f"data is {source!r}, but that holds {len(numbers)} of the {total} shards named {stem}N-of-{total}. "
-                "Fetch the others, or name these by a pattern in quotes."
-            )
+            return f"{len(numbers)} of the {total} shards named {stem}N-of-{total}"
+    return None
 
 
 def require_distinct_files(files: Sequence[tuple[str, Path]]) -> None:
