@@ -70,6 +70,7 @@ def test_an_adapters_card_names_its_base(published, make):
     (trainer := make(model="owner/tiny", lora_rank=2, steps=1)).train()
     card = card_of(trainer.result)
     assert (card.data.library_name, card.data.base_model_relation) == ("peft", "adapter")
+    assert "prepared in four bits" not in card.text
     run_its_command(card, BASE="owner/tiny", ADAPTER=trainer.result)
 
 

@@ -95,6 +95,7 @@ def test_a_lora_run_moves_with_its_base_and_its_adapter_suits_the_published_mode
     logprobs = Learner(trainer.policy.model).run(RESPONSES).logprobs
     peft = json.loads((trainer.result / "adapter_config.json").read_text())
     assert peft["base_model_name_or_path"] == str(plain)
+    assert "prepared in four bits" in (trainer.result / "README.md").read_text()
     ours, theirs = (
         load_file(folder / "model.safetensors") for folder in (tmp_path / "run/prepared/base", plain)
     )

@@ -12,6 +12,7 @@ from fp4rl.diagnostics.cards.origin import HISTORY_HEADING, Origin
 from fp4rl.models.adapters.peft_files import adapts_wrapped_model
 from fp4rl.models.files.hub import holds_adapter
 from fp4rl.models.files.nvfp4 import is_nvfp4_checkpoint
+from fp4rl.models.files.source import adapter_record
 from fp4rl.publishing import write_own_card
 from fp4rl.recipes import Recipe
 from fp4rl.tasks.data.sources import DataSources
@@ -45,7 +46,9 @@ from transformers import {auto_class}
 model = PeftModel.from_pretrained({auto_class}.from_pretrained("BASE"), "ADAPTER")
 ```
 
-`BASE` is the model that it was trained on: {base}."""
+`BASE` is the model that it was made for: {base}."""
+_OVER_A_PREPARED_BASE = """ It was trained on a copy of that which was prepared in four bits, so its outputs
+over `BASE` are near to those of training, but not equal."""
 _NVFP4 = """`MODEL` stands for this folder, or for its id on the hub. Its weights are stored quantized.
 
 ```bash
@@ -92,7 +95,10 @@ def _loading(folder: Path, stage: Stage) -> tuple[str | None, str]:
     if holds_adapter(folder):
         base_flag = "" if (folder / "base").is_dir() else "--model BASE "
         auto_class = "AutoModelForImageTextToText" if adapts_wrapped_model(folder) else "AutoModelForCausalLM"
-        return "peft", _ADAPTER.format(base_flag=base_flag, base=stage.origin.name, auto_class=auto_class)
+        text = _ADAPTER.format(base_flag=base_flag, base=stage.origin.name, auto_class=auto_class)
+        if "original" in adapter_record(folder)["base"]:
+            text += _OVER_A_PREPARED_BASE
+        return "peft", text
     if holds_adapter(folder / "adapter"):
         return None, _APART
     if any(folder.glob("*.gguf")):
