@@ -9,6 +9,7 @@ from fp4rl.errors import UsageError
 from fp4rl.models import locate
 from fp4rl.runs import RunFolder
 from fp4rl.runs.interrupts import Abandoned
+from fp4rl.train.best import start_score
 from tests.support.commands import results, write_rows
 from tests.support.runs import REWARDS, stored
 from tests.train.test_ranks import BASE, run_jobs
@@ -41,6 +42,7 @@ def test_the_best_step_outlives_pruning_and_resumes_and_is_a_model(make, setting
     fingerprint = locate(run.model).fingerprint()
     make(**settings, resume=True).train()
     assert best_of(run) == wanted and run.checkpoints() == [run.checkpoint(3)]
+    assert start_score(run, ["held.jsonl"]) == 0.75 and start_score(run, ["held.jsonl", "new"]) is None
     assert locate(run.best).fingerprint() == fingerprint != locate(run.model).fingerprint()
     assert (
         "Held-out reward: 1.000 on `held.jsonl` (at the start 0.750)" in (run.best / "README.md").read_text()

@@ -27,6 +27,7 @@ from fp4rl.runs import RunFolder
 from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.rewards.settings import DialogueSettings, RewardSettings
 from fp4rl.train import TrainConfig, Trainer
+from fp4rl.train.best import start_score
 from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS
 from fp4rl.train.memory_check import NotEnoughMemoryError, advice
 from fp4rl.train.preparing import PreparationStoppedError
@@ -139,9 +140,10 @@ def run_training(config: TrainConfig) -> tuple[Trainer, list[dict[str, Any]]]:
     if not exit_status(trainer):
         say(f"The trained {trainer.result.name} is in {trainer.result}")
     if (best := trainer.best) and best.step:
-        say(
-            f"The best held-out score, {best.score:.3f}, was that of step {best.step}, which is in {best.place}"
-        )
+        say(f"The best step, {best.step}, has the held-out score {best.score:.3f}, and is in {best.place}")
+        start = start_score(trainer.folder, trainer.inputs.eval_prompts)
+        if start is not None and start > best.score:
+            say(f"The model scored higher before training: {start:.3f}.")
     return trainer, rows
 
 

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from fp4rl.policy import Policy
 from fp4rl.policy.checkpoints import write_model
 from fp4rl.publishing import link_or_copy, publishing
 from fp4rl.runs import RunFolder
-from fp4rl.runs.folder import FORMAT_VERSION, require_known_version
+from fp4rl.runs.folder import FORMAT_VERSION, METRICS, require_known_version
 from fp4rl.tasks.data.fingerprints import data_fingerprint
 from fp4rl.train.config import TrainConfig
 from fp4rl.train.inputs import Inputs
@@ -37,6 +37,14 @@ def held_out_mean(metrics: Mapping[str, Any]) -> float:
     """Each set counts the same."""
     scores = [score for name, score in metrics.items() if name.startswith("accuracy/")]
     return sum(scores) / len(scores)
+
+
+def start_score(run: RunFolder, sets: Collection[str]) -> float | None:
+    """The model's before training, if that was evaluated on all of these sets."""
+    first = next(run.rows(METRICS), {})
+    scores = [first.get(f"start_accuracy/{name}") for name in sets]
+    known = [score for score in scores if score is not None]
+    return sum(known) / len(known) if known == scores else None
 
 
 def finish_move(run: RunFolder) -> None:
