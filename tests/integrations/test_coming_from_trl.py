@@ -8,6 +8,8 @@ import pytest
 
 from fp4rl.cli.options import typed_names
 from fp4rl.cli.train import Options
+from fp4rl.errors import UsageError
+from fp4rl.train.settings_file import typed_settings
 
 PAGE = (Path(__file__).parents[2] / "docs/coming-from-trl.md").read_text()
 
@@ -31,3 +33,8 @@ def test_each_of_our_flags_on_it_exists():
     names = {name.removeprefix("no_") for name in typed_names(flags)}
     assert "group_size" in names
     assert names - fields(Options) == set()
+
+
+def test_a_file_with_trls_name_is_told_ours_and_not_the_nearest_spelling():
+    with pytest.raises(UsageError, match="Did you mean 'kl_weight'"):
+        typed_settings(Options, {"beta": 0.04}, "job.yaml")

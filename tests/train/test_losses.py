@@ -109,11 +109,32 @@ def test_a_loss_function_is_stored_resumed_and_watched_for_edits(make, tmp_path,
         make("parts", loss="own.py:reinforce", steps=3, resume=True)
 
 
+@pytest.mark.parametrize(("updates", "saved"), [(1, 1), (2, 0)])
+def test_a_loss_function_that_fails_loses_no_whole_step(make, updates, saved):
+    def flaky(*tensors):
+        if trainer and trainer.policy.optimizer.updates == 2 * updates - 1:
+            raise KeyError("late")
+        return reinforce(*tensors)
+
+    trainer = None
+    trainer = make(loss=flaky, updates_per_rollout=updates)
+    with pytest.raises(
+        UsageError, match=f"raised KeyError at .*test_losses.py.* continue after step {saved},"
+    ):
+        trainer.train()
+    # After a first update of two, the weights are those of no step.
+    assert len(trainer.folder.checkpoints()) == saved
+    if saved:
+        make(loss=reinforce, resume=True, allow_changes=True).train()
+        (whole := make("whole", loss=reinforce)).train()
+        assert stored(trainer.folder) == stored(whole.folder)
+
+
 @pytest.mark.parametrize(
     ("loss", "cause"),
     [
         ("own.py:mean", "must return each token's loss"),
-        ("own.py:short", "on a trial batch it raised TypeError"),
+        ("own.py:short", "own.py:short raised TypeError"),
         ("own.py:reinforse", "Did you mean 'reinforce'"),
         ("absent.py:f", "FileNotFoundError"),
         ("python:<lambda>", "an object that a Python program gave"),
@@ -132,6 +153,7 @@ def test_a_faulty_loss_function_is_refused_before_anything_is_written(
 MISTAKES = {
     "Did you mean 'gspo'": {"loss": "gpso"},
     "Give that as --correction": {"loss": "tis"},
+    "give --reduction constant": {"loss": "dr_grpo"},
     "file.py:function": {"loss": "own.py"},
     "be another with --loss gspo": {"loss": "gspo", "correction": "score-centering"},
     "be another with --loss cispo": {"loss": "cispo", "correction": "score-centering"},

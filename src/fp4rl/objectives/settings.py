@@ -14,6 +14,13 @@ TokenWeight = Literal["none", "tis", "icepop"]
 Reduction = Literal["response", "token", "constant"]
 CORRECTION_OPTIONS = ("tis_cap", "gate", "repair_weight", "icepop_low", "icepop_high", "mask_threshold")
 """The settings that need no state and no further tensors, so that other trainers can offer them."""
+# TRL's loss_type also says how tokens are averaged, and the nearest of our names would train otherwise.
+_OTHER_NAMES = {
+    "dapo": "DAPO's loss is the default.",
+    "dr_grpo": "For Dr. GRPO, give --reduction constant --no-scale-advantages.",
+    "rloo": "For RLOO's advantages, give --baseline leave-one-out --no-scale-advantages.",
+    **dict.fromkeys(get_args(Correction), "Give that as --correction."),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +82,9 @@ class LossSettings:
     def _check_loss(self) -> None:
         object.__setattr__(self, "loss", named_code("loss", self.loss))
         if self.loss not in LOSSES and not all(self.loss.rpartition(":")):
-            is_correction = self.loss in get_args(Correction)
-            hint = " Give that as --correction." if is_correction else suggestion(self.loss, LOSSES)
+            hint = (
+                f" {_OTHER_NAMES[self.loss]}" if self.loss in _OTHER_NAMES else suggestion(self.loss, LOSSES)
+            )
             raise UsageError(
                 f"loss is {self.loss!r}, but must be {', '.join(LOSSES)}, file.py:function or "
                 f"package.module:function.{hint}"

@@ -24,6 +24,10 @@ TokenLoss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """Takes logprobs, sampler_logprobs, advantages and mask, as triage_loss does. Returns each token's loss."""
 
 
+class LossError(UsageError):
+    """A loss function has failed. The gradients of its call are dropped."""
+
+
 class Objective:
     """The loss of one share of a batch. Its parts, one for each chunk of responses, add up to the whole."""
 
@@ -113,8 +117,21 @@ class Objective:
 
 
 def default_loss(settings: PolicySettings) -> str | TokenLoss:
-    """The settings' own, with a function imported."""
-    return Importer().callable("loss", settings.loss) if settings.loss_is_function else settings.loss
+    """The settings' own. A function is imported, and raises LossError if it fails."""
+    if not settings.loss_is_function:
+        return settings.loss
+    function: TokenLoss = Importer().callable("loss", settings.loss)
+
+    def explained(*tensors: Tensor) -> Tensor:
+        try:
+            return function(*tensors)
+        except torch.OutOfMemoryError:
+            # The learner starts over with smaller micro-batches.
+            raise
+        except Exception as error:
+            raise LossError(f"the loss {settings.loss} raised {failure(error)}.") from error
+
+    return explained
 
 
 def try_loss(settings: PolicySettings, device: torch.device) -> None:
@@ -128,12 +145,9 @@ def try_loss(settings: PolicySettings, device: torch.device) -> None:
     try:
         with torch.enable_grad():
             _token_losses(function, Tokens.of(logprobs, logprobs, advantages, mask))
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"loss is {settings.loss!r}, but on a trial batch it raised {failure(error)}. It must take logprobs, "
-            "sampler_logprobs, advantages and mask, and return each token's loss."
+    except LossError as error:
+        raise LossError(
+            f"on a trial batch, {error} Its arguments are logprobs, sampler_logprobs, advantages and mask."
         ) from error
 
 
@@ -141,12 +155,12 @@ def _token_losses(function: TokenLoss, tokens: Tokens) -> Tensor:
     losses = function(tokens.logprobs, tokens.sampler_logprobs, tokens.advantages[:, 0], tokens.mask)
     if not isinstance(losses, Tensor) or losses.shape != tokens.mask.shape:
         found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
-        raise UsageError(
+        raise LossError(
             f"the loss function returned {found}, but must return each token's loss, shaped like logprobs: "
             f"{tuple(tokens.mask.shape)}. The mean is taken for you."
         )
     if not losses.requires_grad:
-        raise UsageError("the loss function's result has no gradient. Compute it from logprobs, with torch.")
+        raise LossError("the loss function's result has no gradient. Compute it from logprobs, with torch.")
     # Whatever the function makes of the padding, NaN included, must not count.
     return torch.where(tokens.mask, losses, 0)
 

@@ -108,7 +108,10 @@ class Inputs:
         }
         self.source_sizes = _source_sizes(config, data, self.prompts)
         """How many of the prompts each source gave, in turn, under its short name."""
+        epochs = config.epochs
         self.config = config = with_steps_of_epochs(config, len(self.prompts), weights)
+        if epochs is not None:
+            notify(f"--epochs {epochs:g} over {len(self.prompts):,} prompts is --steps {config.steps}.")
         self.progress = progress_towards(config.steps, self.checkpoint)
         self.record = run_record(config, data.problems)
         self.record |= {"started": started.isoformat(), "origin": dataclasses.asdict(self.card_origin)}

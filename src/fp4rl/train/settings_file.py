@@ -22,6 +22,18 @@ _MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
 _RECIPE_FIELDS = ("recipe", "sampler_recipe")
 _TEXTS = str | tuple[str, ...]
 _TYPE_NAMES = {"bool": "true or false", "int": "a whole number", "float": "a number", "string": "text"}
+# The most used of TRL's settings. The nearest spelling would mislead, as beta2 does for beta.
+_TRL_NAMES = {
+    "beta": "kl_weight",
+    "epsilon": "clip_low",
+    "epsilon_high": "clip_high",
+    "learning_rate": "lr",
+    "max_completion_length": "max_new_tokens",
+    "max_steps": "steps",
+    "num_generations": "group_size",
+    "num_train_epochs": "epochs",
+    "output_dir": "out",
+}
 
 
 def _check_structure(path: str | Path, node: yaml.Node, depth: int, counter: Iterator[int]) -> None:
@@ -87,7 +99,9 @@ def typed_settings(kind: type, values: Mapping[str, Any], source: str) -> dict[s
     for key, value in values.items():
         name = str(key).replace("-", "_")
         if name not in names:
-            raise UsageError(f"{source} sets {key!r}, but there is no such setting.{suggestion(name, names)}")
+            ours = _TRL_NAMES.get(name)
+            nearest = suggestion(ours if ours in names else name, names)
+            raise UsageError(f"{source} sets {key!r}, but there is no such setting.{nearest}")
         if name in settings:
             raise UsageError(f"{source} sets {name} twice. Remove one.")
         try:

@@ -19,6 +19,7 @@ from fp4rl.models.files.kept_bases import kept
 from fp4rl.objectives.drift import DriftWatch
 from fp4rl.policy import Policy, banner
 from fp4rl.policy.checkpoints import add_checkpoint, resync, write_model
+from fp4rl.policy.objective import LossError
 from fp4rl.policy.ranks.world import World
 from fp4rl.preparation import PrepareConfig
 from fp4rl.preparation.automatic import describe_plan
@@ -167,6 +168,10 @@ class Trainer:
         lines.append(
             f"{banner.describe_exactness(model, sampler_model)}; {banner.describe_loss(self.config)}"
         )
+        if self.config.loss in ("gspo", "cispo") and self.config.updates_per_rollout == 1:
+            lines.append(
+                f"With one update a rollout, {self.config.loss} has GRPO's gradient. Raise --updates-per-rollout."
+            )
         if self.config.teacher:
             lines.append(banner.describe_teacher(self.policy.settings))
         return [*lines, banner.describe_drafts(self.policy.sampler), *self.inputs.describe()]
@@ -274,16 +279,19 @@ class Trainer:
         while self.progress.step < config.steps:
             if self.world.any(bool(stop_requests) or self._is_told_to_stop):
                 return
+            updates = self.policy.optimizer.updates
             try:
                 row = self._step(self.progress.step + 1)
             except Abandoned:
                 return
             except RewardError as error:
                 self._save()
-                raise RewardError(
-                    f"{error} Then add --resume to continue after step {self.progress.step}, with --allow-changes if "
-                    "you edit the code."
-                ) from error
+                raise RewardError(f"{error} {self._how_to_resume()}") from error
+            except LossError as error:
+                # Weights that a part of the step has moved belong to no step. Other ranks would not join in.
+                if self.policy.optimizer.updates == updates and not self.world.is_distributed:
+                    self._save()
+                raise LossError(f"{error} Fix the function. {self._how_to_resume()}") from error
             # Before the caller prints, because after a SIGHUP that can fail.
             is_stopping = bool(stop_requests) and not self.world.is_distributed
             if is_stopping or (config.save_every and self.progress.step % config.save_every == 0):
@@ -302,6 +310,10 @@ class Trainer:
                     f"last good weights are in {self.folder.checkpoint(self.progress.step)}. Lower --lr, or use a "
                     "recipe with more bits, and continue with --resume --allow-changes."
                 )
+
+    def _how_to_resume(self) -> str:
+        step = self._saved_step
+        return f"Then add --resume to continue after step {step}, with --allow-changes if you edit the code."
 
     def _save(self) -> None:
         if self._saved_step < self.progress.step:
