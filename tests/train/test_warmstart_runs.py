@@ -54,6 +54,16 @@ def test_a_signal_saves_and_the_resumed_result_is_the_unbroken_one(settings, tin
     assert all("loss/arithmetic:0-9:test" in row for row in rows)
 
 
+def test_epochs_give_the_steps_and_more_of_them_resume(tmp_path):
+    data = write_rows(tmp_path / "sums.jsonl", [{"prompt": f"{n} + 1", "answer": n + 1} for n in range(7)])
+    out = tmp_path / "start"
+    flags = ("--data", data, "--layers", 1, "--width", 64, "--batch-size", 5, "--device", "cpu")
+    assert status("warmstart", "--out", out, *flags, "--epochs", 1) == 0
+    assert len(stored(out)[0]) == 2
+    assert status("warmstart", "--out", out, "--resume", "--epochs", 2) == 0
+    assert len(stored(out)[0]) == 3
+
+
 def test_a_finished_one_goes_on_and_keeps_the_base_of_its_adapters(tmp_path):
     out = finished(tmp_path / "start", **FRESH, steps=2).out
     before = (out / "model.safetensors").read_bytes()

@@ -36,6 +36,17 @@ def resumed_folder(arguments: Sequence[str], stated: Mapping[str, Any]) -> str |
     return None
 
 
+def with_one_length(stored: dict[str, Any], stated: dict[str, Any], flags: set[str]) -> dict[str, Any]:
+    """The defaults for the flags. Steps and epochs are one setting, which a flag, the file or the run gives."""
+    lengths = {"steps", "epochs"}
+    in_file = {name for name in lengths if stated.get(name) is not None}
+    given = (flags & lengths) or in_file
+    if given == lengths:
+        raise UsageError("both steps and epochs are given, but each says how long the run is. Remove one.")
+    overridden = lengths - given if given else set()
+    return {name: value for name, value in (stored | stated).items() if name not in overridden}
+
+
 def code_flags(settings: Mapping[str, Any]) -> str:
     """The flags that name the code among these settings, as one would type them. Empty if there is none."""
     words = []

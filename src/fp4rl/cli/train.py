@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp4rl.cli.dry_run import dry_run
-from fp4rl.cli.inherited import code_flags, resumed_folder
+from fp4rl.cli.inherited import code_flags, resumed_folder, with_one_length
 from fp4rl.cli.options import (
     ConfigFlag,
     fields_for,
@@ -165,17 +165,6 @@ def _command(arguments: Sequence[str]) -> list[str]:
     return kept
 
 
-def _with_one_length(stored: dict[str, Any], stated: dict[str, Any], flags: set[str]) -> dict[str, Any]:
-    """The defaults for the flags. Steps and epochs are one setting, which a flag, the file or the run gives."""
-    lengths = {"steps", "epochs"}
-    in_file = {name for name in lengths if stated.get(name) is not None}
-    given = (flags & lengths) or in_file
-    if given == lengths:
-        raise UsageError("both steps and epochs are given, but each says how long the run is. Remove one.")
-    overridden = lengths - given if given else set()
-    return {name: value for name, value in (stored | stated).items() if name not in overridden}
-
-
 def main(arguments: Sequence[str]) -> int:
     if "-h" in arguments or "--help" in arguments:
         show_grouped_help(Options, "train", _GROUPS)
@@ -187,7 +176,7 @@ def main(arguments: Sequence[str]) -> int:
         stored = stored_settings(RunFolder(out))
         if code := code_flags({name: stored[name] for name in stored.keys() - flags - defaults.keys()}):
             say(f"Resuming runs the code that the run names: {code}")
-    options = parse(Options, "train", arguments, _with_one_length(stored, defaults, flags))
+    options = parse(Options, "train", arguments, with_one_length(stored, defaults, flags))
     config = fields_for(TrainConfig, options)
     if stored and not config.allow_changes:
         # Here the run's own values are the defaults, so one that differs was typed, and must not give way to them.

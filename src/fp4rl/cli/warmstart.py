@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp4rl.cli.inherited import resumed_folder
-from fp4rl.cli.options import ConfigFlag, fields_for, file_settings, parse
+from fp4rl.cli.inherited import resumed_folder, with_one_length
+from fp4rl.cli.options import ConfigFlag, fields_for, file_settings, parse, typed_names
 from fp4rl.cli.terminal import follow, say
 from fp4rl.train import WarmStart, WarmStartConfig
 from fp4rl.train.warmstart.record import run_within, stored_settings
@@ -37,7 +37,7 @@ def run_warm_start(warm_start: WarmStart) -> int:
 def main(arguments: Sequence[str]) -> int:
     defaults = file_settings(WarmStartConfig, arguments)
     out = resumed_folder(arguments, defaults)
-    if out and run_within(out).holds_warm_start():
-        defaults = stored_settings(run_within(out)) | defaults
+    stored = stored_settings(run_within(out)) if out and run_within(out).holds_warm_start() else {}
+    defaults = with_one_length(stored, defaults, set(typed_names(arguments)))
     options = parse(Options, "warmstart", arguments, defaults)
     return run_warm_start(WarmStart(fields_for(WarmStartConfig, options), say))

@@ -19,6 +19,7 @@ from fp4rl.tasks import PromptSettings
 from fp4rl.tasks.data.sources import source_list
 from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.rewards.settings import RewardSettings
+from fp4rl.train.epochs import check_epochs
 
 # By the most weights that a model may have. A 1.7B learned at the first, which harmed a 3B. That learned at the
 # second, and the last is the TRIAGE paper's, for 4B to 30B.
@@ -186,9 +187,7 @@ class TrainConfig(RewardSettings, PromptSettings, _RunSettings, PolicySettings):
             require_setting(self, "data_weights", len(sources) > 1, "come with several sources in --data")
             rule = f"be one for each of the {len(sources)} sources. A pattern is one source only in quotes"
             require_setting(self, "data_weights", len(self.data_weights) == len(sources), rule)
-        if self.epochs is not None:
-            require_setting(self, "epochs", 0 < self.epochs < math.inf, "be above 0")
-            require_setting(self, "epochs", self.steps == type(self).steps, "be left out beside --steps")
+        check_epochs(self.epochs, self.steps != type(self).steps)
         for field in ("epochs", "skip_solved"):
             require_setting(self, field, self.data or not getattr(self, field), "come with --data")
 

@@ -33,9 +33,10 @@ from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.task import Task
 from fp4rl.train.cards import stored_origin
 from fp4rl.train.config import TrainConfig
+from fp4rl.train.epochs import steps_of_epochs
 from fp4rl.train.preparing import planned
 from fp4rl.train.record import require_same_run, run_record, start_time, stored_fingerprints, stored_settings
-from fp4rl.train.resolving import with_steps_of_epochs
+from fp4rl.train.resolving import resolved
 
 
 def _source_sizes(config: TrainConfig, data: DataSet, prompts: Sequence[Prompt]) -> dict[str, int]:
@@ -108,10 +109,9 @@ class Inputs:
         }
         self.source_sizes = _source_sizes(config, data, self.prompts)
         """How many of the prompts each source gave, in turn, under its short name."""
-        epochs = config.epochs
-        self.config = config = with_steps_of_epochs(config, len(self.prompts), weights)
-        if epochs is not None:
-            notify(f"--epochs {epochs:g} over {len(self.prompts):,} prompts is --steps {config.steps}.")
+        if config.epochs is not None:
+            steps = steps_of_epochs(config.epochs, len(self.prompts), config.prompts_per_step, notify)
+            self.config = config = resolved(dataclasses.replace(config, steps=steps, epochs=None), weights)
         self.progress = progress_towards(config.steps, self.checkpoint)
         self.record = run_record(config, data.problems)
         self.record |= {"started": started.isoformat(), "origin": dataclasses.asdict(self.card_origin)}

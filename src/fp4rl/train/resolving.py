@@ -1,8 +1,6 @@
 """From the settings that a user gave to those that a run stores: every automatic choice made, and paths absolute."""
 
 import dataclasses
-import math
-from fractions import Fraction
 from typing import Any, TypeVar
 
 from fp4rl.errors import required
@@ -53,7 +51,7 @@ def with_stored_choices(config: Config, run: RunFolder) -> Config:
 def resolved(config: Config, weights: bool = True) -> Config:
     """All but max_new_tokens, which takes the model's samples. Without `weights`, none are downloaded.
 
-    With `epochs`, what follows from the number of steps is left to with_steps_of_epochs().
+    With `epochs`, what follows from the number of steps is left to a second call, once the data has given them.
     """
     required("model", config.model or config.adapter)
     run = RunFolder(config.out or "")
@@ -90,12 +88,3 @@ def resolved(config: Config, weights: bool = True) -> Config:
     return dataclasses.replace(
         config, warmup_steps=schedule.warmup_steps, decay_steps=schedule.decay_steps, prepare=level
     )
-
-
-def with_steps_of_epochs(config: Config, prompts: int, weights: bool = True) -> Config:
-    """A run stores its steps alone, so that it resumes with either flag."""
-    if config.epochs is None:
-        return config
-    # As it was typed: in floating point, 1.1 times 100 is above 110.
-    steps = math.ceil(Fraction(str(config.epochs)) * prompts / config.prompts_per_step)
-    return resolved(dataclasses.replace(config, steps=steps, epochs=None), weights)

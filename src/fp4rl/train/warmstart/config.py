@@ -9,6 +9,7 @@ from fp4rl.policy import PolicySettings
 from fp4rl.policy.optimizer import OptimizerSettings, Schedule
 from fp4rl.policy.settings import settings_from
 from fp4rl.tasks import PromptSettings
+from fp4rl.train.epochs import check_epochs
 
 CHECKED_SAMPLES = 256
 
@@ -25,6 +26,8 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, Trainable
     """The new model's folder. It also gets problems.jsonl, the problems that were used, and run/ with the
     metrics and the checkpoints."""
     steps: int = 1000
+    epochs: float | None = None
+    """In place of --steps: as many steps as it takes to go through the data this many times."""
     batch_size: int = 64
     lr: float = 0.0
     """The learning rate. 0 chooses 1.5e-3 for a fresh model, 2e-5 for a given one and 2e-4 for adapters."""
@@ -75,6 +78,7 @@ class WarmStartConfig(OptimizerSettings, PromptSettings, LoRASettings, Trainable
         require_at_least(
             self, 0, "lr", "warmup_steps", "decay_steps", "seed", "experts", "eval_every", "save_every"
         )
+        check_epochs(self.epochs, self.steps != type(self).steps)
         require_setting(self, "eval_every", not self.eval_every or self.eval_data, "come with --eval-data")
         require_setting(self, "target_accuracy", 0 <= (self.target_accuracy or 0) <= 1, "be from 0 to 1")
         is_given = self.model or self.adapter

@@ -32,6 +32,7 @@ from fp4rl.tasks.data.fingerprints import set_names
 from fp4rl.tasks.data.order import DataOrder
 from fp4rl.tasks.data.sources import source_list
 from fp4rl.train.cards import describe_adapters, held_out_scores, trend
+from fp4rl.train.epochs import steps_of_epochs
 from fp4rl.train.record import start_time
 from fp4rl.train.warmstart.config import CHECKED_SAMPLES, WarmStartConfig
 from fp4rl.train.warmstart.examples import Examples, Rows, read_sources, texts_of
@@ -60,7 +61,6 @@ class WarmStart:
         if not config.resume:
             require_new(self.folder)
         self.checkpoint = last_checkpoint(self.folder) if config.resume else None
-        self.progress = progress_towards(config.steps, self.checkpoint)
         if self.checkpoint:
             require_same_kind(self.folder, config)
         rows = read_sources(source_list(config.data), config, notify)
@@ -88,6 +88,10 @@ class WarmStart:
             name: Examples(own, self.tokenizer, positions, whole, notify).responses
             for name, own in held_out.items()
         }
+        if config.epochs is not None:
+            steps = steps_of_epochs(config.epochs, len(self.examples), config.batch_size, notify)
+            self.config = config = dataclasses.replace(config, steps=steps, epochs=None)
+        self.progress = progress_towards(config.steps, self.checkpoint)
         self.record = warm_start_record(config, self.folder, self._data.fingerprint())
         self.record["started"] = started.isoformat()
         if self.checkpoint:
