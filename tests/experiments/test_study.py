@@ -213,6 +213,15 @@ def test_the_shipped_studies_are_valid(path):
     assert "bf16" in plan.arms and len({arm.reduction for arm in plan.arms.values()}) == 1
 
 
+def test_an_arms_steps_or_epochs_replace_the_bases_other(tmp_path):
+    base = {"model": "start", "data": "arithmetic", "epochs": 2}
+    (tmp_path / "study.yaml").write_text(
+        yaml.safe_dump({"base": base, "arms": {"own": {"steps": 100}, "same": {}}})
+    )
+    arms = read_plan(str(tmp_path / "study.yaml"), str(tmp_path / "out")).arms
+    assert (arms["own"].epochs, arms["same"].epochs) == (None, 2)
+
+
 @pytest.mark.parametrize(("name", "steps"), [("qwen3-4b", 600), ("qwen3-30b-a3b", 1700)])
 def test_the_published_experiments_are_valid_and_marked_as_not_run(name, steps):
     path = CONFIGS / f"triage-{name}.yaml"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fp4rl.errors import Fp4rlError, UsageError
-from fp4rl.models import locate
+from fp4rl.models import find_model, locate
 from fp4rl.runs import RunFolder
 from fp4rl.train import TrainConfig, Trainer, WarmStart, WarmStartConfig
 from tests.support.commands import status, write_rows
@@ -45,6 +45,8 @@ def test_a_signal_saves_and_the_resumed_result_is_the_unbroken_one(settings, tin
     for _ in broken.run():
         os.kill(os.getpid(), signal.SIGTERM)
     assert (broken.stop_signal, broken.progress.step) == (signal.SIGTERM, 2)
+    with pytest.raises(UsageError, match="that warm start has not ended"):
+        find_model(broken.config.out)
     assert [path.name for path in broken.out.iterdir()] == ["run"]
     assert status("warmstart", "--out", broken.out, "--resume") == 0
     rows, tensors = stored(broken.out)

@@ -1,7 +1,7 @@
 """Gated DeltaNet's recurrence. backends/states.py describes its chunks, and the reference has the formulas.
 
-Decoding, prefill and the learner launch the same compiled kernels, with tiles of one shape. A token that is not there yet
-is a row of zeros, and no row's result depends on a later one. So all three give the same bits.
+Decoding, prefill and the learner launch the same compiled kernels, with tiles of one shape. A token that is not there
+yet is a row of zeros, and no row's result depends on a later one. So all three give the same bits.
 
 A page holds each FP32 state as two planes of 16 bits. The first is the state rounded to BF16, which is all that the
 products read. The second is what the rounding left, and is read only when the state advances.

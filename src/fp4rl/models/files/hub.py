@@ -7,6 +7,7 @@ from fp4rl.errors import UsageError, require
 from fp4rl.json_files import read_json
 from fp4rl.models.architecture.config import ModelConfig
 from fp4rl.models.files.download import download, split_revision
+from fp4rl.models.files.kept_bases import WARM_START_RUN
 
 ADAPTER_FILE = "fp4rl_adapter.json"
 EXPORT_FILE = "fp4rl_export.json"
@@ -36,6 +37,10 @@ def find_model(model: str | Path, weights: bool = True) -> Path:
         if is_run:
             return _last_checkpoint(path)
         if not (folder / "config.json").exists() and not holds_adapter(folder):
+            if (folder / WARM_START_RUN / "config.json").exists():
+                raise UsageError(
+                    f"model is {str(model)!r}, but that warm start has not ended. Finish it with --resume."
+                )
             raise UsageError(f"model is {str(model)!r}, but that folder holds no config.json.")
         return folder
     repository, _ = split_revision(str(model))
