@@ -22,7 +22,7 @@ def _require_room_for_cache(model: Decoder, settings: ServerSettings) -> None:
         return
     usable = min(settings.cache_tokens, settings.max_batch * model.config.max_positions)
     page_bytes = sum(pool.page_bytes for pool in model.new_cache().pools if not pool.use.holds_states)
-    fitting = free_bytes(model.device) // page_bytes * PAGE_TOKENS
+    fitting = free_bytes(model.device) // max(page_bytes, 1) * PAGE_TOKENS
     rule = f"be at most {fitting} to fit in memory. Lower it or --max-batch, or leave it out"
     require_setting(settings, "cache_tokens", usable <= fitting, rule)
 

@@ -60,7 +60,7 @@ class ModelConfig:
     @functools.cached_property
     def projections(self) -> dict[str, LinearSpec]:
         """The linears that a recipe can quantize and an adapter can update."""
-        return {name: linear for name, linear in self.linears.items() if not linear.is_router}
+        return {name: linear for name, linear in self.linears.items() if not linear.gives_gates}
 
     @property
     def matrix_weights(self) -> int:

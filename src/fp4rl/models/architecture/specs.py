@@ -26,8 +26,8 @@ class LinearSpec:
     """Whether PEFT and engines take one pair of factors for all of its experts and parts."""
     writes_stream: bool = False
     """Whether its output is added to the residual stream."""
-    is_router: bool = False
-    """A router, or another linear that gives a few gates, is no projection: it stays in BF16, and takes no adapter."""
+    gives_gates: bool = False
+    """Such a linear, like a router, is no projection: it stays in BF16, and takes no adapter."""
 
     @property
     def outputs(self) -> int:
@@ -148,7 +148,7 @@ class DeltaNetSpec:
                 self.width, {"in_proj_qkv": heads.channels, "in_proj_z": heads.outputs}
             ),
             "in_proj_ba": LinearSpec(
-                self.width, {"in_proj_b": heads.value_heads, "in_proj_a": heads.value_heads}, is_router=True
+                self.width, {"in_proj_b": heads.value_heads, "in_proj_a": heads.value_heads}, gives_gates=True
             ),
             "out_proj": LinearSpec(heads.outputs, {"out_proj": self.width}, writes_stream=True),
         }
@@ -226,7 +226,7 @@ class ExpertMLPSpec:
             LinearSpec, experts=self.count, has_stacked_adapter=self.has_stacked_adapters
         )
         return {
-            "gate": LinearSpec(self.width, gates, stored_as=router, is_router=True),
+            "gate": LinearSpec(self.width, gates, stored_as=router, gives_gates=True),
             "gate_up_proj": stack(self.width, gate_and_up, stored_as=gate_up),
             "down_proj": stack(self.hidden, {"down_proj": self.width}, stored_as=down, writes_stream=True),
             **{f"shared_expert.{name}": linear for name, linear in shared.items()},
