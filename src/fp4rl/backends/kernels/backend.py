@@ -70,7 +70,7 @@ class KernelBackend:
     input_gradient = _ForTarget(products.input_gradient)
     weight_gradient = _ForTarget(products.weight_gradient)
     rotate = _ForTarget(rotary.rotate)
-    rotate_backward = staticmethod(rotary.rotate_backward)
+    rotate_backward = _ForTarget(rotary.rotate_backward)
     attend_backward = _ForTarget(attention_backward.attend_backward)
     delta_rule_cached = _ForTarget(delta_rule.delta_rule_cached)
     delta_rule_backward = _ForTarget(delta_rule_backward.delta_rule_backward)

@@ -172,7 +172,7 @@ def _rotate_backward_kernel(
 
 
 def rotate_backward(
-    gradient: Tensor, qkv: Tensor, heads: Heads, rotation: RotaryInputs
+    gradient: Tensor, qkv: Tensor, heads: Heads, rotation: RotaryInputs, target: Target = HOPPER
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     out = qkv.new_empty(qkv.shape)
     spans = cdiv(len(qkv), _TOKENS_PER_PROGRAM)
@@ -185,7 +185,7 @@ def rotate_backward(
         rotation.gain_offset,
     )
     _rotate_backward_kernel[(spans * heads.total,)](
-        *inputs, out, partials, len(qkv), heads, _TOKENS_PER_PROGRAM
+        *inputs, out, partials, len(qkv), heads, _TOKENS_PER_PROGRAM, **target.options()
     )
     if rotation.query_gain is None:
         return out, None, None
