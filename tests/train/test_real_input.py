@@ -1,5 +1,7 @@
 """Pretrained models on published data, on a CPU."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -62,20 +64,33 @@ def test_the_math_reward_moves_the_weights_and_the_gap_stays_zero(tmp_path):
     assert any(moved[:-1]), "a later step must sample from weights that have moved"
 
 
+def policy_with_a_gap(shared, out, **settings):
+    """A policy, 32 of its responses and their advantages. The first response is bad and has a deep gap."""
+    run = trainer(shared, out, GSM8K, prompts_per_step=4, group_size=8, max_new_tokens=12, **settings)
+    policy = run.policy
+    responses = policy.sample([prompt.ids for prompt in run.collector.prompts[:4]], 8, 12)
+    # The gate acts only on a bad response with a mean gap below -0.5. Whether 32 hold one depends on the CPU.
+    responses[0] = dataclasses.replace(responses[0], sampler_logprobs=policy.score(responses[:1])[0] + 1)
+    return policy, responses, [-1.0, 1.0] * 16
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"exact": False}, {"recipe": "bf16", "sampler_recipe": "nvfp4"}], ids=str
 )
-def test_with_a_gap_triage_acts_and_micro_batches_do_not_matter(shared, tmp_path, settings):
-    run = trainer(shared, tmp_path, GSM8K, prompts_per_step=4, group_size=8, max_new_tokens=12, **settings)
-    policy = run.policy
-    responses = policy.sample([prompt.ids for prompt in run.collector.prompts[:4]], 8, 12)
-    # The gate acts only on a bad response with a deep gap, so the deepest must be among the bad ones.
-    gaps = [
-        (own - r.sampler_logprobs).mean() for own, r in zip(policy.score(responses), responses, strict=True)
-    ]
-    deepest = gaps.index(min(gaps))
-    advantages = [-1.0 if index % 2 == deepest % 2 else 1.0 for index in range(32)]
+def test_with_a_gap_triage_acts(shared, tmp_path, settings):
+    policy, responses, advantages = policy_with_a_gap(shared, tmp_path, **settings)
+    metrics = policy.forward_backward(responses, advantages)
+    assert min(metrics["gate_share"], metrics["repair_share"]) > 0
+    # The planted gap alone would give 1 / 32.
+    assert metrics["gap_mean_abs"] > 2 / 32
+
+
+# Both have an exact forward pass and a BF16 backward pass. Without either, a split changes more roundings.
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["bf16", "nvfp4-hopper"])
+def test_micro_batches_do_not_matter_to_triages_gradient(shared, tmp_path, recipe):
+    policy, responses, advantages = policy_with_a_gap(shared, tmp_path, recipe=recipe, sampler_recipe="nvfp4")
     whole = policy.forward_backward(responses, advantages)
     gradients = [flat_gradient(policy.model)]
     policy.learner.micro_batch_tokens = max(len(response.prompt_ids) for response in responses) + 8 * 12
@@ -83,7 +98,7 @@ def test_with_a_gap_triage_acts_and_micro_batches_do_not_matter(shared, tmp_path
     gradients.append(flat_gradient(policy.model))
     print(whole, split, relative_error(*gradients))
     assert (whole["micro_batches"], split["micro_batches"]) == (1, 4)
-    assert min(whole["gap_mean_abs"], whole["gate_share"], whole["repair_share"]) > 0
+    assert min(whole["gate_share"], whole["repair_share"]) > 0
     # The backward pass rounds to BF16 in each of 30 layers, and a sum in another order flips some roundings.
     assert relative_error(*gradients) < 0.02
 
