@@ -112,7 +112,7 @@ class KVCache:
 
     @property
     def page_bytes(self) -> int:
-        return sum(math.prod(tensor.shape[1:]) * tensor.itemsize for tensor in self.tensors)
+        return bytes_per_page(self.tensors)
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor]:
@@ -127,6 +127,10 @@ class KVCache:
         self.scales = self._no_scales
 
 
+def bytes_per_page(tensors: Sequence[Tensor]) -> int:
+    return sum(math.prod(tensor.shape[1:]) * tensor.itemsize for tensor in tensors)
+
+
 def grown(stored: Tensor, pages: int) -> Tensor:
     larger = stored.new_empty(pages, *stored.shape[1:])
     if len(stored):
@@ -139,10 +143,13 @@ class Pool(NamedTuple):
 
     use: PageUse
     layers: tuple[LayerCache, ...]
+    page_bytes: int
+    """Summed once, since the planner of drafts reads it for every pass that it prices."""
 
-    @property
-    def page_bytes(self) -> int:
-        return sum(layer.page_bytes for layer in self.layers)
+    @classmethod
+    def of(cls, use: PageUse, layers: Sequence[LayerCache]) -> "Pool":
+        own = tuple(layer for layer in layers if layer.use == use)
+        return cls(use, own, sum(layer.page_bytes for layer in own))
 
 
 class PagedCache:
@@ -152,7 +159,7 @@ class PagedCache:
         self.layers = tuple(layers)
         self.table = table
         self._uses = sorted({layer.use for layer in layers}, key=lambda use: use.ring or math.inf)
-        self.pools = [Pool(use, tuple(layer for layer in layers if layer.use == use)) for use in self._uses]
+        self.pools = [Pool.of(use, layers) for use in self._uses]
         """From the shortest ring to the longest, and then the pool without one."""
 
     def pool_of(self, layer: LayerCache) -> int:

@@ -19,6 +19,7 @@ from fp4rl.backends.cache import (
     DecodeBatch,
     PagedCache,
     PageUse,
+    bytes_per_page,
     grown,
 )
 from fp4rl.backends.layout import PackedLayout, Segment, runs, to_device
@@ -60,7 +61,7 @@ class StateCache:
 
     @property
     def page_bytes(self) -> int:
-        return 4 * self._words + 2 * RECENT * recent_width(self.heads)
+        return bytes_per_page(self.tensors)
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor]:
