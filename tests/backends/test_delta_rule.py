@@ -76,9 +76,7 @@ def test_the_kernels_and_their_gradients(kernels, device, heads, families, repea
     # As in the model, the rows lie apart.
     inputs = inputs._replace(qkv=inputs.qkv.repeat(1, 2)[:, : heads.channels])
     expected = REFERENCE.delta_rule(on_cpu(inputs), heads, cpu_layout)
-    for exact in (True, False):
-        kernels.exact = exact
-        assert relative_error(kernels.delta_rule(inputs, heads, layout), expected) < DELTA_RULE_ERROR
+    assert relative_error(kernels.delta_rule(inputs, heads, layout), expected) < DELTA_RULE_ERROR
     gradient = torch.randn(expected.shape).bfloat16()
     ours = kernels.delta_rule_backward(gradient.to(device), inputs, heads, layout)
     theirs = REFERENCE.delta_rule_backward(gradient, on_cpu(inputs), heads, cpu_layout)

@@ -32,7 +32,6 @@ from fp4rl.backends import (
 from fp4rl.backends.blackwell import BlackwellBackend
 from fp4rl.backends.cache import single_kv_cache
 from fp4rl.backends.hopper import HopperBackend
-from fp4rl.backends.kernels import delta_chunks
 from fp4rl.backends.portable import PortableBackend
 from fp4rl.backends.self_check import random_delta_inputs
 from fp4rl.backends.start_check import CHECKS, Noise
@@ -129,7 +128,6 @@ def launch_delta_kernels(backend, heads):
     layout = PackedLayout([(3, [5])], CPU)
     inputs, cache = random_delta_inputs(heads, 8, CPU), family_cache(layout, heads)
     out = backend.delta_rule(inputs, heads, layout)
-    delta_chunks.delta_rule(inputs, heads, layout, backend.target)
     batch = DecodeBatch(None, None, layout.positions)
     backend.delta_rule_cached(inputs, cache, decoding_plan(batch, layout.positions, layout.positions))
     backend.delta_rule_backward(out, inputs, heads, layout)

@@ -14,7 +14,6 @@ from fp4rl.backends.kernels import (
     attention_backward,
     copying,
     decoding,
-    delta_chunks,
     delta_rule,
     delta_rule_backward,
     experts,
@@ -162,8 +161,6 @@ class KernelBackend:
         return out, (out, log_totals)
 
     def delta_rule(self, inputs: DeltaInputs, heads: DeltaHeads, layout: PackedLayout) -> Tensor:
-        if not self.exact:
-            return delta_chunks.delta_rule(inputs, heads, layout, self.target)
         return self.delta_rule_cached(
             inputs, layout.derived(family_cache, heads), layout.derived(family_plan)
         )

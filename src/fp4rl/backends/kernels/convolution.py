@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp4rl.backends import states
 from fp4rl.backends.kernels.launcher import Launcher
-from fp4rl.backends.kernels.primitives import STABLE, cache_pointer, cdiv, pair_sum, zeros
+from fp4rl.backends.kernels.primitives import STABLE, await_inputs, cache_pointer, cdiv, pair_sum, zeros
 from fp4rl.backends.kernels.target import Target
 from fp4rl.backends.layout import PackedLayout, to_device
 from fp4rl.backends.records import DeltaHeads, DeltaInputs
@@ -18,7 +18,9 @@ LAGS = tl.constexpr(states.MOST_TAPS - 1)
 NO_SOURCE = tl.constexpr(states.NO_SOURCE)
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 _ROWS = 16
-_BACKWARD_ROWS = 32
+# From timings on an H200. One warp sums its rows without shared memory.
+_BACKWARD_ROWS, _BACKWARD_WARPS = 8, 1
+_TRANSPOSED_ROWS = 32
 
 
 @triton.jit
@@ -87,7 +89,9 @@ def _mix_kernel(
     recent_stride: tl.constexpr,
     heads: tl.constexpr,
     block: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
+    await_inputs(target)
     tile = _tile(count, heads, block)
     rows, present, channels = tile
     recent = None if addresses is None else cache_pointer(addresses + 2 * layer + 1, tl.bfloat16)
@@ -113,9 +117,17 @@ def mix(
     qkv = inputs.qkv
     out = qkv.new_empty(qkv.shape)
     cached = (None, 0) if cache is None else (cache.table.addresses, cache.layer)
-    constants = (qkv.stride(0), recent_width(heads), heads, _ROWS)
+    constants = (qkv.stride(0), recent_width(heads), heads, _ROWS, target)
     _mix_kernel[_grid(len(qkv), heads, _ROWS)](
-        qkv, sources, inputs.kernel, out, len(qkv), *cached, *constants, **STABLE, **target.options()
+        qkv,
+        sources,
+        inputs.kernel,
+        out,
+        len(qkv),
+        *cached,
+        *constants,
+        **STABLE,
+        **target.options(overlapped=True),
     )
     return out
 
@@ -207,12 +219,12 @@ def mix_backward(
         qkv.stride(0),
         heads,
         _BACKWARD_ROWS,
-        num_warps=8,
+        num_warps=_BACKWARD_WARPS,
         **target.options(),
     )
     out = torch.empty_like(gradient)
-    _transposed_kernel[grid](
-        gradient, sources, kernel, out, len(qkv), heads, _BACKWARD_ROWS, **target.options()
+    _transposed_kernel[_grid(len(qkv), heads, _TRANSPOSED_ROWS)](
+        gradient, sources, kernel, out, len(qkv), heads, _TRANSPOSED_ROWS, **target.options()
     )
     readers, taps, read = layout.derived(_distant_reads, heads.taps)
     distant = gradient[readers] * kernel.bfloat16().view(-1, heads.taps).T[taps]

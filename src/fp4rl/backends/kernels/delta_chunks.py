@@ -1,7 +1,7 @@
-"""Gated DeltaNet over packed families, in long chunks that count from each segment's start.
+"""The states of Gated DeltaNet over packed families, for its backward pass.
 
-A continuation goes on from its prefix's last token. That gives other bits than decoding does, so it serves only the
-backward pass, and the forward pass of runs that are not exact.
+Chunks count from each segment's start, and a continuation goes on from its prefix's last token. That gives other bits
+than the forward pass has, which a gradient can bear.
 """
 
 from typing import NamedTuple
@@ -12,19 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4rl.backends.kernels.attention import read_tile
-from fp4rl.backends.kernels.convolution import mix
 from fp4rl.backends.kernels.delta_rule import Sizes, pair_decays, unit_inverse
 from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import cdiv
-from fp4rl.backends.kernels.target import HOPPER, Target
+from fp4rl.backends.kernels.target import Target
 from fp4rl.backends.layout import PackedLayout, to_device
-from fp4rl.backends.records import DeltaHeads, DeltaInputs
-from fp4rl.backends.reference.delta_rule import gate_values
-from fp4rl.backends.states import family_plan
 
-_FORWARD_CHUNK = 64
+# From timings on an H200. Longer chunks spill registers in the gradients' kernel.
+CHUNK = tl.constexpr(16)
 # Unless it is told that it may take them all, ptxas gives up on registers here and spills nearly everything.
-LAUNCH = {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
+LAUNCH = {"num_warps": 4, "num_stages": 1, "maxnreg": 255}
 
 
 class Segments(NamedTuple):
@@ -35,7 +32,7 @@ class Segments(NamedTuple):
     """The table's prefixes and its continuations, where it has any."""
 
 
-def segments(layout: PackedLayout, chunk: int) -> Segments:
+def segments(layout: PackedLayout) -> Segments:
     prefixes = len(layout.prefixes)
     parents = [-1] * prefixes + layout.parents()
     table = []
@@ -44,7 +41,7 @@ def segments(layout: PackedLayout, chunk: int) -> Segments:
         children = parents.count(index) if index < prefixes else 0
         first_child = parents.index(index) if children else 0
         table.append((segment.start, segment.length, chunks, parents[index], first_child, children))
-        chunks += cdiv(segment.length, chunk)
+        chunks += cdiv(segment.length, CHUNK.value)
     stages = [stage for stage in (range(prefixes), range(prefixes, len(table))) if stage]
     return Segments(to_device(torch.tensor(table, dtype=torch.int32), layout.device), chunks, stages)
 
@@ -54,7 +51,7 @@ class Tensors(NamedTuple):
     strengths: Tensor
     log_decays: Tensor
     table: Tensor
-    states: Tensor | None
+    states: Tensor
     """BF16, at the start of each chunk."""
     carries: Tensor
     """FP32, for each segment: a prefix's last state, or the gradient of a continuation's first."""
@@ -113,57 +110,34 @@ def state_at(states: tl.tensor, index: tl.tensor, sizes: tl.constexpr) -> tl.ten
 
 @Launcher
 @triton.jit(do_not_specialize=["first_segment"])
-def _chunks_kernel(
-    tensors: Tensors, out: tl.tensor, first_segment: tl.tensor, sizes: tl.constexpr, chunk: tl.constexpr
-) -> None:
+def _chunks_kernel(tensors: Tensors, first_segment: tl.tensor, sizes: tl.constexpr) -> None:
     segment = first_segment + tl.program_id(0)
     start, length, first_chunk, parent, _, children = read_tile(tensors.table, segment)
     state = tl.load(state_at(tensors.carries, parent, sizes), parent >= 0, 0.0)
-    for index in range(tl.cdiv(length, chunk)):
-        if tensors.states is not None:
-            tl.store(state_at(tensors.states, first_chunk + index, sizes), state)
-        offsets = index * chunk + tl.arange(0, chunk)
+    for index in range(tl.cdiv(length, CHUNK)):
+        tl.store(state_at(tensors.states, first_chunk + index, sizes), state)
+        offsets = index * CHUNK + tl.arange(0, CHUNK)
         rows, present = start.to(tl.int64) + offsets, offsets < length
-        q, k, v, strengths, logs = read_chunk(tensors, rows, present, sizes)
+        _, k, v, strengths, logs = read_chunk(tensors, rows, present, sizes)
         decays, kept = pair_decays(logs), tl.exp(logs)[:, None]
         inverse = unit_inverse(strengths * decays * tl.dot(k, k.T))
         updates = tl.dot(inverse, strengths * (v - kept * product(k, state)))
-        if out is not None:
-            result = kept * product(q, state) + product(decays * tl.dot(q, k.T), updates)
-            own = rows[:, None] * (sizes.value_heads * sizes.dim) + own_channels(sizes)[2]
-            tl.store(out + own, result, present[:, None])
         state = advanced(state, k, updates, logs)
     tl.store(state_at(tensors.carries, segment, sizes), state, children > 0)
 
 
-def run_chunks(
-    mixed: Tensor,
-    gates: tuple[Tensor, Tensor],
-    sizes: Sizes,
-    layout: PackedLayout,
-    chunk: int,
-    out: Tensor | None,
-    target: Target,
+def chunk_states(
+    mixed: Tensor, gates: tuple[Tensor, Tensor], sizes: Sizes, layout: PackedLayout, target: Target
 ) -> Tensors:
-    """Writes the results to `out`, or else keeps each chunk's state. `gates` are the strengths and the log-decays."""
-    table, chunks, stages = layout.derived(segments, chunk)
+    """`gates` are the strengths and the log-decays."""
+    table, chunks, stages = layout.derived(segments)
     state_size = sizes.value_heads * sizes.dim * sizes.dim
-    states = mixed.new_empty(chunks, state_size) if out is None else None
+    states = mixed.new_empty(chunks, state_size)
     carries = mixed.new_empty(len(table), state_size, dtype=torch.float32)
     strengths, log_decays = (part.detach().contiguous() for part in gates)
     tensors = Tensors(mixed, strengths, log_decays, table, states, carries)
     for stage in stages:
         _chunks_kernel[(len(stage), sizes.programs)](
-            tensors, out, stage.start, sizes, chunk, **LAUNCH, **target.options()
+            tensors, stage.start, sizes, **LAUNCH, **target.options()
         )
     return tensors
-
-
-def delta_rule(
-    inputs: DeltaInputs, heads: DeltaHeads, layout: PackedLayout, target: Target = HOPPER
-) -> Tensor:
-    mixed = mix(inputs, layout.derived(family_plan).sources, heads, None, target)
-    gates = gate_values(inputs.gates.float(), inputs.log_rate, inputs.decay_bias.bfloat16().float())
-    out = mixed.new_empty(len(mixed), heads.outputs)
-    run_chunks(mixed, gates, Sizes.of(heads), layout, _FORWARD_CHUNK, out, target)
-    return out

@@ -1,6 +1,6 @@
 """Gated DeltaNet's recurrence. backends/states.py describes its chunks, and the reference has the formulas.
 
-Decoding, prefill and the learner launch the same compiled kernels, with tiles of one shape. A token that is not there
+Decoding, prefill and the learner launch the same kernels, with tiles of one shape. A token that is not there
 yet is a row of zeros, and no row's result depends on a later one. So all three give the same bits.
 
 A page holds each FP32 state as two planes of 16 bits. The first is the state rounded to BF16, which is all that the
@@ -17,7 +17,14 @@ from torch import Tensor
 from fp4rl.backends import states
 from fp4rl.backends.kernels.convolution import mix
 from fp4rl.backends.kernels.launcher import Launcher
-from fp4rl.backends.kernels.primitives import STABLE, as_bits, as_float, cache_pointer, cdiv, zeros
+from fp4rl.backends.kernels.primitives import (
+    STABLE,
+    as_bits,
+    as_float,
+    await_inputs,
+    cache_pointer,
+    cdiv,
+)
 from fp4rl.backends.kernels.target import HOPPER, Target
 from fp4rl.backends.records import DeltaHeads, DeltaInputs
 from fp4rl.backends.states import StateCache, StatePlan, recent_width
@@ -29,6 +36,9 @@ HEADER_WORDS = tl.constexpr(states.HEADER_WORDS)
 _SPARE_CHUNKS = tl.constexpr(states.RECENT // states.CHUNK + 1)
 _MOST_VALUE_CHANNELS = 64
 _COPIED_CHANNELS = 2048
+# From timings on an H200. With these limits, more programs fit on a multiprocessor.
+_SYSTEMS_REGISTERS, _DECODING_REGISTERS = 128, 168
+_MANY_RUNS = 32
 
 
 class Sizes(NamedTuple):
@@ -133,12 +143,14 @@ def _systems_kernel(
     addresses: tl.tensor,
     layer: tl.tensor,
     sizes: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
     """All that a chunk needs but the state and the values, for one key head's value heads.
 
     Its two matrices turn the errors into the updates, and those into the outputs. Its two factors are what is left
     of the state at each token, and of each token at the chunk's end.
     """
+    await_inputs(target)
     run = _read_run(table, addresses + 2 * layer, sizes)
     if run.length == 0:
         return
@@ -177,58 +189,118 @@ def _rounded(state: tl.tensor) -> tl.tensor:
     return ((as_bits(state) + 0x8000) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
 
 
-@Launcher
-@triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["table"])
-def _recurrence_kernel(
-    mixed: tl.tensor,
-    matrices: tl.tensor,
-    factors: tl.tensor,
+@triton.jit
+def _state_block(run: _Run, block: tl.tensor, sizes: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its value head, its value channels, and where its rounded plane lies."""
+    channels = (block * sizes.block + tl.arange(0, sizes.block))[:, None]
+    planes = (run.header + HEADER_WORDS).to(tl.pointer_type(tl.bfloat16))
+    high = planes + channels * sizes.dim + tl.arange(0, sizes.dim)[None, :]
+    return block * sizes.block // sizes.dim, channels, high
+
+
+@triton.jit
+def _queries_and_keys(
+    tokens: tl.tuple, mixed: tl.tensor, block: tl.tensor, sizes: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    rows, present, is_new, keys = tokens
+    key_head = block * sizes.block // sizes.dim // (sizes.value_heads // sizes.key_heads)
+    channels = key_head * sizes.dim + tl.arange(0, sizes.dim)[None, :]
+    q = tl.load(mixed + rows[:, None] * sizes.channels + channels, is_new[:, None], 0.0)
+    return q, tl.load(keys[:, None] + channels, present[:, None], 0.0)
+
+
+@triton.jit
+def _read_state(
+    rounded: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    tokens: tl.tuple,
+    systems: tl.tuple,
+    index: tl.tensor,
     out: tl.tensor,
-    table: tl.tensor,
-    addresses: tl.tensor,
-    layer: tl.tensor,
+    channels: tl.tensor,
+    sizes: tl.constexpr,
+) -> tl.tensor:
+    """Writes a chunk's outputs for a block of value `channels`, and returns its updates."""
+    rows, present, is_new, keys = tokens
+    matrices, factors = systems
+    order = tl.arange(0, CHUNK)
+    v = tl.load(keys[None, :] + sizes.key_heads * sizes.dim + channels, present[None, :], 0.0)
+    transposed = matrices + index * (2 * CHUNK * CHUNK) + order[None, :] * CHUNK + order[:, None]
+    to_updates, to_outputs = tl.load(transposed), tl.load(transposed + CHUNK * CHUNK)
+    kept = tl.load(factors + index * (2 * CHUNK) + order)[None, :]
+    errors = v.to(tl.float32) - kept * tl.dot(rounded, k.T)
+    updates = tl.dot(errors.to(tl.bfloat16), to_updates)
+    result = tl.dot(updates.to(tl.bfloat16), to_outputs, kept * tl.dot(rounded, q.T))
+    tl.store(out + rows[None, :] * (sizes.value_heads * sizes.dim) + channels, result, is_new[None, :])
+    return updates
+
+
+@triton.jit
+def _advance(
+    run: _Run,
+    reached: tl.tensor,
+    block: tl.tensor,
+    mixed: tl.tensor,
+    systems: tl.tuple,
+    out: tl.tensor,
     sizes: tl.constexpr,
 ) -> None:
-    """Tiles are [value channels, tokens or key channels], so that each product's result is the next one's left side."""
-    run = _read_run(table, addresses + 2 * layer, sizes)
-    if run.length == 0:
-        return
-    head = tl.program_id(1) * sizes.block // sizes.dim
-    order, within = tl.arange(0, CHUNK), tl.arange(0, sizes.dim)[None, :]
-    key_channels = head // (sizes.value_heads // sizes.key_heads) * sizes.dim + within
-    value_channels = (tl.program_id(1) * sizes.block + tl.arange(0, sizes.block))[:, None]
-    high = (run.header + HEADER_WORDS).to(tl.pointer_type(tl.bfloat16)) + value_channels * sizes.dim + within
+    """Takes one block of the state through all of a run's chunks."""
+    head, channels, high = _state_block(run, block, sizes)
     low = high + sizes.value_heads * sizes.dim * sizes.dim
-    reached = tl.load(run.header, run.position > 0, 0)
     end, boundary = run.position + run.length, run.settled // CHUNK * CHUNK
     rounded = tl.load(high, reached > 0, 0.0)
-    state = zeros(sizes.block, sizes.dim)
-    if (end > reached + CHUNK) | (boundary > reached):
-        missing = tl.load(low, reached > 0, 0.0).to(tl.int16, bitcast=True).to(tl.int32)
-        state = as_float(as_bits(rounded.to(tl.float32)) + missing)
+    missing = tl.load(low, reached > 0, 0.0).to(tl.int16, bitcast=True).to(tl.int32)
+    state = as_float(as_bits(rounded.to(tl.float32)) + missing)
     for first in range(reached, end, CHUNK):
-        rows, present, is_new, keys = _chunk_tokens(run, first, mixed, sizes)
-        q = tl.load(mixed + rows[:, None] * sizes.channels + key_channels, is_new[:, None], 0.0)
-        k = tl.load(keys[:, None] + key_channels, present[:, None], 0.0)
-        v = tl.load(keys[None, :] + sizes.key_heads * sizes.dim + value_channels, present[None, :], 0.0)
+        tokens = _chunk_tokens(run, first, mixed, sizes)
+        q, k = _queries_and_keys(tokens, mixed, block, sizes)
         index = _system_index(run, (first - reached) // CHUNK, head, sizes)
-        transposed = matrices + index * (2 * CHUNK * CHUNK) + order[None, :] * CHUNK + order[:, None]
-        own_factors = factors + index * (2 * CHUNK)
-        to_updates, to_outputs = tl.load(transposed), tl.load(transposed + CHUNK * CHUNK)
-        kept = tl.load(own_factors + order)[None, :]
-        errors = v.to(tl.float32) - kept * tl.dot(rounded, k.T)
-        updates = tl.dot(errors.to(tl.bfloat16), to_updates)
-        result = tl.dot(updates.to(tl.bfloat16), to_outputs, kept * tl.dot(rounded, q.T))
-        tl.store(
-            out + rows[None, :] * (sizes.value_heads * sizes.dim) + value_channels, result, is_new[None, :]
-        )
+        updates = _read_state(rounded, q, k, tokens, systems, index, out, channels, sizes)
         if (first + CHUNK < end) | (first + CHUNK == boundary):
-            written = (updates * tl.load(own_factors + CHUNK + order)[None, :]).to(tl.bfloat16)
-            state = tl.dot(written, k, state * tl.load(own_factors + CHUNK - 1))
+            factors = systems[1] + index * (2 * CHUNK)
+            written = (updates * tl.load(factors + CHUNK + tl.arange(0, CHUNK))[None, :]).to(tl.bfloat16)
+            state = tl.dot(written, k, state * tl.load(factors + CHUNK - 1))
             rounded = _rounded(state)
             if first + CHUNK == boundary:
                 tl.store(high, rounded)
                 tl.store(low, as_bits(state).to(tl.int16).to(tl.bfloat16, bitcast=True))
+
+
+@Launcher
+@triton.jit(do_not_specialize=["layer", "blocks"], do_not_specialize_on_alignment=["table"])
+def _recurrence_kernel(
+    mixed: tl.tensor,
+    systems: tl.tuple,
+    out: tl.tensor,
+    blocks: tl.tensor,
+    table: tl.tensor,
+    addresses: tl.tensor,
+    layer: tl.tensor,
+    sizes: tl.constexpr,
+    target: tl.constexpr,
+) -> None:
+    """A program takes some `blocks` of one head's value channels.
+
+    Tiles are [value channels, tokens or key channels], so that each product's result is the next one's left side.
+    """
+    await_inputs(target)
+    run = _read_run(table, addresses + 2 * layer, sizes)
+    if run.length == 0:
+        return
+    reached, first_block = tl.load(run.header, run.position > 0, 0), tl.program_id(1) * blocks
+    if (run.position + run.length > reached + CHUNK) | (run.settled >= reached + CHUNK):
+        for block in range(first_block, first_block + blocks):
+            _advance(run, reached, block, mixed, systems, out, sizes)
+    else:
+        # Most decoding steps only read the state, and the next blocks load meanwhile.
+        tokens = _chunk_tokens(run, reached, mixed, sizes)
+        q, k = _queries_and_keys(tokens, mixed, first_block, sizes)
+        for block in tl.range(first_block, first_block + blocks, num_stages=3):
+            head, channels, high = _state_block(run, block, sizes)
+            index = _system_index(run, 0, head, sizes)
+            _read_state(tl.load(high, reached > 0, 0.0), q, k, tokens, systems, index, out, channels, sizes)
 
 
 @Launcher
@@ -243,8 +315,10 @@ def _remember_kernel(
     stride: tl.constexpr,
     sizes: tl.constexpr,
     span: tl.constexpr,
+    target: tl.constexpr,
 ) -> None:
     """Writes a run's last tokens to its page. It is a launch of its own, since many programs read what it replaces."""
+    await_inputs(target)
     run = _read_run(table, addresses + 2 * layer, sizes)
     offset = run.length - 1 - tl.program_id(1)
     if (offset < 0) | (run.settled == 0):
@@ -272,7 +346,7 @@ def delta_rule_cached(
     mixed = mix(inputs, plan.sources, heads, cache, target)
     gates = inputs.gates.contiguous()
     out = mixed.new_zeros(len(mixed), heads.outputs)
-    launch = STABLE | target.options() | {"num_stages": 1}
+    launch = STABLE | target.options(overlapped=True) | {"num_stages": 1}
     for table, longest in plan.stages:
         pages = (table, cache.table.addresses, cache.layer)
         shape = (
@@ -284,9 +358,24 @@ def delta_rule_cached(
         systems = (mixed.new_empty(*shape, states.CHUNK), mixed.new_empty(shape, dtype=torch.float32))
         grid = (len(table), cdiv(longest + states.RECENT - 1, states.CHUNK), heads.key_heads)
         parameters = (inputs.log_rate, inputs.decay_bias)
-        _systems_kernel[grid](mixed, gates, *parameters, *systems, *pages, sizes, num_warps=1, **launch)
-        _recurrence_kernel[(len(table), sizes.programs)](mixed, *systems, out, *pages, sizes, **launch)
+        _systems_kernel[grid](
+            mixed,
+            gates,
+            *parameters,
+            *systems,
+            *pages,
+            sizes,
+            target,
+            num_warps=1,
+            maxnreg=_SYSTEMS_REGISTERS,
+            **launch,
+        )
+        decodes_many = longest <= states.CHUNK and len(table) >= _MANY_RUNS
+        blocks, registers = (sizes.dim // sizes.block, _DECODING_REGISTERS) if decodes_many else (1, None)
+        _recurrence_kernel[(len(table), sizes.programs // blocks)](
+            mixed, systems, out, blocks, *pages, sizes, target, maxnreg=registers, **launch
+        )
         grid = (len(table), min(longest, states.RECENT), cdiv(heads.channels, _COPIED_CHANNELS))
-        constants = (inputs.qkv.stride(0), sizes, _COPIED_CHANNELS)
+        constants = (inputs.qkv.stride(0), sizes, _COPIED_CHANNELS, target)
         _remember_kernel[grid](inputs.qkv, mixed, gates, *pages, *constants, **launch)
     return out

@@ -12,12 +12,13 @@ from torch import Tensor
 from fp4rl.backends.kernels.attention import read_tile
 from fp4rl.backends.kernels.convolution import mix, mix_backward
 from fp4rl.backends.kernels.delta_chunks import (
+    CHUNK,
     LAUNCH,
     Tensors,
+    chunk_states,
     own_channels,
     product,
     read_chunk,
-    run_chunks,
     segments,
     state_at,
 )
@@ -29,8 +30,6 @@ from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.records import DeltaHeads, DeltaInputs
 from fp4rl.backends.reference.delta_rule import gate_values
 from fp4rl.backends.states import family_plan
-
-CHUNK = tl.constexpr(32)
 
 
 @Launcher
@@ -110,13 +109,13 @@ def _recurrence_backward(
     target: Target,
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `mixed`, and FP32 [tokens, value heads, 2] for the strengths and the log-decays."""
-    tensors = run_chunks(mixed, gates, sizes, layout, CHUNK.value, None, target)
+    tensors = chunk_states(mixed, gates, sizes, layout, target)
     mixed_gradient = torch.empty_like(mixed)
     paired = mixed.new_empty(len(mixed), sizes.key_heads, sizes.programs // sizes.key_heads, 2, sizes.dim)
     by_program = mixed.new_empty(
         len(mixed), sizes.value_heads, sizes.dim // sizes.block, 2, dtype=torch.float32
     )
-    for stage in reversed(layout.derived(segments, CHUNK.value).stages):
+    for stage in reversed(layout.derived(segments).stages):
         _gradients_kernel[(len(stage), sizes.programs)](
             tensors,
             gradient,
