@@ -10,6 +10,12 @@ from pathlib import Path
 PYTHON = os.environ.get("FP4RL_VLLM_PYTHON", sys.executable)
 # Without an address, vLLM finds its own by aiming a socket at a public one.
 _OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+# FlashInfer's sampler takes minutes to compile, and its other kernels would be asked of a server.
+_OFFLINE |= {
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",
+    "FLASHINFER_NO_DOWNLOAD": "1",
+}
 
 
 def has_vllm():
@@ -35,7 +41,9 @@ def _score(folder, asked, answered):
     requests = json.loads(Path(asked).read_text())
     prompts = [{"prompt_token_ids": request["prompt"] + request["tokens"]} for request in requests]
     longest = max(len(prompt["prompt_token_ids"]) for prompt in prompts)
-    engine = LLM(folder, enforce_eager=True, max_model_len=longest + 1, gpu_memory_utilization=0.2)
+    # A cache of a given size, because other tests share the card and would upset vLLM's own measurement.
+    memory = {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.01, "max_num_seqs": 8}
+    engine = LLM(folder, enforce_eager=True, max_model_len=longest + 1, **memory)
     outputs = engine.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))
     logprobs = []
     for request, output in zip(requests, outputs, strict=True):

@@ -29,6 +29,7 @@ _CACHE_MARGIN = 1.25
 # It allots its cache in blocks, which have up to this many tokens.
 _BLOCK_TOKENS = 128
 _WARM_UP_TOKENS = 256
+_LIMIT_MULTIPLE = 1024
 _SECONDS_TO_LEAVE_THE_CARD = 30
 
 
@@ -50,11 +51,13 @@ class PeerWork(NamedTuple):
 
     @property
     def longest_sequence(self) -> int:
+        """Rounded up, since vLLM compiles anew for each such limit."""
         prompts = [
             *self.warm_up_prompts,
             *(prompt for rollout in self.rollouts for prompt in rollout.prompts),
         ]
-        return max(map(len, prompts)) + self.max_new_tokens
+        longest = max(map(len, prompts)) + self.max_new_tokens
+        return min(longest + -longest % _LIMIT_MULTIPLE, self.shape.max_positions)
 
 
 def work_ratios(ours: Sequence[int], theirs: Sequence[int]) -> list[float]:
