@@ -203,10 +203,10 @@ def test_a_window_hides_what_lies_behind_it_from_every_kernel(
 def test_the_cuda_kernel_compiles_with_the_shared_memory_that_it_is_given(cache_format, dim):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
-    from fp4rl.backends.hopper.cached_attention import kernel_source, stage_bytes
+    from fp4rl.backends.hopper.cached_attention import SharedLayout, kernel_source
     from fp4rl.backends.hopper.nvrtc import compile_for_hopper
 
-    has_size = f"static_assert(sizeof(Stage) == {stage_bytes(dim, cache_format, 2)});"
+    has_size = f"static_assert(sizeof(Team) == {SharedLayout.of(dim, cache_format, 2).team_bytes});"
     source = kernel_source(Heads(32, 8, dim, 0.088), cache_format, blocks=2)
     assert compile_for_hopper(source + has_size)[0].startswith(b"\x7fELF")
 

@@ -24,7 +24,7 @@ TESTED_TORCH = f"torch 2.11, which brings Triton {TESTED_TRITON}"
 """Each torch pins its own Triton, so it is torch that a user must change."""
 PASSING_TRITONS = (TESTED_TRITON, "3.8")
 """The GPU tests have passed with these."""
-_WITHIN_A_SPAN = 600
+_WITHIN_A_SPAN = 400
 _RUN = 8
 DELTA_RULE_ERROR = 0.02
 """The kernels round a state and its updates to BF16 on their way into each product, and the reference does not."""

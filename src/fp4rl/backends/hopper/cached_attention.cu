@@ -1,41 +1,62 @@
 // Attention of new tokens over the paged cache. It repeats kernels/decoding.py operation for operation, but keeps
 // every multiprocessor reading the cache however few sequences there are.
 //
-// Each multiprocessor has one program, which takes an equal share of all spans. Keys go through it in rounds, and
-// three teams of four warps work on different rounds at once:
-//   fetchers copy a round's keys and values into a stage of shared memory,
-//   scorers turn the keys into softmax weights, 32 keys a warp,
-//   summers add up the weighted values, a quarter of the channels a warp.
+// Each multiprocessor has one program with several teams, which hide each other's waits. A team takes an equal share
+// of all spans. One of its warps fetches tiles of keys and values into shared memory, and four attend to them: each
+// scores a quarter of the keys, and then sums a quarter of the channels. Each span gives a record, which a second
+// kernel merges.
 // A column is one query head of one new token, and a block is eight of them.
 // A row of the cache is 16-bit words, and word c holds the channels c, c + WORDS, ... of PARTS parts.
 //
-// The host defines DIM, QUERY_HEADS, KV_HEADS, PARTS, PAGE_ROWS, WIDE, SPAN, SLOTS, MOST_BLOCKS and SCORE_FACTOR.
+// The host defines DIM, QUERY_HEADS, KV_HEADS, PARTS, PAGE_ROWS, WIDE, SPAN, TEAMS, SLOTS, MOST_BLOCKS and SCORE_FACTOR.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-constexpr int TILE = 64, ROUND = 2 * TILE, PAGE = 16, GROUP = QUERY_HEADS / KV_HEADS, MOST_COLUMNS = 8 * MOST_BLOCKS;
+constexpr int TILE = 64, PAGE = 16, GROUP = QUERY_HEADS / KV_HEADS, MOST_COLUMNS = 8 * MOST_BLOCKS;
 constexpr int WORDS = DIM / PARTS, CHUNKS = WORDS / 8;  // of 16 bytes
 constexpr int PLANES = PARTS == 4 ? 1 + DIM / 64 : PARTS - 1;  // of scales: the outer one, then the blocks'
 constexpr int OCTETS = DIM / 32;  // runs of eight channels that a warp sums
-constexpr int RECORD = DIM + 4;  // floats: the sums, the greatest score, the total, and the number of records
+constexpr int RECORD = DIM + 4;  // floats: the sums, the greatest score, the total, and padding
+constexpr int PREFETCHED_PAGES = 12;
 constexpr float NO_SCORE = -0x1p126f;
+
+// What a team's fetching warp tells the others about the stages that follow.
+struct __align__(16) Order {
+    int begin, end, record;  // one span of keys
+    short blocks;  // 0 after the last span
+    bool has_new_queries, extends_record;
+};
+
+struct Columns {
+    int lasts[32];  // the last key that each one sees
+    int heads[32];  // among those of all rows, or -1 where a column only pads its block
+};
 
 // Aligned, so that the swizzle of its rows holds.
 struct __align__(128) Stage {
-    // Keys, then values.
-    uint4 rows[2][ROUND * CHUNKS];
-    u32 scales[2][PLANES ? PLANES : 1][ROUND];
-    uint4 wide_rows[2][4][4];  // a wide token's last two quarters
+    // Keys, then values. A span with new queries begins with a stage that holds those instead, and their columns.
+    uint4 rows[2][TILE * CHUNKS];
+    union {
+        u32 scales[2][PLANES ? PLANES : 1][TILE];
+        Columns columns;
+    };
+    uint4 wide_rows[2][WIDE ? 4 : 1][WIDE ? 4 : 1];  // a wide token's last two quarters
+    Order order;  // in a span's first stage
+};
+
+struct Team {
+    Stage stages[SLOTS];
+    uint4 queries[MOST_BLOCKS][DIM / 32][32];  // each lane's part of mma's operand, for two steps
     // A block's BF16 weights for each key: as they are, and then times the value's outer scale.
-    uint4 weights[PLANES ? 2 : 1][MOST_BLOCKS][ROUND];
-    float warp_tops[MOST_COLUMNS][4], decays[2][MOST_COLUMNS], tops[MOST_COLUMNS], totals[MOST_COLUMNS];
-    u64 fetched, scored, summed;  // barriers
+    uint4 weights[PLANES ? 2 : 1][MOST_BLOCKS][TILE];
+    float warp_tops[MOST_COLUMNS][4];
+    Columns columns;
+    u64 fetched[8], read[8];  // barriers, by slot
 };
 
 struct Arguments {
     const unsigned short* rotated;
-    unsigned short* out;
     float* records;
     const long long* addresses;
     const int* page_table;
@@ -43,15 +64,18 @@ struct Arguments {
     int sequences, table_stride, most_records;
 };
 
-// Keys from `begin` to `end`, for some of the columns of one sequence and KV head. It makes one record.
+// One span of keys, for some of the columns of one sequence and KV head.
 struct Item {
-    int sequence, first_row, last, kv_head, first_column, columns, record, records, begin, end;
+    int sequence, first_row, last, kv_head, first_column, columns, begin, record;
+    bool has_new_queries, extends_record;
 
-    // Items take 1, 2 or 4 blocks, and no other number, for a quick compilation.
-    __device__ bool needs_blocks(int blocks) const { return blocks <= MOST_BLOCKS && columns - first_column > 4 * blocks; }
+    __device__ int end() const { return min(begin + SPAN, last + 1); }
+    // 1, 2 or 4, and no other number, for a quick compilation.
+    __device__ short blocks() const { return min(columns - first_column > 16 ? 4 : columns - first_column > 8 ? 2 : 1, MOST_BLOCKS); }
+    __device__ bool has_column(int offset) const { return first_column + offset < columns; }
     // Past the run's end its last column repeats.
-    __device__ int column(int offset) const { return min(first_column + offset, columns - 1); }
-    __device__ long long row(int offset) const { return first_row + column(offset) / GROUP; }
+    __device__ u32 column(int offset) const { return min(first_column + offset, columns - 1); }
+    __device__ int row(int offset) const { return first_row + column(offset) / GROUP; }
     __device__ int head(int offset) const { return kv_head * GROUP + column(offset) % GROUP; }
 };
 
@@ -84,9 +108,11 @@ __device__ __forceinline__ void multiply_add(float (&upper)[2], float (&lower)[2
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// kernels/cache_reading.py explains the next three.
+// kernels/cache_reading.py explains the next three. Here a byte is first extended by its sign, which saves a step.
 __device__ __forceinline__ u32 widened(u32 words, int part) {
-    return times((part ? words >> 4 : words << 4) & 0x07f007f0 | (part ? words : words << 8) & 0x80008000, 0x7b807b80);
+    u32 extended;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(words), "r"(part ? 0xb391 : 0xa280));
+    return times(extended << 4 & 0x87f087f0, 0x7b807b80);
 }
 
 __device__ __forceinline__ u32 block_factors(u32 bytes, int part) {
@@ -116,17 +142,6 @@ __device__ __forceinline__ void load_transposed(u32 (&words)[4], const uint4* ro
 // The kernel before writes the queries and the new keys and values, and may still be running until this.
 __device__ __forceinline__ void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// Where a team is among the stages. Each barrier completes once for every turn around them.
-struct Ring {
-    Stage* stages;
-    int slot = 0, parity = 0;
-
-    __device__ Stage& stage() const { return stages[slot]; }
-    __device__ void advance() {
-        if (++slot == SLOTS) slot = 0, parity ^= 1;
-    }
-};
-
 __device__ __forceinline__ void wait(const u64& barrier, int parity) {
     u32 is_done;
     do {
@@ -135,13 +150,36 @@ __device__ __forceinline__ void wait(const u64& barrier, int parity) {
     } while (!is_done);
 }
 
-__device__ __forceinline__ void arrive_as_warp(u64& barrier) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(&barrier)) : "memory");
+__device__ __forceinline__ void arrive(u64& barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(&barrier)) : "memory");
 }
 
-template <int TEAM>
-__device__ __forceinline__ void sync_team() { asm volatile("bar.sync %0, 128;" ::"n"(TEAM) : "memory"); }
+// Where a warp is among its team's stages. Each barrier completes once for every turn around them.
+struct Ring {
+    Team& team;
+    int number, slot = 0, parity = 0;
+
+    __device__ Stage& stage() const { return team.stages[slot]; }
+    __device__ void advance() {
+        if (++slot == SLOTS) slot = 0, parity ^= 1;
+    }
+    // These are for the warp that fetches.
+    __device__ void await_room() const { wait(team.read[slot], parity ^ 1); }
+    __device__ void hand_over() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address(&team.fetched[slot])) : "memory");
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) arrive(team.fetched[slot]);
+        advance();
+    }
+    // And these for the four that attend.
+    __device__ void await_stage() const { wait(team.fetched[slot], parity); }
+    __device__ void sync() const { asm volatile("bar.sync %0, 128;" ::"r"(1 + number) : "memory"); }
+    __device__ void sync_and_release() {
+        sync();
+        if (threadIdx.x % 128 == 0) arrive(team.read[slot]);
+        advance();
+    }
+};
 
 // ---- Sharing the work
 
@@ -150,8 +188,8 @@ struct Run {
     int first_row, columns, last, tasks;
 
     // From timings on an H200.
-    __device__ int round_cost() const { return min(columns, MOST_COLUMNS) > 16 ? 7 : min(columns, MOST_COLUMNS) > 8 ? 5 : 4; }
-    __device__ int task_cost() const { return (last / ROUND + 1) * round_cost(); }
+    __device__ int tile_cost() const { return min(columns, MOST_COLUMNS) > 16 ? 15 : min(columns, MOST_COLUMNS) > 8 ? 10 : 8; }
+    __device__ int task_cost() const { return (last / TILE + 1) * tile_cost(); }
 };
 
 __device__ __forceinline__ Run run_of(const Arguments& given, int sequence) {
@@ -162,9 +200,9 @@ __device__ __forceinline__ Run run_of(const Arguments& given, int sequence) {
     return {first_row, rows * GROUP, last, (rows * GROUP + MOST_COLUMNS - 1) / MOST_COLUMNS * KV_HEADS};
 }
 
-// All tasks' costs are laid end to end, and a program takes the items that begin in its part of that.
+// All tasks' costs are laid end to end, and a team takes the records that begin in its part of that.
 template <class Function>
-__device__ __forceinline__ void for_each_item(const Arguments& given, Function function) {
+__device__ __forceinline__ void for_each_item(const Arguments& given, int team, Function function) {
     const int lane = threadIdx.x % 32;
     int total = 0;
 #pragma unroll 4
@@ -172,8 +210,9 @@ __device__ __forceinline__ void for_each_item(const Arguments& given, Function f
         const Run run = run_of(given, sequence);
         total += run.tasks * run.task_cost();
     }
-    const long long all = __reduce_add_sync(0xffffffff, total);
-    const int low = all * blockIdx.x / gridDim.x, high = all * (blockIdx.x + 1) / gridDim.x;
+    const u32 all = __reduce_add_sync(0xffffffff, total), teams = gridDim.x * TEAMS;
+    const auto border = [&](u32 part) -> int { return all / teams * part + all % teams * part / teams; };
+    const int low = border(blockIdx.x * TEAMS + team), high = border(blockIdx.x * TEAMS + team + 1);
     int sequence = 0, offset = 0;
     for (int earlier = 32; earlier == 32 && sequence < given.sequences; sequence += earlier) {
         const Run run = run_of(given, sequence + lane);
@@ -185,18 +224,17 @@ __device__ __forceinline__ void for_each_item(const Arguments& given, Function f
     }
     for (; offset < high; ++sequence) {
         const Run run = run_of(given, sequence);
-        const int spans = run.last / SPAN + 1, records = min(spans, given.most_records);
-        for (int task = max(low - offset, 0) / run.task_cost(); task < run.tasks && offset + task * run.task_cost() < high; ++task) {
+        const int span_cost = SPAN / TILE * run.tile_cost(), spans = run.last / SPAN + 1;
+        // The first record also takes the spans for which there is no room.
+        const int excess = max(spans - given.most_records, 0);
+        for (int task = max(low - offset, 0) / run.task_cost(); task < run.tasks; ++task) {
+            const int start = offset + task * run.task_cost();
+            if (start >= high) break;
+            const int first_span = start >= low ? 0 : max((low - start + span_cost - 1) / span_cost, excess + 1);
 #pragma unroll 1
-            for (int record = 0; record < records; ++record) {
-                // The first record takes the spans for which there is no room.
-                const int final_span = record + spans - records, begin = record ? final_span * SPAN : 0;
-                const int place = offset + task * run.task_cost() + begin / ROUND * run.round_cost();
-                if (place < low || place >= high) continue;
+            for (int span = first_span; span < spans && (span <= excess || start + span * span_cost < high); ++span) {
                 Item item = {sequence, run.first_row, run.last, task % KV_HEADS, task / KV_HEADS * MOST_COLUMNS, run.columns,
-                             record, records, begin, min((final_span + 1) * SPAN, run.last + 1)};
-                // Left alone, the compiler works out every column's addresses outside this loop, and spills them.
-                asm volatile("" : "+r"(item.first_column));
+                             span * SPAN, max(span - excess, 0), span == first_span, 0 < span && span <= excess};
                 function(item);
             }
         }
@@ -204,253 +242,280 @@ __device__ __forceinline__ void for_each_item(const Arguments& given, Function f
     }
 }
 
-// ---- Fetchers
+// ---- Fetching
 
+// It is read once, so L2 should rather keep the records.
 __device__ __forceinline__ void copy_chunk(uint4* target, const uint4* source) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(target)), "l"(source) : "memory");
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address(target)), "l"(source), "l"(policy) : "memory");
 }
+
+__device__ __forceinline__ void copy_word(void* target, const void* source) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address(target)), "l"(source) : "memory");
+}
+
+__device__ __forceinline__ void fetch_queries(const Arguments& given, const Item& item, Stage& stage) {
+    const int lane = threadIdx.x % 32;
+    constexpr int QUERY_CHUNKS = DIM / 8;
+    const int own_query = item.row(lane) * (QUERY_HEADS + 2 * KV_HEADS) + item.head(lane);
+#pragma unroll 4
+    for (int chunk = lane; chunk < 8 * QUERY_CHUNKS * item.blocks(); chunk += 32) {
+        const long long query = __shfl_sync(0xffffffff, own_query, chunk / QUERY_CHUNKS);
+        copy_chunk((uint4*)stage.rows + chunk, (const uint4*)given.rotated + query * QUERY_CHUNKS + lane % QUERY_CHUNKS);
+    }
+    copy_word(&stage.columns.lasts[lane], &given.positions[item.row(lane)]);
+    stage.columns.heads[lane] = item.has_column(lane) ? item.row(lane) * QUERY_HEADS + item.head(lane) : -1;
+}
+
+// Lane i holds the page of the span's i-th run of 16 places. A prefix that ends within a page pushes one more in.
+struct SpanPages {
+    int prefix_length, last, first_page, held, extra;
+
+    __device__ SpanPages(const Arguments& given, const Item& item) : prefix_length(given.prefix_lengths[item.sequence]), last(item.last) {
+        static_assert(SPAN <= 32 * PAGE);
+        const int* pages = given.page_table + (long long)item.sequence * given.table_stride;
+        first_page = place(item.begin) / PAGE;
+        held = pages[min(first_page + threadIdx.x % 32, place(last) / PAGE)];
+        extra = pages[min(first_page + 32, place(last) / PAGE)];
+    }
+    // Past the end the last token repeats: unwritten memory may hold NaN, and zero times NaN is NaN.
+    __device__ u32 place(int position) const {
+        return min(position, last) + (min(position, last) < prefix_length ? 0 : -prefix_length & (PAGE - 1));
+    }
+    __device__ int page_at(u32 place) const {
+        const int index = place / PAGE - first_page, page = __shfl_sync(0xffffffff, held, index);
+        return index < 32 ? page : extra;
+    }
+};
 
 __device__ __forceinline__ void fetch_item(const Arguments& given, const Item& item, Ring& ring, bool is_first) {
-    const int key = threadIdx.x % ROUND, lane = key % 32, prefix_length = given.prefix_lengths[item.sequence];
+    const int lane = threadIdx.x % 32;
     const uint4* entries = (const uint4*)given.addresses[0];
     const u32* scales = (const u32*)given.addresses[1];
-    const int* pages = given.page_table + (long long)item.sequence * given.table_stride;
     constexpr int TO_VALUES = KV_HEADS * PAGE_ROWS * CHUNKS;
-    // A key's page and head, and its offset there.
-    const auto locate = [&](int first) {
-        // Past the end the last token repeats: unwritten memory may hold NaN, and zero times NaN is NaN.
-        const int position = min(first + key, item.last);
-        const u32 place = position + (position < prefix_length ? 0 : -prefix_length & (PAGE - 1));
-        return make_int2(pages[place / PAGE] * 2 * KV_HEADS + item.kv_head, place % PAGE);
-    };
+    const SpanPages pages(given, item);
     if (is_first) {
         // L2 stays true to what the kernel before is still writing.
-#pragma unroll
-        for (int round = 0; round < 3; ++round) {
-            const int2 at = locate(min(item.begin + round * ROUND, item.end));
-            const uint4* row = entries + (long long)(at.x * PAGE_ROWS + at.y) * CHUNKS;
-            asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(row), "l"(row + TO_VALUES));
-        }
+        const uint4* page = entries + (long long)(pages.held * 2 * KV_HEADS + item.kv_head) * (PAGE_ROWS * CHUNKS);
+        if (lane < PREFETCHED_PAGES && item.begin + lane * PAGE < item.end())
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %2; cp.async.bulk.prefetch.L2.global [%1], %2;"
+                         ::"l"(page), "l"(page + TO_VALUES), "n"(PAGE * CHUNKS * 16));
         await_inputs();
     }
-    int2 next = locate(item.begin);
-    for (int first = item.begin; first < item.end; first += ROUND, ring.advance()) {
+    ring.await_room();
+    if (lane == 0) ring.stage().order = {item.begin, item.end(), item.record, item.blocks(), item.has_new_queries, item.extends_record};
+    if (item.has_new_queries) {
+        fetch_queries(given, item, ring.stage());
+        ring.hand_over();
+    }
+    for (int first = item.begin; first < item.end(); first += TILE) {
         Stage& stage = ring.stage();
-        const int2 at = next;
-        const int own_row = at.x * PAGE_ROWS + at.y;
-        next = locate(first + ROUND);
-        wait(stage.summed, ring.parity ^ 1);
-        // Neighbouring lanes take neighbouring chunks, which reads whole lines.
-        constexpr int SHARERS = CHUNKS < 8 ? CHUNKS : 8;
+        ring.await_room();
+#pragma unroll 1
+        for (int half = 0; half < TILE; half += 32) {
+            const int key = half + lane;
+            const u32 place = pages.place(first + key);
+            const int page_head = pages.page_at(place) * 2 * KV_HEADS + item.kv_head, own_row = page_head * PAGE_ROWS + place % PAGE;
+            // Neighbouring lanes take neighbouring chunks, which reads whole lines.
+            constexpr int SHARERS = CHUNKS < 8 ? CHUNKS : 8;
 #pragma unroll
-        for (int turn = 0; turn < SHARERS; ++turn) {
-            const int row = turn * (32 / SHARERS) + lane / SHARERS;
-            const uint4* source = entries + (long long)__shfl_sync(0xffffffff, own_row, row) * CHUNKS + lane % SHARERS;
+            for (int turn = 0; turn < SHARERS; ++turn) {
+                const int row = turn * (32 / SHARERS) + lane / SHARERS;
+                const uint4* source = entries + (long long)__shfl_sync(0xffffffff, own_row, row) * CHUNKS + lane % SHARERS;
 #pragma unroll
-            for (int i = 0; i < 2 * CHUNKS / SHARERS; ++i)
-                copy_chunk(stage.rows[i % 2] + chunk_index(key - lane + row, i / 2 * SHARERS + lane % SHARERS),
-                           source + i % 2 * TO_VALUES + i / 2 * SHARERS);
+                for (int i = 0; i < 2 * CHUNKS / SHARERS; ++i)
+                    copy_chunk(stage.rows[i % 2] + half * CHUNKS + chunk_index(row, i / 2 * SHARERS + lane % SHARERS),
+                               source + i % 2 * TO_VALUES + i / 2 * SHARERS);
+            }
+#pragma unroll
+            for (int i = 0; i < 2 * PLANES; ++i)
+                copy_word(&stage.scales[i % 2][i / 2][key], scales + (page_head * PLANES * PAGE + place % PAGE) + (i % 2 * KV_HEADS * PLANES + i / 2) * PAGE);
+            if (WIDE && first + key < WIDE) {
+#pragma unroll
+                for (int i = 0; i < 2 * CHUNKS * (WIDE > 0); ++i)
+                    copy_chunk(&stage.wide_rows[i % 2][key % 4][i / 2], entries + (long long)(own_row + PAGE) * CHUNKS + i % 2 * TO_VALUES + i / 2);
+            }
         }
-#pragma unroll
-        for (int i = 0; i < 2 * PLANES; ++i)
-            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address(&stage.scales[i % 2][i / 2][key])),
-                         "l"(scales + (at.x * PLANES * PAGE + at.y) + (i % 2 * KV_HEADS * PLANES + i / 2) * PAGE) : "memory");
-        if (WIDE && first + key < WIDE) {
-#pragma unroll
-            for (int i = 0; i < 2 * CHUNKS * (WIDE > 0); ++i)
-                copy_chunk(&stage.wide_rows[i % 2][key % 4][i / 2], entries + (long long)(own_row + PAGE) * CHUNKS + i % 2 * TO_VALUES + i / 2);
-        }
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address(&stage.fetched)) : "memory");
+        ring.hand_over();
     }
 }
 
-// ---- Scorers. In mma's layout a thread has two columns of each block, and four keys that lie eight apart.
+// ---- Attending. In mma's layout a thread has two columns of each block. Of scores it has two keys that lie eight
+// apart, and of sums one channel of each octet.
+
+template <int BLOCKS>
+struct State {
+    float tops[BLOCKS][2], sums[BLOCKS][OCTETS][2];
+    float total[2];  // of the weights, for one block in each warp
+};
+
+// The warp's channels of a tile's values, as mma's operands for four steps.
+typedef u32 Values[TILE / 16][OCTETS / 2][4];
+
+__device__ __forceinline__ int own_warp() { return threadIdx.x / 32 % 4; }
+
+__device__ __forceinline__ int own_key() { return own_warp() * 16 + threadIdx.x % 32 / 4; }
+
+__device__ __forceinline__ int own_column(int block, int which) { return 8 * block + threadIdx.x % 4 * 2 + which; }
+
+__device__ __forceinline__ int first_channel(int octet) {
+    const int number = own_warp() * OCTETS + octet;
+    return number % PARTS * WORDS + number / PARTS * 8;
+}
+
+__device__ __forceinline__ void load_matrices(u32 (&words)[4], const uint4* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address(row)) : "memory");
+}
+
+// Each warp moves one block out of the ring.
+__device__ __forceinline__ void keep_queries(Ring& ring, int blocks) {
+    const int lane = threadIdx.x % 32, block = own_warp();
+    // Another warp may still be storing the last span's record.
+    ring.sync();
+    if (block < blocks) {
+#pragma unroll
+        for (int i = 0; i < DIM / 32; ++i) {
+            u32 words[4];
+            load_matrices(words, (const uint4*)ring.stage().rows + (8 * block + lane % 8) * (DIM / 8) + 4 * i + lane / 8);
+            ring.team.queries[block][i][lane] = make_uint4(words[0], words[1], words[2], words[3]);
+        }
+    }
+    if (block == 3) ring.team.columns.lasts[lane] = ring.stage().columns.lasts[lane], ring.team.columns.heads[lane] = ring.stage().columns.heads[lane];
+    ring.sync_and_release();
+}
 
 template <bool HAS_WIDE, int BLOCKS>
-__device__ __forceinline__ void score(float (&scores)[BLOCKS][4][2], const Stage& stage, const u32 (&queries)[BLOCKS][DIM / 16][2]) {
-    const int lane = threadIdx.x % 32, first_key = threadIdx.x % ROUND - lane, key = first_key + lane / 4;
-    u32 words[2][CHUNKS / 2][4];
+__device__ __forceinline__ void score(float (&scores)[BLOCKS][2][2], const Stage& stage, const Team& team) {
+    const int lane = threadIdx.x % 32, key = own_key();
+    u32 words[CHUNKS / 2][4];
+#pragma unroll
+    for (int pair = 0; pair < CHUNKS / 2; ++pair)
+        load_matrices(words[pair], stage.rows[0] + chunk_index(16 * own_warp() + lane % 16, 2 * pair + lane / 16));
+    uint4 queries[BLOCKS];
 #pragma unroll
     for (int step = 0; step < DIM / 16; ++step) {
         const int part = step / (CHUNKS / 2), pair = step % (CHUNKS / 2);
+        u32 keys[4];
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            u32 (&own)[4] = words[half][pair], keys[4];
-            if (part == 0)
-                asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                             : "=r"(own[0]), "=r"(own[1]), "=r"(own[2]), "=r"(own[3])
-                             : "r"(address(stage.rows[0] + chunk_index(first_key + 16 * half + lane % 16, 2 * pair + lane / 16))));
+        for (int i = 0; i < 4; ++i) {
+            const u32 word = words[pair][i], bytes = PARTS == 4 ? stage.scales[0][(1 + pair) * (PARTS == 4)][key + i % 2 * 8] : 0;
+            keys[i] = decoded(word, part, doubled_half(block_factors(bytes, part), part / 2));
+            if (HAS_WIDE && i % 2 == 0 && key < WIDE)
+                keys[i] = widened(part < 2 ? word : ((const u32*)stage.wide_rows[0][key % 4])[8 * pair + 2 * i + lane % 4], part % 2);
+        }
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const u32 bytes = PARTS == 4 ? stage.scales[0][(1 + pair) * (PARTS == 4)][key + 16 * half + i % 2 * 8] : 0;
-                keys[i] = decoded(own[i], part, doubled_half(block_factors(bytes, part), part / 2));
-                if (HAS_WIDE && half == 0 && i % 2 == 0 && key < WIDE)
-                    keys[i] = widened(part < 2 ? own[i] : ((const u32*)stage.wide_rows[0][key % 4])[8 * pair + 2 * i + lane % 4], part % 2);
-            }
-#pragma unroll
-            for (int block = 0; block < BLOCKS; ++block)
-                multiply_add(scores[block][2 * half], scores[block][2 * half + 1], keys, queries[block][step][0], queries[block][step][1]);
+        for (int block = 0; block < BLOCKS; ++block) {
+            uint4& own = queries[block];
+            if (step % 2 == 0) own = team.queries[block][step / 2][lane];
+            multiply_add(scores[block][0], scores[block][1], keys, step % 2 ? own.z : own.x, step % 2 ? own.w : own.y);
         }
     }
 #pragma unroll
-    for (int i = 0; i < 8 * BLOCKS; ++i) {
-        float& value = scores[i / 8][i / 2 % 4][i % 2];
-        if (PLANES) value = __fmul_rn(value, __uint_as_float(stage.scales[0][0][key + i / 2 % 4 * 8]));
+    for (int i = 0; i < 4 * BLOCKS; ++i) {
+        float& value = scores[i / 4][i / 2 % 2][i % 2];
+        if (PLANES) value = __fmul_rn(value, __uint_as_float(stage.scales[0][0][key + i / 2 % 2 * 8]));
         value = __fmul_rn(value, SCORE_FACTOR);
     }
 }
 
-template <int BLOCKS>
-__device__ __forceinline__ void share_warp_tops(Stage& stage, const float (&scores)[BLOCKS][4][2]) {
-    float tops[2 * BLOCKS];
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i) {
-        const float (&own)[4][2] = scores[i / 2];
-        tops[i] = fmaxf(fmaxf(own[0][i % 2], own[1][i % 2]), fmaxf(own[2][i % 2], own[3][i % 2]));
-    }
-#pragma unroll
-    for (int i = 0; i < 3 * 2 * BLOCKS; ++i) {
-        float& top = tops[i % (2 * BLOCKS)];
-        top = fmaxf(top, __shfl_xor_sync(0xffffffff, top, 4 << i / (2 * BLOCKS)));
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i)
-        if (threadIdx.x % 32 < 4) stage.warp_tops[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2][threadIdx.x / 32 % 4] = tops[i];
-    sync_team<1>();
-}
-
-__device__ __forceinline__ void store_block(uint4* row, const u32 (&pairs)[4]) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
-}
-
-// Takes the running maxima through the round's two tiles, and weighs each key by those after its own tile.
-template <int BLOCKS>
-__device__ __forceinline__ void weigh(float (&tops)[BLOCKS][2], Stage& stage, const float (&scores)[BLOCKS][4][2]) {
-    const int thread = threadIdx.x % ROUND, lane = thread % 32;
-    float outer[4], own_tops[BLOCKS][2], decays[BLOCKS][2];
-#pragma unroll
-    for (int i = 0; i < 4 * (PLANES > 0); ++i) outer[i] = __uint_as_float(stage.scales[1][0][thread - lane + 8 * i + lane / 4]);
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i) {
-        const float4 four = *(const float4*)stage.warp_tops[i / 2 * 8 + lane % 4 * 2 + i % 2];
-        float& top = tops[i / 2][i % 2];
-        const float between = fmaxf(top, fmaxf(four.x, four.y)), after = fmaxf(between, fmaxf(four.z, four.w));
-        own_tops[i / 2][i % 2] = thread < TILE ? between : after;
-        decays[i / 2][i % 2] = power_of_two(thread < TILE ? top - between : between - after);
-        top = after;
-    }
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) {
-        u32 plain[4], scaled[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const float left = power_of_two(scores[block][i][0] - own_tops[block][0]), right = power_of_two(scores[block][i][1] - own_tops[block][1]);
-            plain[i] = to_bf16(left, right);
-            if (PLANES) scaled[i] = to_bf16(__fmul_rn(left, outer[i]), __fmul_rn(right, outer[i]));
-        }
-        store_block(&stage.weights[0][block][thread], plain);
-        if (PLANES) store_block(&stage.weights[PLANES > 0][block][thread], scaled);
-        if (thread % TILE < 4) *(float2*)&stage.decays[thread / TILE][8 * block + 2 * lane] = make_float2(decays[block][0], decays[block][1]);
-        if (thread < 4) *(float2*)&stage.tops[8 * block + 2 * lane] = make_float2(tops[block][0], tops[block][1]);
-    }
-}
-
-template <int BLOCKS>
-__device__ __forceinline__ void score_item(const Arguments& given, const Item& item, Ring& ring) {
-    const int lane = threadIdx.x % 32, key = threadIdx.x % ROUND - lane + lane / 4;
-    const int least_last = given.positions[item.first_row];
-    int lasts[BLOCKS][2];
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i) lasts[i / 2][i % 2] = given.positions[item.row(i / 2 * 8 + lane % 4 * 2 + i % 2)];
-    await_inputs();
-    u32 queries[BLOCKS][DIM / 16][2];
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) {
-        const int offset = 8 * block + lane / 4;
-        const u32* query = (const u32*)(given.rotated + (item.row(offset) * (QUERY_HEADS + 2 * KV_HEADS) + item.head(offset)) * DIM);
-#pragma unroll
-        for (int i = 0; i < DIM / 8; ++i) queries[block][i / 2][i % 2] = query[4 * i + lane % 4];
-    }
-    float tops[BLOCKS][2];
-    for (int first = item.begin; first < item.end; first += ROUND, ring.advance()) {
-        Stage& stage = ring.stage();
-        float scores[BLOCKS][4][2] = {};
-#pragma unroll
-        for (int i = 0; i < 2 * BLOCKS; ++i)
-            if (first % SPAN == 0) tops[i / 2][i % 2] = NO_SCORE;
-        wait(stage.fetched, ring.parity);
-        if (WIDE && first == 0) score<(WIDE > 0)>(scores, stage, queries);
-        else score<false>(scores, stage, queries);
-        if (first + ROUND > least_last) {
-#pragma unroll
-            for (int i = 0; i < 8 * BLOCKS; ++i)
-                if (first + key + i / 2 % 4 * 8 > lasts[i / 8][i % 2]) scores[i / 8][i / 2 % 4][i % 2] = __int_as_float(0xff800000);
-        }
-        share_warp_tops(stage, scores);
-        weigh(tops, stage, scores);
-        arrive_as_warp(stage.scored);
-    }
-}
-
-// ---- Summers. In mma's layout a thread has two columns of each block, and one channel of each octet.
-
-struct State {
-    float top[2], total[2], sums[OCTETS][2];
-};
-
-__device__ __forceinline__ int first_channel(int octet) {
-    const int number = threadIdx.x / 32 % 4 * OCTETS + octet;
-    return number % PARTS * WORDS + number / PARTS * 8;
-}
-
-// Each warp also adds up the weights of one block, in `total`.
-template <bool HAS_WIDE, int BLOCKS>
-__device__ __forceinline__ void add_values(float (&sums)[BLOCKS][OCTETS][2], float (&total)[2], const Stage& stage) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, pair = lane % 4 * 2, own_block = warp % BLOCKS;
+template <bool HAS_WIDE>
+__device__ __forceinline__ void load_values(Values& values, const Stage& stage) {
+    const int lane = threadIdx.x % 32, warp = own_warp(), pair = lane % 4 * 2;
     const int first_chunk = warp * OCTETS / PARTS, first_part = OCTETS < PARTS ? warp % 2 * 2 : 0;
     constexpr int LOADS = (OCTETS + PARTS - 1) / PARTS;
-    float same_total[2] = {};
 #pragma unroll
-    for (int first = 0; first < ROUND; first += 32) {
-        u32 words[LOADS][4], scaled[BLOCKS][4], plain[4];
+    for (int first = 0; first < TILE; first += 32) {
+        u32 words[LOADS][4];
 #pragma unroll
         for (int load = 0; load < LOADS; ++load) load_transposed(words[load], stage.rows[1] + chunk_index(first + lane, first_chunk + load));
 #pragma unroll
-        for (int block = 0; block < BLOCKS; ++block) load_transposed(scaled[block], &stage.weights[PLANES > 0][block][first + lane]);
-        load_transposed(plain, &stage.weights[0][own_block][first + lane]);
+        for (int eighth = 0; eighth < 4; ++eighth) {
+            const int key = first + 8 * eighth + pair;
+            const uint2 bytes = PARTS == 4 ? *(const uint2*)&stage.scales[1][(1 + first_chunk / 2) * (PARTS == 4)][key] : uint2{};
 #pragma unroll
-        for (int column = 0; column < 2 * (first % TILE == 0); ++column) {
-            const float* decays = stage.decays[first / TILE] + pair + column;
-            total[column] = __fmul_rn(total[column], decays[8 * own_block]);
-#pragma unroll
-            for (int i = 0; i < BLOCKS * OCTETS; ++i) sums[i / OCTETS][i % OCTETS][column] = __fmul_rn(sums[i / OCTETS][i % OCTETS][column], decays[i / OCTETS * 8]);
-        }
-#pragma unroll
-        for (int step = 0; step < 2; ++step) {
-            u32 values[OCTETS / 2][4];
-#pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                const int key = first + 16 * step + 8 * half + pair;
-                const uint2 bytes = PARTS == 4 ? *(const uint2*)&stage.scales[1][(1 + first_chunk / 2) * (PARTS == 4)][key] : uint2{};
-#pragma unroll
-                for (int octet = 0; octet < OCTETS; ++octet) {
-                    const int part = first_part + octet % PARTS;
-                    const u32 word = words[octet / PARTS][2 * step + half];
-                    const u32 factors = block_factors(__byte_perm(bytes.x, bytes.y, part / 2 ? 0x7632 : 0x5410), octet);
-                    u32& value = values[octet / 2][2 * half + octet % 2];
-                    value = decoded(word >> 4 * first_part, octet % PARTS, factors);
-                    if (HAS_WIDE && first + step + half == 0 && pair < WIDE) {
-                        const auto rest = [&](int token) -> u32 { return ((const unsigned short*)stage.wide_rows[1][token])[8 * first_chunk + lane / 4]; };
-                        value = widened(part < 2 ? word : rest(pair % 4) | rest(pair % 4 + 1) << 16, octet % 2);
-                    }
+            for (int octet = 0; octet < OCTETS; ++octet) {
+                const int part = first_part + octet % PARTS;
+                const u32 word = words[octet / PARTS][eighth];
+                const u32 factors = block_factors(__byte_perm(bytes.x, bytes.y, part / 2 ? 0x7632 : 0x5410), octet);
+                u32& value = values[first / 16 + eighth / 2][octet / 2][eighth % 2 * 2 + octet % 2];
+                value = decoded(word >> 4 * first_part, octet % PARTS, factors);
+                if (HAS_WIDE && first + eighth == 0 && pair < WIDE) {
+                    const auto rest = [&](int token) -> u32 { return ((const unsigned short*)stage.wide_rows[1][token])[8 * first_chunk + lane / 4]; };
+                    value = widened(part < 2 ? word : rest(pair % 4) | rest(pair % 4 + 1) << 16, octet % 2);
                 }
             }
-            multiply_add(total, same_total, {0x3f803f80, 0x3f803f80, 0x3f803f80, 0x3f803f80}, plain[2 * step], plain[2 * step + 1]);
+        }
+    }
+}
+
+// In this function and the next, each step is taken for all blocks at once, so that their waits overlap.
+template <int BLOCKS>
+__device__ __forceinline__ void share_warp_tops(Team& team, const float (&scores)[BLOCKS][2][2]) {
+    // The first exchange leaves each lane one of a block's two columns, which halves the others.
+    const int lane = threadIdx.x % 32, kept = lane / 4 % 2;
+    float tops[BLOCKS];
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) {
+        const float left = fmaxf(scores[block][0][0], scores[block][1][0]), right = fmaxf(scores[block][0][1], scores[block][1][1]);
+        tops[block] = fmaxf(kept ? right : left, __shfl_xor_sync(0xffffffff, kept ? left : right, 4));
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) tops[i % BLOCKS] = fmaxf(tops[i % BLOCKS], __shfl_xor_sync(0xffffffff, tops[i % BLOCKS], 8 << i / BLOCKS));
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block)
+        if (lane < 8) team.warp_tops[own_column(block, kept)][own_warp()] = tops[block];
+}
+
+// Takes the state to the tile's maxima, and shares the weights of the warp's keys.
+template <int BLOCKS>
+__device__ __forceinline__ void weigh(State<BLOCKS>& state, Team& team, const float (&scores)[BLOCKS][2][2], const float (&outer)[2]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) {
+        const int block = i / 2, column = i % 2;
+        const float4 four = *(const float4*)team.warp_tops[own_column(block, column)];
+        const float top = fmaxf(fmaxf(fmaxf(state.tops[block][column], four.x), four.y), fmaxf(four.z, four.w));
+        const float decay = power_of_two(state.tops[block][column] - top);
+        state.tops[block][column] = top;
+        if (own_warp() % BLOCKS == block) state.total[column] = __fmul_rn(state.total[column], decay);
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; ++octet) state.sums[block][octet][column] = __fmul_rn(state.sums[block][octet][column], decay);
+    }
+    u32 plain[BLOCKS][2], scaled[BLOCKS][2];
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) {
+        const int block = i / 2, key = i % 2;
+        const float left = power_of_two(scores[block][key][0] - state.tops[block][0]), right = power_of_two(scores[block][key][1] - state.tops[block][1]);
+        plain[block][key] = to_bf16(left, right);
+        scaled[block][key] = PLANES ? to_bf16(__fmul_rn(left, outer[key]), __fmul_rn(right, outer[key])) : plain[block][key];
+    }
+    const u32 rows = address(&team.weights[PLANES ? lane / 16 : 0][0][16 * own_warp() + lane % 16]);
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(rows + block * TILE * 16), "r"(plain[block][0]), "r"(plain[block][1]), "r"(scaled[block][0]), "r"(scaled[block][1]) : "memory");
+}
+
+template <int BLOCKS>
+__device__ __forceinline__ void add_values(State<BLOCKS>& state, const Values& values, const Team& team) {
+    const int lane = threadIdx.x % 32;
+    float same_total[2] = {};
+#pragma unroll
+    for (int first = 0; first < TILE; first += 32) {
+        u32 scaled[BLOCKS][4], plain[4];
+#pragma unroll
+        for (int block = 0; block < BLOCKS; ++block) load_transposed(scaled[block], &team.weights[PLANES > 0][block][first + lane]);
+        load_transposed(plain, &team.weights[0][own_warp() % BLOCKS][first + lane]);
+#pragma unroll
+        for (int step = 0; step < 2; ++step) {
+            multiply_add(state.total, same_total, {0x3f803f80, 0x3f803f80, 0x3f803f80, 0x3f803f80}, plain[2 * step], plain[2 * step + 1]);
 #pragma unroll
             for (int i = 0; i < BLOCKS * OCTETS / 2; ++i) {
                 const int block = i % BLOCKS, octet = i / BLOCKS * 2;
-                multiply_add(sums[block][octet], sums[block][octet + 1], values[octet / 2], scaled[block][2 * step], scaled[block][2 * step + 1]);
+                multiply_add(state.sums[block][octet], state.sums[block][octet + 1], values[first / 16 + step][octet / 2],
+                             scaled[block][2 * step], scaled[block][2 * step + 1]);
             }
         }
     }
@@ -470,115 +535,133 @@ __device__ __forceinline__ float inverse(float x) {
     return x;
 }
 
-// Merges a span's sums into `done`, and clears them.
 template <int BLOCKS>
-__device__ __forceinline__ void end_span(State (&done)[BLOCKS], float (&sums)[BLOCKS][OCTETS][2], float (&total)[2], Stage& stage) {
-    const int warp = threadIdx.x / 32 % 4, pair = threadIdx.x % 4 * 2;
-    if (warp < BLOCKS && threadIdx.x % 32 < 4) *(float2*)&stage.totals[8 * warp + pair] = make_float2(total[0], total[1]);
-    total[0] = total[1] = 0;
-    sync_team<2>();
-#pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i) {
-        State& state = done[i / 2];
-        const int column = i % 2, offset = i / 2 * 8 + pair + column;
-        const Merger merged(state.top[column], stage.tops[offset]);
-        state.top[column] = merged.top, state.total[column] = merged(state.total[column], stage.totals[offset]);
-#pragma unroll
-        for (int octet = 0; octet < OCTETS; ++octet) {
-            state.sums[octet][column] = merged(state.sums[octet][column], sums[i / 2][octet][column]);
-            sums[i / 2][octet][column] = 0;
-        }
-    }
-}
-
-// One of a thread's two columns: as a record for the merging kernel, or else as the result.
-__device__ __forceinline__ void store(const Arguments& given, const Item& item, const State& state, int column, long long head) {
+__device__ __forceinline__ void store_record(const Arguments& given, const Order& order, State<BLOCKS>& state, const Ring& ring) {
     const int channel = threadIdx.x % 32 / 4;
-    if (given.records) {
-        float* record = given.records + (head * given.most_records + item.record) * RECORD;
+    int heads[BLOCKS][2];
 #pragma unroll
-        for (int octet = 0; octet < OCTETS; ++octet) record[first_channel(octet) + channel] = state.sums[octet][column];
-        if (threadIdx.x % ROUND < 4) *(float4*)(record + DIM) = make_float4(state.top[column], state.total[column], item.records, 0);
-        return;
-    }
-    const float factor = inverse(state.total[column]);
+    for (int i = 0; i < 2 * BLOCKS; ++i) heads[i / 2][i % 2] = ring.team.columns.heads[own_column(i / 2, i % 2)];
+    const auto record_of = [&](int head) { return given.records + u32(head * given.most_records + order.record) * RECORD; };
+    if (order.extends_record) {
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; ++octet)
-        given.out[head * DIM + first_channel(octet) + channel] = to_bf16(__fmul_rn(state.sums[octet][column], factor), 0);
-}
-
-template <int BLOCKS>
-__device__ __forceinline__ void sum_item(const Arguments& given, const Item& item, Ring& ring) {
-    State done[BLOCKS];
-    float sums[BLOCKS][OCTETS][2] = {}, total[2] = {};
+        for (int i = 0; i < 2 * BLOCKS; ++i) {
+            const int block = i / 2, column = i % 2;
+            if (heads[block][column] < 0) continue;
+            const float* earlier = record_of(heads[block][column]);
+            const Merger merged(earlier[DIM], state.tops[block][column]);
+            state.tops[block][column] = merged.top;
+            if (own_warp() == block) state.total[column] = merged(earlier[DIM + 1], state.total[column]);
 #pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) done[block] = State{{NO_SCORE, NO_SCORE}};
-    await_inputs();
-    for (int first = item.begin; first < item.end; first += ROUND, ring.advance()) {
-        Stage& stage = ring.stage();
-        wait(stage.fetched, ring.parity);
-        wait(stage.scored, ring.parity);
-        if (WIDE && first == 0) add_values<(WIDE > 0)>(sums, total, stage);
-        else add_values<false>(sums, total, stage);
-        if ((first + ROUND) % SPAN == 0 || first + ROUND >= item.end) end_span(done, sums, total, stage);
-        arrive_as_warp(stage.summed);
+            for (int octet = 0; octet < OCTETS; ++octet)
+                state.sums[block][octet][column] = merged(earlier[first_channel(octet) + channel], state.sums[block][octet][column]);
+        }
+        ring.sync();
     }
 #pragma unroll
     for (int i = 0; i < 2 * BLOCKS; ++i) {
-        const int offset = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        if (item.first_column + offset < item.columns) store(given, item, done[i / 2], i % 2, item.row(offset) * QUERY_HEADS + item.head(offset));
+        const int block = i / 2, column = i % 2;
+        if (heads[block][column] < 0) continue;
+        float* record = record_of(heads[block][column]);
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; ++octet) record[first_channel(octet) + channel] = state.sums[block][octet][column];
+        if (own_warp() == block && channel == 0) *(float2*)(record + DIM) = make_float2(state.tops[block][column], state.total[column]);
     }
 }
 
-// Without `starts`, each sequence has one row. Without `records`, no task is shared and `out` is written.
-extern "C" __global__ void __launch_bounds__(3 * ROUND, 1) cached_attention(
-    const unsigned short* rotated, unsigned short* out, float* records, const long long* addresses, const int* page_table,
+template <bool HAS_WIDE, int BLOCKS>
+__device__ __forceinline__ void attend_tile(State<BLOCKS>& state, Ring& ring, int first, bool is_masked) {
+    Team& team = ring.team;
+    const Stage& stage = ring.stage();
+    float scores[BLOCKS][2][2] = {}, outer[2];
+    ring.await_stage();
+    score<HAS_WIDE>(scores, stage, team);
+    if (is_masked) {
+#pragma unroll
+        for (int i = 0; i < 4 * BLOCKS; ++i)
+            if (first + own_key() + i / 2 % 2 * 8 > team.columns.lasts[own_column(i / 4, i % 2)]) scores[i / 4][i / 2 % 2][i % 2] = __int_as_float(0xff800000);
+    }
+    share_warp_tops(team, scores);
+    Values values;
+    load_values<HAS_WIDE>(values, stage);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) outer[i] = PLANES ? __uint_as_float(stage.scales[1][0][own_key() + 8 * i]) : 1;
+    ring.sync_and_release();
+    weigh(state, team, scores, outer);
+    ring.sync();
+    add_values(state, values, team);
+}
+
+template <int BLOCKS>
+__device__ __forceinline__ void attend_span(const Arguments& given, const Order& order, Ring& ring) {
+    State<BLOCKS> state = {};
+#pragma unroll
+    for (int i = 0; i < 2 * BLOCKS; ++i) state.tops[i / 2][i % 2] = NO_SCORE;
+    const int least_last = ring.team.columns.lasts[0];
+    int first = order.begin;
+    if (WIDE && first == 0) attend_tile<(WIDE > 0)>(state, ring, 0, true), first += TILE;
+#pragma unroll 1
+    for (; first < order.end; first += TILE) attend_tile<false>(state, ring, first, first + TILE > least_last);
+    store_record(given, order, state, ring);
+}
+
+// Without `starts`, each sequence has one row.
+extern "C" __global__ void __launch_bounds__(128 * (TEAMS + 1), 1) cached_attention(
+    const unsigned short* rotated, float* records, const long long* addresses, const int* page_table,
     const long long* prefix_lengths, const long long* positions, const long long* starts,
     int sequences, int layer, int table_stride, int most_records) {
     extern __shared__ __align__(128) char memory[];
-    const Arguments given = {rotated, out, records, addresses + 2 * layer, page_table, prefix_lengths, positions, starts,
+    const Arguments given = {rotated, records, addresses + 2 * layer, page_table, prefix_lengths, positions, starts,
                              sequences, table_stride, most_records};
-    Ring ring = {(Stage*)memory};
-    if (threadIdx.x < SLOTS) {
-        const Stage& stage = ring.stages[threadIdx.x];
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 128; mbarrier.init.shared::cta.b64 [%1], 4; mbarrier.init.shared::cta.b64 [%2], 4;"
-                     ::"r"(address(&stage.fetched)), "r"(address(&stage.scored)), "r"(address(&stage.summed)) : "memory");
-    }
+    const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
+    const bool fetches = warp >= 4 * TEAMS;
+    const int number = fetches ? warp - 4 * TEAMS : warp / 4;
+    // A spare warp asks for the small tables at once, which the others would wait for one after another.
+    if (number == TEAMS && threadIdx.x % 32 * 16 < sequences)
+        asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1]; prefetch.global.L2 [%2];"
+                     ::"l"(positions + threadIdx.x % 32 * 16), "l"(prefix_lengths + threadIdx.x % 32 * 16), "l"(given.addresses));
+    Ring ring = {((Team*)memory)[number], number};
+    if (fetches && number < TEAMS && threadIdx.x % 32 < SLOTS)
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 33; mbarrier.init.shared::cta.b64 [%1], 1;"
+                     ::"r"(address(&ring.team.fetched[threadIdx.x % 32])), "r"(address(&ring.team.read[threadIdx.x % 32])) : "memory");
     __syncthreads();
-    const int team = __shfl_sync(0xffffffff, threadIdx.x / ROUND, 0);
-    if (team == 0) {
+    if (fetches) {
+        if (number >= TEAMS) return;
         bool is_first = true;
-        for_each_item(given, [&](const Item& item) { fetch_item(given, item, ring, is_first), is_first = false; });
-    } else if (team == 1) {
-        for_each_item(given, [&](const Item& item) {
-            if (item.needs_blocks(4)) score_item<MOST_BLOCKS>(given, item, ring);
-            else if (item.needs_blocks(2)) score_item<2>(given, item, ring);
-            else score_item<1>(given, item, ring);
-        });
-    } else {
-        for_each_item(given, [&](const Item& item) {
-            if (item.needs_blocks(4)) sum_item<MOST_BLOCKS>(given, item, ring);
-            else if (item.needs_blocks(2)) sum_item<2>(given, item, ring);
-            else sum_item<1>(given, item, ring);
-        });
+        for_each_item(given, number, [&](const Item& item) { fetch_item(given, item, ring, is_first), is_first = false; });
+        ring.await_room();
+        ring.stage().order.blocks = 0;
+        ring.hand_over();
+        await_inputs();
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        return;
     }
     await_inputs();
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    while (true) {
+        ring.await_stage();
+        const Order order = ring.stage().order;
+        if (order.blocks == 0) return;
+        if (order.has_new_queries) keep_queries(ring, order.blocks);
+        if (MOST_BLOCKS >= 4 && order.blocks == 4) attend_span<MOST_BLOCKS>(given, order, ring);
+        else if (MOST_BLOCKS >= 2 && order.blocks == 2) attend_span<2>(given, order, ring);
+        else attend_span<1>(given, order, ring);
+    }
 }
 
 // A warp merges the records of one row's query head, in order.
-extern "C" __global__ void __launch_bounds__(128) merge_attention(const float* records, unsigned short* out, int all_heads, int most_records) {
+extern "C" __global__ void __launch_bounds__(128) merge_attention(
+    const float* records, const long long* positions, unsigned short* out, int all_heads, int most_records) {
     struct __align__(4 * OCTETS) Channels {
         float sums[OCTETS];
     };
+    const int head = min(blockIdx.x * 4 + threadIdx.x / 32, all_heads - 1), lane = threadIdx.x % 32;
+    const float* own = records + (long long)head * most_records * RECORD;
+    // Its run may have more, but this row sees nothing of those.
+    int count = min(int(positions[head / QUERY_HEADS]) / SPAN + 1, most_records);
+    asm volatile("" : "+r"(count));
     await_inputs();
-    const long long head = min(blockIdx.x * 4 + threadIdx.x / 32, all_heads - 1);
-    const int lane = threadIdx.x % 32;
-    const float* own = records + head * most_records * RECORD;
-    const int count = own[DIM + 2];
     float top = NO_SCORE, total = 0, sums[OCTETS] = {};
     // Several records are read before the first is needed, since each read waits for L2.
-    constexpr int AHEAD = 10;
+    constexpr int AHEAD = 18;
     for (int first = 0; first < count; first += AHEAD) {
         Channels later[AHEAD];
         float2 tops_and_totals[AHEAD];
@@ -601,5 +684,5 @@ extern "C" __global__ void __launch_bounds__(128) merge_attention(const float* r
     const float factor = inverse(total);
 #pragma unroll
     for (int pair = 0; pair < OCTETS / 2; ++pair)
-        ((u32*)(out + head * DIM))[lane * OCTETS / 2 + pair] = to_bf16(__fmul_rn(sums[2 * pair], factor), __fmul_rn(sums[2 * pair + 1], factor));
+        ((u32*)(out + (long long)head * DIM))[lane * OCTETS / 2 + pair] = to_bf16(__fmul_rn(sums[2 * pair], factor), __fmul_rn(sums[2 * pair + 1], factor));
 }

@@ -2,6 +2,7 @@
 
 import functools
 from importlib import resources
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,30 +17,38 @@ from fp4rl.formats.nvfp4_heads import WIDE_POSITIONS
 from fp4rl.recipes import CacheFormat
 
 HEAD_SIZES = (64, 128)
-_THREADS = 384
-_ROUND = 2 * KEY_TILE.value
 _PARTS = {"bf16": 1, "fp8": 2, "nvfp4": 4}
-_SHARED_BYTES, _MOST_SLOTS = 227 << 10, 6
+_SHARED_BYTES = 227 << 10
+_MOST_TEAMS, _LEAST_SLOTS, _MOST_SLOTS = 3, 3, 6
 _RECORD_EXTRA = 4
-_MOST_RECORDS, _ALL_RECORDS = 64, 1 << 17
+_MOST_RECORDS, _ALL_RECORDS = 128, 1 << 17
 """For one head of one row, and for all of them, which then take a few dozen megabytes."""
 _MERGED_HEADS = 4
 
 
-def stage_bytes(dim: int, form: CacheFormat, blocks: int) -> int:
-    """The size of the kernel's struct Stage."""
-    block_scale_words = scale_words(dim) if form == "nvfp4" else 0
-    token = 2 * dim // _PARTS[form] + 4 * (1 + block_scale_words)
-    weights = _ROUND * 16 * (1 if form == "bf16" else 2)
-    return 2 * _ROUND * token + 512 + blocks * (weights + 256) + 128
+class SharedLayout(NamedTuple):
+    """How a program fills its shared memory."""
 
+    teams: int
+    slots: int
+    team_bytes: int
+    """The size of the kernel's struct Team."""
 
-def _slots(dim: int, form: CacheFormat, blocks: int) -> int:
-    return min(_SHARED_BYTES // stage_bytes(dim, form, blocks), _MOST_SLOTS)
+    @classmethod
+    def of(cls, dim: int, form: CacheFormat, blocks: int) -> "SharedLayout":
+        is_nvfp4 = form == "nvfp4"
+        token = 2 * dim // _PARTS[form] + 4 * (1 + is_nvfp4 * scale_words(dim))
+        stage = 2 * KEY_TILE.value * token + (640 if is_nvfp4 else 128)
+        block = 16 * dim + KEY_TILE.value * (16 if form == "bf16" else 32) + 128
+        rest = blocks * block + 384
+        teams = min(_SHARED_BYTES // (_LEAST_SLOTS * stage + rest), _MOST_TEAMS)
+        slots = min((_SHARED_BYTES // teams - rest) // stage, _MOST_SLOTS)
+        return cls(teams, slots, slots * stage + rest)
 
 
 def kernel_source(heads: Heads, form: CacheFormat, blocks: int) -> str:
     is_nvfp4 = form == "nvfp4"
+    layout = SharedLayout.of(heads.dim, form, blocks)
     constants = {
         "DIM": heads.dim,
         "QUERY_HEADS": heads.query,
@@ -48,7 +57,8 @@ def kernel_source(heads: Heads, form: CacheFormat, blocks: int) -> str:
         "PAGE_ROWS": NVFP4_ROWS if is_nvfp4 else PAGE_TOKENS,
         "WIDE": WIDE_POSITIONS if is_nvfp4 else 0,
         "SPAN": KEY_SPAN.value,
-        "SLOTS": _slots(heads.dim, form, blocks),
+        "TEAMS": layout.teams,
+        "SLOTS": layout.slots,
         "MOST_BLOCKS": blocks,
         "SCORE_FACTOR": f"float({(heads.softmax_scale * LOG2_E.value).hex()})",
     }
@@ -62,14 +72,9 @@ def _kernels(
 ) -> tuple[nvrtc.Kernel, nvrtc.Kernel]:
     """The one that attends, and the one that merges."""
     source = kernel_source(heads, form, blocks)
-    shared = _slots(heads.dim, form, blocks) * stage_bytes(heads.dim, form, blocks)
-    attend = nvrtc.Kernel(source, "cached_attention", _THREADS, shared, overlapped=True)
+    teams, _, team_bytes = SharedLayout.of(heads.dim, form, blocks)
+    attend = nvrtc.Kernel(source, "cached_attention", 128 * (teams + 1), teams * team_bytes, overlapped=True)
     return attend, nvrtc.Kernel(source, "merge_attention", 32 * _MERGED_HEADS, 0, overlapped=True)
-
-
-def _fills_the_card(batch: DecodeBatch, heads: Heads, device: torch.device) -> bool:
-    """Even if no sequence is shared among programs."""
-    return len(batch.page_table) * heads.kv > 2 * multiprocessors(device)
 
 
 def is_faster(batch: DecodeBatch, cache: KVCache, device: torch.device) -> bool:
@@ -77,31 +82,28 @@ def is_faster(batch: DecodeBatch, cache: KVCache, device: torch.device) -> bool:
     heads = cache.heads
     if heads.dim not in HEAD_SIZES or heads.window or not nvrtc.can_run(device):
         return False
-    if not _fills_the_card(batch, heads, device):
-        return True
-    return batch.runs is None and (cache.is_nvfp4 or (cache.format, heads.dim) == ("bf16", 64))
+    # Triton's is ahead where plain rows fill the card without sharing a sequence, and little is to be decoded.
+    fills_the_card = len(batch.page_table) * heads.kv > 2 * multiprocessors(device)
+    return batch.runs is not None or cache.is_nvfp4 or not fills_the_card
 
 
 def attend_cached(
     rotated: Tensor, cache: KVCache, batch: DecodeBatch, most_records: int | None = None
 ) -> Tensor:
-    """`most_records` changes speed, never a result. With 1, no task is shared among programs."""
+    """`most_records` changes speed, never a result."""
     heads = cache.heads
     all_heads = len(rotated) * heads.query
-    if most_records is None:
-        affordable = min(max(_ALL_RECORDS // all_heads, 1), _MOST_RECORDS)
-        most_records = 1 if _fills_the_card(batch, heads, rotated.device) else affordable
+    most_records = most_records or min(max(_ALL_RECORDS // all_heads, 1), _MOST_RECORDS)
     out = rotated.new_empty(len(rotated), heads.query, heads.dim)
-    shape = (all_heads, most_records, heads.dim + _RECORD_EXTRA)
-    records = rotated.new_empty(shape, dtype=torch.float32) if most_records > 1 else None
+    records = rotated.new_empty(all_heads, most_records, heads.dim + _RECORD_EXTRA, dtype=torch.float32)
     page_table = batch.page_table.int()
-    lengths = (batch.prefix_lengths.long().contiguous(), batch.positions.long().contiguous())
+    positions = batch.positions.long().contiguous()
     starts = None if batch.runs is None else batch.runs.starts
-    tensors = (rotated.contiguous(), out, records, cache.table.addresses, page_table, *lengths, starts)
+    places = (page_table, batch.prefix_lengths.long().contiguous(), positions, starts)
+    tensors = (rotated.contiguous(), records, cache.table.addresses, *places)
     sizes = (len(page_table), cache.layer, page_table.stride(0), most_records)
     blocks = min(power_of_two(cdiv(batch.longest_run * heads.query // heads.kv, 8)), 4)
     attend, merge = _kernels(heads, cache.format, blocks, rotated.device)
     attend.launch((multiprocessors(rotated.device), 1), tensors, sizes)
-    if records is not None:
-        merge.launch((cdiv(all_heads, _MERGED_HEADS), 1), (records, out), (all_heads, most_records))
+    merge.launch((cdiv(all_heads, _MERGED_HEADS), 1), (records, positions, out), (all_heads, most_records))
     return out

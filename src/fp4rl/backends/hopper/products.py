@@ -21,7 +21,7 @@ def _packed_is_faster(rows: int, weight: Quantized, dispatch: Dispatch | None) -
         return rows <= rows_per_expert * len(dispatch.counts)
     if not weight.is_expanded:
         return rows <= _PACKED_ROWS
-    return rows <= 16 and weight.expanded.dtype == E4M3 and len(weight.expanded) >= _WIDE_COLUMNS
+    return rows <= 32 and weight.expanded.dtype == E4M3 and len(weight.expanded) >= _WIDE_COLUMNS
 
 
 def matmul(

@@ -19,7 +19,7 @@ from fp4rl.backends.layout import PackedLayout, runs, to_device
 from fp4rl.backends.records import Heads
 
 KEY_TILE = tl.constexpr(64)
-KEY_SPAN = tl.constexpr(1024)
+KEY_SPAN = tl.constexpr(512)
 NO_SCORE = tl.constexpr(-(2.0**126))
 """Finite, so that a span of which a query sees nothing changes nothing."""
 

@@ -265,7 +265,7 @@ def _decoding_kernel(
 
 def most_records(tasks: int) -> int:
     """For each task, so that all records together stay within a few dozen megabytes."""
-    return min(max(2 * MOST_SHARED_TASKS // tasks, 1), 32)
+    return min(max(2 * MOST_SHARED_TASKS // tasks, 1), 64)
 
 
 def column_blocks(heads: Heads, longest_run: int) -> tuple[int, int]:

@@ -21,6 +21,7 @@ from fp4rl.backends.kernels.primitives import (
     magnitude_bits,
     offset_gains,
     pair_sum,
+    release_next,
     round_e4m3,
 )
 from fp4rl.backends.kernels.target import HOPPER, Target
@@ -29,6 +30,8 @@ from fp4rl.backends.records import Heads, RotaryInputs
 PAGE_TOKENS = tl.constexpr(cache.PAGE_TOKENS)
 _HEADS_PER_PROGRAM = 16
 _TOKENS_PER_PROGRAM = 32
+_FEW_TOKENS = 32
+"""Up to here attention gains by finding its pages while the product before this kernel still runs."""
 
 
 class _Tables(NamedTuple):
@@ -60,10 +63,13 @@ def _rotate_kernel(
     fp8_cache: tl.constexpr,
     heads: tl.constexpr,
     block: tl.constexpr,
+    releases_early: tl.constexpr,
     target: tl.constexpr,
 ) -> None:
     half: tl.constexpr = heads.dim // 2
     total: tl.constexpr = heads.query + 2 * heads.kv
+    if releases_early:
+        release_next(target)
     await_inputs(target)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * block + tl.arange(0, block))[:, None]
@@ -72,13 +78,18 @@ def _rotate_kernel(
     is_query, is_value, present = head < heads.query, head >= heads.query + heads.kv, head < total
     raw_low = tl.load(qkv + offsets, present, 0.0).to(tl.float32)
     raw_high = tl.load(qkv + offsets + half, present, 0.0).to(tl.float32)
+    # Every read that can comes before the first result, since a decoding pass waits for each in turn.
+    angles = tl.load(tables.positions + token) * half + channels
+    if addresses is not None:
+        slot = tl.load(slots + token)
+        entries = cache_pointer(addresses + 2 * layer, tl.uint16 if fp8_cache else tl.bfloat16)
+        scales = cache_pointer(addresses + 2 * layer + 1, tl.float32)
+    cos, sin = tl.load(tables.cos + angles), tl.load(tables.sin + angles)
     low, high = raw_low, raw_high
     if tables.query_gain is not None:
         factor = tl.rsqrt(pair_sum(low * low + high * high) * (1.0 / heads.dim) + eps)[:, None]
         low = low * factor * _gains(tables, is_query, channels, gain_offset)
         high = high * factor * _gains(tables, is_query, channels + half, gain_offset)
-    angles = tl.load(tables.positions + token) * half + channels
-    cos, sin = tl.load(tables.cos + angles), tl.load(tables.sin + angles)
     low, high = (
         tl.where(is_value, raw_low, low * cos - high * sin).to(tl.bfloat16).to(tl.float32),
         tl.where(is_value, raw_high, high * cos + low * sin).to(tl.bfloat16).to(tl.float32),
@@ -94,16 +105,15 @@ def _rotate_kernel(
     tl.store(out + offsets, low, present)
     tl.store(out + offsets + half, high, present)
     if addresses is not None:
-        slot = tl.load(slots + token)
         entry = (slot // PAGE_TOKENS * (2 * heads.kv) + head - heads.query) * PAGE_TOKENS + slot % PAGE_TOKENS
         cached = present & ~is_query
         if fp8_cache:
             # Channels c and c + half share 16 bits; cache_reading.py says why.
             pairs = e4m3_byte(stored_low) | (e4m3_byte(stored_high) << 8)
-            tl.store(cache_pointer(addresses + 2 * layer, tl.uint16) + entry * half + channels, pairs, cached)
-            tl.store(cache_pointer(addresses + 2 * layer + 1, tl.float32) + entry, scale, cached)
+            tl.store(entries + entry * half + channels, pairs, cached)
+            tl.store(scales + entry, scale, cached)
         else:
-            at = cache_pointer(addresses + 2 * layer, tl.bfloat16) + entry * heads.dim
+            at = entries + entry * heads.dim
             tl.store(at + channels, low, cached)
             tl.store(at + channels + half, high, cached)
 
@@ -122,7 +132,8 @@ def rotate(
     grid = (len(qkv), cdiv(heads.total, _HEADS_PER_PROGRAM))
     warps = max(heads.dim // 32, 1)
     launch = STABLE | target.options(overlapped=True) | {"num_warps": warps}
-    _rotate_kernel[grid](*inputs, out, *cached, *roundings, heads, _HEADS_PER_PROGRAM, target, **launch)
+    constants = (heads, _HEADS_PER_PROGRAM, write is not None and len(qkv) <= _FEW_TOKENS, target)
+    _rotate_kernel[grid](*inputs, out, *cached, *roundings, *constants, **launch)
     return out
 
 

@@ -19,7 +19,7 @@ class _Speeds(NamedTuple):
 
 
 # Fitted to an H200, and to two cores in exact mode. Only their proportions matter.
-_SPEEDS = {"cuda": _Speeds(32e-6, 3.4e12, 5e14, 0.13, 1.6e-4), "cpu": _Speeds(2e-3, 1.5e9, 2.5e10, 1.0, 2e-3)}
+_SPEEDS = {"cuda": _Speeds(32e-6, 3.4e12, 5e14, 0.07, 1.6e-4), "cpu": _Speeds(2e-3, 1.5e9, 2.5e10, 1.0, 2e-3)}
 _DRAFTER_STEP_SECONDS = 1.2e-4
 _UPDATE_SECONDS = 3e-3
 _FORGOTTEN_AFTER = 256
