@@ -118,7 +118,7 @@ def _chunks_kernel(tensors: Tensors, first_segment: tl.tensor, sizes: tl.constex
         tl.store(state_at(tensors.states, first_chunk + index, sizes), state)
         offsets = index * CHUNK + tl.arange(0, CHUNK)
         rows, present = start.to(tl.int64) + offsets, offsets < length
-        _, k, v, strengths, logs = read_chunk(tensors, rows, present, sizes)
+        k, v, strengths, logs = read_chunk(tensors, rows, present, sizes)[1:]
         decays, kept = pair_decays(logs), tl.exp(logs)[:, None]
         inverse = unit_inverse(strengths * decays * tl.dot(k, k.T))
         updates = tl.dot(inverse, strengths * (v - kept * product(k, state)))
