@@ -60,7 +60,8 @@ CONTROLS = (Arm("bf16", exact=False, kv_cache="fp8"), Arm("fp8"), Arm("nvfp4-hop
 def train_config(arm: Arm, work: Workload) -> TrainConfig:
     sizes: dict[str, Any] = {
         "prompts_per_step": work.prompts,
-        "group_size": work.group_size,
+        # Rows that only sample may have groups of one, which a run refuses.
+        "group_size": max(work.group_size, 2),
         "max_new_tokens": work.new_tokens,
     }
     return TrainConfig(

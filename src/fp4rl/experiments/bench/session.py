@@ -68,11 +68,12 @@ _TINY_HYBRIDS: dict[str, Any] = {
 
 def _small_sizes(dense: dict[str, Any], work: Workload) -> Sizes:
     tokens = work.prompts * work.group_size * work.new_tokens
-    serve = work._replace(prompts=work.prompts * work.group_size, group_size=1)
+    singles = work._replace(prompts=work.prompts * work.group_size, group_size=1)
     sizes: dict[str, Any] = dict.fromkeys(Sizes._fields, work) | dict.fromkeys(
         ("dense", "large_dense", "small", "tail"), dense
     )
-    sizes |= {"moe": _TINY_MOE, "layer_tokens": tokens, "sequence_tokens": tokens // 4, "serve": serve}
+    sizes |= {"moe": _TINY_MOE, "layer_tokens": tokens, "sequence_tokens": tokens // 4}
+    sizes |= {"serve": singles, "decode_tail": singles}
     return Sizes(**sizes | _TINY_HYBRIDS)
 
 
