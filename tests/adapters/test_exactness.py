@@ -11,6 +11,7 @@ from fp4rl.models.adapters.frozen import bare_base
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from tests.support.adapters import adapted_decoder, adapter_gradient
 from tests.support.compare import BF16_ROUNDING, assert_same, on_cpu, relative_error
+from tests.support.models import random_decoder
 from tests.support.responses import sample, sampler_logprobs
 
 
@@ -40,6 +41,17 @@ def test_the_gap_is_zero_however_the_learner_works(device, recipe, architecture,
     assert max(relative_error(other, gradients[0]) for other in gradients[1:3]) <= tolerance
     assert (Learner(bare_base(model), 0.9).run(responses).logprobs.cpu() - sampled).abs().mean() > 0.01
     assert not any(parameter.requires_grad for parameter in model.base_parameters().values())
+
+
+def test_the_same_weights_serve_a_backend_in_exact_mode(device):
+    inexact = random_decoder("bf16", device=device, backend=get_backend("auto", device, exact=False))
+    model = bare_base(inexact, get_backend("auto", device))
+    assert_same(
+        sampler_logprobs(sample(model)), sampler_logprobs(sample(random_decoder("bf16", device=device)))
+    )
+    for (_, ours), (_, theirs) in zip(model.quantized_layers(), inexact.quantized_layers(), strict=True):
+        assert ours.quantized_weight().expanded is theirs.quantized_weight().expanded
+        assert ours.backend_on(device).exact and not theirs.backend_on(device).exact
 
 
 def test_a_sampler_follows_each_sync_of_the_adapters(device):

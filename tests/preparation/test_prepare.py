@@ -11,6 +11,7 @@ from fp4rl.models import load_model, locate
 from fp4rl.models.files.calibration import CALIBRATION_FILE
 from fp4rl.preparation import Preparation, PrepareConfig, compensation, read_report
 from fp4rl.recipes import get_recipe
+from fp4rl.sampler import Sampler
 from tests.support.commands import results, status, write_rows
 
 SMALL = {"data": "arithmetic:0-9", "max_new_tokens": 4, "batch_size": 16, "recipe": "nvfp4-hopper-fast"}
@@ -49,6 +50,14 @@ def test_distillation_lowers_the_held_out_kl_and_leaves_an_ordinary_model(tiny_m
         and (prepared := load_model(out, device=device)).input_moments()
     )
     assert prepared.key_means.abs().max() > 0
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_drafts_cannot_change_the_responses_that_it_learns_from(tiny_model, tmp_path, device, lora_rank):
+    settings = {"model": str(tiny_model), "out": str(tmp_path / "out"), "device": str(device)}
+    models = Preparation(PrepareConfig(**SMALL, **settings, lora_rank=lora_rank)).models
+    sampler = Sampler(models.sampling_model())
+    assert sampler.model.backend.exact or sampler.speculate == "off"
 
 
 def test_calibration_alone_needs_no_labels_and_keeps_the_masters(tiny_model, tmp_path, make):

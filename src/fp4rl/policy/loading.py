@@ -65,7 +65,7 @@ def find_teacher(name: str, student: Tokenizer, weights: bool = True) -> Source:
 
 
 def load_teacher(source: Source, settings: ModelSettings) -> Decoder:
-    """In BF16, and outside exact mode: nothing samples from it, so it has no gap to close."""
+    """In BF16, and outside exact mode, since it has no gap to close."""
     device, _ = settings.hardware()
     backend = get_backend(settings.backend, device, exact=False)
     return load_model(source, "bf16", device, backend, trainable=False)

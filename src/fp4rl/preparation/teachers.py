@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from fp4rl.backends import get_backend
+from fp4rl.backends import Backend, get_backend
 from fp4rl.backends.memory import free_bytes
 from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
 from fp4rl.learner import Recording
 from fp4rl.learner.memory import FIXED_BYTES
 from fp4rl.models import Decoder, Source, load_model, locate, save_model
-from fp4rl.models.adapters.frozen import streamed_bf16
+from fp4rl.models.adapters.frozen import bare_base, streamed_bf16
 from fp4rl.models.adapters.lora import empty_adapters
 from fp4rl.models.files.identity import identify
 from fp4rl.models.files.nvfp4 import NVFP4Reader, open_weights
@@ -35,10 +35,16 @@ from fp4rl.response import Response
 _SAMPLING_RECIPES = {"bf16": 2, "fp8": 1, "nvfp4-w4a16": 0}
 
 
+def _sampling_backend(config: PrepareConfig, teacher: Decoder) -> Backend:
+    """Outside exact mode, drafts would make the responses depend on timings. The reference then takes no drafts."""
+    return teacher.backend if teacher.backend.name == "reference" else config.hardware()[1]
+
+
 class ResidentTeacher:
     """The BF16 model stays in memory beside a student that holds its master weights."""
 
     def __init__(self, config: PrepareConfig, start: Source, checkpoint: Path | None) -> None:
+        self.config = config
         self.start = start
         self.student = load_model(
             checkpoint or start, config.with_cache(), *config.hardware(), storage=config.weights
@@ -49,7 +55,7 @@ class ResidentTeacher:
         return [banner.describe_backend(self.student), *banner.describe_model(self.student)]
 
     def sampling_model(self) -> Decoder:
-        return self.bf16
+        return bare_base(self.bf16, _sampling_backend(self.config, self.bf16))
 
     def record(self, responses: Sequence[Response]) -> Iterator[int]:
         return iter(())
@@ -147,7 +153,8 @@ class StreamedTeacher:
         if device.type == "cuda":
             room -= 2 * FIXED_BYTES
         recipe = next(name for name, size in _SAMPLING_RECIPES.items() if size * weights <= max(room, 0))
-        return load_model(self.start, recipe, device, self.bf16.backend, False, trained_scales=False)
+        backend = _sampling_backend(self.config, self.bf16)
+        return load_model(self.start, recipe, device, backend, False, trained_scales=False)
 
     def record(self, responses: Sequence[Response]) -> Iterator[int]:
         gc.collect()

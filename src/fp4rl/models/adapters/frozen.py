@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -29,12 +29,15 @@ def base_folder(model: Decoder) -> Path:
     return model.base.folder
 
 
-def bare_base(model: Decoder) -> Decoder:
-    """The model without its adapters. It reads the very same weights, and so takes no memory."""
-    bare = Decoder(model.config, model.recipe, model.device, model.backend)
+def bare_base(model: Decoder, backend: Backend | None = None) -> Decoder:
+    """The model without its adapters. It reads the very same weights, and so takes no memory.
+
+    Another `backend` must hold weights in the same form, as one does that differs only in exact mode.
+    """
+    bare = Decoder(model.config, model.recipe, model.device, backend or model.backend)
     bare.requires_grad_(False).load_state_dict(model.base_parameters(), assign=True)
     for (_, ours), (_, theirs) in zip(model.quantized_layers(), bare.quantized_layers(), strict=True):
-        theirs.store = ours.store
+        theirs.store = ours.store if backend is None else replace(ours.store, backend_choice=backend)
     bare.set_key_means(model.key_means)
     bare.carried = model.carried
     return bare
