@@ -128,7 +128,13 @@ def test_a_model_that_repeats_itself_is_drafted_and_a_random_one_is_not(device):
     model, passes = random_decoder("bf16", device=device).randomize(0, deviation=0.002), []
     sampler = Sampler(model, speculate="copy")
     run = sampler.runner.run
-    sampler.runner.run = lambda burst: passes.extend([burst.drafted_rows] * burst.passes) or run(burst)
+
+    def untimed_run(burst):
+        """Other tests on the same card would sway the planner's timings."""
+        passes.extend([burst.drafted_rows] * burst.passes)
+        return run(burst)._replace(seconds=None)
+
+    sampler.runner.run = untimed_run
     sampler.generate(REQUESTS[:2], Sampling(80 if device.type == "cpu" else 400, temperature=0))
     assert sampler.tokens_per_pass > 1.5
     sampler.generate(group_requests(PROMPTS, 16, 0, 0), Sampling(32 if device.type == "cpu" else 300))
