@@ -120,6 +120,13 @@ def test_real_steps_are_timed_beside_the_peer(real, fake_peer, tmp_path, monkeyp
     assert dummy["environment"]["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] == "uniform_random"
 
 
+def test_the_peer_gets_a_hybrid_in_the_form_that_it_is_published_in(fake_peer, tmp_path):
+    results(tmp_path, "bench", "rollout-hybrid", *TINY, "--no-controls", "--peer", "vllm")
+    config = fake_peer("plain", "dummy")["config"]
+    assert config["architectures"] == ["Qwen3_5ForConditionalGeneration"]
+    assert ModelConfig.from_dict(config).layers == ModelConfig.from_dict(SIZES["tiny"].hybrid).layers
+
+
 @pytest.mark.parametrize("row", ["reasoning", "speculation-cost"])
 def test_a_log_prob_that_drafts_move_by_one_bit_fails_the_row(row, real, monkeypatch, capsys):
     class Moved(Sampler):

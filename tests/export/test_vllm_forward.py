@@ -13,6 +13,7 @@ from fp4rl.models.files.nvfp4 import DIALECTS
 from tests.support.models import CPU, save_with_tokenizer, transformers_model
 from tests.support.responses import sample
 from tests.support.vllm_scores import has_vllm, logprobs_in_vllm
+from tests.support.wrapped import save_wrapped
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Only .* positions")]
 # vLLM's 4-bit kernels want multiples of 128.
@@ -38,9 +39,11 @@ def logprobs(model, responses):
 def test_vllm_computes_what_the_export_says_for_this_card(tmp_path, architecture, form):
     if not has_vllm():
         pytest.skip("needs vLLM, in this environment or in that of FP4RL_VLLM_PYTHON")
-    source = save_with_tokenizer(
-        transformers_model(architecture, **SHAPES[architecture]), tmp_path / "source"
-    )
+    source = tmp_path / "source"
+    if architecture == "qwen3.5":
+        save_wrapped(architecture, source, **SHAPES[architecture])
+    else:
+        save_with_tokenizer(transformers_model(architecture, **SHAPES[architecture]), source)
     out = tmp_path / "out"
     sizes = {"prompts": 8, "max_new_tokens": 16, "data": "arithmetic", "device": "cpu", "prepare": "none"}
     record = export_model(

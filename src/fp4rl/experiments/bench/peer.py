@@ -264,6 +264,20 @@ def beside_peer(session: Session, our_seconds: float, work: PeerWork) -> dict[st
     return {"peers": peers, "against_peer": min((peer["value"] for peer in timed), default=None)}
 
 
+def _as_published(shape: ModelConfig) -> dict[str, Any]:
+    """vLLM 0.26 knows Qwen3.5 only as the text model of a larger one."""
+    text = dict(shape.source)
+    if not text["model_type"].endswith("_text"):
+        return text
+    architecture = text.pop("architectures")[0].replace("ForCausalLM", "ForConditionalGeneration")
+    return {
+        "model_type": text["model_type"].removesuffix("_text"),
+        "architectures": [architecture],
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+        "text_config": text,
+    }
+
+
 def beside_peer_on_random_weights(
     session: Session, our_seconds: float, shape: ModelConfig, work: Workload
 ) -> dict[str, Any]:
@@ -278,7 +292,7 @@ def beside_peer_on_random_weights(
     rollouts = [Rollout(prompts(seed), lengths) for seed in session.seeds]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "config.json").write_text(json.dumps(dict(shape.source)))
+        (folder / "config.json").write_text(json.dumps(_as_published(shape)))
         return beside_peer(
             session, our_seconds, PeerWork(folder, shape, False, rollouts, prompts(0), work.new_tokens)
         )

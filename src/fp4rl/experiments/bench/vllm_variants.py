@@ -71,6 +71,7 @@ def engine_arguments(name: VariantName, device: torch.device) -> dict[str, Any]:
     arguments = {
         "dtype": "bfloat16",
         "skip_tokenizer_init": True,
+        "language_model_only": True,
         "generation_config": "vllm",
         "enable_prefix_caching": True,
         # The counts of preemptions and accepted drafts come from these.
