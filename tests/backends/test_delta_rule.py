@@ -112,16 +112,25 @@ def test_prefill_and_decoding_with_wrong_drafts_have_the_bits_of_the_full_pass(k
         assert cache.states[:, 0].tolist() == [-1, -1, 32]
 
 
-def test_the_check_at_start_finds_a_decoding_that_differs():
+def test_programs_that_take_a_whole_head_change_no_bit(kernels, device, monkeypatch):
+    monkeypatch.setattr("fp4rl.backends.kernels.delta_rule._MANY_RUNS", 2)
+    # The decoding passes cross a chunk's end.
+    assert delta_rule_fault(kernels, DeltaHeads(1, 2, 128, 128, 4), device, prefix=15, length=3) is None
+
+
+@pytest.mark.parametrize(("rows", "position"), [(1, 17), (32, 16)])
+def test_the_check_at_start_finds_a_decoding_that_differs(rows, position):
     class Forgetful(ReferenceBackend):
         def delta_rule_cached(self, inputs, cache, plan):
             out = super().delta_rule_cached(inputs, cache, plan)
-            if len(out) == 1:
+            if len(out) == rows:
                 cache.states[:, -1] = 0
             return out
 
     assert delta_rule_fault(REFERENCE, HEADS, CPU) is None
-    assert "decoding differs from its full pass at position 16" in delta_rule_fault(Forgetful(), HEADS, CPU)
+    assert f"decoding differs from its full pass at position {position}" in delta_rule_fault(
+        Forgetful(), HEADS, CPU
+    )
 
 
 @pytest.mark.gpu

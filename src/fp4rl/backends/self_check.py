@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4rl.backends.cache import PAGE_TOKENS, CacheWrite, DecodeBatch, RowRuns, single_kv_cache
+from fp4rl.backends.cache import PAGE_TOKENS, SCRATCH_PAGE, CacheWrite, DecodeBatch, RowRuns, single_kv_cache
 from fp4rl.backends.layout import PackedLayout
 from fp4rl.backends.protocol import Backend
 from fp4rl.backends.records import (
@@ -26,6 +26,7 @@ PASSING_TRITONS = (TESTED_TRITON, "3.8")
 """The GPU tests have passed with these."""
 _WITHIN_A_SPAN = 400
 _RUN = 8
+_MANY_SEQUENCES = 32
 DELTA_RULE_ERROR = 0.02
 """The kernels round a state and its updates to BF16 on their way into each product, and the reference does not."""
 
@@ -119,14 +120,17 @@ def delta_rule_fault(
             return f"DeltaNet's {what} differs from the reference by {error:.2g}"
     inputs = random_delta_inputs(heads, prefix + length, device)
     cache = single_state_cache(heads, 2, device)
-    for position in torch.arange(prefix + length, device=device).split(1):
-        token = inputs._replace(qkv=inputs.qkv[position], gates=inputs.gates[position])
-        batch = DecodeBatch(position[None], position, position)
-        plan = decoding_plan(batch, torch.full_like(position, PAGE_TOKENS), None)
+    for position in range(prefix + length):
+        # Kernels take many sequences in another way, so every other pass has rows that only pad it.
+        positions = torch.full([_MANY_SEQUENCES if position % 2 else 1], position, device=device)
+        slots = torch.full_like(positions, SCRATCH_PAGE * PAGE_TOKENS)
+        slots[0] = PAGE_TOKENS
+        tokens = inputs._replace(qkv=inputs.qkv[positions], gates=inputs.gates[positions])
+        plan = decoding_plan(DecodeBatch(positions[:, None], positions, positions), slots, None)
         if backend.exact and not torch.equal(
-            backend.delta_rule_cached(token, cache, plan), ours[0][position]
+            backend.delta_rule_cached(tokens, cache, plan)[0], ours[0][position]
         ):
-            return f"DeltaNet's decoding differs from its full pass at position {int(position)}"
+            return f"DeltaNet's decoding differs from its full pass at position {position}"
     return None
 
 
