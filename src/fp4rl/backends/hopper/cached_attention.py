@@ -82,7 +82,7 @@ def is_faster(batch: DecodeBatch, cache: KVCache, device: torch.device) -> bool:
     heads = cache.heads
     if heads.dim not in HEAD_SIZES or heads.window or not nvrtc.can_run(device):
         return False
-    # Triton's is ahead where plain rows fill the card without sharing a sequence, and little is to be decoded.
+    # Triton's needs no merging once single rows fill the card, but is slow to decode four bits.
     fills_the_card = len(batch.page_table) * heads.kv > 2 * multiprocessors(device)
     return batch.runs is not None or cache.is_nvfp4 or not fills_the_card
 
