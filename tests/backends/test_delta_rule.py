@@ -112,9 +112,8 @@ def test_prefill_and_decoding_with_wrong_drafts_have_the_bits_of_the_full_pass(k
         assert cache.states[:, 0].tolist() == [-1, -1, 32]
 
 
-def test_programs_that_take_a_whole_head_change_no_bit(kernels, device, monkeypatch):
-    monkeypatch.setattr("fp4rl.backends.kernels.delta_rule._MANY_RUNS", 2)
-    # The decoding passes cross a chunk's end.
+def test_programs_that_take_a_whole_head_change_no_bit(kernels, device):
+    # Every other decoding pass has enough sequences for that, and the passes cross a chunk's end.
     assert delta_rule_fault(kernels, DeltaHeads(1, 2, 128, 128, 4), device, prefix=15, length=3) is None
 
 

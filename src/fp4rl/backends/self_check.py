@@ -16,7 +16,7 @@ from fp4rl.backends.records import (
 )
 from fp4rl.backends.reference import ReferenceBackend
 from fp4rl.backends.reference.quantizers import quantize
-from fp4rl.backends.states import decoding_plan, single_state_cache
+from fp4rl.backends.states import MANY_RUNS, decoding_plan, single_state_cache
 from fp4rl.recipes import CacheFormat, Recipe
 
 TESTED_TRITON = "3.6"
@@ -26,7 +26,6 @@ PASSING_TRITONS = (TESTED_TRITON, "3.8")
 """The GPU tests have passed with these."""
 _WITHIN_A_SPAN = 400
 _RUN = 8
-_MANY_SEQUENCES = 32
 DELTA_RULE_ERROR = 0.02
 """The kernels round a state and its updates to BF16 on their way into each product, and the reference does not."""
 
@@ -122,7 +121,7 @@ def delta_rule_fault(
     cache = single_state_cache(heads, 2, device)
     for position in range(prefix + length):
         # Kernels take many sequences in another way, so every other pass has rows that only pad it.
-        positions = torch.full([_MANY_SEQUENCES if position % 2 else 1], position, device=device)
+        positions = torch.full([MANY_RUNS if position % 2 else 1], position, device=device)
         slots = torch.full_like(positions, SCRATCH_PAGE * PAGE_TOKENS)
         slots[0] = PAGE_TOKENS
         tokens = inputs._replace(qkv=inputs.qkv[positions], gates=inputs.gates[positions])

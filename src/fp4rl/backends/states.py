@@ -34,6 +34,8 @@ MOST_TAPS = 4
 HEADER_WORDS = 32
 """Before a page's state. The first is the position that the state has reached, and the rest keep it aligned."""
 NO_SOURCE = -1
+MANY_RUNS = 32
+"""From so many sequences on, decoding gives each program a whole head. From timings on an H200."""
 
 
 def recent_width(heads: DeltaHeads) -> int:

@@ -38,7 +38,6 @@ _MOST_VALUE_CHANNELS = 64
 _COPIED_CHANNELS = 2048
 # From timings on an H200. With these limits, more programs fit on a multiprocessor.
 _SYSTEMS_REGISTERS, _DECODING_REGISTERS = 128, 168
-_MANY_RUNS = 32
 
 
 class Sizes(NamedTuple):
@@ -370,7 +369,7 @@ def delta_rule_cached(
             maxnreg=_SYSTEMS_REGISTERS,
             **launch,
         )
-        decodes_many = longest <= states.CHUNK and len(table) >= _MANY_RUNS
+        decodes_many = longest <= states.CHUNK and len(table) >= states.MANY_RUNS
         blocks, registers = (sizes.dim // sizes.block, _DECODING_REGISTERS) if decodes_many else (1, None)
         _recurrence_kernel[(len(table), sizes.programs // blocks)](
             mixed, systems, out, blocks, *pages, sizes, target, maxnreg=registers, **launch
