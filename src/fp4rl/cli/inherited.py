@@ -9,6 +9,7 @@ from fp4rl.cli.options import peek, typed_names
 from fp4rl.errors import UsageError
 from fp4rl.runs import RunFolder
 from fp4rl.tasks.code_fingerprints import CODE_SETTINGS, named_code_in
+from fp4rl.train.epochs import LENGTHS
 from fp4rl.train.record import stored_settings
 
 
@@ -38,12 +39,11 @@ def resumed_folder(arguments: Sequence[str], stated: Mapping[str, Any]) -> str |
 
 def with_one_length(stored: dict[str, Any], stated: dict[str, Any], flags: set[str]) -> dict[str, Any]:
     """The defaults for the flags. Steps and epochs are one setting, which a flag, the file or the run gives."""
-    lengths = {"steps", "epochs"}
-    in_file = {name for name in lengths if stated.get(name) is not None}
-    given = (flags & lengths) or in_file
-    if given == lengths:
+    in_file = {name for name in LENGTHS if stated.get(name) is not None}
+    given = (flags & LENGTHS) or in_file
+    if given == LENGTHS:
         raise UsageError("both steps and epochs are given, but each says how long the run is. Remove one.")
-    overridden = lengths - given if given else set()
+    overridden = LENGTHS - given if given else set()
     return {name: value for name, value in (stored | stated).items() if name not in overridden}
 
 

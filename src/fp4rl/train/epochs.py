@@ -6,6 +6,9 @@ from fractions import Fraction
 
 from fp4rl.errors import require
 
+LENGTHS = {"steps", "epochs"}
+"""One setting in two forms, so either replaces a default for the other."""
+
 
 def check_epochs(epochs: float | None, has_own_steps: bool) -> None:
     if epochs is not None:

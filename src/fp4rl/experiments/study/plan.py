@@ -15,12 +15,11 @@ from fp4rl.recipes import get_recipe
 from fp4rl.tasks import PromptSettings
 from fp4rl.train import TrainConfig, WarmStartConfig
 from fp4rl.train.config import FIRST_DEFAULTS
+from fp4rl.train.epochs import LENGTHS
 from fp4rl.train.settings_file import read_yaml, typed_settings
 
 _KEYS = ("out", "seeds", "warmstart", "prepare", "base", "arms", "quantize_after")
 _SET_BY_THE_STUDY = ("out", "seed", "resume", "resume_if_exists", "allow_changes", "model", "adapter")
-# One setting in two forms, so an arm's replaces the base's.
-_LENGTHS = {"steps", "epochs"}
 _PREPARED_LIKE_THE_ARM = ("model", "data", "kv_cache", "weights", "backend", "device")
 
 
@@ -99,8 +98,8 @@ def _arm(
         require(key not in settings, f"{key} of arm {name}", settings.get(key), "be left to the study")
     is_kept = (base | settings).get("keep_best")
     require(not is_kept, f"keep_best of arm {name}", is_kept, "be left out: a study compares final models")
-    if _LENGTHS & settings.keys():
-        base = {key: value for key, value in base.items() if key not in _LENGTHS}
+    if LENGTHS & settings.keys():
+        base = {key: value for key, value in base.items() if key not in LENGTHS}
     # An arm that does not ask for a preparation may be the control of those that do.
     settings = {"prepare": "none"} | base | settings
     if has_first_defaults:
