@@ -8,14 +8,6 @@ import tempfile
 from pathlib import Path
 
 PYTHON = os.environ.get("FP4RL_VLLM_PYTHON", sys.executable)
-# Without an address, vLLM finds its own by aiming a socket at a public one.
-_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
-# FlashInfer's sampler takes minutes to compile, and its other kernels would be asked of a server.
-_OFFLINE |= {
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_HAS_FLASHINFER_CUBIN": "1",
-    "FLASHINFER_NO_DOWNLOAD": "1",
-}
 
 
 def has_vllm():
@@ -25,13 +17,18 @@ def has_vllm():
 
 def logprobs_in_vllm(folder, responses):
     """Of all the responses' tokens, in one flat list."""
+    # The child's environment may lack fp4rl.
+    from fp4rl.experiments.bench.vllm_variants import STAY_LOCAL
+
+    # FlashInfer's sampler takes minutes to compile.
+    environment = os.environ | STAY_LOCAL | {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
     requests = [{"prompt": list(each.prompt_ids), "tokens": each.token_ids.tolist()} for each in responses]
     with tempfile.TemporaryDirectory() as scratch:
         asked, answered = Path(scratch, "requests.json"), Path(scratch, "logprobs.json")
         asked.write_text(json.dumps(requests))
         # -P keeps this folder's modules from hiding packages of the same name.
         command = [PYTHON, "-P", __file__, str(folder), str(asked), str(answered)]
-        subprocess.run(command, env=os.environ | _OFFLINE, check=True, timeout=900)
+        subprocess.run(command, env=environment, check=True, timeout=900)
         return json.loads(answered.read_text())
 
 

@@ -36,7 +36,7 @@ VARIANTS: dict[VariantName, Variant] = {
     "flashinfer": Variant("FlashInfer's attention, no drafts", "flashinfer", attention="FLASHINFER"),
 }
 
-_STAY_LOCAL = {
+STAY_LOCAL = {
     # Without this, vLLM finds its address by aiming a socket at a public one.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -93,7 +93,7 @@ def engine_arguments(name: VariantName, device: torch.device) -> dict[str, Any]:
 
 
 def engine_environment(name: VariantName, device: torch.device, routes_evenly: bool) -> dict[str, str]:
-    environment = {"VLLM_LOGGING_LEVEL": "WARNING"} | os.environ | _STAY_LOCAL
+    environment = {"VLLM_LOGGING_LEVEL": "WARNING"} | os.environ | STAY_LOCAL
     # That setting of the allocator is our own command's, and not vLLM's choice.
     environment.pop("PYTORCH_CUDA_ALLOC_CONF", None)
     caches = Path(environment.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
