@@ -620,6 +620,7 @@ extern "C" __global__ void __launch_bounds__(128 * (TEAMS + 1), 1) cached_attent
         asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1]; prefetch.global.L2 [%2];"
                      ::"l"(positions + threadIdx.x % 32 * 16), "l"(prefix_lengths + threadIdx.x % 32 * 16), "l"(given.addresses));
     Ring ring = {((Team*)memory)[number], number};
+    // `fetched` counts 33 arrivals from hand_over(): each lane's copies, and then the first lane itself.
     if (fetches && number < TEAMS && threadIdx.x % 32 < SLOTS)
         asm volatile("mbarrier.init.shared::cta.b64 [%0], 33; mbarrier.init.shared::cta.b64 [%1], 1;"
                      ::"r"(address(&ring.team.fetched[threadIdx.x % 32])), "r"(address(&ring.team.read[threadIdx.x % 32])) : "memory");
