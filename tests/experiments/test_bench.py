@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fp4rl.experiments.bench import ROWS, peer, vllm_variants
+from fp4rl.experiments.bench.arms import drain
 from fp4rl.experiments.bench.session import SIZES
 from fp4rl.models import ModelConfig
 from fp4rl.sampler import Sampler
@@ -118,6 +119,21 @@ def test_real_steps_are_timed_beside_the_peer(real, fake_peer, tmp_path, monkeyp
     dummy = fake_peer("plain", "dummy")
     assert dummy["config"] == SIZES["tiny"].moe
     assert dummy["environment"]["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] == "uniform_random"
+
+
+def test_the_control_of_real_steps_samples_their_lengths_in_fp8(real, tmp_path, monkeypatch):
+    sampled = []
+
+    def noting(sampler, tickets):
+        responses = drain(sampler, tickets)
+        sampled.append((sampler.model.recipe.name, sum(map(len, responses))))
+        return responses
+
+    monkeypatch.setattr("fp4rl.experiments.bench.reasoning.drain", noting)
+    row = results(tmp_path, "bench", "reasoning", *real, *TINY)["reasoning"]
+    assert sampled[-1] == ("fp8", row["steps"][2]["tokens"])
+    (control,) = row["controls"]
+    assert control["value"] == row["baseline"]["seconds"] / control["seconds"]
 
 
 def test_the_peer_gets_a_hybrid_in_the_form_that_it_is_published_in(fake_peer, tmp_path):

@@ -40,7 +40,8 @@ def _score(folder, asked, answered):
     longest = max(len(prompt["prompt_token_ids"]) for prompt in prompts)
     # A cache of a given size, because other tests share the card and would upset vLLM's own measurement.
     memory = {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.01, "max_num_seqs": 8}
-    engine = LLM(folder, enforce_eager=True, language_model_only=True, max_model_len=longest + 1, **memory)
+    little_to_compile = {"enforce_eager": True, "gdn_prefill_backend": "triton"}
+    engine = LLM(folder, language_model_only=True, max_model_len=longest + 1, **memory, **little_to_compile)
     outputs = engine.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))
     logprobs = []
     for request, output in zip(requests, outputs, strict=True):

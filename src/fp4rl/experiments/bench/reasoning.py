@@ -11,10 +11,11 @@ from fp4rl.experiments.bench.session import Session
 from fp4rl.experiments.bench.timing import Timing, check, release_memory, speedup
 from fp4rl.models import read_config
 from fp4rl.models.automatic import W4A8
+from fp4rl.policy import Policy
 from fp4rl.policy.ranks.world import World
 from fp4rl.response import Response
-from fp4rl.runs.clock import Clock
-from fp4rl.sampler import Sampler, Sampling, group_requests
+from fp4rl.runs.clock import Clock, peak_memory_gib
+from fp4rl.sampler import Request, Sampler, Sampling, group_requests
 from fp4rl.train import TrainConfig
 from fp4rl.train.inputs import Inputs
 from fp4rl.train.resolving import resolved
@@ -25,6 +26,7 @@ from fp4rl.train.step import Sample, run_step
 _UNTIMED_STEPS = 2
 _WARM_UP_TOKENS = 16
 _KEPT_METRICS = ("reward", "groups_with_signal", "gap_max_abs", "peak_memory_gib")
+_CONTROL = Arm("fp8", lora_rank=LORA_RANK, speculate="off")
 
 
 class _Step(NamedTuple):
@@ -32,25 +34,55 @@ class _Step(NamedTuple):
     rollout: Rollout
 
 
+def _warm_sampler(policy: Policy, config: TrainConfig, requests: Sequence[Request]) -> Sampler:
+    """Without drafts. The groups end one after another, so that the graph of every batch size is captured."""
+    sampler = Sampler(policy.sampler_model, policy.sampler.max_batch, speculate="off")
+    lengths = [
+        min(_WARM_UP_TOKENS * (1 + place // config.group_size), config.length_limit)
+        for place in range(len(requests))
+    ]
+    _sample_lengths(sampler, requests, lengths)
+    return sampler
+
+
+def _sample_lengths(sampler: Sampler, requests: Sequence[Request], lengths: Sequence[int]) -> list[Response]:
+    pairs = zip(requests, lengths, strict=True)
+    return drain(sampler, [sampler.add(request, Sampling(length)) for request, length in pairs])
+
+
+def _requests(config: TrainConfig, prompts: Sequence[tuple[int, ...]], step: int) -> list[Request]:
+    """`prompts` has an entry for each response."""
+    return group_requests(prompts[:: config.group_size], config.group_size, config.seed, step)
+
+
 def _time_without_drafts(collector: Collector, drafted: Sequence[Response]) -> tuple[float, list[Response]]:
     """The rollout that gave `drafted` once more. The weights must not have moved since."""
     policy = collector.policy
     config = collector.config
-    sampler = Sampler(policy.sampler_model, policy.sampler.max_batch, speculate="off")
-    prompts = [response.prompt_ids for response in drafted[:: config.group_size]]
-    requests = group_requests(prompts, config.group_size, config.seed, policy.version + 1)
-    # The groups end one after another, so that the graph of every batch size is captured before the clock starts.
-    limits = [
-        min(_WARM_UP_TOKENS * (1 + place // config.group_size), config.length_limit)
-        for place in range(len(requests))
-    ]
-    drain(
-        sampler,
-        [sampler.add(request, Sampling(limit)) for request, limit in zip(requests, limits, strict=True)],
-    )
+    requests = _requests(config, [response.prompt_ids for response in drafted], policy.version + 1)
+    sampler = _warm_sampler(policy, config, requests)
     clock = Clock(policy.model.device)
     responses = sampler.generate(requests, policy.sampling(config.length_limit, config.temperature))
     return clock.elapsed(), responses
+
+
+def _time_control(session: Session, config: TrainConfig, inputs: Inputs, steps: Sequence[_Step]) -> Timing:
+    """`fp8` is given our lengths, since it would sample others. It has no drafts, since forced text falls into loops."""
+    release_memory()
+    config = dataclasses.replace(config, recipe=_CONTROL.recipe)
+    policy = inputs.load_policy(config, World(session.device))
+    runs = []
+    for metrics, rollout in steps:
+        requests = _requests(config, rollout.prompts, metrics["step"])
+        sampler = _warm_sampler(policy, config, requests)
+        clock = Clock(session.device)
+        responses = _sample_lengths(sampler, requests, rollout.lengths)
+        runs.append(clock.elapsed())
+        session.notify(f"{_CONTROL}: rollout {runs[-1]:.4g} s for the lengths of step {metrics['step']}")
+        check(
+            list(map(len, responses)) == rollout.lengths, f"a response has the wrong length under {_CONTROL}"
+        )
+    return Timing(str(_CONTROL), runs, peak_memory_gib(session.device))
 
 
 def _step(session: Session, collector: Collector, step: int) -> _Step:
@@ -97,7 +129,7 @@ def _run(session: Session, config: TrainConfig, inputs: Inputs) -> list[_Step]:
     return [_step(session, collector, step) for step in range(1, config.steps + 1)]
 
 
-def _row(arm: Arm, timed: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _row(arm: Arm, timed: Sequence[dict[str, Any]], controls: Sequence[Timing]) -> dict[str, Any]:
     def each(name: str) -> list[float]:
         return [step[name] for step in timed]
 
@@ -114,7 +146,7 @@ def _row(arm: Arm, timed: Sequence[dict[str, Any]]) -> dict[str, Any]:
     whole_step = speedup(
         Timing(ours.name, each("time_step"), peak), Timing(baseline.name, baseline_steps, peak)
     )
-    return speedup(ours, baseline) | {"whole_step": whole_step}
+    return speedup(ours, baseline, controls) | {"whole_step": whole_step}
 
 
 def reasoning(session: Session) -> dict[str, Any]:
@@ -135,10 +167,11 @@ def reasoning(session: Session) -> dict[str, Any]:
     inputs = Inputs(config, session.notify)
     try:
         steps = _run(session, config, inputs)
+        timed = steps[_UNTIMED_STEPS:]
+        controls = [_time_control(session, config, inputs, timed)] if options.controls else []
     finally:
         inputs.task.close()
-    timed = steps[_UNTIMED_STEPS:]
-    row = _row(arm, [step.metrics for step in timed])
+    row = _row(arm, [step.metrics for step in timed], controls)
     row |= {"model": config.model, "data": config.data, "steps": [step.metrics for step in steps]}
     if not session.peer_variants:
         return row

@@ -73,7 +73,6 @@ def engine_arguments(name: VariantName, device: torch.device) -> dict[str, Any]:
         "skip_tokenizer_init": True,
         "language_model_only": True,
         "generation_config": "vllm",
-        "enable_prefix_caching": True,
         # The counts of preemptions and accepted drafts come from these.
         "disable_log_stats": False,
         # With a cache of a given size, this is only the share of memory that must be free at the start.
@@ -89,6 +88,8 @@ def engine_arguments(name: VariantName, device: torch.device) -> dict[str, Any]:
         "kv_cache_dtype": "fp8",
         "attention_backend": variant.attention,
         "enable_flashinfer_autotune": variant.package == "flashinfer",
+        # DeltaNet's other prefill kernel needs one more compiler. Decoding is the same with both.
+        "gdn_prefill_backend": "triton",
     }
 
 
