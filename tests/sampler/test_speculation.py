@@ -11,6 +11,7 @@ from fp4rl.errors import UsageError
 from fp4rl.learner import Learner
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.sampler.decoding import BURST_PASSES
+from fp4rl.sampler.drafts import costs
 from fp4rl.sampler.stops import StopTexts
 from fp4rl.sampler.verifying import LONGEST_RUN, accept, share_rows
 from tests.sampler.test_turns import contents, play
@@ -123,22 +124,37 @@ def test_rows_go_to_the_likeliest_drafts_and_only_unbroken_runs_stand(seed):
             assert accepted[s] == len(standing)
 
 
-def test_a_model_that_repeats_itself_is_drafted_and_a_random_one_is_not(device):
+@pytest.fixture
+def planned_as_on_a_gpu(device, monkeypatch):
+    """Returns a sampler whose two layers cost as much as a real model's 36, and the list of its bursts."""
+    speeds = costs._SPEEDS["cuda"]
+    monkeypatch.setitem(costs._SPEEDS, device.type, speeds._replace(layer_seconds=18 * speeds.layer_seconds))
+    monkeypatch.setitem(BURST_PASSES, device.type, BURST_PASSES["cuda"])
     # With weights this small a token follows from the last alone, so greedy text soon loops.
-    model, passes = random_decoder("bf16", device=device).randomize(0, deviation=0.002), []
-    sampler = Sampler(model, speculate="copy")
-    run = sampler.runner.run
+    sampler = Sampler(random_decoder("bf16", device=device).randomize(0, deviation=0.002), speculate="copy")
+    run, bursts = sampler.runner.run, []
 
     def untimed_run(burst):
-        """Other tests on the same card would sway the planner's timings."""
-        passes.extend([burst.drafted_rows] * burst.passes)
-        return run(burst)._replace(seconds=None)
+        """The tiny model's real timings would undo those costs."""
+        decoded = run(burst)
+        bursts.append(SimpleNamespace(rows=burst.drafted_rows, has_forecast=decoded.chances is not None))
+        return decoded._replace(seconds=None)
 
     sampler.runner.run = untimed_run
-    sampler.generate(REQUESTS[:2], Sampling(80 if device.type == "cpu" else 400, temperature=0))
+    return sampler, bursts
+
+
+def test_a_model_that_repeats_itself_is_drafted(planned_as_on_a_gpu):
+    sampler, _ = planned_as_on_a_gpu
+    sampler.generate(REQUESTS[:2], Sampling(400, temperature=0))
     assert sampler.tokens_per_pass > 1.5
-    sampler.generate(group_requests(PROMPTS, 16, 0, 0), Sampling(32 if device.type == "cpu" else 300))
-    assert not any(passes[-8:])
+
+
+def test_random_text_gets_no_drafts_and_ever_fewer_forecasts(planned_as_on_a_gpu):
+    sampler, bursts = planned_as_on_a_gpu
+    sampler.generate(group_requests(PROMPTS[:1], 16, 0, 0), Sampling(400))
+    assert not any(burst.rows for burst in bursts[-16:])
+    assert sum(burst.has_forecast for burst in bursts[-16:]) == 2
 
 
 def test_drafts_are_off_where_a_row_depends_on_the_others():

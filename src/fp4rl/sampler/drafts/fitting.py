@@ -28,6 +28,11 @@ def held_bytes(model_width: int) -> int:
     return weight_count(model_width) * _WEIGHT_BYTES + _KEPT_ROWS * 2 * model_width * 2
 
 
+def oldest_kept_row(decoded_rows: int) -> int:
+    """The first serial whose features no later row has replaced."""
+    return max(decoded_rows - _KEPT_ROWS, 0)
+
+
 class Fitter:
     """Keeps the features of the latest rows that were decoded. A row's serial counts all rows before it."""
 
@@ -69,7 +74,7 @@ class Fitter:
 
     def update(self, decoded_rows: int, hit_rates: Tensor) -> None:
         self._new_tokens -= int(self._tokens_per_update)
-        chains = self._chains(oldest=max(decoded_rows - _KEPT_ROWS, 0))
+        chains = self._chains(oldest_kept_row(decoded_rows))
         if not chains.size:
             return
         drawn = chains[:, self._chance.integers(chains.shape[1], size=EXAMPLES)]

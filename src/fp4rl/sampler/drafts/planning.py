@@ -18,7 +18,7 @@ _LEAST_GAIN = 1.05
 """Estimates are rough, so a smaller one is not worth a try."""
 _LEAST_FORECASTS = 64
 # Fitting gets a little of all time, so that it can begin, and more of what drafts save.
-_SHARE_OF_SPENT, _SHARE_OF_SAVED = 0.01, 0.1
+_SHARE_OF_SPENT, _SHARE_OF_SAVED = 0.0025, 0.1
 _MOST_CREDITED_UPDATES = 8
 
 

@@ -16,7 +16,7 @@ from fp4rl.sampler.drafts import prediction_head
 from fp4rl.sampler.drafts.copying import CopyTable
 from fp4rl.sampler.drafts.costs import PassCosts
 from fp4rl.sampler.drafts.drafter import DEPTH, Drafter
-from fp4rl.sampler.drafts.fitting import Fitter
+from fp4rl.sampler.drafts.fitting import Fitter, oldest_kept_row
 from fp4rl.sampler.drafts.planning import Planner
 from fp4rl.sampler.drafts.prediction_head import PredictionHead
 from fp4rl.sampler.drafts.texts import take_new_tokens
@@ -26,8 +26,8 @@ from fp4rl.sampler.verifying import LONGEST_RUN
 
 _LEARNING_PASSES = 8
 """Learning after so many passes gives drafts as good as after each."""
-_LEARNINGS_PER_FORECAST = 4
-"""Without drafts, so that the drafter's forecasts take little time."""
+_MOST_LEARNING_PASSES = 128
+"""While drafts do not pay, the wait doubles up to this, so that they cost little."""
 _TOKENS_AT_ONCE = 1 << 14
 _DRAFTER_NEEDS_BYTES = 8 << 30
 
@@ -95,10 +95,9 @@ class Speculator:
         self._decoded_rows = 0
         self._unlearned: dict[SequenceState, None] = {}
         """The sequences that may have new tokens, in order."""
-        self._passes_since_learning = _LEARNING_PASSES
+        self._passes_since_learning = self._learning_passes = _LEARNING_PASSES
         self._chances = torch.zeros(width, LONGEST_RUN - 1, device=model.device)
         """Of the latest drafts."""
-        self._learnings = 0
 
     # Within a pass
 
@@ -175,11 +174,19 @@ class Speculator:
         """When an idle sampler gets work. `may_fit` says whether there is memory for the drafter's updates."""
         self._may_fit = may_fit
         self._unlearned = {}
-        self._learnings = 0
-        self._passes_since_learning = _LEARNING_PASSES
+        self._passes_since_learning = self._learning_passes = _LEARNING_PASSES
 
-    def load(self, running: Sequence[SequenceState], passes: int, rows: int) -> None:
+    def load(self, running: Sequence[SequenceState], passes: int, rows: int, has_drafts: bool) -> None:
         """Before a burst's passes, which have `rows` each."""
+        self._next_serial.fill_(self._decoded_rows)
+        self._decoded_rows += passes * rows
+        self._passes_since_learning += passes
+        self._unlearned |= dict.fromkeys(running)
+        if has_drafts:
+            self._learning_passes = _LEARNING_PASSES
+            self._load_contexts(running)
+
+    def _load_contexts(self, running: Sequence[SequenceState]) -> None:
         contexts = [
             [sequence.serials[-1], sequence.prefix.salt, *sequence.last_tokens(ngrams.CONTEXT)]
             for sequence in running
@@ -187,39 +194,34 @@ class Speculator:
         loaded = to_device(torch.from_numpy(np.array(contexts, np.int64)), self._device)
         self._last_serials[: len(running)] = loaded[:, 0]
         self._contexts[: len(running)] = loaded[:, 1:]
-        self._next_serial.fill_(self._decoded_rows)
-        self._decoded_rows += passes * rows
-        self._passes_since_learning += passes
 
     @property
     def _is_time_to_learn(self) -> bool:
-        return self._passes_since_learning >= _LEARNING_PASSES
+        return self._passes_since_learning >= self._learning_passes
 
-    def forecast(self, sequences: int, has_drafted: bool) -> Tensor | None:
+    def forecast(self, running: Sequence[SequenceState], has_drafted: bool) -> Tensor | None:
         """After a burst's passes: the chances of drafts, for the planner. Passes without any get some now and then."""
         if not has_drafted:
-            only_copies = self.drafter is None and self.head is None
-            is_affordable = only_copies or self._learnings % _LEARNINGS_PER_FORECAST == 1
-            if not (self._is_time_to_learn and is_affordable):
+            if not self._is_time_to_learn:
                 return None
-            self.drafts(sequences)
-        return self._chances[:sequences]
+            self._learn_new_tokens(running)
+            self._learning_passes = min(2 * self._learning_passes, _MOST_LEARNING_PASSES)
+            self._load_contexts(running)
+            self.drafts(len(running))
+        return self._chances[: len(running)]
 
     def learn(self, running: Sequence[SequenceState]) -> None:
         """From earlier bursts' tokens. A GPU is busy with this one's meanwhile, which hides the host's part."""
-        self._unlearned |= dict.fromkeys(running)
-        if not self._is_time_to_learn:
-            return
-        self._passes_since_learning = 0
-        self._learnings += 1
-        self._learn_new_tokens()
-        self._unlearned = dict.fromkeys(running)
+        if self._is_time_to_learn:
+            self._learn_new_tokens(running)
         fitter = self._fitter
         while fitter is not None and self._may_fit and fitter.is_due and self.planner.pay_for_update():
             fitter.update(self._decoded_rows, self.copies.hit_rates)
 
-    def _learn_new_tokens(self) -> None:
+    def _learn_new_tokens(self, running: Sequence[SequenceState]) -> None:
         new = take_new_tokens(self._unlearned)
+        self._unlearned = dict.fromkeys(running)
+        self._passes_since_learning = 0
         windows = to_device(torch.from_numpy(new.text), self._device).unfold(0, ngrams.CONTEXT, 1)
         for first in range(0, len(new.places), _TOKENS_AT_ONCE):
             some = slice(first, first + _TOKENS_AT_ONCE)
@@ -231,7 +233,7 @@ class Speculator:
             contexts = torch.cat([salts[:, None], windows[starts]], 1)
             guesses, kinds = self.copies.learn(contexts, tokens, rows != NO_ROW)
             if self._fitter is not None:
-                sampled = np.flatnonzero(serials != NO_ROW)
+                sampled = np.flatnonzero(serials >= oldest_kept_row(self._decoded_rows))
                 labels = torch.stack([tokens, guesses, kinds], 1)[
                     to_device(torch.from_numpy(sampled), self._device)
                 ]
