@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from fp4rl.experiments.bench import ROWS, peer, vllm_variants
 from fp4rl.experiments.bench.arms import drain
 from fp4rl.experiments.bench.session import SIZES
+from fp4rl.experiments.bench.timing import watching_gpu
 from fp4rl.models import ModelConfig
 from fp4rl.sampler import Sampler
 from tests.support import fake_vllm
@@ -160,6 +162,16 @@ def test_a_log_prob_that_drafts_move_by_one_bit_fails_the_row(row, real, monkeyp
     monkeypatch.setattr("fp4rl.experiments.bench.arms.check_agreement", lambda *_: None)
     assert status("bench", row, *(real if row == "reasoning" else ()), *TINY, "--recipe", "bf16") == 1
     assert "drafts have changed a token or a log-prob" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_never_waits_is_seen_as_busy():
+    matrix = torch.randn(8192, 8192, device="cuda")
+    end = time.monotonic() + 3
+    with watching_gpu(matrix.device) as shares:
+        while time.monotonic() < end:
+            (matrix @ matrix).sum().item()
+    assert 0.5 < max(shares) <= 1
 
 
 def test_the_peers_time_for_our_lengths_lies_between_the_ratios_of_work():

@@ -15,7 +15,7 @@ from fp4rl.backends.memory import free_bytes
 from fp4rl.errors import Fp4rlError
 from fp4rl.experiments.bench.arms import cached_values_per_token, random_prompts, state_values_per_sequence
 from fp4rl.experiments.bench.session import Session, Workload
-from fp4rl.experiments.bench.timing import check, release_memory
+from fp4rl.experiments.bench.timing import check, release_memory, watching_gpu
 from fp4rl.experiments.bench.vllm_variants import VARIANTS, VariantName, engine_arguments, engine_environment
 from fp4rl.models import ModelConfig
 from fp4rl.processes.tree import kill_tree
@@ -84,6 +84,7 @@ class _Engine:
         """Returns at once, while the engine starts."""
         self.name = name
         self.work = work
+        self.device = session.device
         self.started = time.monotonic()
         has_random_routers = work.shape.experts is not None and not work.has_weights
         self.process = subprocess.Popen(
@@ -133,8 +134,9 @@ class _Engine:
         ends_freely = VARIANTS[self.name].speculation is not None
         limits = [self.work.max_new_tokens] * len(rollout.lengths) if ends_freely else list(rollout.lengths)
         stop_ids = self.work.stop_ids if ends_freely else []
-        self._send({"prompts": rollout.prompts, "limits": limits, "stop_ids": stop_ids})
-        reply = self._receive()
+        with watching_gpu(self.device) as busy_shares:
+            self._send({"prompts": rollout.prompts, "limits": limits, "stop_ids": stop_ids})
+            reply = self._receive()
         lengths = reply["lengths"]
         check(ends_freely or lengths == limits, "vLLM's responses have other lengths than it was given")
         check(reply["logprob_counts"] == lengths, "vLLM did not return a log-prob for each token")
@@ -147,7 +149,7 @@ class _Engine:
             "longest_response": max(lengths),
             "tokens_per_pass": sum(lengths) / (sum(lengths) - reply["accepted_drafts"]),
             "preemptions": reply["preemptions"],
-        }
+        } | ({"gpu_busy_share": statistics.mean(busy_shares)} if busy_shares else {})
 
     def measure(self) -> dict[str, Any]:
         """Medians over the rollouts. `seconds` is the least that our work would take it."""
@@ -215,6 +217,8 @@ def _describe(result: dict[str, Any]) -> str:
     )
     if result["seconds"] != result["seconds_at_most"]:
         line += f"; {result['seconds']:.4g} to {result['seconds_at_most']:.4g} s for our lengths"
+    if "gpu_busy_share" in result:
+        line += f"; the GPU was busy for {result['gpu_busy_share']:.0%} of the time"
     if result["preemptions"]:
         line += f". Its cache ran out {result['preemptions']} times, which slowed it: run this variant alone"
     return line

@@ -1,9 +1,12 @@
 """Timing, and checking what was timed."""
 
+import contextlib
 import gc
+import signal
 import statistics
+import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,6 +84,24 @@ def time_alternately(
                 torch.cuda.synchronize()
             runs[name].append((time.perf_counter() - start) / calls)
     return [Timing(name, runs[name], peaks[name]) for name in works]
+
+
+@contextlib.contextmanager
+def watching_gpu(device: torch.device) -> Iterator[list[float]]:
+    """Gives a list that afterwards holds samples of the share of time in which a kernel ran. A CPU has none."""
+    shares: list[float] = []
+    if device.type != "cuda":
+        yield shares
+        return
+    card = f"--id=GPU-{torch.cuda.get_device_properties(device).uuid}"
+    query = ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=200"]
+    with subprocess.Popen(["nvidia-smi", card, *query], stdout=subprocess.PIPE, text=True) as watcher:
+        try:
+            yield shares
+        finally:
+            watcher.send_signal(signal.SIGINT)
+        # A partitioned card reports no number.
+        shares += [int(word) / 100 for word in watcher.communicate()[0].split() if word.isdigit()]
 
 
 def check(holds: object, fault: str) -> None:
