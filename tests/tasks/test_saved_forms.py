@@ -118,9 +118,21 @@ def test_the_repeated_dapo_file_and_its_overlap(shared, tmp_path):
     assert [result[name] for name in ("rows", "problems", "conflicting_labels")] == [2 * 17_917, 17_398, 7]
     assert [36, 180] in [list(rows.values()) for rows in result["conflicts"]]
     assert [[found["other_row"] - 1 for found in rows] for rows in result["overlap"].values()] == [
-        [3, 5, 8, 13, 14, 17, 27, 28],
+        [3, 5, 8, 13, 14, 16, 17, 20, 27, 28, 34, 37, 38],
         [],
     ]
+
+
+def test_a_problem_overlaps_one_that_only_adds_a_sentence(tmp_path):
+    squares = "How many positive perfect squares below 2023 are divisible by 5?"
+    ours = [f"{squares} Give an integer.", "What is 1 + 2 + 3?", squares.replace("by 5", "by 7")]
+    files = [
+        write_rows(tmp_path / name, [{"question": text, "answer": 8} for text in texts])
+        for name, texts in {"ours.jsonl": ours, "theirs.jsonl": ["What is 1 + 2?", squares]}.items()
+    ]
+    for first, second, rows in ((*files, (1, 2)), (*files[::-1], (2, 1))):
+        (found,) = results(tmp_path, "data", first, "--against", second)["overlap"].values()
+        assert [(each["row"], each["other_row"]) for each in found] == [rows]
 
 
 def test_the_prompt_is_shown_as_the_model_sees_it_and_stays_text(tiny_model, tmp_path, capsys):

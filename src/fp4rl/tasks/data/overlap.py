@@ -1,7 +1,7 @@
 """Problems that two sets share."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from fp4rl.tasks.data.loading import DataSet
@@ -11,6 +11,8 @@ from fp4rl.tasks.grading.grader import same_label
 # A paragraph in this share of a set's prompts, and in this many, is its template and no part of a problem.
 _TEMPLATE_SHARE = 0.5
 _TEMPLATE_COUNT = 3
+# A shorter prompt, such as "What is 1 + 2?", begins unrelated ones by chance.
+_OPENING_CHARACTERS = 40
 
 
 class Overlap(NamedTuple):
@@ -28,16 +30,24 @@ def _normalized_prompts(data: DataSet) -> list[str]:
 
 
 def find_overlap(data: DataSet, other: DataSet) -> list[Overlap]:
-    """Equal prompts, comparing letters and digits alone. It misses rewordings, and ignores a changed sign."""
-    first: dict[str, tuple[RowNumber, str]] = {}
+    """Prompts that are equal, or of which one goes on from the other, as where a set adds the form of the answer.
+
+    It compares letters and digits alone. So it misses rewordings, and ignores a changed sign.
+    """
+    by_opening: dict[str, list[tuple[str, RowNumber, str]]] = defaultdict(list)
     for text, row, problem in zip(_normalized_prompts(data), data.first_rows, data.problems, strict=True):
         if text:
-            first.setdefault(text, (row, problem.label))
+            by_opening[text[:_OPENING_CHARACTERS]].append((text, row, problem.label))
     overlaps = []
-    for text, other_row, problem in zip(
+    for other_text, other_row, problem in zip(
         _normalized_prompts(other), other.first_rows, other.problems, strict=True
     ):
-        if text in first:
-            row, label = first[text]
+        matches = [
+            (text, row, label)
+            for text, row, label in by_opening.get(other_text[:_OPENING_CHARACTERS], ())
+            if text.startswith(other_text) or other_text.startswith(text)
+        ]
+        if matches:
+            _, row, label = min(matches, key=lambda match: abs(len(match[0]) - len(other_text)))
             overlaps.append(Overlap(row, other_row, same_label(label, problem.label)))
     return overlaps
