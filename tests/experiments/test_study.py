@@ -116,6 +116,34 @@ def test_prepared_arms_share_a_start_and_are_compared_problem_by_problem(tmp_pat
     assert "eval_fingerprint" in capsys.readouterr().err
 
 
+def test_each_set_has_its_own_samples_and_an_arm_without_steps_scores_the_start(tmp_path, tiny_model, capsys):
+    sets = ["arithmetic:0-2", "arithmetic:3-6"]
+    base = PLAN["base"] | {"eval_data": sets, "eval_temperature": 0.7, "steps": 1}
+    arms = {"trained": {"recipe": "nvfp4"}, "untrained": {"recipe": "bf16", "steps": 0}}
+    changes = {"base": base, "arms": arms, "seeds": [0], "quantize_after": "bf16"}
+    plan = written(tmp_path, **changes, final={"samples": [3, 2], "greedy": False, "bf16": False})
+    command = ("study", plan, "--out", tmp_path / "out", "--model", tiny_model)
+    summary = results(tmp_path, *command)
+    trained, start = summary["arms"]
+    assert summary["sets"] == sets and not {"bf16", "greedy_own"} & trained.keys()
+    assert start["seconds"] == 0 and not (tmp_path / "out/runs/untrained-seed0").exists()
+
+    alone = ("eval", "--model", tiny_model, "--recipe", "bf16", "--max-new-tokens", 4, "--device", "cpu")
+    for name, samples, ours, theirs in zip(
+        sets, (3, 2), start["own"]["by_set"], trained["own"]["by_set"], strict=True
+    ):
+        expected = results(tmp_path, *alone, "--data", name, "--samples", samples)["mean"]["accuracy"]
+        assert ours["mean"] == pytest.approx(expected) and 1 < ours["tokens"] <= 4
+        assert ours["difference"]["mean"] == pytest.approx(ours["mean"] - theirs["mean"])
+    assert (
+        start["own"]["mean"] > 0
+        and "| untrained | arithmetic:3-6 |" in (tmp_path / "out/summary.md").read_text()
+    )
+
+    written(tmp_path, **changes, final={"samples": [3, 3], "greedy": False, "bf16": False})
+    assert status(*command) == 2 and "another final" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("plan", "folder"),
     [
@@ -192,6 +220,9 @@ def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tin
         {"arms": {"a": {"recipe": "bf16", "prepare": True}}},
         {"arms": {"a": {"prepare": {"steps": 1}}}},
         {"arm": 1},
+        {"arms": {"a": {"steps": 0, "prepare": "auto"}}},
+        {"final": {"samples": [2]}},
+        {"final": {"sample": 2}},
     ],
 )
 def test_a_bad_plan_is_refused_before_any_work(tmp_path, changes):

@@ -60,6 +60,11 @@ def _run(study: Study, card: Card, arm: str, seed: int, keep_weights: bool) -> i
         if status := _prepare(study, arm):
             return status
     release_memory()
+    if arm in study.plan.untrained:
+        say(f"Arm {arm}, seed {seed}: evaluating its start")
+        with card.turn():
+            study.evaluate_start(arm, seed)
+        return 0
     with card.turn(alone=study.plan.arms[arm].prepare != "none"):
         trainer = study.trainer(arm, seed)
     steps = trainer.config.steps

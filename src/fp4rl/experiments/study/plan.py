@@ -18,9 +18,19 @@ from fp4rl.train.config import FIRST_DEFAULTS
 from fp4rl.train.epochs import LENGTHS
 from fp4rl.train.settings_file import read_yaml, typed_settings
 
-_KEYS = ("out", "seeds", "warmstart", "prepare", "base", "arms", "quantize_after")
+_KEYS = ("out", "seeds", "warmstart", "prepare", "base", "arms", "quantize_after", "final")
 _SET_BY_THE_STUDY = ("out", "seed", "resume", "resume_if_exists", "allow_changes", "model", "adapter")
 _PREPARED_LIKE_THE_ARM = ("model", "data", "kv_cache", "weights", "backend", "device")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalEvaluation:
+    samples: tuple[int, ...] = ()
+    """For each set of eval_data in turn, in place of eval_samples."""
+    greedy: bool = True
+    """Also evaluate greedily, in a study that samples."""
+    bf16: bool = True
+    """Also evaluate a quantized arm's master weights in BF16."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,9 @@ class StudyPlan:
     """For the arms that start from a prepared model. Each still lacks its `out`."""
     own_seeds: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For the arms that do not run on the study's seeds."""
+    untrained: frozenset[str] = frozenset()
+    """The arms with `steps: 0`, whose start is only evaluated. Their configs keep the base's length."""
+    final: FinalEvaluation = FinalEvaluation()
 
 
 def _section(value: Any, where: str) -> Mapping[str, Any]:
@@ -82,6 +95,31 @@ def is_of_first_release(record: Mapping[str, Any]) -> bool:
     return isinstance(versions, dict) and versions.get("fp4rl") == "0.1.0"
 
 
+def _has_no_steps(arm: Mapping[str, Any]) -> bool:
+    return type(arm.get("steps")) is int and arm["steps"] == 0
+
+
+def _check_untrained(name: str, arm: TrainConfig) -> None:
+    """A run would choose these two for itself."""
+    rule = "be set, since the arm has no steps"
+    require(arm.max_new_tokens is not None, f"max_new_tokens of arm {name}", arm.max_new_tokens, rule)
+    rule = "be true or false, since the arm has no steps"
+    require(arm.prepare == "none", f"prepare of arm {name}", arm.prepare, rule)
+
+
+def _final_evaluation(section: Any, arms: Mapping[str, TrainConfig], path: str) -> FinalEvaluation:
+    final = FinalEvaluation(**typed_settings(FinalEvaluation, _section(section, "final"), f"{path}, final,"))
+    if not final.samples:
+        return final
+    for arm in arms.values():
+        has_one_each = len(final.samples) == len(arm.eval_data) and min(final.samples) >= 1
+        rule = f"be a number above 0 for each of the {len(arm.eval_data)} sets of eval_data"
+        require(has_one_each, "samples of final", list(final.samples), rule)
+        rule = "come with an eval_temperature above 0"
+        require(arm.eval_temperature > 0, "samples of final", list(final.samples), rule)
+    return final
+
+
 def _arm(
     name: Any, changes: Mapping[str, Any], base: dict[str, Any], path: str, has_first_defaults: bool
 ) -> TrainConfig:
@@ -90,6 +128,8 @@ def _arm(
         bool(is_plain), "an arm's name", name, "be letters, digits and . + - _ alone, as it names a folder"
     )
     of_training = {key: value for key, value in changes.items() if key not in ("prepare", "seeds")}
+    if _has_no_steps(changes):
+        del of_training["steps"]
     if "prepare" in changes:
         # Anything but one of train's choices asks for a preparation of the study's own, or for none.
         of_training["prepare"] = changes["prepare"] if isinstance(changes["prepare"], str) else "none"
@@ -159,4 +199,10 @@ def read_plan(
     own_seeds = {
         name: _seeds(arm["seeds"], f"seeds of arm {name}") for name, arm in listed.items() if "seeds" in arm
     }
-    return StudyPlan(folder, seeds, arms, warm_start, quantize_after, preparations, own_seeds)
+    untrained = frozenset(name for name, arm in listed.items() if _has_no_steps(arm))
+    for name in sorted(untrained):
+        _check_untrained(name, arms[name])
+    final = _final_evaluation(contents.get("final"), arms, path)
+    return StudyPlan(
+        folder, seeds, arms, warm_start, quantize_after, preparations, own_seeds, untrained, final
+    )

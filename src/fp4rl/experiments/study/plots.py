@@ -24,6 +24,8 @@ ByArm = Mapping[str, Sequence[Result]]
 def _draw_curves(axes: Axes, by_arm: ByArm, name: str) -> None:
     for index, (arm, results) in enumerate(by_arm.items()):
         curves = [np.array(result["curves"][name], dtype=float) for result in results]
+        if not curves[0].size:
+            continue
         smooth = np.stack([moving_average(curve, max(len(curve) // 10, 1)) for curve in curves])
         steps = np.arange(1, smooth.shape[1] + 1)
         axes.plot(steps, smooth.mean(0), color=colour(index), label=f" {arm}" if name == "reward" else None)

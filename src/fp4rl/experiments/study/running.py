@@ -17,23 +17,25 @@ from fp4rl.experiments.study.contents import (
 )
 from fp4rl.experiments.study.plan import StudyPlan, is_of_first_release
 from fp4rl.experiments.study.scoring import final_scores, fingerprint_of_sets
+from fp4rl.experiments.study.stored_settings import (
+    as_the_first_release_stored,
+    deciding_settings,
+    settings_of_arm,
+)
 from fp4rl.json_files import read_json
 from fp4rl.models import Decoder, load_model, locate
 from fp4rl.models.files.static_scales import read_static_scales
-from fp4rl.policy.optimizer import adapter_rate
-from fp4rl.preparation import KL_BY_STAGE, REPORT_FILE, Preparation, PrepareConfig, read_report
-from fp4rl.preparation.config import DEFAULT_LR as DEFAULT_DISTILLATION_LR
+from fp4rl.preparation import KL_BY_STAGE, REPORT_FILE, Preparation, read_report
 from fp4rl.preparation.stages import is_as_prepared
 from fp4rl.preparation.work import work_path
 from fp4rl.publishing import discard, require_writable
 from fp4rl.runs import RunFolder
 from fp4rl.runs.atomic import write_atomically
 from fp4rl.runs.folder import METRICS, json_line
+from fp4rl.runs.reproducibility import hardware_name, versions
 from fp4rl.tasks.data.fingerprints import data_fingerprint
 from fp4rl.train import TrainConfig, Trainer, WarmStart
-from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS
-from fp4rl.train.record import FREE_TO_CHANGE
-from fp4rl.train.resolving import with_stored_choices
+from fp4rl.train.resolving import resolved, with_stored_choices
 
 RESULT_VERSION = 1
 Result = dict[str, Any]
@@ -54,42 +56,14 @@ _REQUIRED = {"start_hash", "data_fingerprint", "settings", "curves", "accuracy"}
 _SUMMARIES = ("summary.md", "summary.json", "summary.png", "accuracy.png")
 
 
-def _settings(config: TrainConfig | PrepareConfig) -> dict[str, Any]:
-    """What decides an arm's result, apart from the seed, the start and the data. Version 1's defaults are left out."""
-    left_out = FREE_TO_CHANGE - {"steps", "eval_samples", "eval_temperature", "other_columns"}
-    left_out |= {"model", "backend"}
-    defaults: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(config)}
-    settings = dataclasses.asdict(config) | {"static_scales": bool(config.static_scales)}
-    if isinstance(config, TrainConfig):
-        # A preparation's seed is a setting like any other.
-        left_out.add("seed")
-        defaults |= FIRST_DEFAULTS | {"reward": "math"}
-        settings |= {name: "auto" for name in AUTOMATIC if settings[name] is None}
-    else:
-        defaults |= {
-            "recipe": FIRST_DEFAULTS["recipe"],
-            "static_scales": False,
-            "lr": DEFAULT_DISTILLATION_LR,
-        }
-    if config.lora_rank:
-        defaults["lr"] = None
-    chosen = {
-        name: value
-        for name, value in settings.items()
-        if name not in left_out and value != defaults[name] and (name, value) != ("lr", None)
-    }
-    return dict(json.loads(json.dumps(chosen)))
+def _load_masters(model: Path | str, config: TrainConfig) -> Decoder:
+    recipe = config.recipes()[1] if config.static_scales else "bf16"
+    return load_model(model, recipe, *config.hardware())
 
 
-def _as_the_first_release_stored(now: dict[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
-    """With adapters, it left out both their default rate and that of full training."""
-    rate = FIRST_DEFAULTS["lr"]
-    if "lr" not in before and now.get("lr") in (rate, adapter_rate(rate)) and now.get("lora_rank"):
-        now = {name: value for name, value in now.items() if name != "lr"}
-    prepared = now.get("prepare")
-    if isinstance(prepared, dict) and prepared.get("lr") == DEFAULT_DISTILLATION_LR:
-        now = now | {"prepare": {name: value for name, value in prepared.items() if name != "lr"}}
-    return now
+def _preparation_figures(folder: Path) -> dict[str, Any]:
+    report = read_report(folder)
+    return {key: report[key] for key in _OF_A_PREPARATION}
 
 
 class Study:
@@ -100,12 +74,6 @@ class Study:
         self._prepared_folders: dict[str, Path] = {}
         for path in sorted((plan.out / "results").glob("*.json")):
             self._admit(path)
-
-    def _settings_of(self, arm: str) -> dict[str, Any]:
-        settings = _settings(self.plan.arms[arm])
-        if prepared := self.plan.preparations.get(arm):
-            settings["prepare"] = _settings(prepared)
-        return settings
 
     def _admit(self, path: Path) -> Result | None:
         """The result, if it is new and belongs to one of the arms."""
@@ -120,9 +88,9 @@ class Study:
             self.notify(f"{path} is left out: the study has no arm {arm!r}.")
             return None
         before = result["settings"]
-        now = self._settings_of(arm)
+        now = settings_of_arm(self.plan, arm)
         if is_of_first_release(result):
-            now = _as_the_first_release_stored(now, before)
+            now = as_the_first_release_stored(now, before)
         if changed := sorted(name for name in {*before, *now} if before.get(name) != now.get(name)):
             raise UsageError(
                 f"{path} was made with another {', '.join(changed)}. Undo that, or use another --out."
@@ -139,7 +107,9 @@ class Study:
         for arm in dict.fromkeys(arm for arm, _ in self.results):
             contents = present_contents(self.plan.arms[arm], downloads)
             contents["fingerprints"] |= earlier_data(self.plan, arm)
-            self._require_same_contents(contents | {"settings": self._settings_of(arm)}, f"arm {arm}")
+            self._require_same_contents(
+                contents | {"settings": settings_of_arm(self.plan, arm)}, f"arm {arm}"
+            )
 
     def require_writable(self) -> None:
         out = self.plan.out
@@ -157,7 +127,7 @@ class Study:
         }
         fingerprints["model"] = locate(self.plan.arms[arm].model).fingerprint()
         return {
-            "settings": self._settings_of(arm),
+            "settings": settings_of_arm(self.plan, arm),
             "start_hash": self._start_hash,
             "data_fingerprint": record["data_fingerprint"],
             "column_fingerprints": record.get("column_fingerprints", {}),
@@ -213,7 +183,7 @@ class Study:
         if arm not in self._prepared_folders:
             problems = config.load(required("data", config.data), False, lambda _: None).problems
             identity = json.dumps(
-                [_settings(config), self._start_hash, data_fingerprint(problems)], sort_keys=True
+                [deciding_settings(config), self._start_hash, data_fingerprint(problems)], sort_keys=True
             )
             name = hashlib.sha256(identity.encode()).hexdigest()[:12]
             self._prepared_folders[arm] = self.plan.out / "prepared" / name
@@ -237,10 +207,9 @@ class Study:
     def _start_hash(self) -> str:
         return weights_hash(required("model", next(iter(self.plan.arms.values())).model))
 
-    def trainer(self, arm: str, seed: int) -> Trainer:
-        """Resumes a run that was interrupted."""
+    def _start_of(self, arm: str) -> str:
+        """The arm's model, which is prepared now if it has yet to be."""
         config = self.plan.arms[arm]
-        out = self.plan.out / "runs" / f"{arm}-seed{seed}"
         self._require_same_contents({"start_hash": self._start_hash}, required("model", config.model))
         final_sets = {"eval_fingerprint": fingerprint_of_sets(config)}
         self._require_same_contents(final_sets, ", ".join(config.eval_data))
@@ -251,9 +220,15 @@ class Study:
             raise UsageError(
                 f"{prepared} was changed after it was made. Delete it, and the study makes it again."
             )
+        return str(prepared or config.model)
+
+    def trainer(self, arm: str, seed: int) -> Trainer:
+        """Resumes a run that was interrupted."""
+        config = self.plan.arms[arm]
+        out = self.plan.out / "runs" / f"{arm}-seed{seed}"
+        model = self._start_of(arm)
         eval_data = config.eval_data if config.eval_every else ()
         resume = RunFolder(out).exists()
-        model = str(self._prepared(arm) or config.model)
         own = dataclasses.replace(
             config, model=model, out=str(out), seed=seed, resume=resume, eval_data=eval_data
         )
@@ -279,28 +254,49 @@ class Study:
         rows = list(folder.rows(METRICS))
         record = folder.read_config()
         if masters is None:
-            recipe = config.recipes()[1] if config.static_scales else "bf16"
-            masters = load_model(folder.path, recipe, *config.hardware())
+            masters = _load_masters(folder.path, config)
             read_static_scales(folder.result(masters.lora is not None), masters)
-        result = {
-            "format_version": RESULT_VERSION,
-            "arm": arm,
-            "seed": seed,
+        of_run = {
             **self._contents_of_run(arm, record),
-            "eval_fingerprint": fingerprint_of_sets(config),
             **{key: record[key] for key in ("hardware", "versions")},
             "shared_card": shared_card,
             "timed_steps": list(timed_steps),
             "kl_from_bf16": rows[0].get("kl_from_bf16"),
             "curves": {name: [row.get(name) for row in rows] for name in _CURVES},
             "warnings": [[row["step"], kind] for row in rows for kind in row.get("warnings", ())],
-            "measures": "held-out accuracy" if config.eval_data else "recall",
         }
         if prepared := self._prepared(arm) or (config.prepare != "none" and folder.prepared):
-            report = read_report(prepared)
-            result["preparation"] = {key: report[key] for key in _OF_A_PREPARATION}
-        self._store(result | final_scores(masters, config, seed, self.plan.quantize_after))
+            of_run["preparation"] = _preparation_figures(prepared)
+        self._evaluate(arm, seed, masters, config, of_run)
         if not keep_weights:
             discard(folder.result(masters.lora is not None))
             folder.discard_checkpoints()
             folder.discard_prepared()
+
+    def evaluate_start(self, arm: str, seed: int) -> None:
+        """Store the result of an arm without steps."""
+        start = self._start_of(arm)
+        config = resolved(dataclasses.replace(self.plan.arms[arm], model=start))
+        contents = self._contents_of_run(arm, present_contents(self.plan.arms[arm], downloads=True))
+        self._require_same_contents(contents, f"arm {arm}")
+        masters = _load_masters(start, config)
+        read_static_scales(locate(start).files, masters)
+        of_run = contents | {
+            "hardware": hardware_name(masters.device),
+            "versions": versions(),
+            "curves": {name: [] for name in _CURVES},
+            "warnings": [],
+        }
+        if prepared := self._prepared(arm):
+            of_run["preparation"] = _preparation_figures(prepared)
+        self._evaluate(arm, seed, masters, config, of_run)
+
+    def _evaluate(self, arm: str, seed: int, masters: Decoder, config: TrainConfig, of_run: Result) -> None:
+        result = {
+            "format_version": RESULT_VERSION,
+            "arm": arm,
+            "seed": seed,
+            "eval_fingerprint": fingerprint_of_sets(config),
+            "measures": "held-out accuracy" if config.eval_data else "recall",
+        }
+        self._store(result | of_run | final_scores(masters, config, seed, self.plan))

@@ -1,12 +1,14 @@
 """Evaluating a study's final model, in each precision that says something about it."""
 
 import dataclasses
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fp4rl.backends import get_backend
 from fp4rl.errors import required
-from fp4rl.evaluation import EvalConfig, Suite, mean_across_sets
+from fp4rl.evaluation import EvalConfig, Evaluation, Suite, mean_across_sets
+from fp4rl.experiments.study.plan import StudyPlan
 from fp4rl.models import Decoder, prompt_room
 from fp4rl.models.adapters.frozen import in_other_precision
 from fp4rl.models.files.static_scales import set_static_amax, static_amax
@@ -16,7 +18,7 @@ from fp4rl.recipes import Recipe, get_recipe
 from fp4rl.response import Response
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.tasks import DataSet, PromptSettings, load_prompts
-from fp4rl.tasks.data.fingerprints import data_fingerprint
+from fp4rl.tasks.data.fingerprints import data_fingerprint, set_names
 from fp4rl.tasks.data.order import DataOrder
 from fp4rl.tasks.data.sources import DataSources, source_list
 from fp4rl.tasks.rewards.settings import RewardSettings
@@ -58,7 +60,9 @@ def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Respo
     return sampler.generate(requests, Sampling(config.length_limit, tokenizer.stop_ids))
 
 
-def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Iterator[tuple[str, Decoder]]:
+def _models(
+    masters: Decoder, config: TrainConfig, seed: int, plan: StudyPlan
+) -> Iterator[tuple[str, Decoder]]:
     def twin(recipe: Recipe) -> Decoder:
         exact = config.exact and not recipe.obstacle_to_exactness
         backend = get_backend(config.backend, masters.device, exact)
@@ -71,12 +75,14 @@ def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Ite
     bf16 = get_recipe("bf16")
     if own != bf16:
         yield "own", twin(own)
-        yield "bf16", twin(bf16)
+        if plan.final.bf16:
+            yield "bf16", twin(bf16)
         return
     yield "own", (in_bf16 := twin(bf16))
-    if get_recipe(after) == bf16 or masters.lora:
+    after = get_recipe(plan.quantize_after)
+    if after == bf16 or masters.lora:
         return
-    quantized = twin(get_recipe(after))
+    quantized = twin(after)
     if quantized.input_moments():
         quantized.set_input_moments({})
         quantized.set_key_means(None)
@@ -94,8 +100,19 @@ def _models(masters: Decoder, config: TrainConfig, seed: int, after: str) -> Ite
     yield "compensated_after", quantized
 
 
-def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_after: str) -> dict[str, Any]:
-    """`right` has, for each accuracy and each set, every problem's share of right answers."""
+def _evaluations(model: Decoder, settings: EvalConfig, samples: Sequence[int]) -> list[Evaluation]:
+    """In the order of the sets. Those with equally many `samples` share their batches."""
+    names = source_list(settings.data)
+    counts = dict(zip(names, samples or [settings.samples] * len(names), strict=True))
+    found: dict[str, Evaluation] = {}
+    for count in dict.fromkeys(counts.values()):
+        sets = tuple(name for name in names if counts[name] == count)
+        found.update(Suite(dataclasses.replace(settings, data=sets, samples=count), _quiet, model).run())
+    return [found[name] for name in names]
+
+
+def final_scores(masters: Decoder, config: TrainConfig, seed: int, plan: StudyPlan) -> dict[str, Any]:
+    """For each accuracy and each set, `right` has every problem's share of right answers, and `tokens` the mean length."""
     # Only its own rewards can judge a dialogue or a task of gym's.
     is_own_task = config.has_dialogues or "gym" in config.rewards
     shared = [field.name for field in dataclasses.fields(PromptSettings)]
@@ -113,14 +130,22 @@ def final_scores(masters: Decoder, config: TrainConfig, seed: int, quantize_afte
         grader="dapo" if config.reward == "dapo" else "math",
         seed=seed,
     )
-    greedy = {GREEDY: dataclasses.replace(base, temperature=0, samples=1)} if base.temperature else {}
+    greedy = dataclasses.replace(base, temperature=0, samples=1)
     accuracy = {}
     right = {}
-    for name, model in _models(masters, config, seed, quantize_after):
-        for prefix, settings in ({"": base} | ({} if name == "bf16" else greedy)).items():
-            sets = [evaluation for _, evaluation in Suite(settings, _quiet, model).run()]
-            accuracy[prefix + name] = mean_across_sets([one.summary() for one in sets])["accuracy"]
-            right[prefix + name] = [[count / one.samples for count in one.right_by_problem()] for one in sets]
-    accuracy.setdefault("bf16", accuracy["own"])
+    tokens = {}
+    for variant, model in _models(masters, config, seed, plan):
+        evaluated = {variant: _evaluations(model, base, plan.final.samples)}
+        if base.temperature and plan.final.greedy and variant != "bf16":
+            evaluated[GREEDY + variant] = _evaluations(model, greedy, ())
+        for name, sets in evaluated.items():
+            accuracy[name] = mean_across_sets([one.summary() for one in sets])["accuracy"]
+            right[name] = [[count / one.samples for count in one.right_by_problem()] for one in sets]
+            tokens[name] = [statistics.fmean(len(each.token_ids) for each in one.attempts) for one in sets]
+    if config.recipes()[1] == get_recipe("bf16"):
+        accuracy["bf16"] = accuracy["own"]
     # Without held-out sets, each seed may draw other problems, so they cannot be paired.
-    return {"accuracy": accuracy} | ({"right": right} if config.eval_data else {})
+    if not config.eval_data:
+        return {"accuracy": accuracy}
+    names = list(set_names(config.eval_data).values())
+    return {"accuracy": accuracy, "sets": names, "right": right, "tokens": tokens}

@@ -16,7 +16,15 @@ from fp4rl.runs.folder import json_line
 
 # A run has declined if its reward ends this far below its peak, and by more than its noise explains.
 _DECLINE, _STANDARD_ERRORS = 0.05, 4.0
-_SPREAD_OVER_SEEDS = ("final_reward", "peak_reward", "gap_mean_abs", "gate_share", "minutes", "final_entropy")
+_SPREAD_OVER_SEEDS = (
+    "final_reward",
+    "peak_reward",
+    "gap_mean_abs",
+    "gate_share",
+    "minutes",
+    "final_entropy",
+    "final_length",
+)
 
 
 class Outcome(NamedTuple):
@@ -27,7 +35,8 @@ class Outcome(NamedTuple):
 
 
 def _curve(result: Result, name: str) -> np.ndarray:
-    return np.array(result["curves"][name], dtype=float)
+    """Empty if the result is older than that curve."""
+    return np.array(result["curves"].get(name, ()), dtype=float)
 
 
 def outcome(rewards: np.ndarray) -> Outcome:
@@ -43,14 +52,20 @@ def outcome(rewards: np.ndarray) -> Outcome:
     return Outcome(smooth[-1], smooth[peak], peak + int(fallen.argmax()) + window if fallen[-1] else None)
 
 
+def _mean(values: np.ndarray) -> float:
+    """NaN for no values, as in an arm without steps."""
+    return float(np.nanmean(values)) if len(values) else np.nan
+
+
 def _run_figures(result: Result) -> dict[str, Any]:
     found = outcome(_curve(result, "reward"))
-    means = {name: np.nanmean(_curve(result, name)) for name in ("gap_mean_abs", "gate_share")}
+    means = {name: _mean(_curve(result, name)) for name in ("gap_mean_abs", "gate_share")}
     first_warning = min((step for step, _ in result["warnings"]), default=None)
     minutes = _seconds(result) / 60
     about = {"seed": result["seed"], "minutes": minutes, "first_warning": first_warning}
-    entropy = _curve(result, "entropy")
-    about["final_entropy"] = entropy[-max(len(entropy) // 10, 1) :].mean()
+    for name, logged in {"final_entropy": "entropy", "final_length": "response_length"}.items():
+        curve = _curve(result, logged)
+        about[name] = _mean(curve[-max(len(curve) // 10, 1) :])
     return about | found._asdict() | means | dict(result["accuracy"])
 
 
@@ -74,25 +89,36 @@ def _over_problems(sets: Sequence[np.ndarray]) -> dict[str, Any]:
     return {"mean": mean, "interval": [mean - reach, mean + reach]}
 
 
+def _beside(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> dict[str, Any]:
+    """Our figure, and its paired difference from `theirs`, if there are any."""
+    own = _over_problems(ours)
+    # Shares of right answers. A task's own rewards may lie anywhere.
+    if all(0 <= scores.min() <= scores.max() <= 1 for scores in ours):
+        own["interval"] = np.clip(own["interval"], 0, 1).tolist()
+    if theirs:
+        own["difference"] = _over_problems([a - b for a, b in zip(ours, theirs, strict=True)])
+    return own
+
+
 def _intervals(results: Sequence[Result], name: str, baseline: Sequence[Result]) -> dict[str, Any]:
     ours = _by_problem(results, name)
     theirs_name = GREEDY * name.startswith(GREEDY) + "own"
     theirs = _by_problem(baseline, theirs_name)
     if not ours:
         return {}
-    are_paired = list(map(len, ours)) == list(map(len, theirs)) and (results, name) != (baseline, theirs_name)
-    differences = [a - b for a, b in zip(ours, theirs, strict=True)] if are_paired else []
-    own = _over_problems(ours)
-    # Shares of right answers. A task's own rewards may lie anywhere.
-    if all(0 <= scores.min() <= scores.max() <= 1 for scores in ours):
-        own["interval"] = np.clip(own["interval"], 0, 1).tolist()
-    return own | ({"difference": _over_problems(differences)} if differences else {})
+    if list(map(len, ours)) != list(map(len, theirs)) or (results, name) == (baseline, theirs_name):
+        theirs = []
+    by_set = [_beside([scores], theirs[place : place + 1]) for place, scores in enumerate(ours)]
+    if all("tokens" in result for result in results):
+        lengths = np.mean([result["tokens"][name] for result in results], 0)
+        by_set = [figure | {"tokens": float(length)} for figure, length in zip(by_set, lengths, strict=True)]
+    return _beside(ours, theirs) | {"by_set": by_set}
 
 
 def _seconds(result: Result) -> float:
     times = _curve(result, "time_step")
     timed = times[np.array(result["timed_steps"]) - 1] if result.get("timed_steps") else times
-    return float(timed.mean() * len(times))
+    return float(timed.mean() * len(times)) if len(times) else 0.0
 
 
 def _costs(results: Sequence[Result]) -> dict[str, float | None]:
@@ -131,6 +157,7 @@ def summarize(study: Study) -> dict[str, Any]:
     return {
         "start_hash": results[0]["start_hash"],
         "measures": " or ".join(sorted({result["measures"] for result in results})),
+        "sets": next((result["sets"] for result in results if "sets" in result), []),
         "hardware": sorted({result["hardware"] for result in results}),
         "arms": [_arm_row(arm, runs, baseline) for arm, runs in by_arm.items()],
     }

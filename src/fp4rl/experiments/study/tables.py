@@ -13,6 +13,7 @@ _COLUMNS = {
     "gap_mean_abs": ("Mean gap", ".3f"),
     "gate_share": ("Gated", ".2%"),
     "final_entropy": ("Final entropy", ".3f"),
+    "final_length": ("Final length", ".0f"),
     "minutes": ("Minutes", ".1f"),
     "own": ("{}, own precision", ".3f"),
     "bf16": ("{}, BF16", ".3f"),
@@ -84,10 +85,24 @@ def comparison(summary: dict[str, Any]) -> Table:
     return ["Arm", "Seeds", *titles, "Seconds of RL", "Seconds of preparation"], lines
 
 
+def by_set(summary: dict[str, Any]) -> Table:
+    """A line for each set of each arm. A single set's figures are in the comparison already."""
+    lines = []
+    if len(summary["sets"]) > 1:
+        for row in summary["arms"]:
+            for name, figure in zip(summary["sets"], row["own"]["by_set"], strict=True):
+                tokens = f"{figure['tokens']:.0f}" if "tokens" in figure else ""
+                lines.append(
+                    [row["arm"], name, _points(figure), _points(figure.get("difference"), "+"), tokens]
+                )
+    return ["Arm", "Set", "Accuracy", f"Against {summary['arms'][0]['arm']}", "Tokens"], lines
+
+
 def tables(summary: dict[str, Any]) -> dict[str, Table]:
     """By title."""
-    both = {
+    every = {
         "Means ± standard deviations over seeds": table(summary),
         "Held-out accuracy in points, with 95% intervals over problems": comparison(summary),
+        "The same for each set, in each arm's own precision": by_set(summary),
     }
-    return {title: found for title, found in both.items() if found[1]}
+    return {title: found for title, found in every.items() if found[1]}

@@ -1,0 +1,27 @@
+# TRIAGE's data and evaluation (arXiv 2610.07043) on a 3B. Settings that are left out are train's defaults.
+out: studies/dapo
+seeds: [0]
+quantize_after: bf16
+final: {samples: [6, 6, 6, 2, 2], greedy: false, bf16: false}
+base:
+  model: HuggingFaceTB/SmolLM3-3B
+  template_options: {enable_thinking: false}
+  data: hub:BytedTsinghua-SIA/DAPO-Math-17k
+  eval_data:
+    - hub:BytedTsinghua-SIA/AIME-2024@train
+    - hub:math-ai/aime25@test
+    - hub:math-ai/amc23@test
+    - hub:HuggingFaceH4/MATH-500@test
+    - hub:openai/gsm8k:main@test
+  eval_temperature: 0.7
+  steps: 60
+  prompts_per_step: 16
+  group_size: 8
+  max_new_tokens: 3072
+  max_batch: 512
+  save_every: 0
+arms:
+  bf16: {recipe: bf16, exact: false}
+  published: {recipe: bf16, exact: false, steps: 0}
+  w4a8: {prepare: auto}
+  mixed: {recipe: nvfp4-mixed, static_scales: true, prepare: full}
