@@ -28,7 +28,7 @@ base:
   decay_steps: 0
   reduction: response
 arms:
-  bf16: {recipe: bf16, exact: false}
+  bf16: {recipe: bf16, exact: false, correction: none}
   published: {recipe: bf16, exact: false, steps: 0}
   w4a8: {prepare: auto}
   mixed: {recipe: nvfp4-mixed, static_scales: true, prepare: full}

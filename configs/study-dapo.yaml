@@ -1,4 +1,4 @@
-# TRIAGE's data and evaluation (arXiv 2610.07043) on a 3B. Settings that are left out are train's defaults.
+# TRIAGE's data and evaluation (arXiv 2610.07043) on a 3B, with train's default settings. Not run on a GPU.
 out: studies/dapo
 seeds: [0]
 quantize_after: bf16
@@ -21,7 +21,7 @@ base:
   max_batch: 512
   save_every: 0
 arms:
-  bf16: {recipe: bf16, exact: false}
+  bf16: {recipe: bf16, exact: false, correction: none}
   published: {recipe: bf16, exact: false, steps: 0}
   w4a8: {prepare: auto}
   mixed: {recipe: nvfp4-mixed, static_scales: true, prepare: full}
