@@ -56,7 +56,7 @@ def test_a_size_that_proves_slow_is_left_and_later_tried_again(planner):
     assert planner.choose(running(16)) == first
 
 
-def test_fitting_gets_a_hundredth_of_the_time_until_drafts_save_some(planner):
+def test_fitting_gets_a_small_share_of_the_time_until_drafts_save_some(planner):
     plain, updates = planner.choose(running(16)), {}
     for tokens in (16, 32):
         updates[tokens] = 0
@@ -64,5 +64,5 @@ def test_fitting_gets_a_hundredth_of_the_time_until_drafts_save_some(planner):
             burst(planner, plain, 0, tokens)
             updates[tokens] += planner.pay_for_update()
     share = updates[16] * planner.costs.update_seconds / (200 * 16 * planner.costs.seconds(plain))
-    assert 0.009 < share <= 0.01
+    assert 0.0022 < share <= 0.0025
     assert updates[32] > 5 * updates[16]

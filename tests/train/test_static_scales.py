@@ -7,6 +7,7 @@ import torch
 
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import UsageError
+from fp4rl.experiments.study.plan import FinalEvaluation
 from fp4rl.experiments.study.scoring import final_scores
 from fp4rl.export import ExportConfig, export_model
 from fp4rl.learner import Learner
@@ -236,7 +237,7 @@ def test_a_study_and_the_layer_statistics_see_the_scales(make):
 
     def measured():
         saturation = max(row["input_saturation"] for row in layer_statistics(model, (), responses))
-        return saturation, final_scores(model, trainer.config, 0, "nvfp4")["accuracy"]
+        return saturation, final_scores(model, trainer.config, 0, "nvfp4", FinalEvaluation())["accuracy"]
 
     fitting, before = measured()
     rescale(model, 2.0**-20)

@@ -67,7 +67,7 @@ def _time_without_drafts(collector: Collector, drafted: Sequence[Response]) -> t
 
 
 def _time_control(session: Session, config: TrainConfig, inputs: Inputs, steps: Sequence[_Step]) -> Timing:
-    """`fp8` is given our lengths, since it would sample others. It has no drafts, since forced text falls into loops."""
+    """`fp8` is given our lengths, as it would sample others. It has no drafts, as forced text falls into loops."""
     release_memory()
     config = dataclasses.replace(config, recipe=_CONTROL.recipe)
     policy = inputs.load_policy(config, World(session.device))

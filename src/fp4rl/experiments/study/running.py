@@ -299,4 +299,5 @@ class Study:
             "eval_fingerprint": fingerprint_of_sets(config),
             "measures": "held-out accuracy" if config.eval_data else "recall",
         }
-        self._store(result | of_run | final_scores(masters, config, seed, self.plan))
+        scores = final_scores(masters, config, seed, self.plan.quantize_after, self.plan.final)
+        self._store(result | of_run | scores)

@@ -8,7 +8,7 @@ from typing import Any
 from fp4rl.backends import get_backend
 from fp4rl.errors import required
 from fp4rl.evaluation import EvalConfig, Evaluation, Suite, mean_across_sets
-from fp4rl.experiments.study.plan import StudyPlan
+from fp4rl.experiments.study.plan import FinalEvaluation
 from fp4rl.models import Decoder, prompt_room
 from fp4rl.models.adapters.frozen import in_other_precision
 from fp4rl.models.files.static_scales import set_static_amax, static_amax
@@ -61,7 +61,7 @@ def _own_responses(model: Decoder, config: TrainConfig, seed: int) -> list[Respo
 
 
 def _models(
-    masters: Decoder, config: TrainConfig, seed: int, plan: StudyPlan
+    masters: Decoder, config: TrainConfig, seed: int, quantize_after: str, with_bf16: bool
 ) -> Iterator[tuple[str, Decoder]]:
     def twin(recipe: Recipe) -> Decoder:
         exact = config.exact and not recipe.obstacle_to_exactness
@@ -75,11 +75,11 @@ def _models(
     bf16 = get_recipe("bf16")
     if own != bf16:
         yield "own", twin(own)
-        if plan.final.bf16:
+        if with_bf16:
             yield "bf16", twin(bf16)
         return
     yield "own", (in_bf16 := twin(bf16))
-    after = get_recipe(plan.quantize_after)
+    after = get_recipe(quantize_after)
     if after == bf16 or masters.lora:
         return
     quantized = twin(after)
@@ -111,8 +111,10 @@ def _evaluations(model: Decoder, settings: EvalConfig, samples: Sequence[int]) -
     return [found[name] for name in names]
 
 
-def final_scores(masters: Decoder, config: TrainConfig, seed: int, plan: StudyPlan) -> dict[str, Any]:
-    """For each accuracy and each set, `right` has every problem's share of right answers, and `tokens` the mean length."""
+def final_scores(
+    masters: Decoder, config: TrainConfig, seed: int, quantize_after: str, final: FinalEvaluation
+) -> dict[str, Any]:
+    """For each accuracy and set, `right` has every problem's share of right answers, and `tokens` a mean length."""
     # Only its own rewards can judge a dialogue or a task of gym's.
     is_own_task = config.has_dialogues or "gym" in config.rewards
     shared = [field.name for field in dataclasses.fields(PromptSettings)]
@@ -134,9 +136,9 @@ def final_scores(masters: Decoder, config: TrainConfig, seed: int, plan: StudyPl
     accuracy = {}
     right = {}
     tokens = {}
-    for variant, model in _models(masters, config, seed, plan):
-        evaluated = {variant: _evaluations(model, base, plan.final.samples)}
-        if base.temperature and plan.final.greedy and variant != "bf16":
+    for variant, model in _models(masters, config, seed, quantize_after, final.bf16):
+        evaluated = {variant: _evaluations(model, base, final.samples)}
+        if base.temperature and final.greedy and variant != "bf16":
             evaluated[GREEDY + variant] = _evaluations(model, greedy, ())
         for name, sets in evaluated.items():
             accuracy[name] = mean_across_sets([one.summary() for one in sets])["accuracy"]
