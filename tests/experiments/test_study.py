@@ -140,6 +140,14 @@ def test_each_set_has_its_own_samples_and_an_arm_without_steps_scores_the_start(
         and "| untrained | arithmetic:3-6 |" in (tmp_path / "out/summary.md").read_text()
     )
 
+    # The first results had no scores by problem, and may stand beside new ones.
+    stored = tmp_path / "out/results/trained-seed0.json"
+    older = json.loads(stored.read_text())
+    stored.write_text(json.dumps({key: older[key] for key in older.keys() - {"sets", "right", "tokens"}}))
+    assert status(*command, "--no-train") == 0
+    page = (tmp_path / "out/summary.md").read_text()
+    assert "| untrained | arithmetic:3-6 |" in page and "| trained | arithmetic:3-6 |" not in page
+
     written(tmp_path, **changes, final={"samples": [3, 3], "greedy": False, "bf16": False})
     assert status(*command) == 2 and "another final" in capsys.readouterr().err
 

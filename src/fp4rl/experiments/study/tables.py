@@ -87,14 +87,14 @@ def comparison(summary: dict[str, Any]) -> Table:
 
 def by_set(summary: dict[str, Any]) -> Table:
     """A line for each set of each arm. A single set's figures are in the comparison already."""
+    names = summary["sets"]
+    # Old results have no scores by set.
+    rows = [row for row in summary["arms"] if len(names) > 1 and "by_set" in row["own"]]
     lines = []
-    if len(summary["sets"]) > 1:
-        for row in summary["arms"]:
-            for name, figure in zip(summary["sets"], row["own"]["by_set"], strict=True):
-                tokens = f"{figure['tokens']:.0f}" if "tokens" in figure else ""
-                lines.append(
-                    [row["arm"], name, _points(figure), _points(figure.get("difference"), "+"), tokens]
-                )
+    for row in rows:
+        for name, figure in zip(names, row["own"]["by_set"], strict=True):
+            tokens = f"{figure['tokens']:.0f}" if "tokens" in figure else ""
+            lines.append([row["arm"], name, _points(figure), _points(figure.get("difference"), "+"), tokens])
     return ["Arm", "Set", "Accuracy", f"Against {summary['arms'][0]['arm']}", "Tokens"], lines
 
 
