@@ -137,17 +137,24 @@ def planned_as_on_a_gpu(device, monkeypatch):
     def untimed_run(burst):
         """The tiny model's real timings would undo those costs."""
         decoded = run(burst)
-        bursts.append(SimpleNamespace(rows=burst.drafted_rows, has_forecast=decoded.chances is not None))
+        bursts.append(
+            SimpleNamespace(
+                rows=burst.drafted_rows, passes=burst.passes, has_forecast=decoded.chances is not None
+            )
+        )
         return decoded._replace(seconds=None)
 
     sampler.runner.run = untimed_run
     return sampler, bursts
 
 
-def test_a_model_that_repeats_itself_is_drafted(planned_as_on_a_gpu):
-    sampler, _ = planned_as_on_a_gpu
+def test_text_that_repeats_itself_is_drafted_and_random_text_after_it_is_not(planned_as_on_a_gpu):
+    sampler, bursts = planned_as_on_a_gpu
     sampler.generate(REQUESTS[:2], Sampling(400, temperature=0))
     assert sampler.tokens_per_pass > 1.5
+    sampler.generate(group_requests(PROMPTS, 16, 0, 0), Sampling(300))
+    passes = [burst.rows for burst in bursts for _ in range(burst.passes)]
+    assert not any(passes[-8:])
 
 
 def test_random_text_gets_no_drafts_and_ever_fewer_forecasts(planned_as_on_a_gpu):
