@@ -120,9 +120,7 @@ class DecodingRunner:
         self._load_burst(burst, batch)
         speculator = self.speculator
         if speculator is not None:
-            speculator.load(
-                burst.sequences, burst.passes, burst.drafted_rows or batch, burst.drafted_rows > 0
-            )
+            speculator.load(burst, batch)
         start = self._event()
         for _ in range(burst.passes):
             replay()
@@ -149,7 +147,7 @@ class DecodingRunner:
         if burst.drafted_rows:
             results["counts"] = self._sequence_inputs[3, :sequences]
         if self.speculator is not None:
-            chances = self.speculator.forecast(burst.sequences, has_drafted=burst.drafted_rows > 0)
+            chances = self.speculator.forecast(burst)
             if chances is not None:
                 results["chances"] = chances
         return results

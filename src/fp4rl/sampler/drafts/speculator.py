@@ -12,6 +12,7 @@ from fp4rl.backends.layout import to_device
 from fp4rl.backends.memory import free_bytes
 from fp4rl.models import Decoder, Pass
 from fp4rl.models.files.drafter import read_drafter
+from fp4rl.sampler.burst import Burst
 from fp4rl.sampler.drafts import prediction_head
 from fp4rl.sampler.drafts.copying import CopyTable
 from fp4rl.sampler.drafts.costs import PassCosts
@@ -95,7 +96,9 @@ class Speculator:
         self._decoded_rows = 0
         self._unlearned: dict[SequenceState, None] = {}
         """The sequences that may have new tokens, in order."""
-        self._passes_since_learning = self._learning_passes = _LEARNING_PASSES
+        self._passes_since_learning = _LEARNING_PASSES
+        self._learning_passes = _LEARNING_PASSES
+        """The present wait between two learnings."""
         self._chances = torch.zeros(width, LONGEST_RUN - 1, device=model.device)
         """Of the latest drafts."""
 
@@ -176,15 +179,15 @@ class Speculator:
         self._unlearned = {}
         self._passes_since_learning = self._learning_passes = _LEARNING_PASSES
 
-    def load(self, running: Sequence[SequenceState], passes: int, rows: int, has_drafts: bool) -> None:
-        """Before a burst's passes, which have `rows` each."""
+    def load(self, burst: Burst, batch: int) -> None:
+        """Before its passes. Without drafts, each has `batch` rows."""
         self._next_serial.fill_(self._decoded_rows)
-        self._decoded_rows += passes * rows
-        self._passes_since_learning += passes
-        self._unlearned |= dict.fromkeys(running)
-        if has_drafts:
+        self._decoded_rows += burst.passes * (burst.drafted_rows or batch)
+        self._passes_since_learning += burst.passes
+        self._unlearned |= dict.fromkeys(burst.sequences)
+        if burst.drafted_rows:
             self._learning_passes = _LEARNING_PASSES
-            self._load_contexts(running)
+            self._load_contexts(burst.sequences)
 
     def _load_contexts(self, running: Sequence[SequenceState]) -> None:
         contexts = [
@@ -199,9 +202,10 @@ class Speculator:
     def _is_time_to_learn(self) -> bool:
         return self._passes_since_learning >= self._learning_passes
 
-    def forecast(self, running: Sequence[SequenceState], has_drafted: bool) -> Tensor | None:
+    def forecast(self, burst: Burst) -> Tensor | None:
         """After a burst's passes: the chances of drafts, for the planner. Passes without any get some now and then."""
-        if not has_drafted:
+        running = burst.sequences
+        if not burst.drafted_rows:
             if not self._is_time_to_learn:
                 return None
             self._learn_new_tokens(running)
