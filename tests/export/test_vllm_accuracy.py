@@ -7,9 +7,10 @@ import pytest
 
 from fp4rl.cli.inherited import settings_of_run
 from fp4rl.evaluation import EvalConfig, Suite, evaluate
+from fp4rl.evaluation.accuracy import Z_95
 from fp4rl.models.automatic import W4A8
 from tests.support.commands import status
-from tests.support.vllm_scores import has_vllm
+from tests.support.vllm_scores import skip_without_vllm
 from tests.support.vllm_server import served_by_vllm
 
 pytestmark = pytest.mark.gpu
@@ -24,8 +25,7 @@ TRAINING = {
 
 @pytest.fixture(autouse=True)
 def _needs_vllm():
-    if not has_vllm():
-        pytest.skip("needs vLLM, in this environment or in that of FP4RL_VLLM_PYTHON")
+    skip_without_vllm()
 
 
 def accuracies(config, export, cache_bytes):
@@ -41,7 +41,7 @@ def accuracies(config, export, cache_bytes):
     error = differences.std(ddof=1) / len(differences) ** 0.5
     print(
         f"{config.model}: {ours.accuracy:.1%} in fp4rl, {theirs.accuracy:.1%} in vLLM, "
-        f"a difference of {100 * differences.mean():+.1f} ± {196 * error:.1f} points"
+        f"a difference of {100 * differences.mean():+.1f} ± {100 * Z_95 * error:.1f} points"
     )
     # Three standard errors, and two points since Hopper serves four bits with BF16 activations.
     assert abs(differences.mean()) <= 3 * error + 0.02

@@ -12,7 +12,7 @@ from fp4rl.models import load_model, locate
 from fp4rl.models.files.nvfp4 import DIALECTS
 from tests.support.models import CPU, save_with_tokenizer, transformers_model
 from tests.support.responses import sample
-from tests.support.vllm_scores import has_vllm, logprobs_in_vllm
+from tests.support.vllm_scores import logprobs_in_vllm, skip_without_vllm
 from tests.support.wrapped import save_wrapped
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Only .* positions")]
@@ -37,8 +37,7 @@ def logprobs(model, responses):
 @pytest.mark.parametrize("form", DIALECTS)
 @pytest.mark.parametrize("architecture", SHAPES)
 def test_vllm_computes_what_the_export_says_for_this_card(tmp_path, architecture, form):
-    if not has_vllm():
-        pytest.skip("needs vLLM, in this environment or in that of FP4RL_VLLM_PYTHON")
+    skip_without_vllm()
     source = tmp_path / "source"
     if architecture == "qwen3.5":
         save_wrapped(architecture, source, **SHAPES[architecture])

@@ -10,25 +10,31 @@ from pathlib import Path
 PYTHON = os.environ.get("FP4RL_VLLM_PYTHON", sys.executable)
 
 
-def has_vllm():
+def skip_without_vllm():
+    # The child's environment may lack pytest and fp4rl, so both are imported late.
+    import pytest
+
     check = "import importlib.util, sys; sys.exit(importlib.util.find_spec('vllm') is None)"
-    return subprocess.run([PYTHON, "-c", check], check=False, timeout=60).returncode == 0
+    if subprocess.run([PYTHON, "-c", check], check=False, timeout=60).returncode:
+        pytest.skip("needs vLLM, in this environment or in that of FP4RL_VLLM_PYTHON")
+
+
+def vllm_environment():
+    from fp4rl.experiments.bench.vllm_variants import STAY_LOCAL
+
+    # FlashInfer's sampler takes minutes to compile.
+    return os.environ | STAY_LOCAL | {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
 
 
 def logprobs_in_vllm(folder, responses):
     """Of all the responses' tokens, in one flat list."""
-    # The child's environment may lack fp4rl.
-    from fp4rl.experiments.bench.vllm_variants import STAY_LOCAL
-
-    # FlashInfer's sampler takes minutes to compile.
-    environment = os.environ | STAY_LOCAL | {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
     requests = [{"prompt": list(each.prompt_ids), "tokens": each.token_ids.tolist()} for each in responses]
     with tempfile.TemporaryDirectory() as scratch:
         asked, answered = Path(scratch, "requests.json"), Path(scratch, "logprobs.json")
         asked.write_text(json.dumps(requests))
         # -P keeps this folder's modules from hiding packages of the same name.
         command = [PYTHON, "-P", __file__, str(folder), str(asked), str(answered)]
-        subprocess.run(command, env=environment, check=True, timeout=900)
+        subprocess.run(command, env=vllm_environment(), check=True, timeout=900)
         return json.loads(answered.read_text())
 
 

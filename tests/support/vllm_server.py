@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import time
@@ -11,10 +10,9 @@ import urllib.request
 
 import numpy as np
 
-from fp4rl.experiments.bench.vllm_variants import STAY_LOCAL
 from fp4rl.processes.tree import kill_tree
 from fp4rl.response import Response
-from tests.support.vllm_scores import PYTHON
+from tests.support.vllm_scores import PYTHON, vllm_environment
 
 MODEL_NAME = "trained"
 SECONDS_TO_START = 900
@@ -70,15 +68,14 @@ def served_by_vllm(export, longest_sequence, cache_bytes):
         # A cache of a given size, because other tests share the card and would upset vLLM's own measurement.
         "kv-cache-memory-bytes": cache_bytes,
         "gpu-memory-utilization": 0.01,
-        # Graphs without torch.compile start in half the time.
+        # Graphs without torch.compile, which takes a minute or more at each start.
         "compilation-config": json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}),
     }
     command = [PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", *_model_arguments(export)]
     command += [f"--{name}={value}" for name, value in options.items()]
-    environment = os.environ | STAY_LOCAL | {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
     sampler = RemoteSampler(port)
     deadline = time.monotonic() + SECONDS_TO_START
-    with subprocess.Popen(command, env=environment, start_new_session=True) as server:
+    with subprocess.Popen(command, env=vllm_environment(), start_new_session=True) as server:
         try:
             while not sampler.is_up():
                 assert server.poll() is None and time.monotonic() < deadline, "vLLM did not start"
