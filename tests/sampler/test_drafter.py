@@ -7,7 +7,7 @@ from fp4rl.errors import UsageError
 from fp4rl.models.files.drafter import DRAFTER_FILE
 from fp4rl.policy import Policy
 from fp4rl.sampler import Sampler, Sampling, group_requests
-from fp4rl.sampler.drafts import fitting
+from fp4rl.sampler.drafts import drafter, fitting
 from tests.support.drafts import force_drafts
 from tests.support.models import random_decoder
 from tests.support.responses import transcripts
@@ -51,6 +51,17 @@ def test_it_learns_what_cannot_be_copied_and_changes_nothing_else(device):
     assert sampler.tokens_per_pass > copier.tokens_per_pass + 0.3
     assert all(torch.equal(weights[name], tensor) for name, tensor in model.state_dict().items())
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_it_expects_little_of_random_text_whose_tokens_are_mostly_rare(device, monkeypatch):
+    monkeypatch.setattr(drafter, "COLUMNS", 8)
+    model = random_decoder("bf16", device=device, vocab_size=256, num_hidden_layers=1)
+    sampler = Sampler(model)
+    sampler.generate(group_requests([(3,)], 32, 0, 0), Sampling(33, temperature=100))
+    assert drafter_of(sampler).updates > 25
+    first_chances = sampler.runner.speculator.drafts(32).chances[:, 0]
+    # No guess is right more than once in about 256 tokens.
+    assert first_chances.mean() < 0.1
 
 
 def test_a_drafter_of_nan_changes_no_token(device):

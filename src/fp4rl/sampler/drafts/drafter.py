@@ -54,7 +54,7 @@ class Prediction(NamedTuple):
 
     state: Tensor
     logprobs: Tensor
-    """FP32 [rows, columns]."""
+    """FP32 [rows, columns]: of one token of each column."""
     copy_odds: Tensor
     """FP32 [rows]: the log-odds of the guess's share."""
 
@@ -84,6 +84,9 @@ class Drafter:
         """Each token's."""
         self._tokens = self.columns.new_zeros(columns)
         self._head = self.flat.new_zeros(columns, config.width)
+        self._log_sizes = self.counts.new_zeros(columns)
+        """Of how many tokens share each column's probability."""
+        self._log_sizes[0] = math.log(config.vocabulary - columns + 1)
 
     def unflattened(self, flat: Tensor) -> Weights:
         parts = flat.split([math.prod(shape) for shape in self._shapes.values()])
@@ -139,7 +142,7 @@ class Drafter:
         out = F.linear(state, weights["out"])
         width = self._model.config.width
         hidden = torch.addcmul(self.mean[:width], out[:, :width], self.deviation[:width])
-        logprobs = self.logits(hidden).log_softmax(1, dtype=torch.float32)
+        logprobs = self.logits(hidden).log_softmax(1, dtype=torch.float32) - self._log_sizes
         return Prediction(state, logprobs, hit_rates[kinds].logit(1e-4) + out[:, width])
 
     def likeliest(self, prediction: Prediction, guesses: Tensor) -> tuple[Tensor, Tensor]:
