@@ -16,7 +16,7 @@ class RMSNorm(torch.nn.Module):
     def __init__(self, width: int, eps: float, is_zero_centered: bool = False) -> None:
         super().__init__()
         self.gain_offset = float(is_zero_centered)
-        self.weight = torch.nn.Parameter(torch.ones(width) - self.gain_offset)
+        self.weight = torch.nn.Parameter(torch.full((width,), 1.0 - self.gain_offset))
         self.eps = eps
 
     def _norm(self) -> Norm:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from fp4rl.backends.layout import to_device
 from fp4rl.sampler.drafts.drafter import DEPTH, Drafter, weight_count
@@ -33,6 +34,35 @@ def oldest_kept_row(decoded_rows: int) -> int:
     return max(decoded_rows - _KEPT_ROWS, 0)
 
 
+class _Adam:
+    """torch.optim.Adam would import torch's compiler, which stalls decoding for over a second."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self.master = weights.float().requires_grad_()
+        self._mean = torch.zeros_like(self.master)
+        self._mean_square = torch.zeros_like(self.master)
+        self._steps = self.master.new_zeros(())
+
+    @torch.no_grad()
+    def step(self, gradient: Tensor, rate: float) -> None:
+        adam(
+            [self.master],
+            [gradient],
+            [self._mean],
+            [self._mean_square],
+            max_exp_avg_sqs=[],
+            state_steps=[self._steps],
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.95,
+            lr=rate,
+            weight_decay=0,
+            eps=1e-8,
+            maximize=False,
+        )
+
+
 class Fitter:
     """Keeps the features of the latest rows that were decoded. A row's serial counts all rows before it."""
 
@@ -45,7 +75,7 @@ class Fitter:
         """Of each labelled row, and of the row before it in its response."""
         self._new_tokens = 0
         self._chance = np.random.default_rng(0)
-        self._optimizer: torch.optim.Adam | None = None
+        self._optimizer: _Adam | None = None
         self._warmed_up = 0
 
     def store(self, serials: Tensor, hidden: Tensor, middle: Tensor) -> None:
@@ -101,11 +131,8 @@ class Fitter:
         if drafter.updates < _COLUMN_UPDATES or drafter.updates % _COLUMN_UPDATES == 0:
             drafter.choose_columns()
         if self._optimizer is None:
-            self._optimizer = torch.optim.Adam(
-                [drafter.flat.float().requires_grad_()], betas=(0.9, 0.95), fused=True
-            )
-        (group,) = self._optimizer.param_groups
-        (master,) = group["params"]
+            self._optimizer = _Adam(drafter.flat)
+        master = self._optimizer.master
         with torch.enable_grad():
             weights = drafter.unflattened(master.bfloat16())
             state = drafter.start(weights, features[0])
@@ -117,12 +144,9 @@ class Fitter:
                 hidden = features[step].chunk(2, 1)[0]
                 losses.append(drafter.loss(prediction, guesses[step], tokens[step], hidden))
                 state = prediction.state
-            torch.autograd.backward(losses)
+            (gradient,) = torch.autograd.grad(losses, master)
         self._warmed_up = min(self._warmed_up + 1, _WARMUP_UPDATES)
-        group["lr"] = (
-            _RATE * self._warmed_up / _WARMUP_UPDATES / math.sqrt(1 + drafter.updates / _SLOWING_UPDATES)
-        )
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        rate = _RATE * self._warmed_up / _WARMUP_UPDATES / math.sqrt(1 + drafter.updates / _SLOWING_UPDATES)
+        self._optimizer.step(gradient, rate)
         drafter.flat.copy_(master.detach())
         drafter.updates += 1
