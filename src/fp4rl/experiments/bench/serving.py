@@ -16,7 +16,6 @@ from fp4rl.experiments.bench.timing import Timing, check, speedup
 from fp4rl.response import Response
 from fp4rl.runs.clock import peak_memory_gib
 from fp4rl.sampler import Sampler, Sampling, group_requests
-from fp4rl.sampler.decoding import graph_batch_size
 from fp4rl.serving.listening import MISSING_EXTRA, has_extra, listen
 from fp4rl.serving.service import Service
 from fp4rl.serving.settings import ServerSettings
@@ -67,9 +66,9 @@ def serve(session: Session) -> dict[str, Any]:
     warm_up = group_requests(random_prompts(shape, work, 0), 1, 0, 0)
     short = Sampling(min(_WARM_UP_TOKENS, work.new_tokens))
     alone.generate(warm_up, short)
-    # Clients come and go one by one, so the server meets the graphs of smaller batches too.
-    for size in sorted({graph_batch_size(count + 1) for count in range(work.prompts)}):
-        service.worker.sampler.generate(warm_up[:size], short)
+    # Clients come and go one by one, so the server meets the prefills and graphs of smaller batches too.
+    for count in range(work.prompts):
+        service.worker.sampler.generate(warm_up[: count + 1], Sampling(1))
     runs: dict[str, list[float]] = {f"{work.prompts} streaming clients": [], "Sampler.generate": []}
     served, generated = runs.values()
     with listen(settings.host, 0) as listener, Server(service, listener).in_background():
