@@ -59,11 +59,19 @@ class PackedLayout:
         return self._derived[key]
 
 
+def repeated(rows: Tensor, counts: Tensor) -> Tensor:
+    """On the host. torch's repeat_interleave wakes all its threads, which can take milliseconds."""
+    ends = counts.cumsum(0)
+    total = int(counts.sum())
+    owners = ends.bincount(minlength=total).cumsum(0)[:total]
+    return rows.index_select(0, owners)
+
+
 def runs(spans: Sequence[tuple[int, int]]) -> Tensor:
     """The concatenation of range(first, first + length) for each (first, length), as int64."""
     firsts, lengths = torch.tensor(spans, dtype=torch.int64).view(-1, 2).unbind(1)
     shifts = firsts - (lengths.cumsum(0) - lengths)
-    return torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
+    return torch.arange(int(lengths.sum())) + repeated(shifts, lengths)
 
 
 def to_device(host: Tensor, device: torch.device) -> Tensor:

@@ -22,7 +22,7 @@ from fp4rl.backends.cache import (
     bytes_per_page,
     grown,
 )
-from fp4rl.backends.layout import PackedLayout, Segment, runs, to_device
+from fp4rl.backends.layout import PackedLayout, Segment, repeated, runs, to_device
 from fp4rl.backends.records import DeltaHeads
 
 CHUNK = 16
@@ -113,7 +113,7 @@ class StatePlan(NamedTuple):
 def packed_sources(layout: PackedLayout) -> Tensor:
     """On the host."""
     segments = torch.tensor(layout.segments).view(-1, 5)
-    start, _, prefix_start, prefix_length, _ = segments.repeat_interleave(segments[:, 1], 0).T[:, :, None]
+    start, _, prefix_start, prefix_length, _ = repeated(segments, segments[:, 1]).T[:, :, None]
     positions = runs([(segment.prefix_length, segment.length) for segment in layout.segments])
     earlier = positions[:, None] - torch.arange(1, MOST_TAPS)
     rows = torch.where(earlier < prefix_length, prefix_start + earlier, start + earlier - prefix_length)

@@ -202,4 +202,7 @@ def product(
     setup: ProductSetup,
     dtype: torch.dtype,
 ) -> Tensor:
+    if not torch.is_grad_enabled():
+        # A short prefill waits for the host, and autograd's bookkeeping would add to that.
+        return setup.backend.matmul(x.quantized, quantized, dtype, bias, setup.dispatch)
     return _Product.apply(x.handle, weight, bias, x.quantized, quantized, setup, dtype)

@@ -15,7 +15,7 @@ from torch import Tensor
 from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import LOG2_E, STABLE, cdiv, zeros
 from fp4rl.backends.kernels.target import HOPPER, Target
-from fp4rl.backends.layout import PackedLayout, runs, to_device
+from fp4rl.backends.layout import PackedLayout, repeated, runs, to_device
 from fp4rl.backends.records import Heads
 
 KEY_TILE = tl.constexpr(64)
@@ -45,7 +45,7 @@ def fitted(launch: Launch, heads: Heads, target: Target) -> Launch:
 def host_tiles(layout: PackedLayout, rows: int) -> Tensor:
     """[tiles, 6]: a segment's five fields, and the offset in it of a tile of `rows` rows."""
     counts = [cdiv(segment.length, rows) for segment in layout.segments]
-    segments = torch.tensor(layout.segments).view(-1, 5).repeat_interleave(torch.tensor(counts), 0)
+    segments = repeated(torch.tensor(layout.segments).view(-1, 5), torch.tensor(counts))
     return torch.cat([segments, runs([(0, count) for count in counts])[:, None] * rows], dim=1)
 
 

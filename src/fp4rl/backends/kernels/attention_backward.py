@@ -21,7 +21,7 @@ from fp4rl.backends.kernels.attention import (
 from fp4rl.backends.kernels.launcher import Launcher
 from fp4rl.backends.kernels.primitives import LOG2_E, zeros
 from fp4rl.backends.kernels.target import HOPPER, Target
-from fp4rl.backends.layout import PackedLayout, runs, to_device
+from fp4rl.backends.layout import PackedLayout, repeated, runs, to_device
 from fp4rl.backends.records import Heads
 
 QUERY_PASS = Launch(rows=128, warps=8, stages=3)
@@ -99,7 +99,7 @@ def _key_tiles(layout: PackedLayout, rows: int, kv_heads: int, window: int) -> _
     share = -(-readers // (parts * rows)) * rows
     partials = parts.masked_fill(parts == 1, 0)
     columns = [start + offset, length - offset, share, readers, partials.cumsum(0) - partials, parts]
-    tiles = torch.stack(columns, dim=1).repeat_interleave(parts, 0)
+    tiles = repeated(torch.stack(columns, dim=1), parts)
     part = runs([(0, count) for count in parts.tolist()])
     work = torch.minimum(tiles[:, 2], tiles[:, 3] - part * tiles[:, 2])
     tiles = torch.cat([tiles, part[:, None]], dim=1)[work.argsort(descending=True, stable=True)].int()

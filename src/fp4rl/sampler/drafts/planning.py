@@ -40,7 +40,8 @@ class Planner:
         sequences = len(running)
         cached_tokens = sum(len(sequence.prefix.tokens) + sequence.generated for sequence in running)
         best = self._plain(sequences, cached_tokens)
-        if not len(self._forecasts):
+        most_tokens = 1 + self._forecasts.sum() / max(len(self._forecasts), 1)
+        if most_tokens < _LEAST_GAIN:
             return best
         best_rate = _LEAST_GAIN * sequences / self.costs.seconds(best)
         gains = np.cumsum(-np.sort(-self._forecasts.ravel()))
