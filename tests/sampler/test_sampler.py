@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -112,3 +115,31 @@ def test_syncing_back_and_forth_equals_cold_loads(device):
             for part, expected in zip(ours.quantized_weight(), fresh.quantized_weight(), strict=True):
                 assert part is expected is None or torch.equal(part.float(), expected.float())
     assert changed[1] == 0 and min(changed[2:]) > 0.8
+
+
+def test_a_sampler_that_is_dropped_frees_its_memory_at_once(device):
+    sampler = Sampler(random_decoder("bf16", device=device))
+    sampler.generate([Request((3, 4), 0)], Sampling(2))
+    runner = weakref.ref(sampler.runner)
+    del sampler
+    assert runner() is None
+
+
+@pytest.mark.gpu
+def test_garbage_that_holds_a_graph_does_not_spoil_a_capture():
+    model = random_decoder("bf16", device=torch.device("cuda", 0))
+    requests, sampling = [Request((3, 4), 0)], Sampling(4)
+    earlier = [Sampler(model)]
+    expected = transcripts(earlier[0].generate(requests, sampling))
+
+    def litter(*_):
+        if earlier and torch.cuda.is_current_stream_capturing():
+            cycle = [earlier.pop()]
+            cycle.append(cycle)
+            del cycle
+            # Enough new objects to start a collection.
+            _ = [[] for _ in range(2 * gc.get_threshold()[0])]
+
+    model.register_forward_pre_hook(litter)
+    assert transcripts(Sampler(model).generate(requests, sampling)) == expected
+    assert not earlier and gc.isenabled()

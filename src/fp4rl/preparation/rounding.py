@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fp4rl.backends.graphs import capturing
 from fp4rl.formats.calibrated_scales import choose_calibrated
 from fp4rl.formats.elements import round_e2m1
 from fp4rl.formats.scale_rules import BLOCK
@@ -47,8 +48,7 @@ def _as_graph(function: Callable[..., Tensor], *examples: Tensor) -> Callable[..
     inputs = [example.new_zeros(example.shape) for example in examples]
     # A first call outside the graph uploads the tables of scales.
     function(*inputs)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing() as graph:
         output = function(*inputs)
 
     def replay(*arguments: Tensor) -> Tensor:

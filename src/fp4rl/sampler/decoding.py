@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp4rl.backends import PAGE_TOKENS, DecodeBatch, PagedCache, RowRuns
 from fp4rl.backends.cache import pages_for
+from fp4rl.backends.graphs import capturing
 from fp4rl.models import Decoder, Pass
 from fp4rl.models.files.static_scales import static_amax
 from fp4rl.nn.vocabulary import logprobs_at
@@ -31,6 +32,10 @@ def graph_batch_size(sequences: int) -> int:
     if power_of_two > 64 and sequences <= three_quarters:
         return three_quarters
     return power_of_two
+
+
+def _unpadded(sequences: int) -> int:
+    return sequences
 
 
 def _upload(target: Tensor, source: NDArray[np.generic], axis: int) -> None:
@@ -56,6 +61,8 @@ class DecodingRunner:
         self.model = model
         self.cache = cache
         self.uses_graphs = graphs and model.backend.supports_graphs and model.device.type == "cuda"
+        # No method, since a cycle through the speculator would keep a dropped sampler's memory.
+        self._padded = graph_batch_size if self.uses_graphs else _unpadded
         self.burst_steps = BURST_PASSES[model.device.type]
         width = graph_batch_size(max_batch)
         self.speculator = None
@@ -94,9 +101,6 @@ class DecodingRunner:
         """Of the model's tensors, when the graphs were captured."""
         self._samplings: list[Sampling] = []
         self._rules: tuple[int, ...] = ()
-
-    def _padded(self, rows: int) -> int:
-        return graph_batch_size(rows) if self.uses_graphs else rows
 
     def follow_weights(self) -> None:
         """A graph's replay calls no layer, so outdated weights are refreshed here, and moved ones noticed."""
@@ -261,10 +265,6 @@ class DecodingRunner:
             buffer.zero_()
         # A first pass outside the graph compiles the kernels.
         step()
-        # All graphs share one pool of memory.
-        oldest = next(iter(self._graphs.values()), None)
-        pool = None if oldest is None else oldest.pool()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool):
+        with capturing(beside=next(iter(self._graphs.values()), None)) as graph:
             step()
         return graph

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp4rl.backends.graphs import capturing
 from fp4rl.errors import Fp4rlError
 from fp4rl.runs.clock import peak_memory_gib, reset_peak_memory
 
@@ -49,8 +50,7 @@ def release_memory() -> None:
 
 
 def _as_graph(work: Callable[[], object]) -> Callable[[], object]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing() as graph:
         work()
     return graph.replay
 
