@@ -206,6 +206,19 @@ def test_an_arm_without_a_reward_has_no_figures_for_one(tmp_path):
     assert "| on-policy-no-rl | 1 |  |  | 0.000 |" in (tmp_path / "summary.md").read_text()
 
 
+def test_arms_are_compared_with_the_baseline_that_is_named(tmp_path, capsys):
+    command = ("study", CONFIGS / "study-gsm8k.yaml", "--out", tmp_path, "--no-train")
+    (tmp_path / "results").mkdir()
+    for arm in ("bf16", "bf16-long"):
+        shutil.copy(CONFIGS.parent / f"studies/gsm8k/results/{arm}-seed0.json", tmp_path / "results")
+    short, long = (arm["own"] for arm in results(tmp_path, *command, "--baseline", "bf16-long")["arms"])
+    assert short["difference"]["mean"] == pytest.approx(short["mean"] - long["mean"])
+    assert "difference" not in long and "Against bf16-long" in (tmp_path / "summary.md").read_text()
+    assert results(tmp_path, *command, "--baseline", "w4a8")["baseline"] == "bf16"
+    assert "Arm w4a8 has no result yet" in "".join(capsys.readouterr())
+    assert status(*command, "--baseline", "bf61") == 2
+
+
 def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tiny_model):
     command = ("study", written(tmp_path, seeds=[0]), "--out", tmp_path / "out", "--model", tiny_model)
     assert status(*command, "--arms", "bf16") == 0

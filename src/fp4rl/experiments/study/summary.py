@@ -150,22 +150,25 @@ def _arm_row(arm: str, results: Sequence[Result], baseline: Sequence[Result]) ->
     return row | _costs(results)
 
 
-def summarize(study: Study) -> dict[str, Any]:
+def summarize(study: Study, baseline: str | None) -> dict[str, Any]:
+    """Differences are from the `baseline`, or while that has no result from the first arm that has one."""
     results = list(study.results.values())
     by_arm = _by_arm(study)
-    baseline = next(iter(by_arm.values()))
+    if baseline is None or baseline not in by_arm:
+        baseline = next(iter(by_arm))
     return {
         "start_hash": results[0]["start_hash"],
         "measures": " or ".join(sorted({result["measures"] for result in results})),
         "sets": next((result["sets"] for result in results if "sets" in result), []),
         "hardware": sorted({result["hardware"] for result in results}),
-        "arms": [_arm_row(arm, runs, baseline) for arm, runs in by_arm.items()],
+        "baseline": baseline,
+        "arms": [_arm_row(arm, runs, by_arm[baseline]) for arm, runs in by_arm.items()],
     }
 
 
-def write_summary(study: Study) -> dict[str, Any]:
+def write_summary(study: Study, baseline: str | None) -> dict[str, Any]:
     """Writes summary.json, summary.md and summary.png, and with held-out problems accuracy.png."""
-    summary = summarize(study)
+    summary = summarize(study, baseline)
     by_arm = _by_arm(study)
     out = study.plan.out
     pages = [

@@ -77,10 +77,10 @@ def _comparison_lines(row: dict[str, Any], prefixes: list[str]) -> Iterator[list
 
 
 def comparison(summary: dict[str, Any]) -> Table:
-    """Held-out accuracy in points, and its paired difference from the first arm's."""
+    """Held-out accuracy in points, and its paired difference from the baseline's."""
     has_both = any(GREEDY + "own" in row for row in summary["arms"])
     kinds = {GREEDY: "Greedy", "": "Sampled"} if has_both else {"": "Accuracy"}
-    titles = [title for kind in kinds.values() for title in (kind, f"Against {summary['arms'][0]['arm']}")]
+    titles = [title for kind in kinds.values() for title in (kind, f"Against {summary['baseline']}")]
     lines = [line for row in summary["arms"] for line in _comparison_lines(row, list(kinds))]
     return ["Arm", "Seeds", *titles, "Seconds of RL", "Seconds of preparation"], lines
 
@@ -95,7 +95,7 @@ def by_set(summary: dict[str, Any]) -> Table:
         for name, figure in zip(names, row["own"]["by_set"], strict=True):
             tokens = f"{figure['tokens']:.0f}" if "tokens" in figure else ""
             lines.append([row["arm"], name, _points(figure), _points(figure.get("difference"), "+"), tokens])
-    return ["Arm", "Set", "Accuracy", f"Against {summary['arms'][0]['arm']}", "Tokens"], lines
+    return ["Arm", "Set", "Accuracy", f"Against {summary['baseline']}", "Tokens"], lines
 
 
 def tables(summary: dict[str, Any]) -> dict[str, Table]:
