@@ -165,6 +165,15 @@ def test_what_llama_cpp_would_get_wrong_is_refused_by_name(tokenizer, architectu
         check_gguf(Decoder(config, recipe, CPU), tokenizer)
 
 
+def test_a_window_in_any_layer_bounds_the_context(tmp_path, tokenizer):
+    layers = {"use_sliding_window": True, "sliding_window": 47, "max_window_layers": 1}
+    model = wide_decoder("nvfp4", "qwen3", **layers)
+    (warning,) = check_gguf(model, tokenizer)
+    assert "context is 47 tokens" in warning
+    write_gguf(tmp_path, model, tokenizer)
+    assert gguf.GGUFReader(tmp_path / "model.gguf").fields["qwen3.context_length"].contents() == 47
+
+
 def test_a_refusal_comes_before_any_weight_is_read(tmp_path, tokenizer, capsys):
     tokenizer.save(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(ARCHITECTURES["qwen3"]))

@@ -13,7 +13,15 @@ from torch import Tensor
 from fp4rl.backends import Backend
 from fp4rl.chat import Tokenizer
 from fp4rl.errors import UsageError
-from fp4rl.export.gguf_layout import ARCHITECTURES, SUPERBLOCK, check_model, parts_of, rope_divisors, settings
+from fp4rl.export.gguf_layout import (
+    ARCHITECTURES,
+    SUPERBLOCK,
+    check_model,
+    context_length,
+    parts_of,
+    rope_divisors,
+    settings,
+)
 from fp4rl.export.gguf_vocabulary import GGUFVocabulary, read_vocabulary
 from fp4rl.formats.elements import E4M3
 from fp4rl.formats.scale_rules import BLOCK
@@ -40,7 +48,13 @@ def check_gguf(model: Decoder, tokenizer: Tokenizer) -> list[str]:
     """Refuses what llama.cpp would not compute as we do, and returns warnings. The model may be empty."""
     _library()
     check_model(model)
-    return read_vocabulary(tokenizer, model.config.vocabulary).warnings
+    warnings = read_vocabulary(tokenizer, model.config.vocabulary).warnings
+    if (length := context_length(model.config)) < model.config.max_positions:
+        return [
+            *warnings,
+            f"llama.cpp is not given the model's sliding window, so the file's context is {length:,} tokens.",
+        ]
+    return warnings
 
 
 def _superblocks(codes: Tensor, block_scales: Tensor) -> Tensor:

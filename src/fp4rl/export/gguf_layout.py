@@ -1,6 +1,7 @@
 """A decoder in llama.cpp's terms: its architecture, its settings, and where each tensor's rows come from."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from fp4rl.errors import UsageError
 from fp4rl.models import Decoder, ModelConfig
 from fp4rl.models.architecture.rope_settings import ORIGINAL, SHARE, Rope
-from fp4rl.models.architecture.specs import AttentionSpec, DenseMLPSpec, ExpertMLPSpec
+from fp4rl.models.architecture.specs import AttentionSpec, DenseMLPSpec, ExpertMLPSpec, LayerSpec
 from fp4rl.models.network.rotary import rotary_tables
 
 SUPERBLOCK = 64
@@ -60,6 +61,17 @@ def _rope(config: ModelConfig) -> Rope:
     return rotary.settings
 
 
+def _without_window(layer: LayerSpec) -> LayerSpec:
+    assert isinstance(layer.mixer, AttentionSpec)
+    return replace(layer, mixer=replace(layer.mixer, window=None))
+
+
+def context_length(config: ModelConfig) -> int:
+    """llama.cpp's Llama has no sliding window, so the context ends where one would start to matter."""
+    windows = (layer.mixer.window for layer in config.layers if isinstance(layer.mixer, AttentionSpec))
+    return min(filter(None, windows), default=config.max_positions)
+
+
 def _obstacles_in_config(config: ModelConfig) -> Iterator[tuple[str, str]]:
     """What the model has, and what llama.cpp does about it. Only the first of them counts."""
     if config.model_type not in ARCHITECTURES:
@@ -69,8 +81,6 @@ def _obstacles_in_config(config: ModelConfig) -> Iterator[tuple[str, str]]:
         if isinstance(layer.mlp, DenseMLPSpec) and layer.mlp.bias:
             yield "mlp_bias", "multiplies those biases by the outer scales"
         assert isinstance(layer.mixer, AttentionSpec)
-        if layer.mixer.window:
-            yield "a sliding window", "is not given it"
         if layer.mixer.output_bias and not is_llama:
             yield "attention_bias", "reads no such output bias for Qwen3"
         if isinstance(layer.mlp, ExpertMLPSpec) and not layer.mlp.renormalize:
@@ -78,7 +88,8 @@ def _obstacles_in_config(config: ModelConfig) -> Iterator[tuple[str, str]]:
     has_dense_layers = any(isinstance(layer.mlp, DenseMLPSpec) for layer in config.layers)
     if config.model_type == "qwen3_moe" and has_dense_layers:
         yield "dense layers, by mlp_only_layers or decoder_sparse_step", "needs experts in every layer"
-    if any(layer != config.layers[0] for layer in config.layers):
+    first, *others = map(_without_window, config.layers)
+    if any(layer != first for layer in others):
         yield "layers that differ", "is given one shape for all"
     rope = _rope(config)
     kind = rope["rope_type"]
@@ -104,7 +115,7 @@ def _obstacles(model: Decoder) -> Iterator[tuple[str, str]]:
 
 
 def check_model(model: Decoder) -> None:
-    """The layers of a model that passes are all alike, so the first stands for them in the rest of this file."""
+    """A passing model's layers differ only in their windows, so the rest of this file reads the first."""
     if obstacle := next(_obstacles(model), None):
         name, reason = obstacle
         raise UsageError(f"the model has {name}, but llama.cpp {reason}. Choose another format than gguf.")
@@ -150,7 +161,7 @@ def settings(config: ModelConfig) -> dict[str, int | float | str]:
     attention = _attention(config)
     mlp = config.layers[0].mlp
     stated: dict[str, int | float | str] = {
-        "context_length": config.max_positions,
+        "context_length": context_length(config),
         "vocab_size": config.vocabulary,
         "embedding_length": config.width,
         "feed_forward_length": config.source["intermediate_size"],

@@ -53,7 +53,8 @@ def gap_from_the_learner(folder, model):
 @pytest.mark.parametrize(
     ("architecture", "recipe", "changes"),
     [
-        *((name, W4A16, {}) for name in ("llama", "llama3-tied", "mistral", "qwen2", "phi3", "granite")),
+        *((name, W4A16, {}) for name in ("llama", "llama3-tied", "mistral", "qwen2", "granite")),
+        ("phi3", W4A16, {"sliding_window": None}),
         *((name, W4A16, {}) for name in ("granite-moe", "qwen3", "qwen3-yarn", "qwen3-moe")),
         ("granite", W4A16, LOUD_GRANITE),
         ("qwen2", W4A16, {"rope_scaling": YARN}),
@@ -76,6 +77,12 @@ def test_log_probs_are_near_the_w4a16_learners(tmp_path, architecture, recipe, c
 )
 def test_what_export_refuses_is_computed_wrongly(tmp_path, architecture, changes):
     assert gap_from_the_learner(tmp_path, wide_decoder(W4A16, architecture, **changes)) > 2 * NEAR
+
+
+def test_a_model_with_a_window_is_served_only_as_far_as_that_reaches(tmp_path):
+    assert gap_from_the_learner(tmp_path, wide_decoder(W4A16, "phi3", sliding_window=230)) < NEAR
+    with serving(tmp_path) as post, pytest.raises(AssertionError, match="exceeds the available context"):
+        post("completion", prompt=[40] * 231, n_predict=1)
 
 
 def test_llama_cpps_own_qwen2_drops_outer_scales(tmp_path, monkeypatch):
