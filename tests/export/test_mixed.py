@@ -148,6 +148,7 @@ def test_transformers_decodes_a_dense_models_weights(tmp_path, static):
     ],
 )
 def test_transformers_refuses_the_default_format_of_mixed_experts(tmp_path, recipe, refusal):
+    pytest.importorskip("compressed_tensors")
     from transformers import AutoModelForCausalLM
 
     model = random_decoder(recipe, "qwen3-moe")

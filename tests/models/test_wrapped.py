@@ -89,6 +89,7 @@ def test_an_export_has_the_other_parts_and_the_bits_that_were_trained(published,
 def test_transformers_finds_every_weight_of_a_quantized_export_under_either_class(
     tmp_path, architecture, recipe
 ):
+    pytest.importorskip("compressed_tensors")
     save_wrapped(architecture, tmp_path / "source")
     sizes = {"prompts": 2, "max_new_tokens": 4, "device": "cpu", "data": "arithmetic:0-3", "prepare": "none"}
     export_model(
