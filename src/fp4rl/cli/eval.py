@@ -114,5 +114,5 @@ def main(arguments: Sequence[str]) -> None:
     show_table(
         ["Set", "Problems", *(["Mean reward", "Truncated"] if "reward" in mean else graded)],
         lines,
-        f"{options.samples} samples a problem at temperature {options.temperature:g}, with 95% intervals over problems",
+        f"Samples a problem: {options.samples}, at temperature {options.temperature:g}. Intervals are 95%, over problems",
     )
