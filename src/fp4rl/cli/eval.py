@@ -111,8 +111,9 @@ def main(arguments: Sequence[str]) -> None:
     lines = [_line(name, summary) for name, summary in sets.items()]
     if len(sets) > 1:
         lines.append(_line("Mean", mean))
+    samples = "One sample" if options.samples == 1 else f"{options.samples} samples"
     show_table(
         ["Set", "Problems", *(["Mean reward", "Truncated"] if "reward" in mean else graded)],
         lines,
-        f"Samples a problem: {options.samples}, at temperature {options.temperature:g}. Intervals are 95%, over problems",
+        f"{samples} a problem at temperature {options.temperature:g}, with 95% intervals over problems",
     )
