@@ -33,13 +33,13 @@ arms:
   inexact-none: {seeds: [0], prepare: true, exact: false}
   inexact-triage: {seeds: [0], prepare: true, exact: false, correction: triage}
   # The collapse and its controls, for 200 steps.
-  bf16-long: {seeds: [0, 1], recipe: bf16, exact: false, steps: 200}
+  bf16-long: &long {seeds: [0, 1], recipe: bf16, exact: false, steps: 200, compare_with: bf16-long}
   bf16-learner-none: &bf16-learner
-    {seeds: [0, 1], prepare: true, exact: false, recipe: bf16, sampler_recipe: nvfp4-hopper-fast, steps: 200}
+    {<<: *long, prepare: true, sampler_recipe: nvfp4-hopper-fast}
   bf16-learner-tis: {<<: *bf16-learner, seeds: [0], correction: tis}
   bf16-learner-triage: {<<: *bf16-learner, correction: triage}
-  inexact-long: {seeds: [0], prepare: true, exact: false, steps: 200}
-  w4a4-long: {seeds: [0, 1], prepare: true, steps: 200}
+  inexact-long: {seeds: [0], prepare: true, exact: false, steps: 200, compare_with: bf16-long}
+  w4a4-long: {seeds: [0, 1], prepare: true, steps: 200, compare_with: bf16-long}
   # Tries at closing W4A4's distance from BF16. All are to be reported, and none chooses a setting.
   on-policy-no-rl: {seeds: [0], prepare: true, teacher: HuggingFaceTB/SmolLM2-1.7B-Instruct, reward: none, steps: 32}
   w4a4-teacher: {seeds: [0], prepare: true, teacher: HuggingFaceTB/SmolLM2-1.7B-Instruct, teacher_weight: 0.1}

@@ -206,17 +206,18 @@ def test_an_arm_without_a_reward_has_no_figures_for_one(tmp_path):
     assert "| on-policy-no-rl | 1 |  |  | 0.000 |" in (tmp_path / "summary.md").read_text()
 
 
-def test_arms_are_compared_with_the_baseline_that_is_named(tmp_path, capsys):
+def test_arms_are_compared_with_the_baseline_that_they_name(tmp_path):
     command = ("study", CONFIGS / "study-gsm8k.yaml", "--out", tmp_path, "--no-train")
+    stored = CONFIGS.parent / "studies/gsm8k/results"
     (tmp_path / "results").mkdir()
-    for arm in ("bf16", "bf16-long"):
-        shutil.copy(CONFIGS.parent / f"studies/gsm8k/results/{arm}-seed0.json", tmp_path / "results")
-    short, long = (arm["own"] for arm in results(tmp_path, *command, "--baseline", "bf16-long")["arms"])
-    assert short["difference"]["mean"] == pytest.approx(short["mean"] - long["mean"])
+    for arm in ("bf16", "w4a4-long"):
+        shutil.copy(stored / f"{arm}-seed0.json", tmp_path / "results")
+    # A baseline without a result is not replaced by another.
+    assert "difference" not in results(tmp_path, *command)["arms"][1]["own"]
+    shutil.copy(stored / "bf16-long-seed0.json", tmp_path / "results")
+    _, long, exact = (arm["own"] for arm in results(tmp_path, *command)["arms"])
+    assert exact["difference"]["mean"] == pytest.approx(exact["mean"] - long["mean"])
     assert "difference" not in long and "Against bf16-long" in (tmp_path / "summary.md").read_text()
-    assert results(tmp_path, *command, "--baseline", "w4a8")["baseline"] == "bf16"
-    assert "Arm w4a8 has no result yet" in "".join(capsys.readouterr())
-    assert status(*command, "--baseline", "bf61") == 2
 
 
 def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tiny_model):
@@ -244,6 +245,7 @@ def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tin
         {"arms": {"a": {"steps": 0, "prepare": "auto"}}},
         {"final": {"samples": [2]}},
         {"final": {"sample": 2}},
+        {"arms": {"a": {"compare_with": "bf61"}}},
     ],
 )
 def test_a_bad_plan_is_refused_before_any_work(tmp_path, changes):

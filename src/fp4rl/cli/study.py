@@ -12,7 +12,7 @@ from fp4rl.cli.prepare import run_preparation
 from fp4rl.cli.terminal import follow, say, show_table
 from fp4rl.cli.train import exit_status, step_line
 from fp4rl.cli.warmstart import run_warm_start
-from fp4rl.errors import UsageError, require_choice, require_setting
+from fp4rl.errors import UsageError, require_setting
 from fp4rl.experiments.bench.timing import release_memory
 from fp4rl.experiments.study import Study, read_plan
 from fp4rl.experiments.study.sharing import Card
@@ -40,8 +40,6 @@ class Options(JsonFlag):
     """Run only these seeds now."""
     merge: tuple[str, ...] = ()
     """Folders of the same study, whose results are copied in first."""
-    baseline: str | None = None
-    """The arm that the others are compared with, if not the first."""
     train: bool = True
     """--no-train only compares what is finished."""
     keep_weights: bool = True
@@ -96,8 +94,6 @@ def main(arguments: Sequence[str]) -> int:
         raise UsageError("no file is named. Run `fp4rl study FILE.yaml`.")
     require_setting(options, "card_share", 0 < options.card_share <= 1, "be above 0 and at most 1")
     plan = read_plan(options.file, options.out, options.model, options.data, options.eval_data, options.merge)
-    if options.baseline is not None:
-        require_choice("baseline", options.baseline, plan.arms)
     settings = [*plan.arms.values(), *plan.preparations.values(), *filter(None, [plan.warm_start])]
     check_writable(replace(options, out=str(plan.out)), "json", inputs=settings)
     study = Study(plan, say)
@@ -118,12 +114,8 @@ def main(arguments: Sequence[str]) -> int:
         raise UsageError(f"{study.plan.out} holds no results yet. Remove --no-train.")
     # Other processes may be running other arms in the same folder.
     with taking_turns(study.plan.out):
-        summary = write_summary(Study(study.plan, lambda _: None), options.baseline)
+        summary = write_summary(Study(study.plan, lambda _: None))
     write_json(options.json, summary)
-    if options.baseline not in (None, summary["baseline"]):
-        say(
-            f"Arm {options.baseline} has no result yet, so the others are compared with {summary['baseline']}."
-        )
     say("", f"Start {summary['start_hash']}, on {'; '.join(summary['hardware'])}")
     for title, (headers, lines) in tables(summary).items():
         show_table(headers, lines, title)

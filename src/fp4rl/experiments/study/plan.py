@@ -45,6 +45,8 @@ class StudyPlan:
     """For the arms that start from a prepared model. Each still lacks its `out`."""
     own_seeds: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For the arms that do not run on the study's seeds."""
+    baselines: dict[str, str] = field(default_factory=dict)
+    """For the arms that are compared with another than the first."""
     untrained: frozenset[str] = frozenset()
     """The arms with `steps: 0`, whose start is only evaluated. Their configs keep the base's length."""
     final: FinalEvaluation = FinalEvaluation()
@@ -127,7 +129,9 @@ def _arm(
     require(
         bool(is_plain), "an arm's name", name, "be letters, digits and . + - _ alone, as it names a folder"
     )
-    of_training = {key: value for key, value in changes.items() if key not in ("prepare", "seeds")}
+    of_training = {
+        key: value for key, value in changes.items() if key not in ("prepare", "seeds", "compare_with")
+    }
     if _has_no_steps(changes):
         del of_training["steps"]
     if "prepare" in changes:
@@ -199,10 +203,13 @@ def read_plan(
     own_seeds = {
         name: _seeds(arm["seeds"], f"seeds of arm {name}") for name, arm in listed.items() if "seeds" in arm
     }
+    baselines = {name: arm["compare_with"] for name, arm in listed.items() if "compare_with" in arm}
+    for name, baseline in baselines.items():
+        require_choice(f"compare_with of arm {name}", baseline, list(arms))
     untrained = frozenset(name for name, arm in listed.items() if _has_no_steps(arm))
     for name in sorted(untrained):
         _check_untrained(name, arms[name])
     final = _final_evaluation(contents.get("final"), arms, path)
     return StudyPlan(
-        folder, seeds, arms, warm_start, quantize_after, preparations, own_seeds, untrained, final
+        folder, seeds, arms, warm_start, quantize_after, preparations, own_seeds, baselines, untrained, final
     )

@@ -150,25 +150,25 @@ def _arm_row(arm: str, results: Sequence[Result], baseline: Sequence[Result]) ->
     return row | _costs(results)
 
 
-def summarize(study: Study, baseline: str | None) -> dict[str, Any]:
-    """Differences are from the `baseline`, or while that has no result from the first arm that has one."""
+def summarize(study: Study) -> dict[str, Any]:
     results = list(study.results.values())
     by_arm = _by_arm(study)
-    if baseline is None or baseline not in by_arm:
-        baseline = next(iter(by_arm))
+    rows = []
+    for arm, runs in by_arm.items():
+        baseline = study.plan.baselines.get(arm, next(iter(by_arm)))
+        rows.append(_arm_row(arm, runs, by_arm.get(baseline, [])) | {"baseline": baseline})
     return {
         "start_hash": results[0]["start_hash"],
         "measures": " or ".join(sorted({result["measures"] for result in results})),
         "sets": next((result["sets"] for result in results if "sets" in result), []),
         "hardware": sorted({result["hardware"] for result in results}),
-        "baseline": baseline,
-        "arms": [_arm_row(arm, runs, by_arm[baseline]) for arm, runs in by_arm.items()],
+        "arms": rows,
     }
 
 
-def write_summary(study: Study, baseline: str | None) -> dict[str, Any]:
+def write_summary(study: Study) -> dict[str, Any]:
     """Writes summary.json, summary.md and summary.png, and with held-out problems accuracy.png."""
-    summary = summarize(study, baseline)
+    summary = summarize(study)
     by_arm = _by_arm(study)
     out = study.plan.out
     pages = [

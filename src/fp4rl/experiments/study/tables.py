@@ -76,33 +76,34 @@ def _comparison_lines(row: dict[str, Any], prefixes: list[str]) -> Iterator[list
         yield [row["arm"] + suffix, str(len(row["runs"])), *cells, *costs]
 
 
-def comparison(summary: dict[str, Any]) -> Table:
+def comparison(rows: list[dict[str, Any]], baseline: str) -> Table:
     """Held-out accuracy in points, and its paired difference from the baseline's."""
-    has_both = any(GREEDY + "own" in row for row in summary["arms"])
+    has_both = any(GREEDY + "own" in row for row in rows)
     kinds = {GREEDY: "Greedy", "": "Sampled"} if has_both else {"": "Accuracy"}
-    titles = [title for kind in kinds.values() for title in (kind, f"Against {summary['baseline']}")]
-    lines = [line for row in summary["arms"] for line in _comparison_lines(row, list(kinds))]
+    titles = [title for kind in kinds.values() for title in (kind, f"Against {baseline}")]
+    lines = [line for row in rows for line in _comparison_lines(row, list(kinds))]
     return ["Arm", "Seeds", *titles, "Seconds of RL", "Seconds of preparation"], lines
 
 
-def by_set(summary: dict[str, Any]) -> Table:
+def by_set(rows: list[dict[str, Any]], baseline: str, names: list[str]) -> Table:
     """A line for each set of each arm. A single set's figures are in the comparison already."""
-    names = summary["sets"]
     # Old results have no scores by set.
-    rows = [row for row in summary["arms"] if len(names) > 1 and "by_set" in row["own"]]
+    rows = [row for row in rows if len(names) > 1 and "by_set" in row["own"]]
     lines = []
     for row in rows:
         for name, figure in zip(names, row["own"]["by_set"], strict=True):
             tokens = f"{figure['tokens']:.0f}" if "tokens" in figure else ""
             lines.append([row["arm"], name, _points(figure), _points(figure.get("difference"), "+"), tokens])
-    return ["Arm", "Set", "Accuracy", f"Against {summary['baseline']}", "Tokens"], lines
+    return ["Arm", "Set", "Accuracy", f"Against {baseline}", "Tokens"], lines
 
 
 def tables(summary: dict[str, Any]) -> dict[str, Table]:
     """By title."""
-    every = {
-        "Means ± standard deviations over seeds": table(summary),
-        "Held-out accuracy in points, with 95% intervals over problems": comparison(summary),
-        "The same for each set, in each arm's own precision": by_set(summary),
-    }
+    every = {"Means ± standard deviations over seeds": table(summary)}
+    for baseline in dict.fromkeys(row["baseline"] for row in summary["arms"]):
+        rows = [row for row in summary["arms"] if row["baseline"] == baseline]
+        title = f"Held-out accuracy in points, with 95% intervals over problems, against {baseline}"
+        every[title] = comparison(rows, baseline)
+        title = f"The same for each set, in each arm's own precision, against {baseline}"
+        every[title] = by_set(rows, baseline, summary["sets"])
     return {title: found for title, found in every.items() if found[1]}
