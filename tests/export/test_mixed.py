@@ -148,10 +148,11 @@ def test_transformers_decodes_a_dense_models_weights(tmp_path, static):
     ],
 )
 def test_transformers_refuses_the_default_format_of_mixed_experts(tmp_path, recipe, refusal):
-    pytest.importorskip("compressed_tensors")
     from transformers import AutoModelForCausalLM
 
     model = random_decoder(recipe, "qwen3-moe")
+    if safe_format(model) == "compressed-tensors":
+        pytest.importorskip("compressed_tensors")
     write_mixed(tmp_path, model, safe_format(model))
     with pytest.raises(RuntimeError, match=refusal):
         AutoModelForCausalLM.from_pretrained(tmp_path)
