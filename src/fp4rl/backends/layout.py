@@ -60,9 +60,10 @@ class PackedLayout:
 
 
 def repeated(rows: Tensor, counts: Tensor) -> Tensor:
-    """On the host. torch's repeat_interleave wakes all its threads, which can take milliseconds."""
+    """repeat_interleave on the host. torch's own wakes all its threads, which can take milliseconds."""
     ends = counts.cumsum(0)
     total = int(counts.sum())
+    # Each result comes from the row whose index is the number of runs that have ended before it.
     owners = ends.bincount(minlength=total).cumsum(0)[:total]
     return rows.index_select(0, owners)
 

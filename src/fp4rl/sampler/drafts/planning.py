@@ -40,6 +40,7 @@ class Planner:
         sequences = len(running)
         cached_tokens = sum(len(sequence.prefix.tokens) + sequence.generated for sequence in running)
         best = self._plain(sequences, cached_tokens)
+        # What a sequence would gain in a pass if every draft got a row. Without forecasts that is 1.
         most_tokens = 1 + self._forecasts.sum() / max(len(self._forecasts), 1)
         if most_tokens < _LEAST_GAIN:
             return best
