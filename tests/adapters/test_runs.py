@@ -20,17 +20,13 @@ from fp4rl.train.resolving import resolved
 from tests.support.commands import results, status
 from tests.support.compare import assert_same
 from tests.support.models import CPU
-from tests.support.runs import REWARDS
+from tests.support.runs import REWARDS, repeatable_metrics
 
 SMALL = ("--data", "arithmetic:0-9", "--max-new-tokens", 4, "--device", "cpu")
 
 
 def outcome(trainer):
-    rows = [
-        {k: v for k, v in row.items() if not k.startswith(("time", "peak"))}
-        for row in trainer.folder.rows("metrics.jsonl")
-    ]
-    return rows, (trainer.result / "adapter_model.safetensors").read_bytes()
+    return repeatable_metrics(trainer.folder), (trainer.result / "adapter_model.safetensors").read_bytes()
 
 
 def test_a_run_holds_its_base_once_and_resumes_bit_for_bit(make, tiny_moe, device):
