@@ -110,6 +110,22 @@ def test_a_preparations_card_has_its_result(published, tmp_path):
     assert is_as_prepared(tmp_path / "out") and str(tmp_path) not in card.content
 
 
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_no_file_made_from_a_hub_model_holds_a_local_path(published, make, tmp_path, lora_rank):
+    rows = [{"prompt": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(9)]
+    data = write_rows(tmp_path / "sums.jsonl", rows)
+    (published / "fp4rl_recipe.json").unlink()
+    settings = {"data": data, "eval_data": data, "keep_best": True, "lora_rank": lora_rank}
+    (trainer := make(model="owner/tiny", **settings, steps=1)).train()
+    run, export = trainer.folder, tmp_path / "export"
+    small = ("--prompts", 2, "--max-new-tokens", 2, "--device", "cpu")
+    assert status("export", run.path, "--out", export, *small) == 0
+    for folder in (trainer.result, run.path / "best", run.prepared, export):
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        assert files and [path for path in files if tmp_path.name.encode() in path.read_bytes()] == []
+        assert locate(folder).other_base() is None
+
+
 def test_an_edited_card_stays_and_none_changes_a_fingerprint(make):
     (trainer := make(steps=1)).train()
     assert card_of(trainer.result).data.license is card_of(trainer.result).data.base_model is None

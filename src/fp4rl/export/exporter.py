@@ -127,7 +127,11 @@ def _write_apart(folder: Path, model: Decoder, plan: Plan, calibration: Calibrat
     base.mkdir()
     _write_weights(base, model, plan, calibration, as_held)
     write_lineage(base, plan.source.base)
-    model.base = identify("../base", base)._replace(folder=published_place(base))
+    assert model.base is not None
+    origin = model.base.original or model.base.name
+    # PEFT's config gets published, so it names the hub's model where there is one, and no local folder.
+    original = None if Path(origin).is_absolute() else origin
+    model.base = identify("../base", base)._replace(folder=published_place(base), original=original)
     recipe = stored_recipe(base) or get_recipe("bf16")
     save_model(model, plan.tokenizer, folder / "adapter", recipe=recipe)
 

@@ -47,6 +47,8 @@ from fp4rl.tasks.data.order import DataOrder
 
 REPORT_FILE = "fp4rl_preparation.json"
 _REPORT_VERSION = 1
+_PLACES = ("model", "adapter", "data", "out")
+"""The report gets published with the model, so it leaves these settings empty. Its fingerprints stand for them."""
 KL_BY_STAGE = ("kl_rounded", "kl_calibrated", "kl_compensated", "kl_distilled")
 
 
@@ -326,13 +328,14 @@ class Preparation:
     def _save(self, folder: Path) -> None:
         rows = list(self.work.rows(METRICS))
         self.report["seconds"]["distil"] = sum(row["time_step"] for row in rows)
+        settings = dataclasses.asdict(self.config) | {"lr": self.config.schedule().peak}
         self.report = {
             "format_version": _REPORT_VERSION,
             **self.report,
             "held_out_tokens": sum(map(len, self.responses[: self.split.held_out])),
             "distilled_tokens": sum(row["tokens"] for row in rows),
             "kl_by_step": [row["kl_to_teacher"] for row in rows],
-            "settings": dataclasses.asdict(self.config) | {"lr": self.config.schedule().peak},
+            "settings": settings | dict.fromkeys(_PLACES),
             "data_fingerprint": self.inputs.data_fingerprint,
             "hardware": hardware_name(self.student.device),
             "versions": versions(),

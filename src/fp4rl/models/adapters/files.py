@@ -71,15 +71,23 @@ def read_adapter(folder: Path, model: Decoder, wanted: LoRA | None = None) -> No
     model.set_adapters(lora, adapters)
 
 
+def _way_to(base: str, adapter: Path) -> dict[str, str]:
+    if not Path(base).is_absolute():
+        return {"name": base}
+    relative = os.path.relpath(base, adapter)
+    run = adapter.parent
+    if Path(base).is_relative_to(run) and (run / "metrics.jsonl").exists():
+        # A run's result gets published, and must not tell where the run lay.
+        return {"name": relative}
+    return {"name": base, "relative": relative}
+
+
 def write_adapter(folder: Path, model: Decoder, compact: bool = False) -> None:
     """`compact` holds the factors that experts share only once, and PEFT cannot read it."""
     if model.lora is None or model.base is None:
         raise UsageError("the adapter cannot be saved, because its base was not loaded from a folder.")
     base = model.base
-    named: dict[str, Any] = {"name": base.name, "files": base.files}
-    if Path(base.name).is_absolute():
-        # So that the two can be moved together, as in a run that prepared its own base.
-        named["relative"] = os.path.relpath(base.name, published_place(folder))
+    named: dict[str, Any] = {**_way_to(base.name, published_place(folder)), "files": base.files}
     if base.original:
         named["original"] = next(iter(ancestors(folder / base.name)), None)
     record = {"format_version": ADAPTER_VERSION, "base": named}
