@@ -1,12 +1,13 @@
 """Settings are text, so that a run can store them. From Python they may also be the objects themselves."""
 
 import dataclasses
+import math
 import os
 import sys
 from collections.abc import Mapping, Sized
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from fp4rl.errors import UsageError
+from fp4rl.errors import UsageError, require
 
 if TYPE_CHECKING:
     TextOrObject: TypeAlias = str | Any
@@ -18,6 +19,7 @@ else:
 
 PYTHON = "python:"
 ROWS = "rows:"
+NUMBER_NAMES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
 class Given(str):
@@ -48,14 +50,27 @@ def _holds_rows(values: list[Any] | tuple[Any, ...]) -> bool:
     return len(values) > 0 and isinstance(values[0], Mapping)
 
 
+def _plain_number(field: dataclasses.Field[Any], value: Any) -> Any:
+    """A switch or a number in its field's own type, which a run can store and read back."""
+    kind = next((kind for kind in NUMBER_NAMES if field.type in (kind, kind | None)), None)
+    if kind is None or (value is None and field.type is not kind):
+        return value
+    # A sweep's values are often NumPy's.
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    is_number = isinstance(number, int | float)
+    fits = is_number and (kind is float or (math.isfinite(number) and kind(number) == number))
+    require(fits, field.name, value, f"be {NUMBER_NAMES[kind]}")
+    return kind(number)
+
+
 def plain_values(settings: Any) -> None:
-    """Turns the paths in a frozen dataclass into text, and its lists of them into tuples."""
+    """Turns the paths in a frozen dataclass into text, its lists into tuples, and its numbers into Python's."""
 
     def text(value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     for field in dataclasses.fields(settings):
-        value = text(getattr(settings, field.name))
+        value = _plain_number(field, text(getattr(settings, field.name)))
         if isinstance(value, list | tuple) and not _holds_rows(value):
             value = tuple(map(text, value))
         object.__setattr__(settings, field.name, value)

@@ -4,6 +4,7 @@ import functools
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fp4rl.errors import UsageError
@@ -80,11 +81,29 @@ def test_objects_give_the_same_run_as_their_files_and_names(make, tiny_model, tm
         ({"recipe": {"bsae": "nvfp4"}}, "Did you mean 'base'"),
         ({"reward_weights": [float("nan")]}, "finite"),
         ({"reward_weights": 2}, "reward_weights"),
+        ({"exact": "false"}, "exact is 'false', but must be true or false"),
+        ({"save_every": None}, "save_every is None, but must be a whole number"),
+        ({"group_size": 2.5}, "group_size is 2.5, but must be a whole number"),
+        ({"lr": "1e-3"}, "lr is '1e-3', but must be a number"),
+        ({"instruction": 5}, "instruction is 5, but must be text"),
     ],
 )
 def test_a_wrong_object_gets_a_message(make, settings, cause):
     with pytest.raises(UsageError, match=cause):
         make(**settings)
+
+
+def test_a_sweeps_numbers_give_a_run_that_the_command_resumes(make):
+    numbers = {"seed": np.int64(3), "lr": np.float32(0.125), "steps": 1.0, "save_rollouts": 1}
+    (trainer := make(**numbers)).train()
+    values = [repr(getattr(trainer.config, name)) for name in numbers]
+    assert values == ["3", "0.125", "1", "True"]
+    # fp4rl 0.1 stored a switch as it was given.
+    path = trainer.folder.path / "config.json"
+    text = path.read_text()
+    assert '"save_rollouts": true' in text
+    path.write_text(text.replace('"save_rollouts": true', '"save_rollouts": 1'))
+    assert status("train", "--out", trainer.folder.path, "--resume", "--steps", 2) == 0
 
 
 def test_callbacks_hear_each_event_and_one_that_raises_loses_no_step(make):

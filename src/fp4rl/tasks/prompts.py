@@ -10,7 +10,7 @@ import yaml
 
 from fp4rl.chat.formats import ChatFormat
 from fp4rl.chat.messages import Message, Schema
-from fp4rl.errors import UsageError, require, require_at_least
+from fp4rl.errors import UsageError, require, require_at_least, require_setting
 from fp4rl.tasks.data.cells import with_user_text
 from fp4rl.tasks.data.columns import Columns
 from fp4rl.tasks.data.conversations import OPTIONS_COLUMN
@@ -61,6 +61,8 @@ class PromptSettings:
     """Longer prompts are skipped, as are those that leave the model no room for a response."""
 
     def __post_init__(self) -> None:
+        for field in ("prompt_column", "label_column", "system_prompt", "instruction"):
+            require_setting(self, field, isinstance(getattr(self, field), str | None), "be text")
         require_at_least(self, 1, "max_prompt_tokens")
         self.parsed_template_options()
 

@@ -14,6 +14,7 @@ from typing import Any
 import pydantic
 import yaml
 
+from fp4rl.arguments import NUMBER_NAMES
 from fp4rl.errors import UsageError, require, require_choice, suggestion
 from fp4rl.recipes import register_recipe
 from fp4rl.tasks.data.files import MOST_NESTING
@@ -21,7 +22,7 @@ from fp4rl.tasks.data.files import MOST_NESTING
 _MOST_BYTES, _MOST_VALUES = 1 << 20, 100_000
 _RECIPE_FIELDS = ("recipe", "sampler_recipe")
 _TEXTS = str | tuple[str, ...]
-_TYPE_NAMES = {"bool": "true or false", "int": "a whole number", "float": "a number", "string": "text"}
+_TYPE_NAMES = {kind.__name__: name for kind, name in NUMBER_NAMES.items()} | {"string": "text"}
 # The most used of TRL's settings. The nearest spelling would mislead, as beta2 does for beta.
 _TRL_NAMES = {
     "beta": "kl_weight",
@@ -83,6 +84,8 @@ def _converted(field: str, value: Any, kind: Any) -> Any:
         return _converted(field, tuple(value) if isinstance(value, list) else (value,), kind)
     if wanted == "literal":
         require_choice(field, fault["input"], re.findall("'(.*?)'", fault["ctx"]["expected"]))
+    if wanted == "bool" and value in (0, 1):
+        return bool(value)
     if wanted in ("int", "float") and isinstance(value, str | float):
         # YAML 1.1 reads 1e-6 and 1e3 as text.
         with contextlib.suppress(ValueError, OverflowError):
