@@ -1,7 +1,9 @@
 """Problems that two sets share."""
 
 import re
+from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fp4rl.tasks.data.loading import DataSet
@@ -29,25 +31,33 @@ def _normalized_prompts(data: DataSet) -> list[str]:
     return [re.sub(r"[\W_]", "", text.lower()) for text in texts]
 
 
+def _continuations(beginnings: Sequence[str], texts: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """The index of a beginning, and of each text that equals it or goes on from it."""
+    # Sorted, all texts with one beginning are neighbours.
+    ordered = sorted((text, index) for index, text in enumerate(texts) if text)
+    for index, beginning in enumerate(beginnings):
+        may_go_on = len(beginning) >= _OPENING_CHARACTERS
+        for place in range(bisect_left(ordered, (beginning,)), len(ordered)):
+            text, text_index = ordered[place]
+            if not (text.startswith(beginning) if may_go_on else text == beginning):
+                break
+            yield index, text_index
+
+
 def find_overlap(data: DataSet, other: DataSet) -> list[Overlap]:
     """Prompts that are equal, or of which one goes on from the other, as where a set adds the form of the answer.
 
     It compares letters and digits alone. So it misses rewordings, and ignores a changed sign.
     """
-    by_opening: dict[str, list[tuple[str, RowNumber, str]]] = defaultdict(list)
-    for text, row, problem in zip(_normalized_prompts(data), data.first_rows, data.problems, strict=True):
-        if text:
-            by_opening[text[:_OPENING_CHARACTERS]].append((text, row, problem.label))
+    texts, other_texts = _normalized_prompts(data), _normalized_prompts(other)
+    matches: dict[int, list[int]] = defaultdict(list)
+    for index, other_index in _continuations(texts, other_texts):
+        matches[other_index].append(index)
+    for other_index, index in _continuations(other_texts, texts):
+        matches[other_index].append(index)
     overlaps = []
-    for other_text, other_row, problem in zip(
-        _normalized_prompts(other), other.first_rows, other.problems, strict=True
-    ):
-        matches = [
-            (text, row, label)
-            for text, row, label in by_opening.get(other_text[:_OPENING_CHARACTERS], ())
-            if text.startswith(other_text) or other_text.startswith(text)
-        ]
-        if matches:
-            _, row, label = min(matches, key=lambda match: abs(len(match[0]) - len(other_text)))
-            overlaps.append(Overlap(row, other_row, same_label(label, problem.label)))
+    for other_index, indices in sorted(matches.items()):
+        _, nearest = min((abs(len(texts[index]) - len(other_texts[other_index])), index) for index in indices)
+        is_same = same_label(data.problems[nearest].label, other.problems[other_index].label)
+        overlaps.append(Overlap(data.first_rows[nearest], other.first_rows[other_index], is_same))
     return overlaps
