@@ -71,7 +71,8 @@ def read_adapter(folder: Path, model: Decoder, wanted: LoRA | None = None) -> No
     model.set_adapters(lora, adapters)
 
 
-def _way_to(base: str, adapter: Path) -> dict[str, str]:
+def _place_of_base(base: str, adapter: Path) -> dict[str, str]:
+    """For the adapter's record. With a relative path, the two can be moved together."""
     if not Path(base).is_absolute():
         return {"name": base}
     relative = os.path.relpath(base, adapter)
@@ -87,7 +88,7 @@ def write_adapter(folder: Path, model: Decoder, compact: bool = False) -> None:
     if model.lora is None or model.base is None:
         raise UsageError("the adapter cannot be saved, because its base was not loaded from a folder.")
     base = model.base
-    named: dict[str, Any] = {**_way_to(base.name, published_place(folder)), "files": base.files}
+    named: dict[str, Any] = {**_place_of_base(base.name, published_place(folder)), "files": base.files}
     if base.original:
         named["original"] = next(iter(ancestors(folder / base.name)), None)
     record = {"format_version": ADAPTER_VERSION, "base": named}
