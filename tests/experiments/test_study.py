@@ -9,6 +9,7 @@ import yaml
 
 from fp4rl.cli.options import file_settings
 from fp4rl.experiments.study import read_plan
+from fp4rl.experiments.study.plots import accuracy_figure
 from fp4rl.experiments.study.summary import outcome
 from fp4rl.experiments.study.tables import table
 from fp4rl.runs.atomic import taking_turns
@@ -218,6 +219,26 @@ def test_arms_are_compared_with_the_baseline_that_they_name(tmp_path):
     _, long, exact = (arm["own"] for arm in results(tmp_path, *command)["arms"])
     assert exact["difference"]["mean"] == pytest.approx(exact["mean"] - long["mean"])
     assert "difference" not in long and "Against bf16-long" in (tmp_path / "summary.md").read_text()
+
+
+def test_seeds_that_end_far_apart_show_beside_their_mean(tmp_path):
+    stored = CONFIGS.parent / "studies/gsm8k/results"
+    (tmp_path / "results").mkdir()
+    for name in ("bf16-seed0", "bf16-learner-none-seed0", "bf16-learner-none-seed1"):
+        shutil.copy(stored / f"{name}.json", tmp_path / "results")
+    summary = results(tmp_path, "study", CONFIGS / "study-gsm8k.yaml", "--out", tmp_path, "--no-train")
+    assert (
+        "| bf16-learner-none | 2 (19.9 to 43.4) | 31.7 (29.7 to 33.7) |"
+        in (tmp_path / "summary.md").read_text()
+    )
+    by_arm = {
+        arm: [json.loads(path.read_text()) for path in tmp_path.glob(f"results/{arm}-seed*")]
+        for arm in ("bf16", "bf16-learner-none")
+    }
+    # The two arms have different baselines, so each has a row of panels.
+    _, _, accuracy, _ = accuracy_figure(by_arm, summary).axes
+    (dots,) = (line for line in accuracy.lines if line.get_marker() == "o")
+    assert np.round(dots.get_xdata(), 1).tolist() == [19.9, 43.4]
 
 
 def test_processes_that_share_a_folder_take_turns_with_the_summary(tmp_path, tiny_model):

@@ -63,6 +63,18 @@ def _points(figure: dict[str, Any] | None, sign: str = "") -> str:
     return f"{100 * figure['mean']:{sign}.1f} ({low} to {high})"
 
 
+def seed_scores(row: dict[str, Any], name: str) -> list[float]:
+    """An arm's accuracy on each seed, in points."""
+    return [100 * run[name] for run in row["runs"] if name in run]
+
+
+def _seeds(row: dict[str, Any], name: str) -> str:
+    """With their range, which an interval over problems does not show."""
+    count = len(row["runs"])
+    scores = seed_scores(row, name)
+    return f"{count} ({min(scores):.1f} to {max(scores):.1f})" if len(scores) > 1 else str(count)
+
+
 def _comparison_lines(row: dict[str, Any], prefixes: list[str]) -> Iterator[list[str]]:
     for name, suffix in VARIANTS.items():
         if "interval" not in row.get(name, {}):
@@ -73,7 +85,7 @@ def _comparison_lines(row: dict[str, Any], prefixes: list[str]) -> Iterator[list
             "" if suffix or row[key] is None else f"{row[key]:.0f}"
             for key in ("seconds", "preparation_seconds")
         ]
-        yield [row["arm"] + suffix, str(len(row["runs"])), *cells, *costs]
+        yield [row["arm"] + suffix, _seeds(row, prefixes[0] + name), *cells, *costs]
 
 
 def comparison(rows: list[dict[str, Any]], baseline: str) -> Table:
@@ -82,7 +94,8 @@ def comparison(rows: list[dict[str, Any]], baseline: str) -> Table:
     kinds = {GREEDY: "Greedy", "": "Sampled"} if has_both else {"": "Accuracy"}
     titles = [title for kind in kinds.values() for title in (kind, f"Against {baseline}")]
     lines = [line for row in rows for line in _comparison_lines(row, list(kinds))]
-    return ["Arm", "Seeds", *titles, "Seconds of RL", "Seconds of preparation"], lines
+    seeds = "Seeds (their greedy range)" if has_both else "Seeds (their range)"
+    return ["Arm", seeds, *titles, "Seconds of RL", "Seconds of preparation"], lines
 
 
 def by_set(rows: list[dict[str, Any]], baseline: str, names: list[str]) -> Table:
@@ -97,11 +110,16 @@ def by_set(rows: list[dict[str, Any]], baseline: str, names: list[str]) -> Table
     return ["Arm", "Set", "Accuracy", f"Against {baseline}", "Tokens"], lines
 
 
+def by_baseline(summary: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """The arms' rows, under the arm that each is compared with."""
+    baselines = dict.fromkeys(row["baseline"] for row in summary["arms"])
+    return {name: [row for row in summary["arms"] if row["baseline"] == name] for name in baselines}
+
+
 def tables(summary: dict[str, Any]) -> dict[str, Table]:
     """By title."""
     every = {"Means ± standard deviations over seeds": table(summary)}
-    for baseline in dict.fromkeys(row["baseline"] for row in summary["arms"]):
-        rows = [row for row in summary["arms"] if row["baseline"] == baseline]
+    for baseline, rows in by_baseline(summary).items():
         title = f"Held-out accuracy in points, with 95% intervals over problems, against {baseline}"
         every[title] = comparison(rows, baseline)
         title = f"The same for each set, in each arm's own precision, against {baseline}"
