@@ -40,6 +40,7 @@ arms:
   bf16-learner-triage: {<<: *bf16-learner, correction: triage}
   inexact-long: {seeds: [0], prepare: true, exact: false, steps: 200, compare_with: bf16-long}
   w4a4-long: {seeds: [0, 1], prepare: true, steps: 200, compare_with: bf16-long}
+  w4a8-long: {seeds: [0], prepare: true, recipe: nvfp4-hopper-w4a8, steps: 200, compare_with: bf16-long}
   # Tries at closing W4A4's distance from BF16. All are to be reported, and none chooses a setting.
   on-policy-no-rl: {seeds: [0], prepare: true, teacher: HuggingFaceTB/SmolLM2-1.7B-Instruct, reward: none, steps: 32}
   w4a4-teacher: {seeds: [0], prepare: true, teacher: HuggingFaceTB/SmolLM2-1.7B-Instruct, teacher_weight: 0.1}
