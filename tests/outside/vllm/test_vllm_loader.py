@@ -160,6 +160,8 @@ def assert_same_weights(theirs, ours, form):
         ("granite-moe", "nvfp4"),
         ("gemma3", "nvfp4"),
         ("olmo3", "nvfp4"),
+        # vLLM has no class for it, and builds transformers' with its own layers.
+        *(("smollm3", recipe) for recipe in ("nvfp4-hopper-w4a8", "nvfp4-mixed", SPARED)),
         ("qwen3-moe", "nvfp4-w4a8"),
         ("qwen3-moe", {"base": "nvfp4", "name": "last-kept", "bf16_last": 1}),
         ("granite-moe", {"base": "nvfp4", "name": "experts-kept", "overrides": {"experts": "bf16"}}),
