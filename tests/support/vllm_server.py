@@ -75,7 +75,9 @@ def served_by_vllm(export, longest_sequence, cache_bytes):
     command += [f"--{name}={value}" for name, value in options.items()]
     sampler = RemoteSampler(port)
     deadline = time.monotonic() + SECONDS_TO_START
-    with subprocess.Popen(command, env=vllm_environment(), start_new_session=True) as server:
+    # One request holds a whole evaluation, and vLLM refuses over 1,024 prompts by default.
+    environment = vllm_environment() | {"VLLM_MAX_COMPLETION_PROMPTS": str(1 << 20)}
+    with subprocess.Popen(command, env=environment, start_new_session=True) as server:
         try:
             while not sampler.is_up():
                 assert server.poll() is None and time.monotonic() < deadline, "vLLM did not start"
