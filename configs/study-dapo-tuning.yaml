@@ -26,5 +26,5 @@ base:
   max_batch: 1024
   save_every: 0
 arms:
-  bf16-low: {lr: 3e-6}
+  bf16: {lr: 3e-6}
   bf16-high: {lr: 1e-5}
