@@ -97,15 +97,16 @@ def test_prepared_arms_share_a_start_and_are_compared_problem_by_problem(tmp_pat
     )
     assert exact["preparation_seconds"] > 0 and bf16["preparation_seconds"] is None
     stored = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "out/results").iterdir()}
-    ours, theirs = (
-        np.mean([stored[f"{arm}-seed{seed}"]["right"]["greedy_own"][0] for seed in (0, 1)], 0)
-        for arm in ("exact", "bf16")
-    )
-    reach = 1.96 * np.std(ours - theirs, ddof=1) / len(ours) ** 0.5
-    difference = exact["greedy_own"]["difference"]
-    assert difference["interval"] == pytest.approx(
-        np.mean(ours - theirs) + np.array([-reach, reach]), abs=1e-4
-    )
+
+    def scores(arm, measure):
+        return np.mean([each["right"][measure][0] for each in stored.values() if each["arm"] == arm], 0)
+
+    # Greedy answers may all agree, but the samples of one seed differ from those of two.
+    for arm, summary, measure in (("exact", exact, "greedy_own"), ("mixed", mixed, "own")):
+        differences = scores(arm, measure) - scores("bf16", measure)
+        reach = 1.96 * np.std(differences, ddof=1) / len(differences) ** 0.5
+        interval = summary[measure]["difference"]["interval"]
+        assert interval == pytest.approx(np.mean(differences) + np.array([-reach, reach]), abs=1e-4)
     assert reach > 0 and "difference" not in bf16["own"] and "difference" in bf16["greedy_calibrated_after"]
     assert "bf16, calibrated afterwards" in (tmp_path / "out/summary.md").read_text()
     assert (tmp_path / "out/accuracy.png").read_bytes().startswith(b"\x89PNG")

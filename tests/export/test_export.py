@@ -194,7 +194,11 @@ def test_transformers_quantizes_inputs_as_we_do_with_static_scales(tiny_model, t
         others = [load_model(out, recipe, CPU, trainable=False) for recipe in ("nvfp4", "nvfp4-w4a16")]
         layers = [model.layers[1].mlp.down_proj for model in (static, *others)]
         # In BF16 their quantizer moves up to 2% of the codes. In FP32 only the rounding of BF16 tensors is left.
-        x, y = seen["x"].flatten(0, 1), their_layer.float()(seen["x"].float()).flatten(0, 1)
+        x = seen["x"].flatten(0, 1)
+        below, above = (their_layer.float()(x.float() * factor) for factor in (1 - 1e-6, 1 + 1e-6))
+        # A value halfway between two codes or scales goes either way, by the order of the divisions.
+        has_no_tie = (below == above).all(1)
+        x, y = x[has_no_tie], above[has_no_tie]
         errors = [relative_error(q.project(q.quantize_input(x)), y) for q in layers]
     gaps = [
         float((Learner(model).run(responses).logprobs - scored).abs().mean()) for model in (static, *others)

@@ -144,7 +144,8 @@ def test_a_function_gets_our_masks_and_denominators(make_policy):
         assert torch.equal(logprobs, sampler_logprobs) and advantages.shape == mask.shape[:1]
         return (-advantages[:, None] * logprobs).masked_fill(~mask, torch.nan)
 
-    policy = make_policy()
+    # The default's FP8 backward pass gives each micro-batch its own scale, which would hide a small error.
+    policy = make_policy(recipe="nvfp4")
     responses = rollout(policy, temperature=4.0)
     assert len({len(response) for response in responses}) > 1
     policy.forward_backward(responses, ADVANTAGES, loss="none")
@@ -156,7 +157,7 @@ def test_a_function_gets_our_masks_and_denominators(make_policy):
         metrics = policy.forward_backward(responses, ADVANTAGES, loss=reinforce)
         assert metrics["loss"] == pytest.approx(wanted, abs=1e-5)
         # The backward pass rounds to BF16, and other micro-batches sum in another order.
-        assert relative_error(take_gradient(policy), named) < 0.02
+        assert relative_error(take_gradient(policy), named) < 0.01
     assert metrics["micro_batches"] == len(responses)
 
 
