@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -97,15 +98,13 @@ def kernels(request, make_kernels):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """A folder with a two-layer model that has learned the form of an answer to one-digit addition."""
-    from fp4rl.train import WarmStart, WarmStartConfig
+    """A folder with a two-layer model that has learned the form of an answer to one-digit addition.
 
-    out = tmp_path_factory.mktemp("tiny") / "model"
-    config = WarmStartConfig(
-        data="arithmetic:0-9", out=str(out), layers=2, width=64, lr=3e-3, steps=50, device="cpu"
-    )
-    list(WarmStart(config).run())
-    return out
+    It is stored, because training gives other weights on each kind of processor. It was made by
+    `fp4rl warmstart --data arithmetic:0-9 --layers 2 --width 64 --lr 3e-3 --steps 50 --device cpu`.
+    """
+    stored = Path(__file__).parent / "support/tiny_model"
+    return shutil.copytree(stored, tmp_path_factory.mktemp("tiny") / "model")
 
 
 @pytest.fixture
