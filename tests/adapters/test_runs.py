@@ -54,8 +54,9 @@ def test_the_experts_adapters_alone_learn_a_reward(make, tiny_moe):
     settings = {"lora_rank": 4, "lora_targets": ("experts",), "reward": f"{REWARDS}:even_tokens"}
     settings |= {"recipe": "nvfp4", "prepare": "none", "reduction": "response"}
     rows = make(
-        model=str(tiny_moe), steps=10, lr=1e-2, group_size=16, warmup_steps=0, decay_steps=0, **settings
+        model=str(tiny_moe), steps=20, lr=1e-2, group_size=16, warmup_steps=0, decay_steps=0, **settings
     ).train()
+    # The path depends on the processor. Over eight seeds, the reward rose by 0.37 or more.
     assert rows[-1]["reward"] > rows[0]["reward"] + 0.2
 
 

@@ -56,17 +56,17 @@ def test_a_teacher_changes_no_log_prob(device):
 
 
 def test_without_a_reward_the_student_approaches_its_teacher_and_resumes(make, tiny_model):
-    settings = {"teacher": str(tiny_model), "reward": "none", "group_size": 1, "prompts_per_step": 16}
+    settings = {"teacher": str(tiny_model), "reward": "none", "group_size": 1, "prompts_per_step": 64}
     spoiled = make("spoiled", lr=5e-3)
     spoiled.train()
-    settings |= {"model": str(spoiled.folder.model), "lr": 1e-3, "warmup_steps": 0, "decay_steps": 0}
-    whole, half = make("whole", steps=12, **settings), make("half", steps=6, **settings)
+    settings |= {"model": str(spoiled.folder.model), "lr": 2e-3, "warmup_steps": 0, "decay_steps": 0}
+    whole, half = make("whole", steps=16, **settings), make("half", steps=6, **settings)
     rows = whole.train()
-    # The path depends on the processor. Over eight seeds, the KL fell to a fifth or less.
+    # The path depends on the processor. Over eight seeds, the KL fell to a quarter or less.
     assert rows[-1]["kl_to_teacher"] < rows[0]["kl_to_teacher"] / 2 and math.isnan(rows[0]["reward"])
     assert all(row["gap_max_abs"] == 0 for row in rows)
     half.train()
-    make("half", steps=12, resume=True, **settings).train()
+    make("half", steps=16, resume=True, **settings).train()
     assert stored(half.folder) == stored(whole.folder)
 
 
