@@ -101,13 +101,18 @@ def test_prepared_arms_share_a_start_and_are_compared_problem_by_problem(tmp_pat
     def scores(arm, measure):
         return np.mean([each["right"][measure][0] for each in stored.values() if each["arm"] == arm], 0)
 
-    # Greedy answers may all agree, but the samples of one seed differ from those of two.
-    for arm, summary, measure in (("exact", exact, "greedy_own"), ("mixed", mixed, "own")):
+    for arm, summary, measure in (
+        ("exact", exact, "greedy_own"),
+        ("exact", exact, "own"),
+        ("mixed", mixed, "own"),
+    ):
         differences = scores(arm, measure) - scores("bf16", measure)
         reach = 1.96 * np.std(differences, ddof=1) / len(differences) ** 0.5
         interval = summary[measure]["difference"]["interval"]
         assert interval == pytest.approx(np.mean(differences) + np.array([-reach, reach]), abs=1e-4)
-    assert reach > 0 and "difference" not in bf16["own"] and "difference" in bf16["greedy_calibrated_after"]
+        # The arms' greedy answers may all agree, but their samples do not.
+        assert reach > 0 or measure == "greedy_own"
+    assert "difference" not in bf16["own"] and "difference" in bf16["greedy_calibrated_after"]
     assert "bf16, calibrated afterwards" in (tmp_path / "out/summary.md").read_text()
     assert (tmp_path / "out/accuracy.png").read_bytes().startswith(b"\x89PNG")
 

@@ -187,17 +187,18 @@ def test_transformers_quantizes_inputs_as_we_do_with_static_scales(tiny_model, t
     prompts = Tokenizer.load(out).encode([f"What is {a} + {b}?\n" for a in range(10) for b in range(10)])
     responses = sample(static, prompts, 1, 2, 1.0, stop_ids=())
     ids = torch.tensor([[*response.prompt_ids, *response.token_ids] for response in responses])
-    their_layer = theirs.model.layers[1].mlp.down_proj
+    their_layer = theirs.model.layers[0].mlp.down_proj
     their_layer.register_forward_pre_hook(lambda _, x: seen.update(x=x[0]))
     with torch.no_grad():
         scored = theirs(ids).logits[:, -3:-1].float().log_softmax(-1).gather(2, ids[:, -2:, None])[..., 0]
         others = [load_model(out, recipe, CPU, trainable=False) for recipe in ("nvfp4", "nvfp4-w4a16")]
-        layers = [model.layers[1].mlp.down_proj for model in (static, *others)]
+        layers = [model.layers[0].mlp.down_proj for model in (static, *others)]
         # In BF16 their quantizer moves up to 2% of the codes. In FP32 only the rounding of BF16 tensors is left.
         x = seen["x"].flatten(0, 1)
         below, above = (their_layer.float()(x.float() * factor) for factor in (1 - 1e-6, 1 + 1e-6))
         # A value halfway between two codes or scales goes either way, by the order of the divisions.
         has_no_tie = (below == above).all(1)
+        assert has_no_tie.float().mean() > 0.9
         x, y = x[has_no_tie], above[has_no_tie]
         errors = [relative_error(q.project(q.quantize_input(x)), y) for q in layers]
     gaps = [

@@ -122,7 +122,7 @@ def test_scales_move_between_steps_and_in_place(make, device):
     model.layers[0].register_forward_pre_hook(
         lambda *_: used.append(maxima(model)) if device == CPU else None
     )
-    for factor, lowest, highest in ((1 / 16, 8, 64), (4096, 0, 1 / 64)):
+    for factor, lowest, highest in ((1 / 16, 8, 64), (1024, 0, 1 / 64)):
         rescale(model, factor)
         before = maxima(model)
         used.clear()
