@@ -25,3 +25,8 @@ arms:
   published: {recipe: bf16, exact: false, steps: 0}
   w4a8: {prepare: auto}
   mixed: {recipe: nvfp4-mixed, static_scales: true, prepare: full}
+  # The model that w4a8 prepares for itself, before any RL.
+  w4a8-start:
+    recipe: nvfp4-hopper-w4a8
+    steps: 0
+    prepare: {problems: 512, max_new_tokens: 512, compensate: always, distill_steps: 0}
