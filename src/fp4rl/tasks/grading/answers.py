@@ -127,6 +127,14 @@ def _after_mark(text: str) -> str:
     return next(filter(None, map(tidy, lines)), "")
 
 
+def _before_closing_mark(text: str) -> str:
+    """Asked to answer after `####`, SmolLM3 often gives its answer first and ends with the bare mark."""
+    before, mark, after = text.rpartition("####")
+    if not mark or after.strip() or before.endswith("#"):
+        return ""
+    return tidy(before.rstrip().rpartition("\n")[2][:_LONGEST_LINE])
+
+
 def _holds_a_value(text: str) -> bool:
     text = plain_text(text).lower()
     if re.search(r"[\d\\=^+/]|^\(?[a-z]\b(?! [a-z']+)(?!')", text):
@@ -142,7 +150,10 @@ def _overrides(mark: re.Match[str], answer: str, boxed: str) -> bool:
 
 
 def extract_answer(response: str) -> str | None:
-    r"""What the last `\boxed{}` or `<answer>` tags hold, or what follows a later `Answer:` or `####`."""
+    r"""What the last `\boxed{}` or `<answer>` tags hold, or what follows a later `Answer:` or `####`.
+
+    Failing those, the line before a `####` that ends the response.
+    """
     spans = filter(None, (_final_boxes(response), _last_tags(response)))
     last = max(spans, key=lambda span: span.end, default=None)
     held = last.held if last else None
@@ -152,7 +163,7 @@ def extract_answer(response: str) -> str | None:
         answer = _after_mark(response[mark.end() : mark.end() + _LONGEST_LINE])
         if answer and (not held or _overrides(mark, answer, held)):
             return answer
-    return held or None
+    return held or _before_closing_mark(response) or None
 
 
 def last_number(response: str) -> str | None:
