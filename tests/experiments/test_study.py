@@ -159,6 +159,27 @@ def test_each_set_has_its_own_samples_and_an_arm_without_steps_scores_the_start(
     assert status(*command) == 2 and "another final" in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("error:No artists")
+def test_the_final_instruction_is_evals_and_a_study_without_steps_warns_of_nothing(
+    tmp_path, tiny_model, capsys
+):
+    base = PLAN["base"] | {"eval_data": ["arithmetic:0-6"]}
+    changes = {"base": base, "arms": {"start": {"recipe": "bf16", "steps": 0}}, "quantize_after": "bf16"}
+    plan = written(tmp_path, **changes, seeds=[0], final={"instruction": "1+"})
+    command = ("study", plan, "--out", tmp_path / "out", "--model", tiny_model)
+    (start,) = results(tmp_path, *command)["arms"]
+
+    alone = ("eval", "--model", tiny_model, "--data", "arithmetic:0-6", "--recipe", "bf16", "--device", "cpu")
+    plain, told = (
+        results(tmp_path, *alone, "--max-new-tokens", 4, "--temperature", 0, *more)["mean"]["accuracy"]
+        for more in ((), ("--instruction", "1+"))
+    )
+    assert start["own"]["mean"] == pytest.approx(told) and told != plain
+
+    written(tmp_path, **changes, seeds=[0])
+    assert status(*command) == 2 and "another final" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("plan", "folder"),
     [

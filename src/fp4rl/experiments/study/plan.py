@@ -31,6 +31,8 @@ class FinalEvaluation:
     """Also evaluate greedily, in a study that samples."""
     bf16: bool = True
     """Also evaluate a quantized arm's master weights in BF16."""
+    instruction: str | None = None
+    """Text added to each prompt, in place of the arm's instruction."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,9 @@ def curves_figure(by_arm: ByArm) -> Figure:
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     for axes, name in zip(figure.subplots(2, 2).flat, _PLOTTED, strict=True):
         _draw_curves(axes, by_arm, name)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    # Arms without steps have no curves to name.
+    if figure.axes[0].lines:
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle("Trailing means over a tenth of the steps. Bands span the seeds", fontsize=10)
     return figure
 

@@ -132,6 +132,8 @@ def final_scores(
         grader="dapo" if config.reward == "dapo" else "math",
         seed=seed,
     )
+    if final.instruction is not None:
+        base = dataclasses.replace(base, instruction=final.instruction)
     greedy = dataclasses.replace(base, temperature=0, samples=1)
     accuracy = {}
     right = {}

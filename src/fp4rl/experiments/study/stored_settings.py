@@ -48,7 +48,8 @@ def settings_of_arm(plan: StudyPlan, arm: str) -> dict[str, Any]:
     if arm in plan.untrained:
         settings["steps"] = 0
     if plan.final != FinalEvaluation():
-        settings["final"] = dataclasses.asdict(plan.final) | {"samples": list(plan.final.samples)}
+        final = dataclasses.asdict(plan.final) | {"samples": list(plan.final.samples)}
+        settings["final"] = {name: value for name, value in final.items() if value is not None}
     return settings
 
 
