@@ -34,7 +34,9 @@ def logprobs_in_vllm(folder, responses):
         asked.write_text(json.dumps(requests))
         # -P keeps this folder's modules from hiding packages of the same name.
         command = [PYTHON, "-P", __file__, str(folder), str(asked), str(answered)]
-        subprocess.run(command, env=vllm_environment(), check=True, timeout=900)
+        child = subprocess.run(command, env=vllm_environment(), check=False, timeout=900)
+        # The status does not tell: vLLM sometimes aborts as its interpreter exits, with its work done.
+        assert answered.exists(), f"vLLM gave no log-probs, and exited with {child.returncode}"
         return json.loads(answered.read_text())
 
 
