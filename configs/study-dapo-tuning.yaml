@@ -1,4 +1,4 @@
-# Chooses BF16's rate for study-dapo.yaml, from the two that W4A8 tried. It never reads a test set. Not run on a GPU.
+# Chooses BF16's rate for study-dapo.yaml, from the two that W4A8 tried. It never reads a test set.
 # Its files are rows of DAPO-Math-17k:
 #   rows = pyarrow.parquet.read_table("dapo/dapo-math-17k.parquet")
 #   pyarrow.parquet.write_table(rows[:4000], "dapo/fit.parquet")

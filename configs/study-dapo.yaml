@@ -1,4 +1,5 @@
-# TRIAGE's data and evaluation (arXiv 2610.07043) on a 3B, with train's default settings. Not run on a GPU.
+# TRIAGE's data and evaluation (arXiv 2610.07043) on a 3B, with train's default settings.
+# The arms bf16 and mixed have not run on a GPU.
 out: studies/dapo
 seeds: [0]
 quantize_after: bf16
