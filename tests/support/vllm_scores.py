@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,8 +36,9 @@ def logprobs_in_vllm(folder, responses):
         # -P keeps this folder's modules from hiding packages of the same name.
         command = [PYTHON, "-P", __file__, str(folder), str(asked), str(answered)]
         child = subprocess.run(command, env=vllm_environment(), check=False, timeout=900)
-        # The status does not tell: vLLM sometimes aborts as its interpreter exits, with its work done.
-        assert answered.exists(), f"vLLM gave no log-probs, and exited with {child.returncode}"
+        # vLLM sometimes aborts as its interpreter exits, with its work done.
+        if not (child.returncode == -signal.SIGABRT and answered.exists()):
+            child.check_returncode()
         return json.loads(answered.read_text())
 
 
