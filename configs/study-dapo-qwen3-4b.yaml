@@ -3,12 +3,16 @@
 out: studies/dapo-qwen3-4b
 seeds: [0]
 quantize_after: bf16
-final: {greedy: false, bf16: false}
+final:
+  greedy: false
+  bf16: false
+  # One format for all five sets.
+  instruction: 'Think step by step, and put the final answer in \boxed{}.'
 base:
   model: Qwen/Qwen3-4B
   data: hub:BytedTsinghua-SIA/DAPO-Math-17k
   eval_data:
-    - hub:BytedTsinghua-SIA/AIME-2024@train
+    - hub:HuggingFaceH4/aime_2024@train
     - hub:math-ai/aime25@test
     - hub:math-ai/amc23@test
     - hub:HuggingFaceH4/MATH-500@test

@@ -1,15 +1,20 @@
 # TRIAGE's data and evaluation (arXiv 2610.07043) on a 3B, with train's default settings.
-# The arms bf16 and mixed have not run on a GPU.
+# The arms bf16 and mixed have not run on a GPU, nor has the final instruction.
 out: studies/dapo
 seeds: [0]
 quantize_after: bf16
-final: {samples: [6, 6, 6, 2, 2], greedy: false, bf16: false}
+final:
+  samples: [6, 6, 6, 2, 2]
+  greedy: false
+  bf16: false
+  # One format for all five sets. GSM8K's prompts would otherwise ask for ####, which SmolLM3 often misplaces.
+  instruction: 'Think step by step, and put the final answer in \boxed{}.'
 base:
   model: HuggingFaceTB/SmolLM3-3B
   template_options: {enable_thinking: false}
   data: hub:BytedTsinghua-SIA/DAPO-Math-17k
   eval_data:
-    - hub:BytedTsinghua-SIA/AIME-2024@train
+    - hub:HuggingFaceH4/aime_2024@train
     - hub:math-ai/aime25@test
     - hub:math-ai/amc23@test
     - hub:HuggingFaceH4/MATH-500@test
