@@ -28,3 +28,4 @@ base:
 arms:
   bf16: {lr: 3e-6}
   bf16-high: {lr: 1e-5}
+  published: {steps: 0}
