@@ -1,5 +1,5 @@
 # TRIAGE's data and evaluation (arXiv 2610.07043) on a 3B, with train's default settings.
-# The arms bf16 and mixed have not run on a GPU, nor has the final instruction.
+# The arm mixed has not run with this model.
 out: studies/dapo
 seeds: [0]
 quantize_after: bf16
