@@ -1,40 +1,36 @@
 """Draws the README's picture from the results in `studies/`. Run it in the repository's root."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fp4rl.diagnostics.report.charts import moving_average, tidy_axes
 from fp4rl.experiments.study import Study, read_plan
-from fp4rl.experiments.study.summary import summarize
+from fp4rl.experiments.study.summary import results_by_arm, summarize
 
 LIGHT, DARK, RED, PINK, BLUE, GREEN = "#888888", "#555555", "#d55e00", "#cc79a7", "#0072b2", "#009e73"
 SMOOTHED_STEPS = 20
-Arms = Mapping[str, tuple[str, str]]
-"""For each arm that is drawn, its label and its colour."""
 
-COLLAPSE: Arms = {
+# The arms that are drawn, each with its label and colour.
+COLLAPSE = {
     "bf16-long": ("All in BF16", DARK),
     "w4a4-long": ("Exact W4A4, no gap", BLUE),
     "bf16-learner-triage": ("BF16 learner, TRIAGE", PINK),
     "bf16-learner-none": ("BF16 learner", RED),
 }
-FIVE_TASKS: Arms = {
+FIVE_TASKS = {
     "published": ("Before RL", LIGHT),
     "bf16": ("BF16", DARK),
     "w4a8": ("W4A8,\nthe default", GREEN),
 }
 
 
-def draw_rewards(axes: Axes, study: Study, arms: Arms) -> None:
-    for arm, (label, colour) in arms.items():
-        runs = [result for (name, _), result in study.results.items() if name == arm]
-        for run in runs:
+def draw_collapse(axes: Axes) -> None:
+    by_arm = results_by_arm(Study(read_plan("configs/study-gsm8k.yaml")))
+    for arm, (label, colour) in COLLAPSE.items():
+        for index, run in enumerate(by_arm[arm]):
             rewards = moving_average(np.array(run["curves"]["reward"]), SMOOTHED_STEPS)
-            (line,) = axes.plot(range(1, len(rewards) + 1), rewards, color=colour)
-        line.set_label(label)
+            axes.plot(range(1, len(rewards) + 1), rewards, color=colour, label=None if index else label)
     axes.set_ylim(bottom=0)
     axes.legend(fontsize=9, frameon=False, loc="lower right", ncols=2)
     title = (
@@ -44,9 +40,10 @@ def draw_rewards(axes: Axes, study: Study, arms: Arms) -> None:
     tidy_axes(axes, title, f"Step, smoothed over {SMOOTHED_STEPS}")
 
 
-def draw_accuracies(axes: Axes, study: Study, arms: Arms) -> None:
-    rows = {row["arm"]: row for row in summarize(study)["arms"]}
-    for arm, (label, colour) in arms.items():
+def draw_five_tasks(axes: Axes) -> None:
+    summary = summarize(Study(read_plan("configs/study-dapo.yaml")))
+    rows = {row["arm"]: row for row in summary["arms"]}
+    for arm, (label, colour) in FIVE_TASKS.items():
         accuracy = 100 * rows[arm]["own"]["mean"]
         low, high = (100 * bound for bound in rows[arm]["own"]["interval"])
         axes.barh(label, accuracy, xerr=[[accuracy - low], [high - accuracy]], color=colour, capsize=4)
@@ -62,6 +59,6 @@ def draw_accuracies(axes: Axes, study: Study, arms: Arms) -> None:
 if __name__ == "__main__":
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    draw_accuracies(left, Study(read_plan("configs/study-dapo.yaml")), FIVE_TASKS)
-    draw_rewards(right, Study(read_plan("configs/study-gsm8k.yaml")), COLLAPSE)
+    draw_five_tasks(left)
+    draw_collapse(right)
     figure.savefig("docs/headline.png", dpi=110)

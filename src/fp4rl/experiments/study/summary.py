@@ -69,7 +69,7 @@ def _run_figures(result: Result) -> dict[str, Any]:
     return about | found._asdict() | means | dict(result["accuracy"])
 
 
-def _by_arm(study: Study) -> dict[str, list[Result]]:
+def results_by_arm(study: Study) -> dict[str, list[Result]]:
     grouped = {
         arm: [r for (name, _), r in sorted(study.results.items()) if name == arm] for arm in study.plan.arms
     }
@@ -152,7 +152,7 @@ def _arm_row(arm: str, results: Sequence[Result], baseline: Sequence[Result]) ->
 
 def summarize(study: Study) -> dict[str, Any]:
     results = list(study.results.values())
-    by_arm = _by_arm(study)
+    by_arm = results_by_arm(study)
     rows = []
     for arm, runs in by_arm.items():
         baseline = study.plan.baselines.get(arm, next(iter(by_arm)))
@@ -169,7 +169,7 @@ def summarize(study: Study) -> dict[str, Any]:
 def write_summary(study: Study) -> dict[str, Any]:
     """Writes summary.json, summary.md and summary.png, and with held-out problems accuracy.png."""
     summary = summarize(study)
-    by_arm = _by_arm(study)
+    by_arm = results_by_arm(study)
     out = study.plan.out
     pages = [
         f"{title}\n\n"
