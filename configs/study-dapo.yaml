@@ -1,5 +1,4 @@
 # TRIAGE's data and evaluation (arXiv 2610.07043) on a 3B, with train's default settings.
-# The arm mixed has not run with this model.
 out: studies/dapo
 seeds: [0]
 quantize_after: bf16
