@@ -2,7 +2,7 @@
 out: studies/gsm8k
 seeds: [0, 1, 2]
 quantize_after: nvfp4-hopper-fast
-prepare: {save_every: 0}
+prepare: {lr: 1e-5, save_every: 0}
 base:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   data: gsm8k/train.jsonl

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -144,3 +145,10 @@ def tiny_moe(tmp_path_factory):
 
     torch.manual_seed(0)
     return save_with_tokenizer(transformers_model("qwen3-moe"), tmp_path_factory.mktemp("moe"))
+
+
+@pytest.fixture
+def every_stage_helps(monkeypatch):
+    """Whether a preparation's stage helps a tiny model is chance, and it is undone if it does not."""
+    falling = itertools.count(0, -1)
+    monkeypatch.setattr("fp4rl.preparation.stages.mean_kl", lambda *_: next(falling))

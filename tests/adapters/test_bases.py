@@ -122,6 +122,7 @@ def test_prepare_reads_the_bf16_model_by_layer_and_distils_into_the_adapter(tiny
     assert_same(*(Learner(model).run(RESPONSES).logprobs for model in (loaded, own.student)))
 
 
+@pytest.mark.usefixtures("every_stage_helps")
 def test_such_a_preparation_resumes_and_needs_no_room_for_bf16(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("fp4rl.preparation.teachers.free_bytes", lambda _: 0)
     assert (

@@ -190,7 +190,7 @@ def test_the_default_rate_does_not_depend_on_how_the_settings_were_copied(tiny_m
     for kind, full in ((TrainConfig, 1e-5), (PrepareConfig, 1e-5)):
 
         def rate(config):
-            return resolved(config).lr if type(config) is TrainConfig else config.schedule().peak
+            return (resolved(config) if type(config) is TrainConfig else config.chosen()).lr
 
         given = {"model": str(tiny_model), "lora_rank": 8, "device": "cpu"}
         for config, wanted in ((kind(**given), 10 * full), (kind(**given, lr=full), full)):

@@ -10,6 +10,7 @@ import yaml
 from fp4rl.cli.options import file_settings
 from fp4rl.experiments.study import read_plan
 from fp4rl.experiments.study.plots import accuracy_figure
+from fp4rl.experiments.study.stored_settings import as_the_first_release_stored, settings_of_arm
 from fp4rl.experiments.study.summary import outcome
 from fp4rl.experiments.study.tables import table
 from fp4rl.runs.atomic import taking_turns
@@ -344,3 +345,22 @@ def test_an_arm_is_prepared_only_if_it_says_so_and_an_old_study_keeps_its_defaul
     assert (bare["settings"]["recipe"], bare["settings"]["lr"]) == ("auto", "auto")
     old = read_plan(str(plan), str(tmp_path / "new"), merge=[str(RELEASED)]).arms["control"]
     assert (old.recipe, old.lr, old.decay_steps, old.reduction) == ("nvfp4", 1e-6, 0, "response")
+
+
+@pytest.mark.parametrize(
+    ("given", "stored", "rate"),
+    [
+        ({}, {}, 1e-5),
+        ({"lr": 1e-5}, {}, 1e-5),
+        ({"lora_rank": 2}, {"lora_rank": 2}, 1e-4),
+        ({"lora_rank": 2, "lr": 1e-4}, {"lora_rank": 2, "lr": 1e-4}, 1e-4),
+    ],
+)
+def test_an_old_study_keeps_its_rate_of_distillation(tmp_path, given, stored, rate):
+    plan = str(written(tmp_path, arms={"a": {"prepare": given}}))
+    old = read_plan(plan, str(tmp_path / "out"), merge=[str(RELEASED)])
+    assert old.preparations["a"].lr == rate
+    now = as_the_first_release_stored(settings_of_arm(old, "a"), {"prepare": stored})["prepare"]
+    assert now.get("lr") == stored.get("lr")
+    new = settings_of_arm(read_plan(plan, str(tmp_path / "out")), "a")["prepare"]
+    assert (new.get("lr") == "auto") == ("lr" not in given)

@@ -201,6 +201,7 @@ def test_a_layer_that_no_dialect_holds_is_refused(other):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("adapters", [(), ("--lora-rank", 2)])
+@pytest.mark.usefixtures("every_stage_helps")
 def test_the_recipe_goes_through_every_command(tiny_model, tmp_path, adapters):
     common = ("--data", "arithmetic:0-9", "--device", "cpu")
     short = (*common, "--max-new-tokens", 4)

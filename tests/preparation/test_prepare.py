@@ -1,16 +1,20 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from fp4rl.cli.prepare import _show
 from fp4rl.errors import UsageError
+from fp4rl.learner import Learner
 from fp4rl.models import load_model, locate
 from fp4rl.models.files.calibration import CALIBRATION_FILE
-from fp4rl.preparation import Preparation, PrepareConfig, compensation, read_report
+from fp4rl.models.files.static_scales import SCALES_FILE
+from fp4rl.preparation import KL_BY_STAGE, Preparation, PrepareConfig, compensation, read_report
 from fp4rl.recipes import get_recipe
+from fp4rl.response import Response
 from fp4rl.sampler import Sampler
 from tests.support.commands import results, status, write_rows
 
@@ -92,6 +96,39 @@ def test_compensation_that_does_harm_is_undone(tiny_model, tmp_path, monkeypatch
         )
 
 
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_distillation_that_does_harm_is_undone(tiny_model, tmp_path, device, capsys, lora_rank):
+    common = {"model": tiny_model, "device": device, "problems": 32, "samples": 1, "compensate": "always"}
+    common |= {"recipe": "nvfp4-mixed", "lora_rank": lora_rank}
+    results(tmp_path, "prepare", *flags(out=tmp_path / "without", distill_steps=0, **common))
+    harmful = flags(out=tmp_path / "with", distill_steps=3, lr=0.1, **common)
+    report = results(tmp_path, "prepare", *harmful)
+    assert not report["is_distilled"] and f"{report['kl_distilled']:.4g} (undone)" in capsys.readouterr().out
+    assert "distillation" not in (tmp_path / "with/README.md").read_text()
+    probe = [Response((5, 6, 7), np.arange(3, 12))]
+    models = (load_model(tmp_path / name, device=device) for name in ("without", "with"))
+    assert torch.equal(*(Learner(model).run(probe).logprobs for model in models))
+
+
+def test_undoing_a_resumed_distillation_also_restores_the_static_scales(tiny_model, tmp_path):
+    def preparation(out, **changes):
+        settings = SMALL | {"model": str(tiny_model), "device": "cpu", "problems": 32, "samples": 1}
+        settings |= {"recipe": "nvfp4-mixed", "static_scales": True, "compensate": "always"}
+        return Preparation(PrepareConfig(out=str(tmp_path / out), **settings | changes), lambda _: None)
+
+    preparation("without", distill_steps=0).prepare()
+    whole = preparation("whole", distill_steps=4, lr=0.1).prepare()
+    for tick in preparation("with", distill_steps=4, lr=0.1).run():
+        if tick.row and tick.done == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+    resumed = preparation("with", distill_steps=4, resume=True)
+    report = resumed.prepare()
+    assert not report["is_distilled"] and all(report[name] == whole[name] for name in KL_BY_STAGE)
+    for name in ("model.safetensors", SCALES_FILE):
+        assert (tmp_path / "with" / name).read_bytes() == (tmp_path / "without" / name).read_bytes()
+
+
+@pytest.mark.usefixtures("every_stage_helps")
 def test_an_interrupted_preparation_resumes_to_the_same_bits(tiny_model, tmp_path):
     def preparation(out, **changes):
         settings = (
@@ -116,9 +153,9 @@ def test_an_interrupted_preparation_resumes_to_the_same_bits(tiny_model, tmp_pat
     samples.write_bytes(intact)
     resumed = preparation("cut", resume=True)
     assert resumed.progress.step == 2
-    same = ("kl_rounded", "kl_calibrated", "kl_distilled", "kl_by_step", "projections", "distilled_tokens")
+    same = ("kl_by_step", "projections", "distilled_tokens")
     report = resumed.prepare()
-    assert [report[name] for name in same] == [whole[name] for name in same]
+    assert report["is_distilled"] and [report[name] for name in same] == [whole[name] for name in same]
     assert len({(tmp_path / out / "model.safetensors").read_bytes() for out in ("whole", "cut")}) == 1
 
 

@@ -1,6 +1,6 @@
 """Digests of what the commands store: python stored_bits.py FOLDER
 
-It uses the command line alone, so any release's `src` can be put on PYTHONPATH.
+It runs them by the command line, so any release's `src` can be put on PYTHONPATH.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -75,6 +76,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     os.chdir(sys.argv[1])
     Path("reward.py").write_text(REWARD)
+    if fp4rl.__version__ != "0.1.0":
+        # 0.1 kept a distillation that raised the held-out KL, which on these tiny models is chance.
+        mock.patch("fp4rl.preparation.Preparation._keep_or_undo_distillation", return_value=()).start()
     with contextlib.redirect_stdout(sys.stderr):
         for out, command in COMMANDS.items():
             name, *flags = command.split()

@@ -13,6 +13,7 @@ from fp4rl.cli.replying import parse_as_in_run
 from fp4rl.errors import Fp4rlError, UsageError
 from fp4rl.models import ModelConfig, automatic
 from fp4rl.models.files.static_scales import SCALES_FILE
+from fp4rl.preparation import PrepareConfig
 from fp4rl.runs import RunFolder
 from fp4rl.sampler import Sampler, Sampling, group_requests
 from fp4rl.serving.settings import ChatSettings
@@ -233,4 +234,5 @@ def test_a_larger_model_gets_a_lower_rate(tmp_path, name, billions, rate):
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
     config = TrainConfig(model=str(tmp_path), recipe="bf16", device="cpu")
     assert resolved(config, weights=False).lr == rate
+    assert PrepareConfig(model=str(tmp_path), device="cpu").chosen(weights=False).lr == rate
     assert resolved(dataclasses.replace(config, lora_rank=8), weights=False).lr == pytest.approx(10 * rate)

@@ -1,6 +1,5 @@
 """The preparation that a run makes for itself."""
 
-import itertools
 import json
 import os
 import shutil
@@ -38,13 +37,6 @@ def plain(tiny_model, tmp_path_factory):
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("plain") / "model")
     (folder / "fp4rl_recipe.json").unlink()
     return folder
-
-
-@pytest.fixture
-def every_stage_helps(monkeypatch):
-    """Whether compensation helps a model this small is chance, and it is undone if it does not."""
-    falling = itertools.count(0, -1)
-    monkeypatch.setattr(stages, "mean_kl", lambda *_: next(falling))
 
 
 def test_only_a_model_that_is_new_to_four_bits_is_prepared(plain, tiny_model, make, tmp_path):
@@ -123,6 +115,7 @@ def test_a_users_adapter_goes_on_over_the_prepared_base(plain, make, tmp_path, f
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.usefixtures("every_stage_helps")
 def test_a_run_that_is_stopped_while_it_prepares_resumes_to_the_same_bits(plain, make, tmp_path, lora_rank):
     settings = {"model": str(plain), "prepare": "full", "lora_rank": lora_rank, "group_size": 48}
     (whole := make("whole", **settings)).train()

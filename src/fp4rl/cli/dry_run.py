@@ -59,7 +59,7 @@ def dry_preparation(config: PrepareConfig, card_gib: float) -> dict[str, Any]:
     inputs = PreparationInputs(config, say, weights=False)
     config = inputs.config
     shape = read_config(inputs.start.base)
-    settings = dataclasses.asdict(config) | {"lr": config.schedule().peak}
+    settings = dataclasses.asdict(config)
     say(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), *inputs.describe())
     say(f"Sampling: {len(inputs.requests):,} responses of up to {config.max_new_tokens:,} tokens")
     estimate = resident_gib if holds_masters(shape, config, card_gib) else streamed_gib

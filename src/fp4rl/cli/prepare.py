@@ -48,11 +48,11 @@ def run_preparation(preparation: Preparation) -> int:
 
 def _show(report: dict[str, Any]) -> None:
     names = [name for name in KL_BY_STAGE if report[name] is not None]
-    undone = "" if report["is_compensated"] else "kl_compensated"
+    undone = [f"kl_{stage}" for stage in ("compensated", "distilled") if not report[f"is_{stage}"]]
     show_table(
         ["Stage", "KL a token"],
         [
-            (name, f"{report[name]:.4g} (undone)" if name == undone else f"{report[name]:.4g}")
+            (name, f"{report[name]:.4g} (undone)" if name in undone else f"{report[name]:.4g}")
             for name in names
         ],
         f"From the BF16 model, on {report['held_out_tokens']:,} tokens of its responses to held-out prompts",

@@ -51,4 +51,6 @@ def prepared_model(
         notify(describe_plan(planned))
         preparation = Preparation(planned, notify, repeated(prompts, planned), saves=False)
         report = preparation.prepare()
-    return preparation.student, {name: report[name] for name in (*KL_BY_STAGE, "is_compensated")}
+    return preparation.student, {
+        name: report[name] for name in (*KL_BY_STAGE, "is_compensated", "is_distilled")
+    }

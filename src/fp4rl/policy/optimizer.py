@@ -1,5 +1,6 @@
 """AdamW, or plain SGD, on the FP32 master weights, and the schedule of its learning rate."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -8,14 +9,23 @@ import torch
 from torch import Tensor
 
 from fp4rl.errors import require_at_least, require_choice, require_setting
+from fp4rl.models import ModelConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 OptimizerName = Literal["adamw", "sgd"]
+# By the most weights that a model may have. A 1.7B learned at the first, which harmed a 3B in RL and in
+# distillation. That learned at the second in RL, and the last is the TRIAGE paper's, for 4B to 30B.
+_DEFAULT_RATES = {2e9: 1e-5, 4e9: 3e-6, math.inf: 1e-6}
 
 
 def adapter_rate(lr: float) -> float:
     """Adapters learn best at about ten times the rate that suits full training."""
     return float(f"{10 * lr:.6g}")
+
+
+def default_rate(model: ModelConfig, has_adapters: bool) -> float:
+    rate = next(rate for most, rate in _DEFAULT_RATES.items() if model.matrix_weights <= most)
+    return adapter_rate(rate) if has_adapters else rate
 
 
 @dataclass(frozen=True)

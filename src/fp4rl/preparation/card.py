@@ -9,10 +9,9 @@ from fp4rl.preparation.config import PrepareConfig
 
 
 def kl_facts(report: Mapping[str, Any]) -> dict[str, str]:
-    """A compensation that did not help was undone."""
-    kl = report["kl_distilled"]
-    if kl is None:
-        kl = min(each for each in (report["kl_calibrated"], report["kl_compensated"]) if each is not None)
+    """A compensation or a distillation that did not help was undone."""
+    stages = (report["kl_calibrated"], report["kl_compensated"], report["kl_distilled"])
+    kl = min(each for each in stages if each is not None)
     result = f"{kl:.4g} a token, where rounding alone gives {report['kl_rounded']:.4g}"
     return {"Held-out KL from the base in BF16": result}
 
@@ -21,7 +20,7 @@ def preparation_stage(config: PrepareConfig, start: Source, report: Mapping[str,
     work = ["calibration"]
     if report["is_compensated"]:
         work.append("compensation")
-    if config.distill_steps:
+    if report["is_distilled"]:
         work.append(f"{config.distill_steps:,} steps of distillation")
     facts = {"Work": ", ".join(work), **kl_facts(report)}
     return Stage("Preparation for low precision", Origin.of(start), config.with_cache(), config.data, facts)

@@ -1,21 +1,21 @@
 """The settings of a preparation."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, Self, get_args
 
 from fp4rl.arguments import TextOrObject, TextsOrObjects, named_data
 from fp4rl.errors import require_at_least, require_choice, require_setting
 from fp4rl.learner import RecomputeChoice
+from fp4rl.models import read_config
 from fp4rl.models.settings import LoRASettings, TrainableModelSettings
 from fp4rl.policy import PolicySettings
-from fp4rl.policy.optimizer import Schedule, adapter_rate
+from fp4rl.policy.optimizer import Schedule, default_rate
 from fp4rl.policy.settings import settings_from
 from fp4rl.recipes import get_recipe
 from fp4rl.sampler.settings import SpeculationSettings
 from fp4rl.tasks import PromptSettings
 
 When = Literal["auto", "always", "never"]
-DEFAULT_LR = 1e-5
 _MOST_SAMPLES = 256
 
 
@@ -39,7 +39,7 @@ class PrepareConfig(SpeculationSettings, PromptSettings, LoRASettings, Trainable
     batch_size: int = 64
     """Responses in a step of distillation."""
     lr: float | None = None
-    """The highest learning rate: by default 1e-5, or 1e-4 for adapters. It rises briefly, then falls to 0."""
+    """The highest learning rate: by default that of `train` for this model. It rises briefly, then falls to 0."""
     seed: int = 0
     micro_batch_tokens: int | None = None
     """Tokens in a micro-batch. By default 4,096 on a CPU, and as many as fit on a GPU."""
@@ -69,6 +69,14 @@ class PrepareConfig(SpeculationSettings, PromptSettings, LoRASettings, Trainable
         )
         self.distillation()
 
+    def chosen(self, weights: bool = True) -> Self:
+        """Also with a learning rate."""
+        config = super().chosen(weights)
+        if config.lr is not None:
+            return config
+        shape = read_config(config.origin(weights=False).base)
+        return replace(config, lr=default_rate(shape, has_adapters=bool(config.lora_rank)))
+
     @property
     def compensates(self) -> bool:
         if self.compensate == "auto":
@@ -91,7 +99,6 @@ class PrepareConfig(SpeculationSettings, PromptSettings, LoRASettings, Trainable
         )
 
     def schedule(self) -> Schedule:
-        default = adapter_rate(DEFAULT_LR) if self.lora_rank else DEFAULT_LR
-        peak = default if self.lr is None else self.lr
+        assert self.lr is not None, "the default rate follows the model, so chosen() chooses it"
         warmup = self.distill_steps // 20
-        return Schedule(peak, self.distill_steps, warmup, self.distill_steps - warmup)
+        return Schedule(self.lr, self.distill_steps, warmup, self.distill_steps - warmup)

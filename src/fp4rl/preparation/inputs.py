@@ -9,7 +9,7 @@ from fp4rl.errors import UsageError, required
 from fp4rl.models import Source, prompt_room
 from fp4rl.preparation.config import PrepareConfig
 from fp4rl.preparation.samples import plan_requests
-from fp4rl.preparation.work import WorkFolder, with_stored_precision
+from fp4rl.preparation.work import WorkFolder, with_stored_choices
 from fp4rl.publishing import require_unused
 from fp4rl.tasks import Prompt, load_prompts
 from fp4rl.tasks.data.fingerprints import data_fingerprint
@@ -43,7 +43,7 @@ class Inputs:
         else:
             problems = [prompt.problem for prompt in prompts]
         self.data_fingerprint = data_fingerprint(problems)
-        self.config = config = with_stored_precision(config, self.out).chosen(weights)
+        self.config = config = with_stored_choices(config, self.out).chosen(weights)
         self.start = config.origin(weights)
         if self.start.adapter == self.start.base:
             notify(

@@ -105,7 +105,11 @@ class Preparation:
         self.split = inputs.split
         self.progress = Progress()
         self.responses: list[Response] = []
-        self.report: dict[str, Any] = dict.fromkeys(KL_BY_STAGE) | {"is_compensated": False, "seconds": {}}
+        self.report: dict[str, Any] = dict.fromkeys(KL_BY_STAGE) | {
+            "is_compensated": False,
+            "is_distilled": False,
+            "seconds": {},
+        }
         """What is known so far. In the end, what fp4rl_preparation.json holds."""
         shape = read_config(inputs.start.base)
         if self.checkpoint:
@@ -141,17 +145,17 @@ class Preparation:
                 with self._timed("record"):
                     for done in self.models.record(self._taught()):
                         yield Tick("Recording the BF16 model", done, len(self._taught()))
-                yield from self._calibrate()
-                if self.config.compensates and self.student.has_nvfp4_weights:
-                    yield from self._compensate()
+                yield from self._improve_rounding()
                 with self._clocked("checksum"):
                     self.work.store_report(self.report)
-            if self.config.static_scales:
-                self._start_static_scales()
+            elif self.config.static_scales:
+                read_static_scales(self.checkpoint, self.student)
+            self._start_static_scales()
             if self.config.distill_steps:
                 yield from self._distil()
-            if self.stop_signal is not None:
-                return
+                if self.stop_signal is not None:
+                    return
+                yield from self._keep_or_undo_distillation()
             if self._saves:
                 yield Tick("Saving", 0, 1)
                 self._save(folder)
@@ -162,8 +166,8 @@ class Preparation:
         return self.responses if self.config.distill_steps else self.responses[: self.split.held_out]
 
     def _start_static_scales(self) -> None:
-        if self.checkpoint:
-            read_static_scales(self.checkpoint, self.student)
+        if not self.config.static_scales:
+            return
         prompts = [response.prompt_ids for response in self.split.firsts(self.responses, SCALING_PROMPTS)]
         StaticScales(self.student, World(self.student.device)).start(prompts)
 
@@ -224,6 +228,12 @@ class Preparation:
                 self.models.teacher(self._taught()), self.student, held_out, self.config.micro_batch_tokens
             )
         self.notify(f"KL from BF16 on held-out prompts, {name}: {kl:.4g}")
+
+    def _improve_rounding(self) -> Iterator[Tick]:
+        """The stages that need no training."""
+        yield from self._calibrate()
+        if self.config.compensates and self.student.has_nvfp4_weights:
+            yield from self._compensate()
 
     def _calibrate(self) -> Iterator[Tick]:
         student = self._load_student()
@@ -318,24 +328,36 @@ class Preparation:
                 if self.stop_signal is not None:
                     self.notify(f"Stopped and saved after step {step}. Add --resume to continue.")
                     return
+
+    def _keep_or_undo_distillation(self) -> Iterator[Tick]:
         self._measure("distilled")
         before = self.report["kl_compensated" if self.report["is_compensated"] else "kl_calibrated"]
-        if self.report["kl_distilled"] > before:
-            self.notify(
-                "Distillation raised the held-out KL. Try a lower --lr, more --problems, or --distill-steps 0."
-            )
+        self.report["is_distilled"] = self.report["kl_distilled"] <= before
+        if self.report["is_distilled"]:
+            return
+        self.notify(
+            "Distillation raised the held-out KL, so it is undone. "
+            "`fp4rl prepare` may gain from it with a lower --lr or more --problems."
+        )
+        if isinstance(self.models, StreamedTeacher):
+            self.models.clear_adapters()
+            return
+        # Making the earlier masters again takes seconds, where a copy would take as much room as the model.
+        with self._clocked("load"):
+            self.models.reload_student()
+        yield from self._improve_rounding()
+        self._start_static_scales()
 
     def _save(self, folder: Path) -> None:
         rows = list(self.work.rows(METRICS))
         self.report["seconds"]["distil"] = sum(row["time_step"] for row in rows)
-        settings = dataclasses.asdict(self.config) | {"lr": self.config.schedule().peak}
         self.report = {
             "format_version": _REPORT_VERSION,
             **self.report,
             "held_out_tokens": sum(map(len, self.responses[: self.split.held_out])),
             "distilled_tokens": sum(row["tokens"] for row in rows),
             "kl_by_step": [row["kl_to_teacher"] for row in rows],
-            "settings": settings | dict.fromkeys(_PLACES),
+            "settings": dataclasses.asdict(self.config) | dict.fromkeys(_PLACES),
             "data_fingerprint": self.inputs.data_fingerprint,
             "hardware": hardware_name(self.student.device),
             "versions": versions(),

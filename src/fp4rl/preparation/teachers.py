@@ -46,10 +46,18 @@ class ResidentTeacher:
     def __init__(self, config: PrepareConfig, start: Source, checkpoint: Path | None) -> None:
         self.config = config
         self.start = start
-        self.student = load_model(
-            checkpoint or start, config.with_cache(), *config.hardware(), storage=config.weights
-        )
+        self.student = self._load_student(checkpoint or start)
         self.bf16 = load_teacher(start, config)
+
+    def _load_student(self, source: Source | Path) -> Decoder:
+        config = self.config
+        return load_model(source, config.with_cache(), *config.hardware(), storage=config.weights)
+
+    def reload_student(self) -> None:
+        """As it was given."""
+        del self.student
+        gc.collect()
+        self.student = self._load_student(self.start)
 
     def describe(self) -> list[str]:
         return [banner.describe_backend(self.student), *banner.describe_model(self.student)]
@@ -198,6 +206,13 @@ class StreamedTeacher:
             write_base(self._base, self.student, tokenizer, self.start)
             self._source = locate(self._base)
             del self.student
+
+    def clear_adapters(self) -> None:
+        """They then change nothing, like new ones."""
+        for layer in self.student.projections().values():
+            if adapter := layer.low_rank:
+                adapter.b.detach().zero_()
+                adapter.sync()
 
     def save(self, folder: Path, out: Path, tokenizer: Tokenizer) -> None:
         """Into `folder`, which will become `out`."""

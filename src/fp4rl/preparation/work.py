@@ -44,12 +44,14 @@ def work_path(out: Path) -> Path:
     return out / ".fp4rl.unfinished"
 
 
-def with_stored_precision(config: PrepareConfig, out: Path) -> PrepareConfig:
-    """A preparation that resumes keeps the recipe and the cache that it began with, unless others are given."""
+def with_stored_choices(config: PrepareConfig, out: Path) -> PrepareConfig:
+    """A preparation that resumes keeps its recipe, its cache and its rate, unless others are given."""
     work = RunFolder(work_path(out))
     before = work.read_config().get("preparation") if config.resume and work.exists() else None
     if not isinstance(before, dict) or not isinstance(before.get("recipe"), dict):
         return config
+    if config.lr is None:
+        config = dataclasses.replace(config, lr=before.get("lr"))
     ((name, recipe),) = before["recipe"].items()
     if config.recipe not in ("auto", name):
         return config
@@ -69,7 +71,6 @@ def _deciding_settings(config: PrepareConfig, data_fingerprint: str) -> dict[str
         "recipe": {config.recipe: dataclasses.asdict(get_recipe(config.recipe))},
         "kv_cache": config.with_cache().kv_cache,
         "backend": backend.name,
-        "lr": config.schedule().peak,
     }
     return dict(json.loads(json.dumps(settings)))
 

@@ -6,11 +6,10 @@ from typing import Any, get_args
 
 from fp4rl.arguments import TextOrObject, TextsOrObjects, named_data, named_sets
 from fp4rl.errors import require_at_least, require_choice, require_setting
-from fp4rl.models import ModelConfig
 from fp4rl.objectives.advantages import Baseline
 from fp4rl.objectives.settings import CORRECTION_OPTIONS, LOSSES
 from fp4rl.policy import PolicySettings
-from fp4rl.policy.optimizer import Schedule, adapter_rate
+from fp4rl.policy.optimizer import Schedule
 from fp4rl.policy.ranks.world import RANK_TIMEOUT
 from fp4rl.policy.settings import settings_from
 from fp4rl.preparation.automatic import PrepareChoice
@@ -21,9 +20,6 @@ from fp4rl.tasks.rewards.built_in import NO_REWARD
 from fp4rl.tasks.rewards.settings import RewardSettings
 from fp4rl.train.epochs import check_epochs
 
-# By the most weights that a model may have. A 1.7B learned at the first, which harmed a 3B. That learned at the
-# second, and the last is the TRIAGE paper's, for 4B to 30B.
-_DEFAULT_RATES = {2e9: 1e-5, 4e9: 3e-6, math.inf: 1e-6}
 SHORTEST_CHOSEN_LENGTH = 512
 AUTOMATIC = {
     "recipe": "auto",
@@ -53,11 +49,6 @@ _FEWEST_SCHEDULED_STEPS = 10
 _MOST_WARMUP_STEPS = 5
 _MOST_DECAY_STEPS = 20
 _LEAST_EVALUATION_BATCH = 256
-
-
-def default_rate(model: ModelConfig, has_adapters: bool) -> float:
-    rate = next(rate for most, rate in _DEFAULT_RATES.items() if model.matrix_weights <= most)
-    return adapter_rate(rate) if has_adapters else rate
 
 
 def default_warmup_steps(steps: int) -> int:

@@ -14,9 +14,9 @@ from fp4rl.models.adapters.files import read_adapter
 from fp4rl.models.adapters.lora import empty_adapters
 from fp4rl.models.automatic import W4A8
 from fp4rl.policy.estimate import GIB, MemoryEstimate, StepSize, estimate_memory
-from fp4rl.policy.optimizer import adapter_rate
+from fp4rl.policy.optimizer import adapter_rate, default_rate
 from fp4rl.policy.ranks.world import World
-from fp4rl.train.config import TrainConfig, default_rate
+from fp4rl.train.config import TrainConfig
 from fp4rl.train.inputs import Inputs
 
 _LORA_RANKS_TO_TRY = (16, 4, 1)

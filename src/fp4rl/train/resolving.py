@@ -7,10 +7,11 @@ from fp4rl.errors import required
 from fp4rl.models.files.hub import read_config
 from fp4rl.models.settings import absolute
 from fp4rl.policy.objective import try_loss
+from fp4rl.policy.optimizer import default_rate
 from fp4rl.policy.ranks.world import rank_device
 from fp4rl.runs import RunFolder
 from fp4rl.tasks.data.sources import absolute_data
-from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS, TrainConfig, default_decay_steps, default_rate
+from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS, TrainConfig, default_decay_steps
 from fp4rl.train.preparing import chosen_level
 from fp4rl.train.record import has_default_decay, stored_settings
 

@@ -66,7 +66,14 @@ def _seeds(seeds: Any, where: str = "seeds") -> tuple[int, ...]:
     return tuple(seeds)
 
 
-def _preparation(arm: TrainConfig, common: Any, own: Any, where: str) -> PrepareConfig:
+def first_distillation_rate(has_adapters: bool) -> float:
+    """What version 1 of study results means where it leaves a preparation's rate out."""
+    return 1e-4 if has_adapters else 1e-5
+
+
+def _preparation(
+    arm: TrainConfig, common: Any, own: Any, where: str, has_first_defaults: bool
+) -> PrepareConfig:
     """For the arm's sampler. It is exact even if the arm is not, so that both kinds of arm share one start."""
     settings: dict[str, Any] = {}
     for section in (common, None if own is True else own):
@@ -81,6 +88,8 @@ def _preparation(arm: TrainConfig, common: Any, own: Any, where: str) -> Prepare
     inherited["max_new_tokens"] = arm.length_limit
     recipe = settings.get("recipe") or recipe
     inherited["exact"] = recipe == "auto" or not get_recipe(recipe).obstacle_to_exactness
+    if has_first_defaults:
+        inherited["lr"] = first_distillation_rate(bool(settings.get("lora_rank")))
     try:
         return PrepareConfig(**inherited | settings)
     except UsageError as error:
@@ -198,7 +207,9 @@ def read_plan(
     quantize_after = str(contents.get("quantize_after", "nvfp4"))
     get_recipe(quantize_after)
     preparations = {
-        name: _preparation(arms[name], contents.get("prepare"), arm["prepare"], f"{path}, arm {name}")
+        name: _preparation(
+            arms[name], contents.get("prepare"), arm["prepare"], f"{path}, arm {name}", has_first_defaults
+        )
         for name, arm in listed.items()
         if arm.get("prepare", False) is not False and not isinstance(arm["prepare"], str)
     }

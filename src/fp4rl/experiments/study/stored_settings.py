@@ -5,10 +5,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fp4rl.experiments.study.plan import FinalEvaluation, StudyPlan
+from fp4rl.experiments.study.plan import FinalEvaluation, StudyPlan, first_distillation_rate
 from fp4rl.policy.optimizer import adapter_rate
 from fp4rl.preparation import PrepareConfig
-from fp4rl.preparation.config import DEFAULT_LR as DEFAULT_DISTILLATION_LR
 from fp4rl.train import TrainConfig
 from fp4rl.train.config import AUTOMATIC, FIRST_DEFAULTS
 from fp4rl.train.record import FREE_TO_CHANGE
@@ -25,14 +24,16 @@ def deciding_settings(config: TrainConfig | PrepareConfig) -> dict[str, Any]:
         left_out.add("seed")
         defaults |= FIRST_DEFAULTS | {"reward": "math"}
         settings |= {name: "auto" for name in AUTOMATIC if settings[name] is None}
+        if config.lora_rank:
+            defaults["lr"] = None
     else:
         defaults |= {
             "recipe": FIRST_DEFAULTS["recipe"],
             "static_scales": False,
-            "lr": DEFAULT_DISTILLATION_LR,
+            "lr": first_distillation_rate(has_adapters=bool(config.lora_rank)),
         }
-    if config.lora_rank:
-        defaults["lr"] = None
+        if config.lr is None and config.distill_steps:
+            settings["lr"] = "auto"
     chosen = {
         name: value
         for name, value in settings.items()
@@ -59,6 +60,11 @@ def as_the_first_release_stored(now: dict[str, Any], before: Mapping[str, Any]) 
     if "lr" not in before and now.get("lr") in (rate, adapter_rate(rate)) and now.get("lora_rank"):
         now = {name: value for name, value in now.items() if name != "lr"}
     prepared = now.get("prepare")
-    if isinstance(prepared, dict) and prepared.get("lr") == DEFAULT_DISTILLATION_LR:
-        now = now | {"prepare": {name: value for name, value in prepared.items() if name != "lr"}}
+    if isinstance(prepared, dict):
+        full_rate = first_distillation_rate(has_adapters=False)
+        stored = {name: value for name, value in prepared.items() if (name, value) != ("lr", full_rate)}
+        # It did store the adapters' default rate if the study named it.
+        if prepared.get("lora_rank") and "lr" not in prepared and "lr" in before.get("prepare", {}):
+            stored["lr"] = adapter_rate(full_rate)
+        now = now | {"prepare": stored}
     return now
