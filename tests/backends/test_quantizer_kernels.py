@@ -38,6 +38,16 @@ def test_quantized_bytes_equal_the_reference(kernels, device, operand):
         assert_same(kernels.dequantize(form), REFERENCE.dequantize(expected))
 
 
+@pytest.mark.parametrize("operand", [NEAREST, Operand("fp8", "row")], ids=Operand.describe)
+@pytest.mark.parametrize("is_shared", [True, False], ids=["one-for-all", "one-each"])
+def test_rows_take_given_maxima(kernels, device, operand, is_shared):
+    # Wider than one program's span. The maxima clip some of it.
+    x = torch.randn(5, 2064)
+    maxima = torch.linspace(1.5, 9, 1 if is_shared else 5)
+    ours = kernels.quantize(x.to(device), operand, pack=True, amax=maxima.to(device).expand(5))
+    assert_same_operand(ours, REFERENCE.quantize(x, operand, pack=True, amax=maxima.expand(5)))
+
+
 @pytest.mark.parametrize(
     "case", ["ties_pow2", "ties_e4m3", "ties_scale", "wide_range", "zeros", "extreme_tiny", "extreme_huge"]
 )

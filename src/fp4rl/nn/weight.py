@@ -192,12 +192,10 @@ class QuantizedLayer(torch.nn.Module):
 
     def _with_static_scale(self, x: Tensor, amax: Tensor, backend: Backend) -> Activation:
         form = input_form(self.recipe, backend, self._learns)
-        operand = replace(form.operand, outer="tensor")
-        quantized = backend.quantize(x.detach(), operand, pack=form.pack, amax=amax)
-        if form.operand.outer == "row" and quantized.scale is not None:
+        if form.operand.outer == "row":
             # The kernels for packed weights take a scale for each row.
-            quantized = quantized._replace(scale=quantized.scale.repeat(len(x)), amax=None)
-        return Activation(x, quantized)
+            amax = amax.expand(len(x))
+        return Activation(x, backend.quantize(x.detach(), form.operand, pack=form.pack, amax=amax))
 
     def multiply(self, rows: Tensor, counts: Tensor | None = None, source: Tensor | None = None) -> Tensor:
         """Quantize and project. Siblings that are given the same `source` tensor share one quantization."""

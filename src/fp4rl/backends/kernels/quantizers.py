@@ -49,6 +49,8 @@ def _amax_kernel(x: tl.tensor, amax_bits: tl.tensor, length: tl.tensor, span: tl
 def _quantize_kernel(
     x: tl.tensor,
     out: Pointers,
+    maxima: tl.tensor,
+    maxima_stride: tl.tensor,
     changed: tl.tensor,
     moments: _Moments,
     length: tl.tensor,
@@ -63,7 +65,8 @@ def _quantize_kernel(
     blocks = tl.load(x + origin + offsets, offsets < remaining, 0.0).to(tl.float32)
     amax = 0.0
     if out.amax is not None:
-        amax = tl.load(out.amax + matrix)
+        amax = tl.load(maxima + matrix * maxima_stride)
+        tl.store(out.amax + matrix, amax, start == 0)
         tl.store(out.scale + matrix, amax * (1.0 / form.peak), start == 0)
     weights = None
     if moments is not None:
@@ -164,8 +167,10 @@ def _quantize_matrices(
     target: Target,
 ) -> None:
     matrices, length = flat.shape
+    maxima = out.amax
     if out.amax is not None and amax is not None:
-        out.amax.copy_(amax)
+        # Read where they lie: with static scales, a copy would be one more launch for each projection.
+        maxima = amax.to(out.amax).expand_as(out.amax).reshape(-1)
     elif out.amax is not None:
         bits = out.amax.zero_().view(torch.int32)
         span = min(power_of_two(length), _AMAX_SPAN)
@@ -178,8 +183,11 @@ def _quantize_matrices(
     if moments is not None and operand.format == "nvfp4":
         table = moments.contiguous().view(-1, moments.shape[-1])
         weights = _Moments(table, table.shape[1], matrices // len(table))
-    arguments = (flat, Pointers.of(out, target), changed, weights, length, span, encoding(operand, target))
-    _quantize_kernel[grid](*arguments, num_warps=warps, **STABLE, **target.options())
+    stride = 0 if maxima is None else maxima.view(-1).stride(0)
+    arguments = (flat, Pointers.of(out, target), maxima, stride, changed, weights, length, span)
+    _quantize_kernel[grid](
+        *arguments, encoding(operand, target), num_warps=warps, **STABLE, **target.options()
+    )
 
 
 def _decode(quantized: Quantized, dtype: torch.dtype, target: Target) -> Tensor:
