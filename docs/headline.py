@@ -22,6 +22,7 @@ FIVE_TASKS = {
     "published": ("Before RL", LIGHT),
     "bf16": ("BF16", DARK),
     "w4a8": ("W4A8,\nthe default", GREEN),
+    "mixed": ("W4A4\non MLPs", BLUE),
 }
 
 
