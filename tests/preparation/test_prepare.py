@@ -128,8 +128,14 @@ def test_undoing_a_resumed_distillation_also_restores_the_static_scales(tiny_mod
         assert (tmp_path / "with" / name).read_bytes() == (tmp_path / "without" / name).read_bytes()
 
 
-@pytest.mark.usefixtures("every_stage_helps")
-def test_an_interrupted_preparation_resumes_to_the_same_bits(tiny_model, tmp_path):
+def test_an_interrupted_preparation_resumes_to_the_same_bits(tiny_model, tmp_path, monkeypatch):
+    def measure_and_keep(self):
+        self._measure("distilled")
+        return ()
+
+    # Undone distillations would leave equal weights whatever they had learned.
+    monkeypatch.setattr(Preparation, "_keep_or_undo_distillation", measure_and_keep)
+
     def preparation(out, **changes):
         settings = (
             SMALL | {"model": str(tiny_model), "device": "cpu", "distill_steps": 4, "lr": 1e-3} | changes
@@ -153,9 +159,9 @@ def test_an_interrupted_preparation_resumes_to_the_same_bits(tiny_model, tmp_pat
     samples.write_bytes(intact)
     resumed = preparation("cut", resume=True)
     assert resumed.progress.step == 2
-    same = ("kl_by_step", "projections", "distilled_tokens")
+    same = ("kl_rounded", "kl_calibrated", "kl_distilled", "kl_by_step", "projections", "distilled_tokens")
     report = resumed.prepare()
-    assert report["is_distilled"] and [report[name] for name in same] == [whole[name] for name in same]
+    assert [report[name] for name in same] == [whole[name] for name in same]
     assert len({(tmp_path / out / "model.safetensors").read_bytes() for out in ("whole", "cut")}) == 1
 
 
