@@ -14,7 +14,7 @@ from fp4rl.models import ModelConfig
 MOMENTS = ("exp_avg", "exp_avg_sq")
 OptimizerName = Literal["adamw", "sgd"]
 # By the most weights that a model may have. The first suits a 1.7B, and harmed a 3B in RL and in distillation.
-# The second suits that 3B in RL. The last is the TRIAGE paper's, for 4B to 30B.
+# The second suits that 3B in both. The last is the TRIAGE paper's, for 4B to 30B.
 _DEFAULT_RATES = {2e9: 1e-5, 4e9: 3e-6, math.inf: 1e-6}
 
 
