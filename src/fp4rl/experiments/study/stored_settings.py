@@ -65,6 +65,6 @@ def as_the_first_release_stored(now: dict[str, Any], before: Mapping[str, Any]) 
         stored = {name: value for name, value in prepared.items() if (name, value) != ("lr", full_rate)}
         # It did store the adapters' default rate if the study named it.
         if prepared.get("lora_rank") and "lr" not in prepared and "lr" in before.get("prepare", {}):
-            stored["lr"] = adapter_rate(full_rate)
+            stored["lr"] = first_distillation_rate(has_adapters=True)
         now = now | {"prepare": stored}
     return now
