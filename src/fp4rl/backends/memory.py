@@ -21,6 +21,16 @@ def free_bytes(device: torch.device) -> int:
     return min(ours, total_bytes(device)) - torch.cuda.memory_allocated(device)
 
 
+def stranded_bytes(device: torch.device) -> int:
+    """The part of free_bytes() in segments that also hold a tensor, which torch cannot return or join.
+
+    It is 0 with expandable segments, which the command line uses but a caller's own process may not.
+    """
+    if device.type != "cuda":
+        return 0
+    return int(torch.cuda.memory_stats(device)["inactive_split_bytes.all.current"])
+
+
 def is_shared(device: torch.device) -> bool:
     """Whether another process holds memory on this GPU, and so may be slowing it."""
     if device.type != "cuda":

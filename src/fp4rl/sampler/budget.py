@@ -42,6 +42,10 @@ class CacheBudget:
         """Whether some pools have grown into memory that another now needs. A pool cannot shrink."""
         return self._most_pages is None and self._bytes(list(map(max, held, self._least))) > self._memory
 
+    def is_tight(self, sizes: Sequence[int]) -> bool:
+        """Whether pools of these sizes take over half of the memory."""
+        return 2 * self._bytes(sizes) > self._memory
+
     def sizes(self, wanted: Sequence[int], held: Sequence[int]) -> list[int]:
         """What the pools may grow to from their `held` sizes."""
         sizes = list(map(max, held, self._least))

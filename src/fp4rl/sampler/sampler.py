@@ -7,7 +7,7 @@ from typing import Protocol, get_args
 
 import torch
 
-from fp4rl.backends.memory import free_bytes
+from fp4rl.backends.memory import free_bytes, stranded_bytes
 from fp4rl.errors import UsageError, require, require_choice
 from fp4rl.models import Decoder
 from fp4rl.models.files.drafter import write_drafter
@@ -179,7 +179,7 @@ class Sampler:
         self.preemptions = 0
         self._counted_tokens = self._counted_passes = 0
         self._revisions = []
-        free = free_bytes(self.model.device)
+        free = free_bytes(self.model.device) - stranded_bytes(self.model.device)
         if self.runner.speculator is not None:
             self.runner.speculator.wake(may_fit=free >= 2 * _WORKING_BYTES)
         self._budget = CacheBudget(self.cache, max(free - _WORKING_BYTES, free // 2), self.cache_tokens)
@@ -219,7 +219,11 @@ class Sampler:
             most = scheduler.most_pages(pool)
             # By half at least, because growing copies the cache.
             wanted.append(max(most, held * 3 // 2) if most > held else held)
-        for pool, pages in enumerate(self._budget.sizes(wanted, scheduler.pages)):
+        sizes = self._budget.sizes(wanted, scheduler.pages)
+        if sizes != scheduler.pages and self._budget.is_tight(sizes) and stranded_bytes(self.model.device):
+            # A layer's cache that is cut from a larger cached segment strands up to half of that segment.
+            torch.cuda.empty_cache()
+        for pool, pages in enumerate(sizes):
             if pages > scheduler.pages[pool]:
                 self.cache.grow(pages, pool)
                 scheduler.give_pages(pages, pool)

@@ -134,6 +134,8 @@ class Trainer:
             raise PreparationStoppedError(stop_signal)
         # Its models refer to themselves, and would hold their memory while the policy sizes its own.
         gc.collect()
+        # Weights that are loaded into its large cached segments would strand the rest of each.
+        torch.cuda.empty_cache()
 
     def _load_policy(self) -> Policy:
         config = self.config
