@@ -1,5 +1,6 @@
 """How much memory a device has to spare."""
 
+import gc
 import os
 
 import torch
@@ -29,6 +30,12 @@ def stranded_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     return int(torch.cuda.memory_stats(device)["inactive_split_bytes.all.current"])
+
+
+def return_unused_memory() -> None:
+    """To the driver. It collects garbage first, because a dropped model refers to itself."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def is_shared(device: torch.device) -> bool:

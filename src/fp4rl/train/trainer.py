@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fp4rl.backends.memory import return_unused_memory
 from fp4rl.diagnostics.cards import write_card
 from fp4rl.diagnostics.layer_statistics import layer_statistics
 from fp4rl.errors import Fp4rlError, require_setting, required
@@ -132,10 +132,8 @@ class Trainer:
         self.world.wait()
         if stop_signal := self.world.each(on_the_first_rank)[0]:
             raise PreparationStoppedError(stop_signal)
-        # Its models refer to themselves, and would hold their memory while the policy sizes its own.
-        gc.collect()
-        # Weights that are loaded into its large cached segments would strand the rest of each.
-        torch.cuda.empty_cache()
+        # The policy sizes itself by free memory, and its weights would strand the preparation's large segments.
+        return_unused_memory()
 
     def _load_policy(self) -> Policy:
         config = self.config

@@ -1,7 +1,6 @@
 """Timing, and checking what was timed."""
 
 import contextlib
-import gc
 import signal
 import statistics
 import subprocess
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fp4rl.backends.graphs import capturing
+from fp4rl.backends.memory import return_unused_memory
 from fp4rl.errors import Fp4rlError
 from fp4rl.runs.clock import peak_memory_gib, reset_peak_memory
 
@@ -43,9 +43,7 @@ def speedup(ours: Timing, baseline: Timing, controls: Sequence[Timing] = ()) -> 
 
 
 def release_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    return_unused_memory()
     reset_peak_memory()
 
 
